@@ -1,0 +1,145 @@
+"""Every option, defined once for the flags, the keys of a job file and Python's keyword arguments."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from batchgen.errors import Refused
+from batchgen.parsing import flag, option, parse, parse_size
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MAX_SAMPLES = 100_000
+MAX_BEAM = 512
+MAX_LOGPROBS = 100
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """How a row's prompt becomes tokens."""
+
+    system: str | None = option(None, "A system message for every chat that has none.")
+    chat: bool | None = option(None, "Wrap text in the model's chat template. On if the model has one.")
+    chat_option: Mapping[str, Any] = option({}, "A variable for the chat template.", metavar="KEY=VALUE")
+    truncate: Literal["left", "right"] | None = option(
+        None, "Cut this side off a prompt that is too long, where it would otherwise fail."
+    )
+
+
+SAMPLING_ONLY = ("temperature", "top_p", "top_k", "min_p")
+BEAMS_ONLY = ("length_penalty", "early_stopping")
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How tokens are chosen. `resolve` fills in what the user left out."""
+
+    n: int = option(1, "Completions per row: samples, or the best of the beams.", least=1, most=MAX_SAMPLES)
+    beam: int = option(1, "Width of a beam search; 1 is no search.", least=1, most=MAX_BEAM)
+    max_tokens: int = option(256, "Most tokens in a completion.", least=1)
+    min_tokens: int = option(0, "Fewest tokens before a completion may end.", least=0)
+    temperature: float = option(0.0, "0 takes the likeliest token.", least=0, most=100, from_model=True)
+    top_p: float = option(1.0, "Sample within this much probability.", above=0, most=1, from_model=True)
+    top_k: int = option(0, "Sample among this many tokens; 0 is all.", least=0, from_model=True)
+    min_p: float = option(
+        0.0, "Drop tokens below this share of the top probability.", least=0, most=1, from_model=True
+    )
+    repetition_penalty: float = option(
+        1.0, "Above 1, discourages tokens of the prompt and output.", least=0.01, most=100, from_model=True
+    )
+    presence_penalty: float = option(0.0, "Subtracted for a token already generated.", least=-100, most=100)
+    frequency_penalty: float = option(0.0, "Subtracted each time it was generated.", least=-100, most=100)
+    length_penalty: float = option(1.0, "Beams rank by logprob / length to this power.", least=-8, most=8)
+    early_stopping: Literal["true", "false", "never"] = option(
+        "false", "End a beam search at the first full set, when no gain is likely, or when none is possible."
+    )
+    stop: tuple[str, ...] = option((), "End a completion at this text, which is left out.")
+    ignore_eos: bool = option(False, "Go on past the model's end-of-sequence tokens.")
+    seed: int = option(0, "The same seed gives the same samples.", least=-(2**63), most=2**64 - 1)
+    logprobs: int | None = option(
+        None, "Keep each token's log-probability, and its K likeliest rivals.", least=0, most=MAX_LOGPROBS
+    )
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any], model_defaults: Mapping[str, Any] | None = None) -> Self:
+        """The settings in force, from parsed options and a checkpoint's generation config."""
+        defaults = dict(model_defaults or {})
+        defaults.setdefault("temperature", 1.0 if given.get("n", 1) > 1 else 0.0)
+        if given.get("beam", 1) > 1:
+            defaults = {name: value for name, value in defaults.items() if name not in SAMPLING_ONLY}
+        return cls(**{**defaults, **given})
+
+    def __post_init__(self) -> None:
+        if self.beam > 1:
+            self._refuse_any(SAMPLING_ONLY, "is for sampling, and cannot be used with --beam")
+            if self.n > self.beam:
+                raise Refused(f"--n {self.n} asks for more completions than --beam {self.beam} keeps")
+        else:
+            self._refuse_any(BEAMS_ONLY, "needs --beam above 1")
+            if self.n > 1 and self.temperature == 0:
+                raise Refused(f"--n {self.n} at temperature 0 gives equal texts: raise it, or use --beam")
+        if self.min_tokens > self.max_tokens:
+            raise Refused(f"--min-tokens {self.min_tokens} is above --max-tokens {self.max_tokens}")
+        if "" in self.stop:
+            raise Refused("--stop cannot be empty")
+
+    def _refuse_any(self, names: tuple[str, ...], reason: str) -> None:
+        for name in names:
+            if getattr(self, name) != getattr(Decoding, name):
+                raise Refused(f"{flag(name)} {reason}")
+
+
+def _default_model() -> str:
+    return os.environ.get("BATCHGEN_MODEL") or DEFAULT_MODEL
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    """The model, and the machine that runs it."""
+
+    model: str = option(_default_model, "A name on the Hugging Face hub, or a folder. Or $BATCHGEN_MODEL.")
+    revision: str | None = option(None, "A branch, tag or commit of the model.")
+    device: str = option("auto", "cpu, cuda or cuda:N.", changes_results=False)
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
+        "auto", "auto is the checkpoint's type where the hardware has it, else float32."
+    )
+    kv_cache: int | None = option(
+        None,
+        "Size of the KV cache, such as 64MiB. Taken from free memory if left out.",
+        parse=parse_size,
+        metavar="SIZE",
+        changes_results=False,
+    )
+    max_length: int | None = option(None, "Most tokens in a prompt and its completion together.", least=2)
+    block_size: int = option(
+        16, "Tokens in a block of the KV cache.", least=1, most=1024, changes_results=False
+    )
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    """What is read, and where the results go."""
+
+    column: str | None = option(None, "The column of prompts. Detected if left out.")
+    limit: int | None = option(None, "Only the first rows.", least=0, changes_results=False)
+    output: str | None = option(
+        None, "The output folder; ./STEM-completions if left out.", changes_results=False
+    )
+    overwrite: bool = option(False, "Delete an earlier job in the output folder.", changes_results=False)
+
+
+@dataclass(frozen=True)
+class Options:
+    """All the options of a job. Decoding stays as given until the checkpoint's defaults are known."""
+
+    job: JobOptions = field(default_factory=JobOptions)
+    prompting: Prompting = field(default_factory=Prompting)
+    decoding: Mapping[str, Any] = field(default_factory=dict)
+    engine: EngineOptions = field(default_factory=EngineOptions)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """Check options given by name, each alone and all together, without touching the model."""
+        job, prompting, decoding, engine = parse(given, JobOptions, Prompting, Decoding, EngineOptions)
+        Decoding.resolve(decoding)
+        return cls(JobOptions(**job), Prompting(**prompting), decoding, EngineOptions(**engine))
