@@ -114,6 +114,23 @@ class EngineOptions:
     block_size: int = option(
         16, "Tokens in a block of the KV cache.", least=1, most=1024, changes_results=False
     )
+    preemption: Literal["auto", "recompute", "swap"] = option(
+        "auto", "What becomes of a row's KV when the cache runs out.", changes_results=False
+    )
+    swap_space: int | None = option(
+        None,
+        "Host memory for swapped KV, such as 4GiB.",
+        parse=parse_size,
+        metavar="SIZE",
+        changes_results=False,
+    )
+    prefix_sharing: bool = option(
+        True, "Compute a beginning that prompts have in common only once.", changes_results=False
+    )
+
+    def __post_init__(self) -> None:
+        if self.swap_space is not None and self.preemption == "recompute":
+            raise Refused("--swap-space cannot be used with --preemption recompute, which never swaps")
 
 
 @dataclass(frozen=True)

@@ -60,8 +60,12 @@ def parse(given: Mapping[str, Any], *groups: type) -> list[dict[str, Any]]:
     """Checked values, as one dict for each group. None counts as left out."""
     parsed: list[dict[str, Any]] = [{} for _ in groups]
     owners = {name: place for place, group in enumerate(groups) for name in declared(group)}
+    switches = {name for group in groups for name, (kind, _) in declared(group).items() if kind is bool}
     for spelling, value in given.items():
         name = str(spelling).replace("-", "_")
+        # A switch has its flag's spelling too: no_chat=True is chat=False.
+        negated = name.startswith("no_") and name[3:] in switches
+        name = name[3:] if negated else name
         if name not in owners:
             near = difflib.get_close_matches(name, owners, 1)
             raise Refused(
@@ -74,8 +78,11 @@ def parse(given: Mapping[str, Any], *groups: type) -> list[dict[str, Any]]:
             checked = about.parse(value) if about.parse else _convert(value, kind)
             _check_range(checked, about)
         except ValueError as expected:
-            raise Refused(f"{flag(name)} must be {expected}, not {value!r:.80}") from None
-        parsed[owners[name]][name] = checked
+            raise Refused(f"{flag(str(spelling))} must be {expected}, not {value!r:.80}") from None
+        if negated:
+            checked = not checked
+        if parsed[owners[name]].setdefault(name, checked) != checked:
+            raise Refused(f"{flag(name)} is given twice, with different values")
     return parsed
 
 
@@ -118,8 +125,8 @@ def _text(value: Any) -> str:
 
 
 def _number(value: Any, whole: bool) -> int | float:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < math.inf:
-        number: Any = value
+    number: Any = value
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(number) < math.inf:
         # Tables turn whole numbers into floats wherever a column has gaps.
         if whole and number == int(number):
             return int(number)
