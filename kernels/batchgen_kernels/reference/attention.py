@@ -1,0 +1,54 @@
+"""Paged attention, a span at a time.
+
+Attention over two ranges of keys is the mean of the attention over each, weighted by the sums of their
+exponentiated scores. So a query's keys can be taken in parts, and a part that many queries have in
+common can be read once for all of them.
+"""
+
+import torch
+from torch import Tensor
+
+from batchgen_kernels.interface import Batch, PagedKV, SpanShape
+
+
+def span_shape(group: int) -> SpanShape:
+    return SpanShape(wide=256, narrow=1, min_shared=32)
+
+
+def attend(
+    queries: Tensor, cache: PagedKV, batch: Batch, scale: float, window: int, softcap: float
+) -> Tensor:
+    tokens, heads, dim = queries.shape
+    _, kv_heads, block_size, _ = cache.keys.shape
+    output = queries.new_zeros(tokens, heads, dim)
+    for launch in batch.launches:
+        for query, count, table, start, end, source, target in launch.spans[: int(launch.count)].tolist():
+            key = torch.arange(start, end, device=queries.device)
+            block, offset = batch.tables[table, key // block_size], key % block_size
+            keys, values = (
+                plane[block, :, offset].float().repeat_interleave(heads // kv_heads, dim=1) for plane in cache
+            )
+
+            scores = torch.einsum("qhd,khd->qhk", queries[query : query + count].float(), keys) * scale
+            if softcap:
+                scores = softcap * torch.tanh(scores / softcap)
+            behind = batch.positions[query : query + count, None, None] - key
+            hidden = (behind < 0) | (behind >= window) if window else behind < 0
+            scores = scores.masked_fill(hidden, -torch.inf)
+
+            lse = scores.logsumexp(2)
+            if source >= 0:
+                earlier_lse = batch.partial_lse[source : source + count]
+                lse = torch.logaddexp(lse, earlier_lse)
+            # A query that has seen no key yet has weights of 0, where -inf - -inf would be NaN.
+            base = lse.masked_fill(lse == -torch.inf, 0)
+            result = torch.einsum("qhk,khd->qhd", (scores - base[..., None]).exp(), values)
+            if source >= 0:
+                result += (earlier_lse - base).exp()[..., None] * batch.partial[source : source + count]
+
+            if target >= 0:
+                batch.partial[target : target + count] = result
+                batch.partial_lse[target : target + count] = lse
+            else:
+                output[query : query + count] = result
+    return output.flatten(1)

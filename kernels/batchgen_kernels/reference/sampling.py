@@ -1,0 +1,67 @@
+"""Sampling without a sort, from noise that depends on nothing but one number a draw.
+
+The Gumbel-max trick picks in proportion to mass. Doing it for a column of the vocabulary, and then for
+a token in that column, is exact and takes about a hundredth of the noise. Top-p and min-p are applied by
+rejection: if a token is outside the nucleus then so is everything below it, and the next attempt draws
+from those above it alone.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from batchgen_kernels.interface import COLUMNS, Filters
+
+# The constants of the SplitMix64 generator.
+STRIDE, FIRST_MIXER, SECOND_MIXER = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+def draw(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
+    rows = logits[filters.rows].float().cpu()
+    totals = rows.logsumexp(1)
+    tokens = rows.argmax(1)
+    settings = (filters.noise, filters.temperature, filters.floor, filters.top_p, filters.min_p)
+    for at, (noise, temperature, *limits) in enumerate(
+        zip(*(each.tolist() for each in settings), strict=True)
+    ):
+        if temperature > 0 and totals[at].isfinite():
+            tokens[at] = _draw_one(rows[at], noise, temperature, *limits)
+    return tokens.to(logits.device, torch.int32), totals.to(logits.device)
+
+
+def _draw_one(row: Tensor, noise: int, temperature: float, floor: float, top_p: float, min_p: float) -> int:
+    grid = functional.pad(row, (0, -len(row) % COLUMNS), value=-math.inf).view(-1, COLUMNS)
+    log_mass = ((grid - row.max()) / temperature).masked_fill(grid < floor, -math.inf)
+    nucleus = top_p * log_mass.exp().sum()
+    attempt = 0
+    while True:
+        column = _pick(log_mass.logsumexp(0), noise, 2 * attempt)
+        depth = _pick(log_mass[:, column], noise, 2 * attempt + 1)
+        likely_enough = log_mass[depth, column].exp() >= min_p
+        log_mass = log_mass.masked_fill(grid <= grid[depth, column], -math.inf)
+        above = log_mass.exp().sum()
+        if above == 0 or (likely_enough and (top_p == 1 or above < nucleus)):
+            return depth * COLUMNS + column
+        attempt += 1
+
+
+def _pick(log_mass: Tensor, noise: int, stage: int) -> int:
+    return int((log_mass + gumbel(noise, stage, len(log_mass))).argmax())
+
+
+def gumbel(noise: int, stage: int, count: int) -> Tensor:
+    """Standard Gumbel variates. A uniform near 0 gives a large one, and floats are densest there."""
+    key = _mix(np.array([noise], np.int64).view(np.uint64))
+    counters = np.arange(1, count + 1, dtype=np.uint64) + np.uint64(stage << 32)
+    bits = _mix(key + counters * np.uint64(STRIDE)) >> np.uint64(1)
+    uniform = np.minimum((bits.astype(np.float32) + 0.5) * np.float32(2.0**-63), np.float32(1 - 2.0**-24))
+    return torch.from_numpy(-np.log(-np.log1p(-uniform)))
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(FIRST_MIXER)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(SECOND_MIXER)
+    return x ^ (x >> np.uint64(31))
