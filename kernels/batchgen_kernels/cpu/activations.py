@@ -1,0 +1,48 @@
+import math
+
+import torch
+from torch import Tensor
+
+from batchgen_kernels import reference
+from batchgen_kernels.cpu.launch import Kernel, dense_rows, rows_per_task
+from batchgen_kernels.cpu.processor import LANES
+from batchgen_kernels.cpu.simd import exp, load_up_to, store_up_to
+from batchgen_kernels.cpu.values import Pointer
+from batchgen_kernels.interface import Activation
+
+# The activations that are x * sigmoid(a * x + b * x^3), and their (a, b).
+SIGMOIDS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    if activation not in SIGMOIDS:
+        return reference.activate(x, activation, gated)
+    x = dense_rows(x)
+    rows, width = x.shape[0], x.shape[1] // (2 if gated else 1)
+    out = torch.empty(rows, width, dtype=x.dtype)
+    each = rows_per_task(width)
+    _activate(-(-rows // each), each, rows, width, x, x.stride(0), out, *SIGMOIDS[activation], gated)
+    return out
+
+
+@Kernel
+def _activate(
+    task: int,
+    each: int,
+    rows: int,
+    width: int,
+    x: Pointer,
+    stride: int,
+    out: Pointer,
+    a: float,
+    b: float,
+    gated: int,
+) -> None:
+    for row in range(task * each, min(rows, (task + 1) * each)):
+        for at in range(0, width, LANES):
+            source, left = x + row * stride + at, width - at
+            gate = load_up_to(source, left, 0)
+            result = gate / (1 + exp(gate * (-a - b * gate * gate)))
+            if gated:
+                result *= load_up_to(source + width, left, 0)
+            store_up_to(out + row * width + at, left, result)

@@ -1,0 +1,139 @@
+"""Turns a kernel into machine code, and keeps that on disk.
+
+Numba's own cache does not notice a change in a function that a kernel calls, and loading from it starts
+the whole compiler. Here a file is named by a digest of all that went into it, and only has to be linked.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import binding as llvm
+from llvmlite import ir
+from numba import types
+
+from batchgen_kernels.cpu import processor
+from batchgen_kernels.cpu.values import F32, I32, I64, STORED, PointerType
+
+# Kernels allocate nothing and raise nothing, so their code needs neither Numba's runtime nor Python's.
+OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+NUMBERS = {"int": (types.int64, I64), "float": (types.float32, F32)}
+DIGEST_SIZE = hashlib.sha256().digest_size
+
+
+def routine(function: Callable) -> Any:
+    """A function that kernels call."""
+    return numba.njit(**OPTIONS)(function)
+
+
+def inlined(function: Callable) -> Any:
+    """A routine that is part of its caller, so that vectors stay in registers."""
+    return numba.njit(forceinline=True, **OPTIONS)(function)
+
+
+class Worker:
+    """A C function, `void work(frame)`, that any number of threads may run at once.
+
+    A frame is a struct of the next task's number, the number of tasks, and the kernel's arguments. `kinds`
+    has "int", "float" or a pointer's element type for each of those.
+    """
+
+    def __init__(self, kernel: Callable, kinds: tuple[str, ...]) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        identity = hashlib.sha256(repr((_environment(), kernel.__module__, kernel.__name__, kinds)).encode())
+        path = cache_folder() / f"{kernel.__name__.strip('_')}-{identity.hexdigest()[:32]}"
+        code = _read(path)
+        if code is None:
+            code = _compile(kernel, kinds)
+            _write(path, code)
+        self._linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())  # owns the code
+        self._linker.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._linker.finalize_object()
+        self.address: int = self._linker.get_function_address("work")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "batchgen", "kernels")
+
+
+@functools.cache
+def _environment() -> tuple[str, ...]:
+    here = Path(__file__).parent
+    sources = b"".join(
+        path.read_bytes() for path in [here.parent / "interface.py", *sorted(here.glob("*.py"))]
+    )
+    return (
+        hashlib.sha256(sources).hexdigest(),
+        numba.__version__,
+        processor.TRIPLE,
+        processor.NAME,
+        processor.FEATURES,
+    )
+
+
+def _read(path: Path) -> bytes | None:
+    """A damaged file counts as none: linking it would end the process."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = content[:DIGEST_SIZE], content[DIGEST_SIZE:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def _write(path: Path, code: bytes) -> None:
+    """With nowhere to write, the next process compiles again."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            draft.replace(path)
+
+
+def _machine() -> Any:
+    target = llvm.Target.from_triple(processor.TRIPLE)
+    return target.create_target_machine(cpu=processor.NAME, features=processor.FEATURES, opt=3, jit=True)
+
+
+def _compile(kernel: Callable, kinds: tuple[str, ...]) -> bytes:
+    signature = (types.int64, *(NUMBERS[kind][0] if kind in NUMBERS else PointerType(kind) for kind in kinds))
+    task = routine(kernel)
+    task.compile(signature)
+    module = llvm.parse_assembly(task.inspect_llvm(signature))
+    module.link_in(llvm.parse_assembly(str(_task_loop(task.overloads[signature].fndesc.mangled_name, kinds))))
+    return _machine().emit_object(module)
+
+
+def _task_loop(name: str, kinds: tuple[str, ...]) -> ir.Module:
+    """while (task := atomically(frame.next++)) < frame.count: kernel(task, *frame.arguments)"""
+    module = ir.Module()
+    module.triple = processor.TRIPLE
+    fields = [NUMBERS[kind][1] if kind in NUMBERS else STORED[kind].as_pointer() for kind in kinds]
+    # A function of Numba's first takes where to put its result and its exception.
+    kernel = ir.Function(module, ir.FunctionType(I32, [I64.as_pointer()] * 2 + [I64, *fields]), name)
+    frame = ir.LiteralStructType([I64, I64, *fields])
+    work = ir.Function(module, ir.FunctionType(ir.VoidType(), [frame.as_pointer()]), "work")
+    start, claim, run, done = (work.append_basic_block() for _ in range(4))
+
+    builder = ir.IRBuilder(start)
+    counter, *others = (builder.gep(work.args[0], [I32(0), I32(at)]) for at in range(len(frame)))
+    count, *arguments = (builder.load(field) for field in others)
+    unused = builder.alloca(I64)
+    builder.branch(claim)
+    builder.position_at_end(claim)
+    task = builder.atomic_rmw("add", counter, I64(1), "monotonic")
+    builder.cbranch(builder.icmp_signed("<", task, count), run, done)
+    builder.position_at_end(run)
+    builder.call(kernel, [unused, unused, task, *arguments])
+    builder.branch(claim)
+    builder.position_at_end(done)
+    builder.ret_void()
+    return module

@@ -1,0 +1,3 @@
+from batchgen_kernels.reference.products import linear
+
+__all__ = ["linear"]

@@ -1,0 +1,288 @@
+"""The instructions that the kernels are written in.
+
+Each function here emits a few lines of LLVM in place of a call. A kernel calls it without the first
+argument, which is where those lines go.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from llvmlite.ir import IRBuilder as Builder
+from llvmlite.ir import Value
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from batchgen_kernels.cpu.processor import LANES
+from batchgen_kernels.cpu.values import (
+    F32,
+    FLOATS,
+    I8,
+    I32,
+    I64,
+    MASK,
+    VECTOR,
+    PointerType,
+    as_vector,
+    broadcast,
+    constant,
+    narrow,
+    shuffle,
+    widen,
+)
+
+WORDS = ir.VectorType(I32, LANES)
+Address = tuple[Value, str]  # a pointer, and the name of its element type
+
+
+def instruction(result: Any, *parameters: Any) -> Callable[[Callable], Any]:
+    """Make an emitter callable from kernels.
+
+    `result` is a Numba type, or a function of the arguments' types. Each parameter is the Numba type
+    to convert that argument to, or PointerType for an Address, or tuple for a list of vectors.
+    """
+
+    def decorate(emit: Callable) -> Any:
+        def lower(context: Any, builder: Builder, signature: Any, values: list[Value]) -> Value:
+            given = zip(values, signature.args, parameters, strict=True)
+            value = emit(builder, *(_convert(context, builder, *each) for each in given))
+            if isinstance(value, list):
+                return context.make_tuple(builder, signature.return_type, value)
+            return context.get_dummy_value() if value is None else value
+
+        @functools.wraps(emit)
+        def define(context: Any, *kinds: types.Type) -> tuple[Any, Callable]:
+            return (result if isinstance(result, types.Type) else result(*kinds))(*kinds), lower
+
+        define.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+        return intrinsic(define)
+
+    return decorate
+
+
+def _convert(context: Any, builder: Builder, value: Value, kind: Any, wanted: Any) -> Any:
+    if wanted is PointerType:
+        return value, kind.element
+    if wanted is tuple:
+        return cgutils.unpack_tuple(builder, value)
+    if wanted is VECTOR:
+        return as_vector(context, builder, value, kind)
+    return context.cast(builder, value, kind, wanted)
+
+
+def call(builder: Builder, name: str, result: ir.Type, *values: Value) -> Value:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def _vector_at(builder: Builder, pointer: Value) -> Value:
+    return builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, LANES).as_pointer())
+
+
+# Memory
+
+
+@instruction(PointerType("float32"), types.int64)
+def scratch(builder: Builder, count: Value) -> Value:
+    """Floats on the thread's stack, until the task ends. They start as anything."""
+    floats = builder.alloca(F32, count)
+    floats.align = 64
+    return floats
+
+
+@instruction(VECTOR, PointerType)
+def load(builder: Builder, source: Address) -> Value:
+    return _load(builder, source)
+
+
+def _load(builder: Builder, source: Address) -> Value:
+    pointer, element = source
+    return widen(builder, builder.load(_vector_at(builder, pointer), align=1), element)
+
+
+@instruction(types.none, PointerType, VECTOR)
+def store(builder: Builder, target: Address, vector: Value) -> None:
+    pointer, element = target
+    builder.store(narrow(builder, vector, element), _vector_at(builder, pointer), align=1)
+
+
+@instruction(VECTOR, PointerType, types.int64, VECTOR)
+def load_up_to(builder: Builder, source: Address, count: Value, fill: Value) -> Value:
+    """Read no more than `count` elements. The other lanes get `fill`."""
+    pointer, element = source
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            full, after_whole = _load(builder, source), builder.block
+        with part:
+            buffer = _buffer(builder, pointer)
+            _copy(builder, buffer, pointer, count)
+            lanes = ir.Constant(WORDS, list(range(LANES)))
+            read = builder.icmp_signed("<", lanes, broadcast(builder, builder.trunc(count, I32)))
+            partial, after_part = builder.select(read, _load(builder, (buffer, element)), fill), builder.block
+    vector = builder.phi(FLOATS)
+    vector.add_incoming(full, after_whole)
+    vector.add_incoming(partial, after_part)
+    return vector
+
+
+@instruction(types.none, PointerType, types.int64, VECTOR)
+def store_up_to(builder: Builder, target: Address, count: Value, vector: Value) -> None:
+    """Write no more than `count` elements."""
+    pointer, element = target
+    stored = narrow(builder, vector, element)
+    with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
+        with whole:
+            builder.store(stored, _vector_at(builder, pointer), align=1)
+        with part:
+            buffer = _buffer(builder, pointer)
+            builder.store(stored, _vector_at(builder, buffer), align=1)
+            _copy(builder, pointer, buffer, count)
+
+
+def _buffer(builder: Builder, like: Value) -> Value:
+    """Part of a vector goes through memory, since only some processors have masked loads and stores."""
+    return builder.bitcast(cgutils.alloca_once(builder, FLOATS), like.type)
+
+
+def _copy(builder: Builder, target: Value, source: Value, count: Value) -> None:
+    count = builder.select(builder.icmp_signed(">", count, I64(0)), count, I64(0))
+    size = builder.ptrtoint(builder.gep(source.type(None), [count]), I64)
+    cgutils.raw_memcpy(builder, target, source, size, 1)
+
+
+@instruction(types.none, PointerType)
+def prefetch(builder: Builder, source: Address) -> None:
+    """Start to bring a line of 64 bytes to the second-level cache. Any address will do."""
+    address = builder.bitcast(source[0], I8.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+
+# Lane by lane
+
+
+@instruction(VECTOR, VECTOR)
+def splat(builder: Builder, number: Value) -> Value:
+    return number
+
+
+@instruction(VECTOR)
+def lane_numbers(builder: Builder) -> Value:
+    return ir.Constant(FLOATS, [float(lane) for lane in range(LANES)])
+
+
+@instruction(VECTOR, MASK, VECTOR, VECTOR)
+def where(builder: Builder, mask: Value, chosen: Value, otherwise: Value) -> Value:
+    return builder.select(mask, chosen, otherwise)
+
+
+@instruction(VECTOR, VECTOR, VECTOR)
+def maximum(builder: Builder, first: Value, second: Value) -> Value:
+    """The second, if either is NaN."""
+    return _maximum(builder, first, second)
+
+
+def _maximum(builder: Builder, first: Value, second: Value) -> Value:
+    return builder.select(builder.fcmp_ordered(">", first, second), first, second)
+
+
+@instruction(VECTOR, VECTOR)
+def exp(builder: Builder, x: Value) -> Value:
+    """To about two units in the last place. Below -80 it is 0, which keeps slow subnormals out of sums,
+    and above 80 it is exp(80)."""
+
+    def fused(left: Value, right: Value | float, added: Value | float) -> Value:
+        operands = (each if isinstance(each, Value) else constant(FLOATS, each) for each in (right, added))
+        return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, *operands)
+
+    limit = constant(FLOATS, 80.0)
+    x = builder.select(builder.fcmp_ordered("<", limit, x), limit, x)
+    # exp(x) = 2^n exp(x - n ln 2). Adding `shift` rounds n, and leaves 2^n's exponent in the lowest bits.
+    shift = 1.5 * 2**23 + 127
+    shifted = fused(x, 1.4426950408889634, shift)
+    n = builder.fsub(shifted, constant(FLOATS, shift))
+    rest = fused(n, 2.1219444005469057e-4, fused(n, -0.693359375, x))  # ln 2 in two parts, the first exact
+    series = constant(FLOATS, 1 / 5040)
+    for factorial in (720, 120, 24, 6, 2, 1, 1):
+        series = fused(series, rest, 1 / factorial)
+    power = builder.bitcast(builder.shl(builder.bitcast(shifted, WORDS), constant(WORDS, 23)), FLOATS)
+    vanishes = builder.fcmp_ordered("<", x, constant(FLOATS, -80.0))
+    return builder.select(vanishes, constant(FLOATS, 0.0), builder.fmul(series, power))
+
+
+# Across the lanes
+
+
+def _fold(builder: Builder, vector: Value, combine: Callable[[Builder, Value, Value], Value]) -> Value:
+    while (half := vector.type.count // 2) >= 1:
+        low, high = (shuffle(builder, vector, vector, list(range(at, at + half))) for at in (0, half))
+        vector = combine(builder, low, high)
+    return builder.extract_element(vector, I32(0))
+
+
+@instruction(types.float32, VECTOR)
+def total(builder: Builder, vector: Value) -> Value:
+    return _fold(builder, vector, Builder.fadd)
+
+
+@instruction(types.float32, VECTOR)
+def largest(builder: Builder, vector: Value) -> Value:
+    """Of a vector without NaN."""
+    return _fold(builder, vector, _maximum)
+
+
+@instruction(types.boolean, MASK)
+def any_lane(builder: Builder, mask: Value) -> Value:
+    bits = builder.bitcast(mask, ir.IntType(LANES))
+    return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+
+@instruction(types.none, PointerType, types.int64, PointerType, types.int64)
+def transpose(
+    builder: Builder, target: Address, target_stride: Value, source: Address, stride: Value
+) -> None:
+    """Copy a square of LANES rows, turned over, to float32s. Each round zips one half with the other."""
+    starts = [builder.gep(source[0], [builder.mul(stride, I64(row))]) for row in range(LANES)]
+    rows = [_load(builder, (start, source[1])) for start in starts]
+    half = LANES // 2
+    zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
+    for _ in range(LANES.bit_length() - 1):
+        rows = [shuffle(builder, rows[at], rows[at + half], lanes) for at in range(half) for lanes in zips]
+    for at, row in enumerate(rows):
+        start = builder.gep(target[0], [builder.mul(target_stride, I64(at))])
+        builder.store(row, _vector_at(builder, start), align=1)
+
+
+# Tiles: sums of a matrix product that stay in registers. Row r is vectors 2r and 2r + 1 of a tuple.
+
+
+def zero_tile(rows: int) -> Any:
+    """An instruction that gives a tile of zeros."""
+
+    @instruction(types.UniTuple(VECTOR, 2 * rows))
+    def zeros(builder: Builder) -> list[Value]:
+        return [constant(FLOATS, 0.0)] * (2 * rows)
+
+    return zeros
+
+
+@instruction(lambda tile, *others: tile, tuple, PointerType, types.int64, VECTOR, VECTOR)
+def add_outer(
+    builder: Builder, tile: list[Value], column: Address, stride: Value, left: Value, right: Value
+) -> list[Value]:
+    """Row r of the tile gains column[r * stride] * (left, right)."""
+    sums = []
+    for row in range(len(tile) // 2):
+        factor = broadcast(builder, builder.load(builder.gep(column[0], [builder.mul(stride, I64(row))])))
+        for vector, earlier in zip((left, right), tile[2 * row : 2 * row + 2], strict=True):
+            sums.append(call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, factor, vector, earlier))
+    return sums
+
+
+@instruction(types.none, PointerType, tuple)
+def store_tile(builder: Builder, target: Address, tile: list[Value]) -> None:
+    """Write the rows one after another, as float32s."""
+    for at, vector in enumerate(tile):
+        builder.store(vector, _vector_at(builder, builder.gep(target[0], [I64(at * LANES)])), align=1)

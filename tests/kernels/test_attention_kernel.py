@@ -1,0 +1,153 @@
+from dataclasses import dataclass
+
+import pytest
+import torch
+from kernel_backends import Backend, batch_of, ints, unwritten_cache
+from torch.nn import functional
+
+from batchgen_kernels import reference
+from batchgen_kernels.interface import Launch
+
+NONE = -1
+SHAPES = [(9, 3, 64, 16), (32, 1, 80, 5), (2, 2, 6, 1), (4, 2, 128, 32)]  # heads, KV heads, dim, block size
+
+
+@dataclass
+class Scene:
+    """Lanes whose keys lie in scattered blocks. Every other slot of the cache holds NaN."""
+
+    backend: Backend
+    shape: tuple[int, int, int, int]
+    lanes: list[tuple[int, int]]  # each one's length, and how many of its last tokens are in the step
+    shared_blocks: int = 0
+
+    def __post_init__(self):
+        self.heads, kv_heads, self.dim, self.block_size = self.shape
+        width = -(-max(length for length, _ in self.lanes) // self.block_size)
+        self.tables = (torch.randperm(len(self.lanes) * width) + 1).view(-1, width)
+        self.tables[:, : self.shared_blocks] = self.tables[0, : self.shared_blocks].clone()
+        self.cache = unwritten_cache(
+            self.tables.numel() + 1, kv_heads, self.block_size, self.dim, self.backend.dtype
+        )
+        for lane, (length, _) in enumerate(self.lanes):
+            for plane in self.cache:
+                plane[self.slots(lane, torch.arange(length))] = self.backend.randn(length, kv_heads, self.dim)
+        self.positions = [at for length, count in self.lanes for at in range(length - count, length)]
+        self.owners = [lane for lane, (_, count) in enumerate(self.lanes) for _ in range(count)]
+        qkv = self.backend.randn(len(self.positions), self.heads + 2 * kv_heads, self.dim, scale=2)
+        self.queries = qkv[:, : self.heads]
+        self.limits = self.backend.kernels.span_shape(self.heads // kv_heads)
+
+    def slots(self, lane, positions):
+        return self.tables[lane, positions // self.block_size], slice(None), positions % self.block_size
+
+    def launch(self, runs, wide):
+        """Each run is (query, count, table, start, end, continues, goes on)."""
+        most = self.limits.wide if wide else self.limits.narrow
+        spans = [
+            [at, min(most, query + count - at), table, start, end, at if old else NONE, at if more else NONE]
+            for query, count, table, start, end, old, more in runs
+            for at in range(query, query + count, most)
+        ]
+        stale = [[0, 1, 0, 0, 1, NONE, NONE]]  # past the count: running it would change token 0
+        return Launch(ints(spans + stale), ints([len(spans)]), wide)
+
+    def own_launches(self, start=0, continues=False):
+        runs = [
+            (self.owners.index(lane), count, lane, start, length, continues, False)
+            for lane, (length, count) in enumerate(self.lanes)
+        ]
+        return [self.launch([run for run in runs if (run[1] > 1) == wide], wide) for wide in (True, False)]
+
+    def arguments(self, launches, window, softcap):
+        batch = batch_of(self.positions, (), self.tables.tolist(), launches, self.heads, self.dim)
+        return self.queries, self.cache, batch, self.dim**-0.5, window, softcap
+
+    def check(self, launches, window=0, softcap=0.0):
+        """The kernel, on these launches, against the reference with one span for each lane."""
+        actual = self.backend.run("attend", *self.arguments(launches, window, softcap))
+        expected = reference.attend(*self.arguments(self.own_launches(), window, softcap))
+        self.backend.assert_close(actual, expected)
+        return actual
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_prompts_chunks_and_single_tokens(backend, shape):
+    scene = Scene(backend, shape, [(37, 37), (70, 3), (1, 1), (64, 1), (97, 1), (2, 2)])
+    assert scene.check(scene.own_launches()).isfinite().all()
+
+
+@pytest.mark.parametrize(("window", "softcap"), [(1, 0.0), (20, 0.0), (0, 1.5), (33, 30.0)])
+def test_window_and_softcap(backend, window, softcap):
+    scene = Scene(backend, SHAPES[0], [(45, 45), (90, 5), (80, 1), (7, 1)])
+    scene.check(scene.own_launches(), window, softcap)
+
+
+@pytest.mark.parametrize(("shape", "window"), [(SHAPES[0], 0), (SHAPES[1], 0), (SHAPES[0], 12)])
+def test_spans_chained_over_shared_keys(backend, shape, window):
+    """With the window, some lanes see nothing in the first span, and some nothing in the first two."""
+    blocks = -(-48 // shape[3])
+    middle, end = shape[3] * (blocks - 1), shape[3] * blocks
+    scene = Scene(backend, shape, [(end + own, 1) for own in (1, 2, 9, 30, 41)], shared_blocks=blocks)
+    shared = [
+        scene.launch([(0, 5, 0, 0, middle, False, True)], wide=True),
+        scene.launch([(0, 5, 2, middle, end, True, True)], wide=True),
+    ]
+    assert scene.check(shared + scene.own_launches(end, continues=True), window).isfinite().all()
+
+
+@pytest.mark.parametrize("wide", [True, False])
+def test_keys_split_off_a_block_boundary(backend, wide):
+    """The first queries come before all keys of the last span, and the middle span is empty."""
+    scene = Scene(backend, SHAPES[0], [(30, 12)])
+    runs = [(0, 12, 0, 0, 23, False, True), (0, 12, 0, 23, 23, True, True), (0, 12, 0, 23, 30, True, False)]
+    scene.check([scene.launch([run], wide) for run in runs])
+
+
+def test_partial_results_may_move_to_other_rows(backend):
+    scene = Scene(backend, SHAPES[0], [(40, 1), (50, 1)])
+    first = Launch(ints([[0, 1, 0, 0, 9, NONE, 1], [1, 1, 1, 0, 33, NONE, 0]]), ints([2]), wide=False)
+    second = Launch(ints([[0, 1, 0, 9, 40, 1, NONE], [1, 1, 1, 33, 50, 0, NONE]]), ints([2]), wide=False)
+    scene.check([first, second])
+
+
+def test_a_key_of_nan_spoils_only_the_queries_that_see_it(backend):
+    scene = Scene(backend, SHAPES[0], [(20, 20), (40, 1), (40, 1)])
+    for lane, position in ((0, 11), (2, 35)):
+        block, _, offset = scene.slots(lane, position)
+        scene.cache.keys[block, 1, offset], scene.cache.values[block, 1, offset] = torch.nan, 0
+    spoiled = scene.check(scene.own_launches()).view(22, 3, -1).isnan().any(2)
+    assert spoiled[:, 1].tolist() == [False] * 11 + [True] * 9 + [False, True]
+    assert not spoiled[:, [0, 2]].any()
+
+
+def test_nan_survives_in_a_partial_result(backend):
+    scene = Scene(backend, SHAPES[0], [(40, 1)])
+    scene.cache.keys[scene.slots(0, 0)], scene.cache.values[scene.slots(0, 0)] = torch.nan, 0
+    launches = [scene.launch([(0, 1, 0, 0, 1, False, True)], wide=True), *scene.own_launches(1, True)]
+    assert scene.check(launches).isnan().all()
+
+
+def test_scores_far_apart_do_not_overflow(backend):
+    scene = Scene(backend, SHAPES[0], [(70, 1), (40, 4)])
+    for lane, position in ((0, 50), (1, 3)):
+        scene.cache.keys[scene.slots(lane, position)] = 200
+    assert scene.check(scene.own_launches()).isfinite().all()
+
+
+@pytest.mark.parametrize("window", [0, 9])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_reference_is_scaled_dot_product_attention(shape, window):
+    torch.manual_seed(0)
+    scene = Scene(Backend(reference, "cpu", torch.float32), shape, [(37, 37), (70, 3), (50, 1)])
+    actual = reference.attend(*scene.arguments(scene.own_launches(), window, 0.0))
+    for lane, (length, count) in enumerate(scene.lanes):
+        rows = slice(scene.owners.index(lane), scene.owners.index(lane) + count)
+        keys, values = (
+            plane[scene.slots(lane, torch.arange(length))].transpose(0, 1) for plane in scene.cache
+        )
+        seen = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))[-count:]
+        expected = functional.scaled_dot_product_attention(
+            scene.queries[rows].transpose(0, 1), keys, values, seen, enable_gqa=True
+        )
+        torch.testing.assert_close(actual[rows], expected.transpose(0, 1).flatten(1))
