@@ -1,6 +1,5 @@
 """Every option, defined once for the flags, the keys of a job file and Python's keyword arguments."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
@@ -57,7 +56,11 @@ class Decoding:
     ignore_eos: bool = option(False, "Go on past the model's end-of-sequence tokens.")
     seed: int = option(0, "The same seed gives the same samples.", least=-(2**63), most=2**64 - 1)
     logprobs: int | None = option(
-        None, "Keep each token's log-probability, and its K likeliest rivals.", least=0, most=MAX_LOGPROBS
+        None,
+        "Keep each token's log-probability, and its K likeliest rivals.",
+        metavar="K",
+        least=0,
+        most=MAX_LOGPROBS,
     )
 
     @classmethod
@@ -89,15 +92,15 @@ class Decoding:
                 raise Refused(f"{flag(name)} {reason}")
 
 
-def _default_model() -> str:
-    return os.environ.get("BATCHGEN_MODEL") or DEFAULT_MODEL
-
-
 @dataclass(frozen=True)
 class EngineOptions:
     """The model, and the machine that runs it."""
 
-    model: str = option(_default_model, "A name on the Hugging Face hub, or a folder. Or $BATCHGEN_MODEL.")
+    model: str = option(
+        DEFAULT_MODEL,
+        "A name on the Hugging Face hub, or a folder. Or $BATCHGEN_MODEL.",
+        variable="BATCHGEN_MODEL",
+    )
     revision: str | None = option(None, "A branch, tag or commit of the model.")
     device: str = option("auto", "cpu, cuda or cuda:N.", changes_results=False)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
@@ -137,12 +140,44 @@ class EngineOptions:
 class JobOptions:
     """What is read, and where the results go."""
 
-    column: str | None = option(None, "The column of prompts. Detected if left out.")
+    column: str | None = option(None, "The column of prompts. Detected if left out.", metavar="COLUMN")
+    template: str | None = option(None, "A prompt with columns in braces, such as 'Review: {text}'.")
+    turns: str | None = option(None, "A column of user turns, to answer one by one.", metavar="COLUMN")
+    row_options: str | None = option(
+        None, "A column of objects that override decoding options row by row.", metavar="COLUMN"
+    )
+    explode: str | None = option(None, "Make a row of each item in this list column.", metavar="COLUMN")
     limit: int | None = option(None, "Only the first rows.", least=0, changes_results=False)
     output: str | None = option(
-        None, "The output folder; ./STEM-completions if left out.", changes_results=False
+        None, "The output folder; ./STEM-completions if left out.", metavar="FOLDER", changes_results=False
+    )
+    format: Literal["arrow", "parquet"] = option("arrow", "The format of the shards.")
+    keep: tuple[str, ...] = option((), "Copy only these input columns to the output.", metavar="COLUMN")
+    drop: tuple[str, ...] = option((), "Leave this input column out of the output.", metavar="COLUMN")
+    mirror: str | None = option(
+        None,
+        "Copy each shard to this fsspec URL, and resume from there.",
+        metavar="URL",
+        changes_results=False,
     )
     overwrite: bool = option(False, "Delete an earlier job in the output folder.", changes_results=False)
+    retry_errors: bool = option(
+        False, "Redo failed rows; --truncate and --max-length may change.", changes_results=False
+    )
+
+    def __post_init__(self) -> None:
+        for rivals in (("column", "template", "turns"), ("keep", "drop"), ("overwrite", "retry_errors")):
+            used = [flag(name) for name in rivals if getattr(self, name) != getattr(JobOptions, name)]
+            if len(used) > 1:
+                raise Refused(f"{used[0]} and {used[1]} cannot be used together")
+        for name in ("column", "output", "mirror"):
+            if getattr(self, name) == "":
+                raise Refused(f"{flag(name)} cannot be empty")
+        if "://" in (self.output or ""):
+            raise Refused("--output must be a local folder; use --mirror to copy it to a URL")
+
+
+GROUPS = (JobOptions, Prompting, Decoding, EngineOptions)
 
 
 @dataclass(frozen=True)
@@ -157,6 +192,6 @@ class Options:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """Check options given by name, each alone and all together, without touching the model."""
-        job, prompting, decoding, engine = parse(given, JobOptions, Prompting, Decoding, EngineOptions)
+        job, prompting, decoding, engine = parse(given, *GROUPS)
         Decoding.resolve(decoding)
         return cls(JobOptions(**job), Prompting(**prompting), decoding, EngineOptions(**engine))

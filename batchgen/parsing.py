@@ -19,8 +19,9 @@ from batchgen.errors import Refused
 
 @dataclass(frozen=True)
 class About:
-    """What is known of an option besides its name, type and default."""
+    """What is known of an option besides its name and type."""
 
+    default: Any
     help: str
     changes_results: bool = True  # if so, it is part of a job's identity
     from_model: bool = False  # left out, it comes from the checkpoint's generation config
@@ -28,13 +29,14 @@ class About:
     above: float | None = None
     most: float | None = None
     parse: Callable[[Any], Any] | None = None  # in place of the check that its type implies
+    variable: str | None = None  # an environment variable that replaces the default
     metavar: str | None = None
 
 
 def option(default: Any, help: str, **about: Any) -> Any:
-    metadata = {"about": About(help, **about)}
-    if callable(default):
-        return field(default_factory=default, metadata=metadata)
+    metadata = {"about": About(default, help, **about)}
+    if variable := about.get("variable"):
+        return field(default_factory=lambda: os.environ.get(variable) or default, metadata=metadata)
     if isinstance(default, dict):
         return field(default_factory=lambda: copy.copy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -50,6 +52,11 @@ def declared(group: type) -> dict[str, tuple[Any, About]]:
             kind = typing.get_args(kind)[0]
         found[each.name] = kind, each.metadata["about"]
     return found
+
+
+def default_of(group: type, name: str) -> Any:
+    """An option's default as declared, whatever the environment says."""
+    return declared(group)[name][1].default
 
 
 def flag(name: str) -> str:

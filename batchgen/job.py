@@ -1,0 +1,132 @@
+"""A job: the input, how its rows become prompts, and the manifest that describes it all."""
+
+import time
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+
+from batchgen import identity
+from batchgen.data import files, names, shards
+from batchgen.data.disk import describe
+from batchgen.data.files import InputFile
+from batchgen.data.manifest import Manifest, ModelIdentity
+from batchgen.data.schema import output_schema, result_schema
+from batchgen.data.shapes import Shape
+from batchgen.data.source import Source
+from batchgen.errors import Refused
+from batchgen.options import GROUPS, Options
+from batchgen.parsing import parse
+from batchgen.protocols import Engine
+
+Inputs = str | PathLike[str] | Iterable[str | PathLike[str]]
+_MOST_RANGE_ROWS = 16_384
+_MOST_RANGE_TOKENS = 1 << 25  # `export` holds one range at a time
+
+
+def gather(inputs: Inputs, given: Mapping[str, Any]) -> tuple[list[str], Options]:
+    """The inputs and options of a command, laid over those of its job file."""
+    paths = [fspath(each) for each in ([inputs] if isinstance(inputs, str | PathLike) else inputs)]
+    given = dict(given)
+    if (job_file := given.pop("job", None)) is None:
+        return paths, Options.parse(given)
+    its_paths, merged = _read_job_file(Path(job_file))
+    for group in parse(given, *GROUPS):
+        merged |= group
+    return paths or its_paths, Options.parse(merged)
+
+
+def _read_job_file(path: Path) -> tuple[list[str], dict[str, Any]]:
+    try:
+        stated = tomllib.loads(path.read_text("utf-8-sig"))
+        inputs = stated.pop("inputs", [])
+        inputs = [inputs] if isinstance(inputs, str) else inputs
+        if not isinstance(inputs, list) or not all(isinstance(each, str) for each in inputs):
+            raise Refused("inputs must be a path or a list of paths")
+        if "input" in stated:
+            raise Refused("there is no option 'input'; did you mean 'inputs'?")
+        options = {name: value for group in parse(stated, *GROUPS) for name, value in group.items()}
+    except (OSError, ValueError) as error:
+        raise Refused(f"the job file {path}: {describe(error)}") from None
+    return [
+        each if files.is_url(each) else str(path.parent / Path(each).expanduser()) for each in inputs
+    ], options
+
+
+def output_folder(paths: list[str], options: Options) -> Path:
+    return Path(options.job.output or f"{files.stem(paths[0])}-completions").expanduser()
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options
+    source: Source
+    shape: Shape
+    kept: list[str]  # the input's columns that reach the output
+
+    @classmethod
+    def open(
+        cls, found: list[InputFile], options: Options, stored: Manifest | None, notify: Callable[[str], None]
+    ) -> Self:
+        explode = options.job.explode
+        if stored and explode == stored.settings.get("explode"):
+            # Read each file as it was read at first, whatever it is called now.
+            found = [replace(file, kind=was.kind) for file, was in zip(found, stored.inputs, strict=True)]
+            explode = explode and names.require(explode, stored.input_schema.names, "--explode")
+            source = Source(found, stored.inputs, stored.input_schema, explode)
+        else:
+            source = Source.scan(found, explode, notify)
+        shape = Shape(source.schema, options.job, notify)
+        return cls(
+            options, source, shape, kept_columns(source.schema.names, options.job.keep, options.job.drop)
+        )
+
+    @property
+    def rows(self) -> int:
+        limit = self.options.job.limit
+        return self.source.rows if limit is None else min(limit, self.source.rows)
+
+    def manifest(self, engine: Engine) -> Manifest:
+        """The manifest that this job would have if it began now."""
+        settings = identity.in_force(self.options, self.shape.column, engine)
+        tokens_per_row = settings["n"] * min(settings["max_tokens"], engine.max_length)
+        return Manifest(
+            rows=self.rows,
+            settings=settings,
+            given=identity.given(self.options),
+            model=ModelIdentity(self.options.engine.model, engine.revision, engine.fingerprint),
+            created=time.time(),
+            today=engine.today.isoformat(),
+            shape=self.shape.kind,
+            inputs=self.source.scanned,
+            range_rows=max(1, min(_MOST_RANGE_ROWS, _MOST_RANGE_TOKENS // tokens_per_row)),
+            input_schema=self.source.stored_schema,
+            schema=self._schema(settings),
+        )
+
+    def _schema(self, settings: Mapping[str, Any]) -> pa.Schema:
+        # The schema is fixed before any row is read, so it has room for what a row's own options may ask.
+        features = {
+            "beam": settings["beam"] > 1 or self.shape.has_row_options,
+            "logprobs": settings["logprobs"] is not None or self.shape.has_row_options,
+            "turns": self.shape.kind == "turns",
+        }
+        ours = result_schema([name for name, is_on in features.items() if is_on])
+        schema = output_schema([self.source.schema.field(name) for name in self.kept], ours)
+        try:
+            shards.encode(
+                shards.name_of(0, 0, self.options.job.format), pa.Table.from_batches([], schema), {}
+            )
+        except pa.ArrowException as error:
+            raise Refused(f"an input column cannot be written ({describe(error)}): --drop it") from None
+        return schema
+
+
+def kept_columns(columns: list[str], keep: Iterable[str], drop: Iterable[str]) -> list[str]:
+    wanted = {names.require(name, columns, "--keep") for name in keep} or set(columns)
+    wanted -= {names.require(name, columns, "--drop") for name in drop}
+    return [name for name in columns if name in wanted]

@@ -1,0 +1,222 @@
+"""Runs a job: files -> engine -> shards. After any accident, the same call resumes it."""
+
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from batchgen import identity
+from batchgen.data import source
+from batchgen.data.disk import describe
+from batchgen.data.manifest import Manifest
+from batchgen.data.store import Store, writing
+from batchgen.errors import BatchgenError, Refused, Stopped
+from batchgen.feed import Feed
+from batchgen.job import Inputs, Job, gather, output_folder
+from batchgen.protocols import Engine, EngineFactory, Observer, Progress, text_engine
+from batchgen.records import Result, Row
+from batchgen.writer import Writer
+
+
+@dataclass(frozen=True)
+class Finished:
+    output: Path
+    stats: dict[str, float]
+
+
+def run(
+    inputs: Inputs = (),
+    *,
+    make_engine: EngineFactory = text_engine,
+    observer: Observer | None = None,
+    **options: Any,
+) -> Finished:
+    """Generate for every row of the inputs. The options are the command's, with `_` for `-`.
+
+    Raises Refused if no work was done, and Stopped if the job ended early.
+    """
+    observer = observer or Observer()
+    paths, parsed = gather(inputs, options)
+    found = source.identify(paths)
+    folder = output_folder(paths, parsed)
+    with writing(folder), ExitStack() as stack:
+        store = stack.enter_context(closing(Store(folder, parsed.job.mirror, observer.notice)))
+        stored = store.find(found, parsed.job.overwrite)
+        if stored:
+            identity.check_input(found, stored, folder)
+        job = Job.open(found, parsed, stored, observer.notice)
+
+        def engine_for_job() -> Engine:
+            settled = identity.pinned(parsed.engine, stored) if stored else parsed.engine
+            today = date.fromisoformat(stored.today) if stored else None
+            with _model_faults(Refused):
+                return stack.enter_context(closing(make_engine(settled, today=today)))
+
+        if stored:
+            engine = None if identity.is_same_request(parsed, stored) else engine_for_job()
+            manifest = _continued(job, stored, engine, folder) if engine else stored
+            store.resume(stored)
+            if not _has_work(job, store, observer):
+                store.finish()
+                return Finished(folder, store.ledger.stats())
+            if engine is None:
+                engine = engine_for_job()
+                manifest = _continued(job, stored, engine, folder)
+        else:
+            engine = engine_for_job()
+            manifest = job.manifest(engine)
+
+        observer.notice(f"{job.rows:,} rows, with prompts from {job.shape.description}")
+        with _model_faults(Refused):
+            engine.load()
+        with _deferred_signals() as stop:
+            if not stored:
+                store.create(manifest, parsed.job.overwrite)
+            alarm = _Alarm(job.rows - store.ledger.rows, store.ledger.stats()["errors"])
+            store.proceed(manifest, parsed.job.retry_errors)
+            try:
+                _generate(job, engine, store, alarm, stop, observer)
+            finally:
+                store.finish()
+        if store.ledger.rows != job.rows:
+            raise Stopped(f"the job ended with {store.ledger.rows:,} of its {job.rows:,} rows written")
+        return Finished(folder, store.ledger.stats())
+
+
+def _continued(job: Job, stored: Manifest, engine: Engine, folder: Path) -> Manifest:
+    """The stored manifest, with the little that a resumed job may change."""
+    now = job.manifest(engine)
+    identity.check_settings(now, stored, folder, job.options.job.retry_errors)
+    return replace(stored, rows=now.rows, settings=now.settings, given=now.given)
+
+
+def _has_work(job: Job, store: Store, observer: Observer) -> bool:
+    ledger = store.ledger
+    if ledger.extent() > job.rows:
+        raise Refused(
+            f"--limit cannot shrink to {job.rows:,}: {store.folder} has rows up to {ledger.extent():,}"
+        )
+    redone = ledger.stats()["errors"] if job.options.job.retry_errors else 0
+    if ledger.rows == job.rows and not redone:
+        observer.notice("the job is already finished")
+        if store.manifest.rows != job.rows:
+            store.manifest = replace(store.manifest, rows=job.rows)
+        return False
+    retrying = f", of which {redone:,} failed and are tried again" if redone else ""
+    observer.notice(f"resuming: {ledger.rows:,} rows are written{retrying}")
+    return True
+
+
+def _generate(
+    job: Job, engine: Engine, store: Store, alarm: "_Alarm", stop: threading.Event, observer: Observer
+) -> None:
+    progress = Progress(job.rows, store.ledger.rows, int(store.ledger.stats()["errors"]))
+    feed = Feed(job, store.ledger)
+    observer.begin({**store.manifest.settings, "device": engine.device}, progress)
+    began, tokens_before = time.monotonic(), engine.counters.tokens_generated
+    with ExitStack() as stack:
+        stack.callback(observer.end)
+        stack.enter_context(_model_faults(Stopped))
+        stack.enter_context(writing(store.folder))
+        # However the loop ends, closing the writer saves the rows that are finished.
+        writer = stack.enter_context(closing(Writer(store, feed, lambda: engine.counters)))
+        steps = engine.stream(alarm.watch(feed.rows()), job.options.prompting, job.options.decoding, stop)
+        stack.callback(getattr(steps, "close", stop.set))
+        for results in _engine_steps(steps):
+            writer.put(results)
+            failed = [result for result in results if result.error is not None]
+            progress.rows += len(results)
+            progress.new_rows += len(results)
+            progress.errors += len(failed)
+            progress.tokens = engine.counters.tokens_generated - tokens_before
+            progress.seconds, progress.kv_used = time.monotonic() - began, engine.kv_used
+            observer.advance(progress)
+            alarm.count(failed)
+
+
+def _engine_steps(steps: Iterator[list[Result]]) -> Iterator[list[Result]]:
+    """Keeps an OSError of the engine's from being blamed on the output folder."""
+    with _model_faults(Stopped):
+        yield from steps
+
+
+@contextmanager
+def _model_faults(fault: type[BatchgenError]) -> Iterator[None]:
+    try:
+        yield
+    except BatchgenError:
+        raise
+    except Exception as error:
+        raise fault(f"{type(error).__name__}: {describe(error)}") from error
+
+
+class _Alarm:
+    """Stops a job in which nearly every row fails.
+
+    It judges the first rows that were read, not the first to finish: failing is quicker than generating.
+    """
+
+    FEWEST, MOST, SHARE = 100, 1000, 0.95
+
+    def __init__(self, rows_left: int, earlier_errors: float) -> None:
+        # Whoever resumes a job with many failed rows has seen them, and wants to go on.
+        is_on = rows_left >= self.FEWEST and earlier_errors < self.FEWEST * self.SHARE
+        self._size = min(rows_left, self.MOST) if is_on else 0
+        self._judged: set[int] = set()
+        self._codes: Counter[str | None] = Counter()
+        self._messages: dict[str | None, str | None] = {}
+
+    def watch(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            if len(self._judged) < self._size:
+                self._judged.add(row.index)
+            yield row
+
+    def count(self, failed: list[Result]) -> None:
+        for result in failed:
+            if result.row_index in self._judged:
+                self._codes[result.error_code] += 1
+                self._messages.setdefault(result.error_code, result.error)
+        if self._size and self._codes.total() >= self._size * self.SHARE:
+            [(code, _)] = self._codes.most_common(1)
+            raise Stopped(
+                f"{self._codes.total():,} of the first {self._size:,} rows failed, most with {code} "
+                f"({self._messages[code]}); the same command goes on regardless"
+            )
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[threading.Event]:
+    """SIGINT and SIGTERM set the event, and take their usual effect once the finished rows are saved.
+
+    A second signal takes effect at once, which is safe too: it only loses those rows.
+    """
+    stop = threading.Event()
+    caught: list[int] = []
+    usual: dict[int, Any] = {}
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def defer(number: int, _frame: object) -> None:
+        caught.append(number)
+        stop.set()
+        restore()
+
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                usual[number] = signal.signal(number, defer)
+    try:
+        yield stop
+    finally:
+        restore()
+    if caught:
+        signal.raise_signal(caught[0])

@@ -1,0 +1,125 @@
+"""Turns results into shards, on a thread of its own so that the engine never waits for the disk."""
+
+import queue
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from operator import attrgetter
+
+import numpy as np
+import pyarrow as pa
+
+from batchgen.data.output import by_row_index
+from batchgen.data.schema import result_arrays
+from batchgen.data.store import Store
+from batchgen.feed import Feed
+from batchgen.records import Counters, Result
+
+# Shards are flushed after a tenth of the time that the run has taken so far, within these bounds:
+# a crash costs little, and a long job does not leave a heap of tiny files.
+FLUSH_SECONDS = (1.0, 30.0)
+FLUSH_ROWS = 16_384
+FLUSH_BYTES = 64 << 20
+# Results become Arrow in small pieces, since that holds the GIL and the engine needs it every step.
+_PIECE_ROWS = 512
+_PIECE_BYTES = 1 << 20
+
+
+class Writer:
+    def __init__(self, store: Store, feed: Feed, counters: Callable[[], Counters]) -> None:
+        self._store, self._feed, self._counters = store, feed, counters
+        self._queue: queue.Queue[list[Result] | None] = queue.Queue(64)
+        self._failure: BaseException | None = None
+        self._piece: list[Result] = []
+        self._piece_bytes = 0
+        self._tables: dict[tuple[bool, int], list[pa.Table]] = defaultdict(list)  # by (failed, range)
+        self._rows = self._bytes = 0
+        self._began = self._flushed = time.monotonic()
+        self._recorded = self._work()  # the part of the engine's work that published shards account for
+        self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
+        self._thread.start()
+
+    def put(self, results: list[Result]) -> None:
+        """Queue results, and raise here what has gone wrong on the writer's thread."""
+        if results:
+            self._send(results)
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        """Publish every result that was put."""
+        self._send(None)
+        self._thread.join()
+        if self._failure:
+            raise self._failure
+
+    def _send(self, message: list[Result] | None) -> None:
+        while not self._failure:
+            with suppress(queue.Full):
+                return self._queue.put(message, timeout=0.1)
+
+    def _run(self) -> None:
+        try:
+            while (results := self._receive()) is not None:
+                for result in results:
+                    self._add(result)
+                soonest, latest = FLUSH_SECONDS
+                now = time.monotonic()
+                if now - self._flushed >= min(max(soonest, (now - self._began) / 10), latest):
+                    self._flush()
+            self._flush()
+        except BaseException as failure:
+            self._failure = failure
+
+    def _receive(self) -> list[Result] | None:
+        try:
+            return self._queue.get(timeout=0.1)
+        except queue.Empty:
+            return []
+
+    def _add(self, result: Result) -> None:
+        tokens = sum(len(each.token_ids) for each in result.completions)
+        self._piece_bytes += self._feed.row_bytes(result.row_index) + 16 * tokens
+        self._piece.append(result)
+        if len(self._piece) >= _PIECE_ROWS or self._piece_bytes >= _PIECE_BYTES:
+            self._convert()
+            if self._rows >= FLUSH_ROWS or self._bytes >= FLUSH_BYTES:
+                self._flush()
+
+    def _convert(self) -> None:
+        manifest = self._store.manifest
+        piece, self._piece, self._piece_bytes = sorted(self._piece, key=attrgetter("row_index")), [], 0
+        for failed in (False, True):
+            results = [result for result in piece if (result.error is not None) == failed]
+            if not results:
+                continue
+            indices = [result.row_index for result in results]
+            columns = self._feed.take(indices)
+            columns += result_arrays(results, list(manifest.schema)[len(columns) :])
+            table = pa.Table.from_arrays(columns, schema=manifest.schema)
+            ranges = np.unique(
+                np.array(indices) // manifest.range_rows, return_index=True, return_counts=True
+            )
+            for range_, start, count in zip(*ranges, strict=True):
+                self._tables[failed, range_].append(table.slice(start, count))
+            self._rows += len(table)
+            self._bytes += table.nbytes
+
+    def _work(self) -> dict[str, float]:
+        return {**self._counters().as_dict(), "seconds": time.monotonic() - self._began}
+
+    def _flush(self) -> None:
+        self._convert()
+        if not self._tables:
+            return
+        # Good rows go first and take the figures with them, as a retry deletes the shards of failed ones.
+        for key in sorted(self._tables):
+            work = self._work()
+            unrecorded = {name: value - self._recorded[name] for name, value in work.items()}
+            if self._store.ledger.publish(by_row_index(self._tables.pop(key)), unrecorded):
+                self._recorded = work
+        self._store.save()
+        self._rows = self._bytes = 0
+        self._flushed = time.monotonic()

@@ -1,0 +1,21 @@
+import pytest
+
+from batchgen import job, writer
+from batchgen.data import mirror
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("BATCHGEN_MODEL", raising=False)
+    monkeypatch.delenv("BATCHGEN_TRACEBACK", raising=False)
+    monkeypatch.setattr(mirror, "RETRY_SECONDS", 0.001)
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    """Ranges of 50 rows and a flush every 40, so that a small job has many shards."""
+    monkeypatch.setattr(job, "_MOST_RANGE_ROWS", 50)
+    monkeypatch.setattr(writer, "_PIECE_ROWS", 8)
+    monkeypatch.setattr(writer, "FLUSH_ROWS", 40)
+    monkeypatch.setattr(writer, "FLUSH_SECONDS", (60, 60))
