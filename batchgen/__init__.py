@@ -1,3 +1,32 @@
 """Offline batch generation for language models."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from batchgen.api import Generator
+    from batchgen.errors import BatchgenError
+    from batchgen.pipeline import run
+    from batchgen.records import Completion, Result
+
 __version__ = "0.1.0"
+__all__ = ["BatchgenError", "Completion", "Generator", "Result", "run"]
+
+_HOMES = {
+    "BatchgenError": "errors",
+    "Completion": "records",
+    "Generator": "api",
+    "Result": "records",
+    "run": "pipeline",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each name is imported when it is first used, so that `import batchgen` takes no time."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'batchgen' has no attribute {name!r}")
+    return getattr(import_module(f"batchgen.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -95,6 +95,8 @@ class Request:
     turn: int = 0
     first_sample: int = 0  # the samples of a conversation go on separately, each with its own noise
     continued: bool = False  # a later request will start with this one's prompt and answer
+    given: tuple[np.ndarray, ...] = ()  # continuations to score, in place of generating
+    context: Any = None  # the caller's own, which the engine hands back untouched
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +117,7 @@ class Sequence:
     ended_by: Literal["eos", "watcher", "length"]
     score: float | None = None
     details: list[TokenDetail] | None = None
+    is_greedy: bool | None = None  # of a given continuation: each token was the likeliest
 
 
 @dataclass(frozen=True, slots=True)

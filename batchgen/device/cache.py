@@ -1,0 +1,52 @@
+"""The memory behind the pool's block ids, and its overflow in host memory."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from batchgen.device.transfer import upload
+from batchgen.model.decoder import Decoder
+from batchgen.step import Limits, Move
+from batchgen_kernels.interface import PagedKV
+
+
+class Cache:
+    """A block holds its tokens' keys and values in every layer, and their ids, which the penalties read."""
+
+    def __init__(self, decoder: Decoder, limits: Limits, device: torch.device) -> None:
+        spec, blocks = decoder.spec, limits.blocks + 1
+        shape = (len(spec.layers), 2, blocks, spec.kv_heads, limits.block_size, spec.head_dim)
+        kv = torch.empty(shape, dtype=decoder.dtype, device=device)  # on a CPU, pages cost nothing until used
+        self.layers = [PagedKV(keys, values) for keys, values in kv]
+        self.token_ids = torch.zeros(blocks, limits.block_size, dtype=torch.int32, device=device)
+        self.tables = torch.zeros(limits.lanes, limits.table_width, dtype=torch.int32, device=device)
+        self._stores = (
+            kv.view(2 * len(spec.layers), blocks, -1),
+            self.token_ids[None],
+        )  # [planes, blocks, elements]
+        self._kernels, self._device, self._swap_blocks = decoder.kernels, device, limits.swap_blocks
+
+    def move(self, move: Move, host: list[Tensor] | None = None) -> None:
+        pairs = upload(move.pairs, torch.int32, self._device)
+        others = self._stores if move.kind == "copy" else host or self._host
+        for store, other in zip(self._stores, others, strict=True):
+            source, target = (other, store) if move.kind == "in" else (store, other)
+            self._kernels.copy_blocks(source, target, pairs)
+
+    def history(self, lanes: Tensor, length: int) -> Tensor:
+        """[lanes, length or more]: the ids of their tokens, and then anything."""
+        blocks = self.tables[lanes, : -(-length // self.token_ids.shape[1])]
+        return self.token_ids[blocks].flatten(1)
+
+    def host_memory(self, blocks: int) -> list[Tensor]:
+        pinned = self._device.type == "cuda"
+        return [
+            torch.empty(len(store), blocks, store.shape[2], dtype=store.dtype, pin_memory=pinned)
+            for store in self._stores
+        ]
+
+    @cached_property
+    def _host(self) -> list[Tensor]:
+        """Pinning is slow, and most jobs never swap."""
+        return self.host_memory(self._swap_blocks)

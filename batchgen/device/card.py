@@ -1,0 +1,53 @@
+"""An NVIDIA GPU as a device."""
+
+import torch
+
+from batchgen.device.graphs import Graphs, bucket_sizes
+from batchgen.device.host import available_memory
+from batchgen.device.runner import ModelRunner
+from batchgen.device.sampler import BYTES_PER_LOGIT
+from batchgen.errors import Refused
+from batchgen.model.spec import Spec
+from batchgen_kernels.interface import Kernels
+
+GIB = 2**30
+SLACK = GIB  # for the graphs themselves, cuBLAS, compiled kernels and the allocator's rounding
+
+
+class Card:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        large = torch.cuda.get_device_properties(device).total_memory > 30 * GIB
+        self.lanes, self.tokens, self.logits = (4096, 8192, 2**27) if large else (1024, 4096, 2**25)
+
+    def kernels(self) -> Kernels:
+        try:
+            from batchgen_kernels import gpu
+        except ImportError as error:
+            raise Refused(f"a GPU needs Triton, which is for Linux ({error}); use --device cpu") from None
+        torch.cuda.set_device(self.device)  # Triton launches on the current device, whatever its arguments'
+        return gpu
+
+    def computes(self, dtype: torch.dtype) -> bool:
+        return dtype != torch.bfloat16 or torch.cuda.get_device_capability(self.device) >= (8, 0)
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def pool_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
+        """All that is free, but for the largest step's activations and its logits."""
+        # Twice a layer's tensors, since the allocator cannot always reuse the last layer's at once.
+        activations = 2 * self.tokens * spec.activation_elements * dtype.itemsize
+        partial = self.lanes * spec.heads * spec.head_dim * 4
+        tables = self.lanes * spec.max_length // 16 * 4
+        return self.free_bytes() - activations - partial - tables - self.logits * BYTES_PER_LOGIT - SLACK
+
+    def swap_bytes(self, asked_to_swap: bool) -> int:
+        return min(4 * GIB, available_memory() // 4)
+
+    def prepare(self, runner: ModelRunner) -> None:
+        runner.graphs = Graphs.capture(runner.run_model, bucket_sizes(self.tokens))
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)

@@ -1,0 +1,34 @@
+"""What the start-up needs to know of a device, whichever kind it is."""
+
+from typing import Protocol
+
+import torch
+
+from batchgen.device.runner import ModelRunner
+from batchgen.model.spec import Spec
+from batchgen_kernels.interface import Kernels
+
+
+class Machine(Protocol):
+    device: torch.device
+    lanes: int
+    tokens: int  # in a step
+    logits: int  # at a time
+
+    def kernels(self) -> Kernels: ...
+
+    def computes(self, dtype: torch.dtype) -> bool:
+        """Whether the hardware has this type."""
+
+    def free_bytes(self) -> int: ...
+
+    def pool_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
+        """What to give the KV cache, once the weights are loaded."""
+
+    def swap_bytes(self, asked_to_swap: bool) -> int:
+        """What to give the swap space, if the user named no size."""
+
+    def prepare(self, runner: ModelRunner) -> None:
+        """Whatever must be done once before the first step."""
+
+    def synchronize(self) -> None: ...

@@ -1,0 +1,83 @@
+"""Carries out a Step on the device."""
+
+import numpy as np
+import torch
+
+from batchgen.device.cache import Cache
+from batchgen.device.graphs import Graphs
+from batchgen.device.sampler import Sampler
+from batchgen.device.transfer import upload, upload_into
+from batchgen.model.decoder import Decoder
+from batchgen.step import WIDE_LAUNCHES, Draws, Limits, Masks, Step, StepResult
+from batchgen_kernels.interface import SPAN_FIELDS, Batch, Launch
+
+# Every row of inputs begins on a multiple of 16 bytes, so that one compiled kernel serves them all.
+ALIGNED = 4
+
+
+class ModelRunner:
+    """A step's inputs and outputs lie at fixed addresses, so a CUDA graph can replay any step."""
+
+    def __init__(self, decoder: Decoder, limits: Limits, device: torch.device, most_logits: int) -> None:
+        spec = decoder.spec
+        self.decoder, self.limits, self.device = decoder, limits, device
+        self.cache = Cache(decoder, limits, device)
+        self.graphs: Graphs | None = None
+        self._sampler = Sampler(decoder, self.cache, limits.eos, most_logits)
+
+        def integers(*shape: int) -> torch.Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=device)
+
+        self._tokens, self._positions, self._slots = (integers(limits.tokens) for _ in range(3))
+        self._counts = integers(len(WIDE_LAUNCHES), ALIGNED)
+        self._launches = tuple(
+            Launch(integers(limits.tokens, len(SPAN_FIELDS)), count[:1], wide)
+            for count, wide in zip(self._counts, WIDE_LAUNCHES, strict=True)
+        )
+        # Only lanes with one token each have partial results, and they come first in a step.
+        self._partial = torch.empty(limits.lanes, spec.heads, spec.head_dim, device=device)
+        self._partial_lse = torch.empty(limits.lanes, spec.heads, device=device)
+        self._hidden = torch.empty(limits.tokens, spec.hidden, dtype=decoder.dtype, device=device)
+
+    @torch.inference_mode()
+    def forward(self, step: Step) -> None:
+        for move in step.moves:
+            self.cache.move(move)
+        if len(step.table_changes):
+            places, blocks = upload(step.table_changes.T, torch.int32, self.device)
+            self.cache.tables.view(-1)[places] = blocks
+
+        # Padding is token 0 at position 0. It is in no span, and writes to block 0, which nobody reads.
+        count = len(step.tokens)
+        padded = self.graphs.padded(count) if self.graphs else count
+        inputs = np.zeros((3, padded), np.int32)
+        inputs[:, :count] = step.tokens, step.positions, step.slots
+        for target, values in zip((self._tokens, self._positions, self._slots), inputs, strict=True):
+            upload_into(target, values)
+        upload_into(self._counts, np.array([[len(spans)] * ALIGNED for spans in step.spans]))
+        for launch, spans in zip(self._launches, step.spans, strict=True):
+            if len(spans):
+                upload_into(launch.spans, spans)
+        self.compute(count)
+
+    def compute(self, count: int) -> None:
+        if self.graphs:
+            self.graphs.replay(self.graphs.padded(count))
+        else:
+            self.run_model(count)
+
+    @torch.inference_mode()
+    def run_model(self, count: int) -> None:
+        """What a graph captures."""
+        tokens, positions, slots = self._tokens[:count], self._positions[:count], self._slots[:count]
+        batch = Batch(positions, slots, self.cache.tables, self._launches, self._partial, self._partial_lse)
+        self.cache.token_ids.view(-1).index_copy_(0, slots.long(), tokens)
+        self._hidden[:count] = self.decoder.forward(tokens, batch, self.cache.layers)
+
+    @torch.inference_mode()
+    def sample(self, draws: Draws, masks: Masks | None) -> None:
+        self._sampler.launch(self._hidden, draws, masks)
+
+    @torch.inference_mode()
+    def wait(self) -> StepResult:
+        return self._sampler.wait()

@@ -1,0 +1,128 @@
+"""Text in, text out: a model with its tokenizer and engine."""
+
+import gc
+import threading
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
+from datetime import date
+from typing import Any
+
+import torch
+
+from batchgen.device.startup import choose_dtype, find_machine, start_runner
+from batchgen.engine import Engine
+from batchgen.errors import Refused, RowError, Stopped
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.options import Decoding, EngineOptions, Prompting
+from batchgen.records import Counters, Request, Result, Row
+from batchgen.step import Runner
+from batchgen.stream import Stream
+from batchgen.text.settings import JobSettings
+from batchgen.text.tokenizer import Tokenizer
+from batchgen.text.translator import Translator
+
+# Seconds. On a CPU, tokenizing takes the engine's cores anyway, so waiting for it costs nothing.
+HEAD_START = {"cpu": 10.0, "cuda": 0.25}
+
+
+class TextEngine:
+    """Reads the config and the tokenizer at once, and the weights on `load`."""
+
+    def __init__(self, options: EngineOptions, *, today: date | None = None) -> None:
+        self._options = options
+        self._machine = find_machine(options.device)
+        self._checkpoint = checkpoint = Checkpoint(options.model, options.revision, options.max_length)
+        self._dtype = choose_dtype(options.dtype, checkpoint.dtype, self._machine)
+        self.today = today or date.today()
+        self._tokenizer = Tokenizer(checkpoint.files.folder, self.today, checkpoint.config)
+        self._runner: Runner | None = None
+        self._engine: Engine | None = None
+        self._stream: Stream | None = None
+
+        self.revision = checkpoint.files.revision
+        self.fingerprint = checkpoint.files.fingerprint()
+        self.dtype = str(self._dtype).removeprefix("torch.")
+        self.device = str(self._machine.device)
+        self.max_length = checkpoint.spec.max_length
+        self.weight_bytes = checkpoint.spec.parameters * self._dtype.itemsize
+        self.kv_bytes_per_token = checkpoint.spec.kv_elements * self._dtype.itemsize
+        self.counters = Counters()
+
+    @property
+    def kv_tokens(self) -> int:
+        return self._runner.limits.blocks * self._runner.limits.block_size if self._runner else 0
+
+    @property
+    def kv_used(self) -> float:
+        return self._engine.kv_used if self._engine else 0.0
+
+    def resolve(self, prompting: Prompting, decoding: Mapping[str, Any]) -> tuple[Prompting, Decoding]:
+        """The settings in force, now that the checkpoint's defaults are known."""
+        settings = self._settings(prompting, decoding).job
+        if settings.decoding.beam > self._machine.lanes:
+            raise Refused(f"--beam can be at most {self._machine.lanes} on {self.device}")
+        return settings.prompting, settings.decoding
+
+    def preview(
+        self, rows: list[Row], prompting: Prompting, decoding: Mapping[str, Any]
+    ) -> list[list[int] | RowError]:
+        """Each row's prompt as the model would get it, or why it would fail."""
+        return [
+            each.prompt.tolist()
+            if isinstance(each, Request)
+            else RowError(each.error_code or "", each.error or "")
+            for each in self._translator(prompting, decoding).begin(rows)
+        ]
+
+    def text_of(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens)
+
+    def load(self) -> None:
+        if self._runner is None:
+            checkpoint = self._checkpoint
+            eos = checkpoint.eos | ({self._tokenizer.eos} if self._tokenizer.eos is not None else set())
+            self._runner = start_runner(
+                checkpoint.spec, checkpoint.weights, eos, self._machine, self._dtype, self._options
+            )
+
+    def stream(
+        self,
+        rows: Iterable[Row],
+        prompting: Prompting,
+        decoding: Mapping[str, Any],
+        stop: threading.Event | None = None,
+    ) -> Generator[list[Result], None, None]:
+        """One result for each row, in order of finishing. A new stream ends the one before it."""
+        translator = self._translator(prompting, decoding)
+        self.load()
+        assert self._runner is not None
+        # An engine that ran dry is kept, with its cached prefixes and the lengths that it has learned.
+        if self._engine is None or (self._stream and not self._stream.finished):
+            self._engine = Engine(
+                self._runner, prefix_sharing=self._options.prefix_sharing, counters=self.counters
+            )
+        head_start = HEAD_START[self._machine.device.type] if self._options.prefix_sharing else 0.0
+        self._stream = stream = Stream(self._engine, translator, stop or threading.Event(), head_start)
+        try:
+            with closing(stream.run(rows)) as steps:
+                for results in steps:
+                    yield results
+                    if self._stream is not stream:
+                        raise Stopped("this stream was given up: its generator has been closed or used again")
+        except torch.OutOfMemoryError:
+            raise Stopped(f"{self.device} ran out of memory; run again with a smaller --kv-cache") from None
+
+    def close(self) -> None:
+        """Free the weights and the cache."""
+        if self._runner is not None:
+            self._runner = self._engine = self._stream = None
+            gc.collect()
+            if self._machine.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    def _settings(self, prompting: Prompting, decoding: Mapping[str, Any]) -> JobSettings:
+        return JobSettings(self._tokenizer, self._checkpoint.decoding_defaults, prompting, decoding)
+
+    def _translator(self, prompting: Prompting, decoding: Mapping[str, Any]) -> Translator:
+        spec = self._checkpoint.spec
+        return Translator(self._tokenizer, self._settings(prompting, decoding), spec.vocab, spec.max_length)

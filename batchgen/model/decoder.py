@@ -1,0 +1,97 @@
+"""The forward pass, over a flat batch of tokens from many sequences."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from batchgen.model.spec import LayerSpec, Spec
+from batchgen_kernels.interface import Batch, Kernels, Linear, Norm, PagedKV
+
+
+@dataclass(frozen=True)
+class Attention:
+    kernels: Kernels
+    spec: Spec
+    layer: LayerSpec
+    qkv: Linear
+    qk_norms: tuple[Norm, Norm] | None
+    angles: Tensor | None  # [max_length, rotated]
+
+    def __call__(self, x: Tensor, batch: Batch, cache: PagedKV) -> Tensor:
+        spec, qkv, head_norms = self.spec, self.qkv(x), self.qk_norms
+        if head_norms is not None and spec.qk_norm_width == "projection":
+            for part, norm in zip(qkv.split(list(spec.qkv_widths), dim=1), head_norms, strict=False):
+                part.copy_(self.kernels.normalize(part, norm))
+            head_norms = None
+        qkv = qkv.view(len(x), -1, spec.head_dim)
+        self.kernels.rope_store(qkv, cache, batch, self.angles, head_norms)
+        queries = qkv[:, : spec.heads]
+        return self.kernels.attend(
+            queries, cache, batch, self.layer.scale, self.layer.window, spec.attention_softcap
+        )
+
+
+@dataclass(frozen=True)
+class Mlp:
+    kernels: Kernels
+    spec: Spec
+    up: Linear
+
+    def __call__(self, x: Tensor, batch: Batch, cache: PagedKV) -> Tensor:
+        return self.kernels.activate(self.up(x), self.spec.activation, self.spec.gated)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """x = norm_sum(x + norm_out(out(body(norm_in(x))))), where a family has only some of the norms."""
+
+    kernels: Kernels
+    body: Callable[[Tensor, Batch, PagedKV], Tensor]
+    out: Linear
+    norm_in: Norm | None
+    norm_out: Norm | None
+    norm_sum: Norm | None
+
+    def __call__(self, x: Tensor, batch: Batch, cache: PagedKV) -> Tensor:
+        normalize = self.kernels.normalize
+        inner = self.body(normalize(x, self.norm_in) if self.norm_in else x, batch, cache)
+        x = x + normalize(self.out(inner), self.norm_out) if self.norm_out else self.out.add_to(x, inner)
+        return normalize(x, self.norm_sum) if self.norm_sum else x
+
+
+@dataclass(frozen=True)
+class Decoder:
+    kernels: Kernels
+    spec: Spec
+    dtype: torch.dtype
+    embedding: Tensor  # [vocab, width], in any type
+    positions: Tensor | None  # [max_length, hidden]
+    project_in: Linear | None
+    layers: tuple[tuple[Branch, Branch], ...]
+    final_norm: Norm | None
+    project_out: Linear | None
+    head: Linear
+
+    def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[PagedKV]) -> Tensor:
+        """[tokens] -> [tokens, hidden]. It stores the tokens' keys and values on the way."""
+        x = self.embedding.index_select(0, tokens).to(self.dtype)
+        if self.spec.embedding_scale != 1:
+            x *= self.spec.embedding_scale
+        if self.project_in:
+            x = self.project_in(x)
+        if self.positions is not None:
+            x += self.positions.index_select(0, batch.positions)
+        for (attention, mlp), cache in zip(self.layers, caches, strict=True):
+            x = mlp(attention(x, batch, cache), batch, cache)
+        return x
+
+    def logits(self, x: Tensor) -> Tensor:
+        """[rows, hidden] -> [rows, vocab]"""
+        if self.final_norm:
+            x = self.kernels.normalize(x, self.final_norm)
+        if self.project_out:
+            x = self.project_out(x)
+        logits, cap = self.head(x), self.spec.logit_softcap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits

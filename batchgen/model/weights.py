@@ -1,0 +1,86 @@
+"""A checkpoint's tensors by name. Each must be used, with the shape that the config implies."""
+
+import pickle
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from batchgen.errors import Refused
+
+Shape = tuple[int | None, ...]  # None is any size
+WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def take(self, name: str, shape: Shape) -> Tensor:
+        """The tensor, on any device and in any floating type."""
+
+    def refuse_unused(self, harmless: str) -> None:
+        """Raise if a tensor was never taken, unless its name matches this pattern."""
+
+
+class StoredWeights:
+    """Files are mapped, not read, so a tensor is in memory only while it is being placed."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._loaders: dict[str, Callable[[], Tensor]] = {}
+        for file in files:
+            try:
+                loaders = _open_safetensors(file) if file.suffix == ".safetensors" else _open_pickled(file)
+            except (OSError, SafetensorError, RuntimeError, EOFError) as error:
+                raise Refused(
+                    f"{file} cannot be read ({str(error).splitlines()[0]}); fetch it again"
+                ) from None
+            except pickle.UnpicklingError:
+                raise Refused(
+                    f"{file} holds more than tensors, and batchgen never runs a checkpoint's code"
+                ) from None
+            self._loaders |= {WRAPPERS.sub("", name): load for name, load in loaders.items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._loaders
+
+    def take(self, name: str, shape: Shape) -> Tensor:
+        if name not in self._loaders:
+            raise Refused(f"the checkpoint has no tensor {name}")
+        tensor = self._loaders.pop(name)()
+        if tensor.dtype not in FLOATS:
+            raise Refused(f"the tensor {name} has the type {tensor.dtype}, which is not supported")
+        if tensor.dim() != len(shape) or any(
+            size not in (None, has) for size, has in zip(shape, tensor.shape, strict=True)
+        ):
+            raise Refused(
+                f"the tensor {name} has the shape {tuple(tensor.shape)}, but the config implies {shape}"
+            )
+        return tensor
+
+    def refuse_unused(self, harmless: str) -> None:
+        unused = [name for name in self._loaders if not re.fullmatch(harmless, name)]
+        if unused:
+            raise Refused(f"the config does not explain {len(unused)} of the tensors, such as {unused[0]}")
+
+
+def _open_safetensors(file: Path) -> dict[str, Callable[[], Tensor]]:
+    def load(name: str) -> Tensor:
+        # A mapping of its own, so that its pages leave the process with the tensor.
+        with safe_open(file, "pt") as tensors:
+            return tensors.get_tensor(name)
+
+    with safe_open(file, "pt") as tensors:
+        return {name: partial(load, name) for name in tensors.keys()}  # noqa: SIM118 (not a dict)
+
+
+def _open_pickled(file: Path) -> dict[str, Callable[[], Tensor]]:
+    with file.open("rb") as start:
+        can_map = start.read(2) == b"PK"  # the format since torch 1.6
+    tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=can_map)
+    return {name: partial(tensors.pop, name) for name in tensors}

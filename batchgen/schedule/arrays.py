@@ -1,0 +1,21 @@
+"""Ragged arrays without a loop."""
+
+import numpy as np
+
+
+def starts(counts: np.ndarray) -> np.ndarray:
+    """[2, 3, 1] -> [0, 2, 5]"""
+    return counts.cumsum() - counts
+
+
+def ranks(counts: np.ndarray) -> np.ndarray:
+    """[2, 3, 1] -> [0, 1, 0, 1, 2, 0]"""
+    return np.arange(counts.sum()) - starts(counts).repeat(counts)
+
+
+def columns(*values: np.ndarray | int) -> np.ndarray:
+    """An int32 table with these columns, of which the first is an array and the others may be numbers."""
+    table = np.empty((np.size(values[0]), len(values)), np.int32)
+    for place, column in enumerate(values):
+        table[:, place] = column
+    return table

@@ -1,0 +1,85 @@
+"""A request's sequences, as the groups that are admitted and preempted together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence as Many
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from batchgen.errors import RowError
+from batchgen.records import Answer, Request, Sequence, TokenDetail, Watcher
+
+
+class Trail(NamedTuple):
+    """A lane's token details as a linked list, so that a fork copies nothing."""
+
+    last: TokenDetail
+    before: Trail | None
+
+
+def unwind(trail: Trail | None) -> list[TokenDetail]:
+    details = []
+    while trail is not None:
+        details.append(trail.last)
+        trail = trail.before
+    return details[::-1]
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A request from its arrival to its answer."""
+
+    request: Request
+    limit: int  # most tokens in a completion, within the model's length
+    pending: int  # samples, continuations or beams that have not ended
+    sequences: dict[int, Sequence] = field(default_factory=dict)  # by sample number or rank
+    error: RowError | None = None
+
+    def answer(self) -> Answer:
+        if self.error:
+            return Answer(self.request, error=self.error)
+        return Answer(self.request, tuple(self.sequences[key] for key in sorted(self.sequences)))
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All that a preempted lane needs to go on."""
+
+    sample: int
+    tokens: np.ndarray  # generated so far
+    logprob: float
+    score: float
+    is_greedy: bool
+    watcher: Watcher | None
+    trail: Trail | None
+    host_blocks: np.ndarray | None = None  # its table while it is swapped out
+
+
+@dataclass(eq=False)
+class Group:
+    """A beam set, or a wave of a request's samples. It has all of its lanes or none."""
+
+    ticket: Ticket
+    samples: Many[int]  # the sample numbers that it began with, or the beams' places
+    saved: list[Progress] = field(default_factory=list)  # empty if it is to start from the prompt
+    lanes: list[int] = field(default_factory=list)  # while it runs
+    filling: list[int] = field(default_factory=list)  # lanes with tokens to compute first, in order
+    decoding: bool = False  # all of its tokens but the last are in the cache
+    reached: int = 0  # the furthest position that was computed before a preemption
+    hypotheses: list[Sequence] = field(default_factory=list)  # finished beams, best first
+
+    @property
+    def request(self) -> Request:
+        return self.ticket.request
+
+    @property
+    def is_beam(self) -> bool:
+        return self.request.decoding.beam > 1
+
+    def split(self, count: int) -> Group:
+        """Keep the first `count` samples of a waiting group, and return the others as a new one."""
+        rest = Group(self.ticket, self.samples[count:], self.saved[count:], reached=self.reached)
+        self.samples, self.saved = self.samples[:count], self.saved[:count]
+        return rest

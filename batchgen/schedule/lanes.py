@@ -1,0 +1,169 @@
+"""The running sequences, as NumPy columns. A step has thousands, too many to visit an object for each."""
+
+import hashlib
+
+import numpy as np
+
+from batchgen.options import Decoding
+from batchgen.records import Request
+from batchgen.schedule.blocks import FreeList
+from batchgen.schedule.groups import Group, Progress
+from batchgen.step import RULE, Limits
+
+
+class Lanes:
+    """A lane's sequence is its request's prompt, then `tokens[lane, :made[lane]]`."""
+
+    def __init__(self, limits: Limits) -> None:
+        def column(kind: type | np.dtype) -> np.ndarray:
+            return np.zeros(limits.lanes, kind)
+
+        self.free = FreeList(range(limits.lanes))
+        self._eos_count = len(limits.eos)
+
+        # Fixed while a lane is open.
+        self.group = np.full(limits.lanes, None, object)
+        self.leader = column(np.intp)  # the group's first lane
+        self.sample = column(np.intp)  # the sample's number, or the beam's place
+        self.width = column(np.intp)  # of the beam search; 1 if there is none
+        self.prompt_length = column(np.intp)
+        self.limit = column(np.intp)  # most tokens to make; 0 for a lane that is not open
+        self.min_tokens = column(np.intp)
+        self.heeds_eos = column(bool)
+        self.scoring = column(bool)  # all of its tokens are given, and lie ready in `tokens`
+        self.watched = column(bool)
+        self.detailed = column(bool)  # keeps a trail
+        self.noise = column(np.int64)
+        self.rule = column(RULE)
+
+        # What a fork inherits.
+        self.tokens = np.zeros((limits.lanes, 64), np.int32)
+        self.made = column(np.intp)
+        self.computed = column(np.intp)  # positions in the cache, or on their way there in this step
+        self.logprob = column(np.float64)
+        self.score = column(np.float32)  # a beam's sum, in the precision that transformers uses
+        self.is_greedy = column(bool)
+        self.watcher = np.full(limits.lanes, None, object)
+        self.trail = np.full(limits.lanes, None, object)
+
+        self.decoding = column(bool)  # takes part in every step
+
+    def open(self, group: Group) -> np.ndarray:
+        """A lane for each of the group's samples, at the state that was saved for it."""
+        request, options = group.request, group.request.decoding
+        lanes = self.free.take(len(group.samples))
+        samples = np.array(group.samples)
+        # Most groups have one lane, and NumPy sets an element several times faster than a selection.
+        at = lanes[0] if len(lanes) == 1 else lanes
+        self.group[at] = group
+        self.leader[at] = lanes[0]
+        self.width[at] = options.beam
+        self.prompt_length[at] = len(request.prompt)
+        self.limit[at] = group.ticket.limit
+        self.min_tokens[at] = options.min_tokens
+        self.heeds_eos[at] = not (options.ignore_eos or request.given)
+        self.scoring[at] = bool(request.given)
+        self.watched[at] = request.watcher is not None
+        self.detailed[at] = options.logprobs is not None
+        self.rule[at] = self._rule(options)
+        self.made[at] = self.computed[at] = self.logprob[at] = self.score[at] = 0
+        self.is_greedy[at] = True
+        self.sample[lanes] = samples
+        self.noise[lanes] = _noise(request) + ((samples + request.first_sample) << 32)
+
+        lane_of = dict(zip(group.samples, lanes.tolist(), strict=True))
+        for saved in group.saved:
+            self._restore(lane_of[saved.sample], saved)
+        if request.watcher is not None and not group.saved:
+            for lane in lanes[:1] if group.is_beam else lanes:
+                self.watcher[lane] = request.watcher.fork()
+        if request.given:
+            for sample, lane in lane_of.items():
+                self._write(lane, request.given[sample])
+                self.limit[lane] = len(request.given[sample])
+        return lanes
+
+    def close(self, lanes: np.ndarray) -> None:
+        self.decoding[lanes] = self.limit[lanes] = self.computed[lanes] = 0
+        self.group[lanes] = self.watcher[lanes] = self.trail[lanes] = None
+        self.free.give(lanes)
+
+    def append(self, lanes: np.ndarray, tokens: np.ndarray) -> None:
+        made = self.made[lanes]
+        self._reserve(made.max(initial=0) + 1)
+        self.tokens[lanes, made] = tokens
+        self.made[lanes] = made + 1
+
+    def copy(self, parents: np.ndarray, children: np.ndarray) -> None:
+        """Give each child its parent's tokens."""
+        longest = self.made[parents].max()
+        self.tokens[children, :longest] = self.tokens[parents, :longest]
+        self.made[children] = self.made[parents]
+        self.computed[children] = self.computed[parents]
+
+    def generated(self, lane: int) -> np.ndarray:
+        return self.tokens[lane, : self.made[lane]]
+
+    def sequence(self, lane: int) -> np.ndarray:
+        prompt = self.group[lane].request.prompt
+        return np.concatenate([prompt, self.generated(lane)]) if self.made[lane] else prompt
+
+    def unfilled(self, lane: int) -> int:
+        """Tokens to compute before it decodes: a prompt whole, a restored lane's all but the last."""
+        return int(self.prompt_length[lane] + max(self.made[lane] - 1, 0) - self.computed[lane])
+
+    def earliest_end(self, lanes: np.ndarray) -> np.ndarray:
+        """The fewest tokens that each lane is sure to make."""
+        may_stop = self.heeds_eos[lanes] | self.watched[lanes]
+        return np.where(may_stop, self.min_tokens[lanes], self.limit[lanes])
+
+    def save(self, lane: int, host_blocks: np.ndarray | None) -> Progress:
+        return Progress(
+            int(self.sample[lane]),
+            self.generated(lane).copy(),
+            self.logprob[lane],
+            self.score[lane],
+            self.is_greedy[lane],
+            self.watcher[lane],
+            self.trail[lane],
+            host_blocks,
+        )
+
+    def _restore(self, lane: int, saved: Progress) -> None:
+        self._write(lane, saved.tokens)
+        self.made[lane] = len(saved.tokens)
+        self.logprob[lane], self.score[lane], self.is_greedy[lane] = (
+            saved.logprob,
+            saved.score,
+            saved.is_greedy,
+        )
+        self.watcher[lane], self.trail[lane] = saved.watcher, saved.trail
+
+    def _write(self, lane: int, tokens: np.ndarray) -> None:
+        self._reserve(len(tokens))
+        self.tokens[lane, : len(tokens)] = tokens
+
+    def _reserve(self, length: int) -> None:
+        if length > self.tokens.shape[1]:
+            self.tokens = np.pad(self.tokens, ((0, 0), (0, length)))
+
+    def _rule(self, options: Decoding) -> tuple[float, ...]:
+        # Enough candidates that a full set goes on, even if every beam's best tokens are all the EOS ids.
+        candidates = max(2, 1 + self._eos_count) * options.beam if options.beam > 1 else 0
+        return (
+            options.temperature,
+            options.top_p,
+            options.min_p,
+            min(options.top_k, 2**31 - 1),
+            options.repetition_penalty,
+            options.presence_penalty,
+            options.frequency_penalty,
+            candidates,
+            options.logprobs or 0,
+        )
+
+
+def _noise(request: Request) -> np.int64:
+    """Hashed, so that neighbouring seeds and rows have nothing in common."""
+    name = f"{request.decoding.seed} {request.row} {request.turn}".encode()
+    return np.frombuffer(hashlib.blake2b(name, digest_size=8).digest(), "<i8")[0]

@@ -1,0 +1,81 @@
+"""Works out which blocks a waiting group would find in the pool, and which it would have to be given."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from batchgen.schedule.groups import Group, Progress
+from batchgen.schedule.prefixes import PrefixIndex
+
+
+@dataclass
+class Layout:
+    """Block tables for a group's lanes, in the order in which those are to be computed.
+
+    An entry above 0 is a block in the pool, and ~k stands for the k-th new one.
+    """
+
+    samples: list[int] = field(default_factory=list)
+    tables: list[list[int]] = field(default_factory=list)
+    computed: list[int] = field(default_factory=list)  # tokens that the lane need not compute itself
+    new: int = 0
+    next_step: int = 0  # more blocks that the first step will take
+    swapped_in: dict[int, int] = field(default_factory=dict)  # host block -> entry
+
+    def add(self, sample: int, table: list[int], computed: int) -> None:
+        self.samples.append(sample)
+        self.tables.append(table)
+        self.computed.append(computed)
+
+    def new_entries(self, count: int) -> list[int]:
+        self.new += count
+        return [~k for k in range(self.new - count, self.new)]
+
+
+def lay_out(group: Group, prefixes: PrefixIndex, block_size: int) -> Layout:
+    """A lane always computes its last token, even if the pool has it, since that yields the logits."""
+    prompt = group.request.prompt
+    if group.saved and group.saved[0].host_blocks is not None:
+        return _swapped(prompt, group.saved, prefixes, block_size)
+
+    # A group that starts from its prompt has one sequence: the other lanes fork off after the first draw.
+    sequences = _sorted_sequences(prompt, group.saved) if group.saved else [(group.samples[0], prompt)]
+    layout, previous = Layout(), None
+    for sample, tokens in sequences:
+        known = prefixes.match(tokens[:-1])
+        if previous is not None:
+            common = _common_length(tokens[:-1], previous[:-1]) // block_size
+            known = max(known, layout.tables[-1][:common], key=len)
+        own = layout.new_entries(-(-len(tokens) // block_size) - len(known))
+        layout.add(sample, known + own, len(known) * block_size)
+        previous = tokens
+    return layout
+
+
+def _swapped(prompt: np.ndarray, lanes: list[Progress], prefixes: PrefixIndex, block_size: int) -> Layout:
+    layout, partial_blocks = Layout(), set()
+    for saved in lanes:
+        assert saved.host_blocks is not None
+        cached = np.concatenate([prompt, saved.tokens[:-1]])
+        table = prefixes.match(cached)
+        for home in saved.host_blocks[len(table) :].tolist():
+            if home not in layout.swapped_in:
+                [layout.swapped_in[home]] = layout.new_entries(1)
+            table.append(layout.swapped_in[home])
+        layout.add(saved.sample, table, len(cached))
+        if len(cached) % block_size:
+            partial_blocks.add(table[-1])
+    layout.next_step = len(lanes) - len(partial_blocks)
+    return layout
+
+
+def _sorted_sequences(prompt: np.ndarray, lanes: list[Progress]) -> Iterator[tuple[int, np.ndarray]]:
+    """In this order each has the most in common with the one before it."""
+    for saved in sorted(lanes, key=lambda saved: saved.tokens.tobytes()):
+        yield saved.sample, np.concatenate([prompt, saved.tokens])
+
+
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())

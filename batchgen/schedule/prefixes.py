@@ -1,0 +1,60 @@
+"""Finds full blocks by what they hold, so that rows with a common beginning compute it once."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+Key = tuple[int, bytes]  # the serial number of the block before, and this block's tokens
+
+
+class PrefixIndex:
+    """A trie of blocks.
+
+    Keys are exact, so nothing can collide. A serial number is never used twice, so when a block is
+    forgotten its children cannot be reached through whatever the block holds next.
+    """
+
+    def __init__(self, blocks: int, block_size: int, enabled: bool) -> None:
+        self.depth = np.zeros(blocks, np.int64)  # a block's place in its sequence from 1; 0 if not listed
+        self._block_size = block_size
+        self._enabled = enabled
+        self._entries: dict[Key, tuple[int, int]] = {}  # -> block, serial number
+        self._keys: dict[int, Key] = {}
+        self._serials = itertools.count(1)
+
+    def holds(self, blocks: np.ndarray | slice) -> np.ndarray:
+        return self.depth[blocks] > 0
+
+    def match(self, tokens: np.ndarray) -> list[int]:
+        """The listed blocks that hold the longest beginning of `tokens`."""
+        blocks, serial = [], 0
+        for content in self._contents(tokens):
+            entry = self._entries.get((serial, content))
+            if entry is None:
+                break
+            block, serial = entry
+            blocks.append(block)
+        return blocks
+
+    def add(self, tokens: np.ndarray, blocks: Sequence[int]) -> None:
+        """List the full ones of the blocks that hold `tokens`, unless others already hold the same."""
+        serial = 0
+        for depth, (content, block) in enumerate(zip(self._contents(tokens), blocks, strict=False), 1):
+            key = serial, content
+            if key not in self._entries:
+                self._entries.pop(self._keys.get(block, key), None)  # listed under a forgotten parent
+                self._entries[key] = block, next(self._serials)
+                self._keys[block] = key
+                self.depth[block] = depth
+            serial = self._entries[key][1]
+
+    def forget(self, blocks: np.ndarray) -> None:
+        for block in np.unique(blocks[self.holds(blocks)]).tolist():
+            del self._entries[self._keys.pop(block)]
+        self.depth[blocks] = 0
+
+    def _contents(self, tokens: np.ndarray) -> Iterator[bytes]:
+        data = tokens.astype(np.int32, copy=False).tobytes() if self._enabled else b""
+        size = 4 * self._block_size
+        return (data[end - size : end] for end in range(size, len(data) + 1, size))

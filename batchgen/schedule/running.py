@@ -1,0 +1,53 @@
+"""The groups that hold lanes and blocks, and the ways in which they give them up."""
+
+import numpy as np
+
+from batchgen.errors import RowError
+from batchgen.records import Answer
+from batchgen.schedule.blocks import BlockPool
+from batchgen.schedule.forecast import Lengths
+from batchgen.schedule.groups import Group, Ticket
+from batchgen.schedule.lanes import Lanes
+from batchgen.schedule.tables import BlockTables
+from batchgen.step import Limits
+
+NOT_FINITE = RowError("not_finite", "the model's logits are not finite; in float16, try another --dtype")
+NO_TOKEN = RowError("no_token", "the constraint and the other options left no token to go on with")
+
+
+class Running:
+    """The state that admission, preemption and the two kinds of decoding all work on."""
+
+    def __init__(self, limits: Limits, prefix_sharing: bool) -> None:
+        self.limits = limits
+        self.pool = BlockPool(limits.blocks, limits.block_size, prefix_sharing)
+        self.tables = BlockTables(limits, self.pool)
+        self.lanes = Lanes(limits)
+        self.lengths = Lengths(limits.max_length)
+        self.groups: dict[Group, None] = {}  # an ordered set, oldest first
+        self.filling: dict[Group, None] = {}  # those that do not decode yet, oldest first
+        self.answers: list[Answer] = []
+
+    def is_eos(self, tokens: np.ndarray) -> np.ndarray:
+        return (tokens[..., None] == np.array(self.limits.eos, np.intp)).any(-1)
+
+    def keep_for_later(self, lane: int) -> None:
+        """List a lane's computed blocks in the prefix index, where they stay until the space is needed."""
+        computed = self.lanes.sequence(lane)[: self.lanes.computed[lane]]
+        self.pool.prefixes.add(computed, self.tables.of(lane).tolist())
+
+    def release(self, lanes: np.ndarray) -> None:
+        """Free lanes and their blocks. A group that has none left no longer runs."""
+        for lane, group in zip(lanes.tolist(), self.lanes.group[lanes], strict=True):
+            group.lanes.remove(lane)
+            if not group.lanes:
+                del self.groups[group]
+                self.filling.pop(group, None)
+        self.tables.clear(lanes)
+        self.lanes.close(lanes)
+
+    def settle(self, ticket: Ticket, count: int = 1) -> None:
+        """So many of a request's sequences have ended. After the last, it is answered."""
+        ticket.pending -= count
+        if not ticket.pending:
+            self.answers.append(ticket.answer())

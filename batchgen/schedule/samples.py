@@ -1,0 +1,73 @@
+"""Gives greedy, sampled and scoring lanes their next token."""
+
+from typing import Literal
+
+import numpy as np
+
+from batchgen.records import Sequence, TokenDetail
+from batchgen.schedule.groups import Trail, unwind
+from batchgen.schedule.running import NO_TOKEN, NOT_FINITE, Running
+from batchgen.step import StepResult
+
+
+def detail_of(result: StepResult, draw: int, logprob: float, rivals: int) -> TokenDetail:
+    if not rivals or result.rivals is None:
+        return TokenDetail(float(logprob), [], [])
+    best = result.rivals
+    return TokenDetail(
+        float(logprob), best.tokens[draw, :rivals].tolist(), best.logprobs[draw, :rivals].tolist()
+    )
+
+
+def advance_samples(running: Running, at: np.ndarray, draws: np.ndarray, result: StepResult) -> None:
+    """Lane `at[i]` takes the token of draw `draws[i]`. Those that end with it are freed."""
+    lanes = running.lanes
+    tokens, logprobs, age = result.tokens[draws], result.logprobs[draws], lanes.made[at]
+    scoring = np.flatnonzero(lanes.scoring[at])
+    if len(scoring):
+        given = lanes.tokens[at[scoring], age[scoring]]
+        lanes.is_greedy[at[scoring]] &= tokens[scoring] == given
+        tokens[scoring] = given
+    lanes.append(at, tokens)
+    lanes.logprob[at] += logprobs
+
+    failed = np.isnan(logprobs) | result.stuck[draws]
+    by_eos = running.is_eos(tokens) & lanes.heeds_eos[at]
+    by_watcher = np.zeros(len(at), bool)
+    watched = np.flatnonzero(lanes.watched[at] & ~by_eos & ~failed)
+    by_watcher[watched] = [
+        watcher.push(token)
+        for watcher, token in zip(lanes.watcher[at[watched]], tokens[watched].tolist(), strict=True)
+    ]
+    for place in np.flatnonzero(lanes.detailed[at]):
+        lane = at[place]
+        detail = detail_of(result, draws[place], logprobs[place], lanes.rule["rivals"][lane])
+        lanes.trail[lane] = Trail(detail, lanes.trail[lane])
+
+    may_stop = age >= lanes.earliest_end(at)
+    running.lengths.observe(age[may_stop], (by_eos | by_watcher)[may_stop])
+
+    ended = np.flatnonzero(failed | by_eos | by_watcher | (age + 1 >= lanes.limit[at]))
+    for place, lane in zip(ended.tolist(), at[ended].tolist(), strict=True):
+        ticket = lanes.group[lane].ticket
+        if failed[place]:
+            ticket.error = NOT_FINITE if np.isnan(logprobs[place]) else NO_TOKEN
+        else:
+            _finish(running, lane, "eos" if by_eos[place] else "watcher" if by_watcher[place] else "length")
+        running.settle(ticket)
+    if len(ended):
+        running.release(at[ended])
+
+
+def _finish(running: Running, lane: int, ended_by: Literal["eos", "watcher", "length"]) -> None:
+    lanes = running.lanes
+    ticket = lanes.group[lane].ticket
+    ticket.sequences[int(lanes.sample[lane])] = Sequence(
+        lanes.generated(lane).tolist(),
+        float(lanes.logprob[lane]),
+        ended_by,
+        details=unwind(lanes.trail[lane]) if lanes.detailed[lane] else None,
+        is_greedy=bool(lanes.is_greedy[lane]) if lanes.scoring[lane] else None,
+    )
+    if ticket.request.continued:
+        running.keep_for_later(lane)

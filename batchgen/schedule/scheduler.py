@@ -1,0 +1,206 @@
+"""Plans each step, and applies its result.
+
+There is one rule for prompts, decoding, recomputation and scoring: a lane has tokens that are not in the
+cache yet, and a step computes some of them. Lanes that decode come first, and prompts fill what is left.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchgen.records import Answer, Counters, Request
+from batchgen.schedule.admission import Admission
+from batchgen.schedule.arrays import ranks, starts
+from batchgen.schedule.beams import advance_beams
+from batchgen.schedule.preemption import Preemption
+from batchgen.schedule.running import Running
+from batchgen.schedule.samples import advance_samples
+from batchgen.schedule.spans import all_spans, find_shared
+from batchgen.step import Draws, Limits, Masks, Step, StepResult
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some of the tokens that a lane has to compute before it can decode."""
+
+    lane: int
+    tokens: np.ndarray
+    drawing: list[int]  # if it ends a prompt: the lanes that draw their first token from its logits
+
+
+@dataclass(frozen=True)
+class Flight:
+    """Whose draws those of the running step are. All are [draws]."""
+
+    lane: np.ndarray
+    table: np.ndarray  # another lane, if this one is yet to fork off it
+    ahead: np.ndarray  # 0 for a lane's next token, 1 for the one after, and so on
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, prefix_sharing: bool, counters: Counters) -> None:
+        self.limits = limits
+        self.counters = counters
+        self.running = Running(limits, prefix_sharing)
+        self.preemption = Preemption(self.running, counters)
+        self.admission = Admission(self.running, self.preemption, by_prefix=prefix_sharing)
+        self._share_reads = prefix_sharing
+        self._flight = Flight(*np.zeros((3, 0), np.intp))
+
+    def submit(self, request: Request) -> None:
+        self.admission.submit(request)
+
+    def admit(self) -> None:
+        self.admission.admit()
+
+    def take_answers(self) -> list[Answer]:
+        answers, self.running.answers = self.running.answers, []
+        return answers
+
+    def plan(self) -> Step | None:
+        """The next step, or None if every request has been answered."""
+        while True:
+            if not self.running.groups:
+                self.admit()
+            if not self.running.groups:
+                return None
+            self._start_decoding()
+            decoding, counts = self._make_room()
+            chunks = self._next_chunks(self.limits.tokens - int(counts.sum()))
+            if len(decoding) or chunks:
+                return self._build(decoding, counts, chunks)
+
+    def masks(self) -> Masks | None:
+        """What the watchers allow in the planned step's draws."""
+        lanes, drawing = self.running.lanes, self._flight.lane
+        watched = np.flatnonzero(lanes.watched[drawing])
+        masks = [watcher.mask() for watcher in lanes.watcher[drawing[watched]]]
+        masked = [place for place, mask in enumerate(masks) if mask is not None]
+        return Masks(watched[masked], np.stack([masks[place] for place in masked])) if masked else None
+
+    def apply(self, result: StepResult) -> None:
+        running, lanes, flight = self.running, self.running.lanes, self._flight
+        forking = flight.lane != flight.table
+        if forking.any():
+            running.tables.fork(flight.table[forking], flight.lane[forking])
+            lanes.computed[flight.lane[forking]] = lanes.computed[flight.table[forking]]
+        lanes.decoding[flight.lane] = True
+        self.counters.tokens_generated += len(flight.lane)
+
+        width = lanes.width[flight.lane]
+        for beams in np.unique(width[width > 1]):
+            draws = np.flatnonzero(width == beams)
+            advance_beams(running, flight.lane[draws], draws, result)
+        for ahead in range(flight.ahead.max(initial=-1) + 1):
+            draws = np.flatnonzero((width == 1) & (flight.ahead == ahead) & lanes.decoding[flight.lane])
+            advance_samples(running, flight.lane[draws], draws, result)
+
+    def _start_decoding(self) -> None:
+        """In order only, since a group may read blocks that one before it is still computing."""
+        lanes, filling = self.running.lanes, self.running.filling
+        while filling:
+            group = next(iter(filling))
+            live = [lane for lane in group.lanes if self.running.tables.count[lane]]
+            if any(lanes.unfilled(lane) for lane in live):
+                break
+            lanes.decoding[live] = group.decoding = True
+            group.filling = []
+            del filling[group]
+
+    def _make_room(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lanes that decode in this step and how many tokens each computes, with blocks to write to."""
+        lanes, tables = self.running.lanes, self.running.tables
+        while True:
+            at = np.flatnonzero(lanes.decoding)
+            first = lanes.computed[at]
+            if lanes.scoring[at].any():
+                # Given tokens need not wait for each other, so they take what the step has to spare.
+                extra = (lanes.limit[at] - lanes.made[at] - 1) * lanes.scoring[at]
+                counts = 1 + np.clip(self.limits.tokens - len(at) - starts(extra), 0, extra)
+                if tables.make_writable(at, first, first + counts):
+                    return at, counts
+            if tables.make_writable(at, first, first + 1):
+                return at, np.ones(len(at), np.intp)
+            self.admission.waiting.add_first(self.preemption.preempt_youngest())
+
+    def _next_chunks(self, budget: int) -> list[Chunk]:
+        lanes, chunks = self.running.lanes, []
+        for group in self.running.filling:
+            for lane in group.filling:
+                first, unfilled = int(lanes.computed[lane]), lanes.unfilled(lane)
+                if unfilled and not budget:
+                    return chunks
+                if count := min(unfilled, budget):
+                    budget -= count
+                    ends_prompt = count == unfilled and not lanes.made[lane]
+                    drawing = [] if not ends_prompt else [lane] if group.is_beam else group.lanes
+                    chunks.append(Chunk(lane, lanes.sequence(lane)[first : first + count], drawing))
+                    self.counters.prompt_tokens_computed += min(
+                        max(len(group.request.prompt) - first, 0), count
+                    )
+                    self.counters.tokens_recomputed += min(max(int(group.reached) - first, 0), count)
+        return chunks
+
+    def _build(self, decoding: np.ndarray, counts: np.ndarray, chunks: list[Chunk]) -> Step:
+        """The step's tokens are those of lanes with one, then of other decoding lanes, then the chunks."""
+        lanes, tables = self.running.lanes, self.running.tables
+        single = decoding[counts == 1]
+        sharing = single if self._share_reads else single[:0]
+        order, shared, covered = find_shared(tables, sharing, lanes.computed[sharing], self.limits)
+        single[: len(order)] = single[order]
+        decoding = np.concatenate([single, decoding[counts > 1]])
+        counts = np.concatenate([counts[counts == 1], counts[counts > 1]])
+        drawing, ahead = decoding.repeat(counts), ranks(counts)
+        fed = lanes.tokens[drawing, lanes.made[drawing] - 1 + ahead]
+
+        filling = np.array([chunk.lane for chunk in chunks], np.intp)
+        sizes = np.array([len(chunk.tokens) for chunk in chunks], np.intp)
+        at, counts = np.concatenate([decoding, filling]), np.concatenate([counts, sizes])
+        first = lanes.computed[at]
+        positions = first.repeat(counts) + ranks(counts)
+        lanes.computed[at] += counts
+
+        starters = np.array([lane for chunk in chunks for lane in chunk.drawing], np.intp)
+        per_chunk = np.array([len(chunk.drawing) for chunk in chunks], np.intp)
+        source = np.concatenate([np.arange(len(fed)), (len(fed) + sizes.cumsum() - 1).repeat(per_chunk)])
+        self._flight = Flight(
+            lane=np.concatenate([drawing, starters]),
+            table=np.concatenate([drawing, filling.repeat(per_chunk)]),
+            ahead=np.concatenate([ahead, np.zeros_like(starters)]),
+        )
+        self._count_memory()
+        return Step(
+            *tables.flush(),
+            tokens=np.concatenate([fed, *(chunk.tokens for chunk in chunks)]),
+            positions=positions,
+            slots=tables.slots(at.repeat(counts), positions),
+            spans=all_spans(at, first, counts, shared, covered, self.limits),
+            draws=self._draws(source),
+        )
+
+    def _draws(self, source: np.ndarray) -> Draws:
+        lanes, at = self.running.lanes, self._flight.lane
+        made, prompt_length = lanes.made[at] + self._flight.ahead, lanes.prompt_length[at]
+        target, scoring = np.full(len(at), -1), lanes.scoring[at]
+        target[scoring] = lanes.tokens[at[scoring], made[scoring]]
+        return Draws(
+            source=source,
+            table=self._flight.table,
+            length=prompt_length + made,
+            prompt_length=prompt_length,
+            noise=lanes.noise[at] + made,
+            no_eos=made < lanes.min_tokens[at],
+            target=target,
+            rules=lanes.rule.take(at),
+        )
+
+    def _count_memory(self) -> None:
+        counters, running, size = self.counters, self.running, self.limits.block_size
+        entries = int(running.tables.count.sum())
+        # A block that is not full belongs to one lane, now that every writer has its own.
+        empty = entries * size - int(running.lanes.computed.sum())
+        counters.steps += 1
+        counters.blocks_unshared += entries
+        counters.blocks_allocated += running.pool.used
+        counters.slots_allocated += running.pool.used * size
+        counters.slots_filled += running.pool.used * size - empty

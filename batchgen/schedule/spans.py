@@ -1,0 +1,116 @@
+"""Cuts a step's attention into spans, so that keys which lanes have in common are read once."""
+
+import numpy as np
+
+from batchgen.schedule.arrays import columns, ranks, starts
+from batchgen.schedule.tables import BlockTables
+from batchgen.step import Limits
+
+LEVELS = 2  # say, the job's instructions, and then a prompt under its samples
+NONE = -1
+
+
+def find_shared(
+    tables: BlockTables, lanes: np.ndarray, positions: np.ndarray, limits: Limits
+) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
+    """Order lanes that compute one token each, so that those with common keys sit side by side.
+
+    Returns the order, the spans of each level, and how many keys those cover for each lane (in the new
+    order). Nothing is remembered between steps: lanes have common keys exactly where their tables name
+    the same block.
+    """
+    least = -(-limits.min_shared // limits.block_size)
+    order = np.arange(len(lanes))
+    full = positions // limits.block_size  # blocks that this step does not write to
+    covered = np.zeros(len(lanes), np.intp)
+    family = np.zeros(len(lanes), np.intp)  # the run that a lane was in at the level before
+    found = []
+    for _ in range(LEVELS):
+        probe = covered + least - 1
+        block = np.where(probe < full, tables.blocks[lanes, np.minimum(probe, full)], 0)
+        block[tables.pool.refs[block] < 2] = 0
+        if not block.any():
+            break
+        by_block = np.argsort(family << 32 | block, kind="stable")
+        order, lanes, full, covered, family, block = (
+            each[by_block] for each in (order, lanes, full, covered, family, block)
+        )
+        joined = (block[1:] == block[:-1]) & (block[1:] > 0) & (family[1:] == family[:-1])
+        pair = np.flatnonzero(joined)
+        reach = np.full(len(lanes), np.iinfo(np.intp).max)
+        reach[pair] = _common_blocks(
+            tables,
+            lanes[pair],
+            lanes[pair + 1],
+            covered[pair] + least,
+            np.minimum(full[pair], full[pair + 1]),
+        )
+        first = np.flatnonzero(np.append(True, ~joined))
+        size = np.diff(first, append=len(lanes))
+        end = np.where(size > 1, np.minimum.reduceat(reach, first), covered[first])
+        runs = size > 1
+        found.append((first[runs], size[runs], lanes[first[runs]], covered[first[runs]], end[runs]))
+        covered, family = end.repeat(size), np.arange(len(first)).repeat(size)
+
+    levels = [_shared_spans(*runs, limits) for runs in found]
+    levels += [np.zeros((0, 7), np.int32)] * (LEVELS - len(levels))
+    return order, levels, covered * limits.block_size
+
+
+def _common_blocks(
+    tables: BlockTables, left: np.ndarray, right: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> np.ndarray:
+    """A binary search for all pairs at once. Tables that agree on a block agree on all keys before it."""
+    while (low < high).any():
+        middle = (low + high + 1) // 2
+        same = tables.blocks[left, middle - 1] == tables.blocks[right, middle - 1]
+        low, high = np.where(same, middle, low), np.where(same, high, middle - 1)
+    return low
+
+
+def _shared_spans(
+    first: np.ndarray, size: np.ndarray, lane: np.ndarray, start: np.ndarray, end: np.ndarray, limits: Limits
+) -> np.ndarray:
+    run, offset, count = _tiles(size, limits.wide_span)
+    query = first[run] + offset
+    start, end = start[run] * limits.block_size, end[run] * limits.block_size
+    return columns(query, count, lane[run], start, end, np.where(start > 0, query, NONE), query)
+
+
+def _tiles(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut runs into pieces: each piece's run, its offset in the run, and its size."""
+    pieces = -(-sizes // most)
+    run, offset = np.arange(len(sizes)).repeat(pieces), ranks(pieces) * most
+    return run, offset, np.minimum(sizes[run] - offset, most)
+
+
+def all_spans(
+    lanes: np.ndarray,
+    first: np.ndarray,
+    counts: np.ndarray,
+    shared: list[np.ndarray],
+    covered: np.ndarray,
+    limits: Limits,
+) -> tuple[np.ndarray, ...]:
+    """The spans of each launch, for lanes that compute `counts` tokens from position `first` on.
+
+    The first lanes are those of `find_shared`, and go on from what it covered.
+    """
+    start = np.zeros(len(lanes), np.intp)
+    start[: len(covered)] = covered
+    run, offset, count = _tiles(counts, limits.wide_span)
+    query, start = starts(counts)[run] + offset, start[run]
+    end = first[run] + offset + count
+    own = columns(query, count, lanes[run], start, end, np.where(start > 0, query, NONE), NONE)
+    narrow = count <= limits.narrow_span
+    return (
+        _longest_first(shared[0]),
+        _longest_first(np.concatenate([shared[1], own[~narrow]])),
+        _longest_first(own[narrow]),
+    )
+
+
+def _longest_first(spans: np.ndarray) -> np.ndarray:
+    """So that no worker begins a long span when the others are about to finish."""
+    coarse = np.minimum((spans[:, 4] - spans[:, 3]) >> 4, 2**15 - 1).astype(np.int16)  # sorts in linear time
+    return spans.take(np.argsort(-coarse, kind="stable"), axis=0)

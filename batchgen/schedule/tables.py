@@ -1,0 +1,94 @@
+"""Block tables: for each lane, the blocks that hold its keys and values, in order."""
+
+from typing import Literal
+
+import numpy as np
+
+from batchgen.schedule.arrays import columns, ranks
+from batchgen.schedule.blocks import BlockPool
+from batchgen.step import Limits, Move
+
+
+class BlockTables:
+    """Every entry holds one reference in the pool. Changes and copies are noted for the device."""
+
+    def __init__(self, limits: Limits, pool: BlockPool) -> None:
+        self.pool = pool
+        self.block_size = limits.block_size
+        self.blocks = np.zeros((limits.lanes, limits.table_width), np.int32)  # 0 past a lane's count
+        self.count = np.zeros(limits.lanes, np.intp)
+        self._changed: list[np.ndarray] = []  # places in the flattened table
+        self._moves: list[Move] = []
+
+    def of(self, lane: int) -> np.ndarray:
+        return self.blocks[lane, : self.count[lane]]
+
+    def assign(self, lane: int, blocks: np.ndarray) -> None:
+        """Fill an empty table. The caller has taken the references."""
+        self.blocks[lane, : len(blocks)] = blocks
+        self.count[lane] = len(blocks)
+        self._note(lane, np.arange(len(blocks)))
+
+    def fork(self, parents: np.ndarray, children: np.ndarray) -> None:
+        """Make each child's table its parent's. Nothing is copied until one of them writes."""
+        width = max(self.count[parents].max(), self.count[children].max())
+        new, old = self.blocks[parents, :width], self.blocks[children, :width]
+        child, place = np.nonzero(new != old)
+        gained, lost = new[child, place], old[child, place]
+        self.pool.share(gained[gained > 0])
+        self.pool.release(lost[lost > 0])
+        self.blocks[children[child], place] = gained
+        self.count[children] = self.count[parents]
+        self._note(children[child], place)
+
+    def clear(self, lanes: np.ndarray) -> None:
+        counts = self.count[lanes]
+        entries = lanes.repeat(counts), ranks(counts)
+        self.pool.release(self.blocks[entries])
+        self.blocks[entries] = 0
+        self.count[lanes] = 0
+
+    def make_writable(self, lanes: np.ndarray, first: np.ndarray, end: np.ndarray) -> bool:
+        """Give each lane blocks of its own for positions [first, end), or do nothing if there are too few."""
+        count = self.count[lanes]
+        missing = np.maximum(-(-end // self.block_size) - count, 0)
+
+        # Copy on write. Only a lane's partly filled block can be both shared and written to, and then
+        # all of its holders are here. The first keeps it.
+        place = first // self.block_size
+        partial = np.flatnonzero(place < count)
+        held = self.blocks[lanes[partial], place[partial]]
+        copying = self.pool.refs[held] > 1
+        if copying.any():
+            copying[np.unique(held, return_index=True)[1]] = False
+        sources, copiers = held[copying], partial[copying]
+
+        needed = len(copiers) + int(missing.sum())
+        if needed > self.pool.available:
+            return False
+        fresh = self.pool.take(needed)
+        self.pool.release(sources)
+        self.move("copy", sources, fresh[: len(sources)])
+        owners = np.concatenate([lanes[copiers], lanes.repeat(missing)])
+        places = np.concatenate([place[copiers], count.repeat(missing) + ranks(missing)])
+        self.blocks[owners, places] = fresh
+        self.count[lanes] += missing
+        self._note(owners, places)
+        return True
+
+    def slots(self, lanes: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        place, offset = np.divmod(positions, self.block_size)
+        return self.blocks[lanes, place] * self.block_size + offset
+
+    def move(self, kind: Literal["copy", "out", "in"], sources: np.ndarray, targets: np.ndarray) -> None:
+        if len(sources):
+            self._moves.append(Move(kind, columns(sources, targets)))
+
+    def flush(self) -> tuple[tuple[Move, ...], np.ndarray]:
+        """The moves and the changed entries since the last call."""
+        places = np.concatenate([np.zeros(0, np.intp), *self._changed])
+        moves, self._moves, self._changed = tuple(self._moves), [], []
+        return moves, columns(places, self.blocks.ravel()[places])
+
+    def _note(self, lanes: np.ndarray | int, places: np.ndarray) -> None:
+        self._changed.append(lanes * self.blocks.shape[1] + places)

@@ -1,0 +1,122 @@
+"""What passes between the scheduler and the device: a Step goes one way, and a StepResult comes back."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+# The options by which a lane's next token is chosen, as one NumPy record.
+RULE = np.dtype(
+    [
+        ("temperature", np.float32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("top_k", np.int32),
+        ("repetition_penalty", np.float32),
+        ("presence_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("candidates", np.int32),  # for a beam, how many of the best tokens to return; 0 draws one
+        ("rivals", np.int32),  # how many of the likeliest tokens to report
+    ]
+)
+
+# Attention takes three launches, each of which may continue the results of those before it.
+# The first two read keys that lanes share; the second also has the prompts; the last has single tokens.
+WIDE_LAUNCHES = (True, True, False)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a runner can do, which is all that the scheduler knows of the model and the machine."""
+
+    blocks: int  # in the pool. Their ids start at 1: block 0 takes the writes of padding tokens
+    block_size: int
+    lanes: int
+    tokens: int  # in one step; at least `lanes`
+    max_length: int
+    eos: tuple[int, ...]
+    wide_span: int  # most queries in a span of a wide launch
+    narrow_span: int
+    min_shared: int  # fewer common keys than this are read by each lane for itself
+    swap_blocks: int = 0  # in host memory
+    swap_cost: float = 0.0  # tokens that can be computed while one block goes to the host and back
+
+    @property
+    def table_width(self) -> int:
+        return min(-(-self.max_length // self.block_size), self.blocks)
+
+
+@dataclass(frozen=True)
+class Move:
+    """Whole blocks to copy: within the pool, out to host memory, or back in."""
+
+    kind: Literal["copy", "out", "in"]
+    pairs: np.ndarray  # [count, 2]: from, to
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The tokens to choose after a step. All are [draws], in order of `source`."""
+
+    source: np.ndarray  # the step's token whose logits are used; a prompt's samples share one
+    table: np.ndarray  # the block table that holds the tokens so far
+    length: np.ndarray  # how many those are
+    prompt_length: np.ndarray
+    noise: np.ndarray  # int64
+    no_eos: np.ndarray  # bool
+    target: np.ndarray  # the token whose log-probability is wanted, or -1 for the chosen one
+    rules: np.ndarray  # RULE
+
+
+@dataclass(frozen=True)
+class Masks:
+    """The tokens that some draws are confined to."""
+
+    draws: np.ndarray  # [count], rising
+    bits: np.ndarray  # [count, words] int32, lowest bit first; tokens past the last word are not allowed
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forward pass. Every array is a snapshot, which the scheduler never touches again."""
+
+    moves: tuple[Move, ...]  # done first, in order
+    table_changes: np.ndarray  # [count, 2]: lane * table_width + place, block
+    tokens: np.ndarray  # [tokens]
+    positions: np.ndarray  # [tokens]
+    slots: np.ndarray  # [tokens]: block * block_size + offset
+    spans: tuple[np.ndarray, ...]  # for each launch, [count, 7]: see batchgen_kernels.interface
+    draws: Draws
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The best tokens of each draw, best first. All are [draws, k], for the largest k asked for."""
+
+    tokens: np.ndarray
+    logprobs: np.ndarray  # under the model itself
+    scores: np.ndarray  # log-probabilities after penalties and masks
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What came of each draw."""
+
+    tokens: np.ndarray  # [draws]; of no use for a beam
+    logprobs: np.ndarray  # [draws], under the model itself; NaN if its logits were not finite
+    stuck: np.ndarray  # [draws] bool: masks left no token
+    candidates: Ranking | None = None  # by score, if any draw is a beam's
+    rivals: Ranking | None = None  # by log-probability, if any draw asked
+
+
+class Runner(Protocol):
+    """The device. Its first two methods may return before their work is done."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    def forward(self, step: Step) -> None: ...
+
+    def sample(self, draws: Draws, masks: Masks | None) -> None: ...
+
+    def wait(self) -> StepResult: ...

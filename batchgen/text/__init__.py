@@ -1,0 +1,1 @@
+"""Turns rows into requests and answers into text. No torch."""

@@ -1,0 +1,131 @@
+"""From prompts of any kind to token ids that fit the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchgen.errors import RowError
+from batchgen.options import Prompting
+from batchgen.text.shapes import Prompt
+from batchgen.text.tokenizer import Message, Tokenizer
+
+CHARACTERS_PER_TOKEN = 16  # far more than real text has
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A prompt with the options that say how to tokenize it."""
+
+    prompt: Prompt
+    prompting: Prompting
+    max_tokens: int
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, vocab: int, max_length: int) -> None:
+        self._tokenizer, self._vocab, self._max_length = tokenizer, vocab, max_length
+
+    def encode(self, drafts: Sequence[Draft]) -> list[np.ndarray | RowError]:
+        """Each prompt's tokens, or why it has none."""
+        found: dict[int, np.ndarray | RowError] = {}
+        prompts: dict[int, Prompt] = {}
+        plain: dict[int, str] = {}
+        rendered: dict[int, str] = {}
+        for place, draft in enumerate(drafts):
+            try:
+                prompts[place] = prompt = self._prepared(draft)
+                if isinstance(prompt, np.ndarray):
+                    found[place] = prompt
+                elif isinstance(prompt, str):
+                    plain[place] = prompt
+                else:
+                    rendered[place] = self._tokenizer.render(prompt, draft.prompting.chat_option)
+            except RowError as error:
+                found[place] = error
+        found.update(zip(plain, self._tokenizer.encode(list(plain.values())), strict=True))
+        found.update(zip(rendered, self._tokenizer.encode_rendered(list(rendered.values())), strict=True))
+
+        for place, tokens in found.items():
+            if isinstance(tokens, np.ndarray):
+                try:
+                    found[place] = self._fitted(tokens, prompts[place], drafts[place])
+                except RowError as error:
+                    found[place] = error
+        return [found[place] for place in range(len(drafts))]
+
+    def _prepared(self, draft: Draft) -> Prompt:
+        prompt, prompting = draft.prompt, draft.prompting
+        if isinstance(prompt, np.ndarray):
+            return prompt
+        if isinstance(prompt, str):
+            if not prompting.chat:
+                return self._clipped(prompt, prompting)
+            prompt = [{"role": "user", "content": prompt}]
+        if not self._tokenizer.has_chat_template:
+            raise RowError("template", "the prompt is a chat, and the model has no chat template")
+        if prompting.system is not None and prompt[0]["role"] != "system":
+            prompt = [{"role": "system", "content": prompting.system}, *prompt]
+        return [
+            each | {"content": self._clipped(each["content"], prompting)} if "content" in each else each
+            for each in prompt
+        ]
+
+    def _clipped(self, text: str, prompting: Prompting) -> str:
+        """Spares the tokenizer a huge text, when a part of it is already too long."""
+        size = CHARACTERS_PER_TOKEN * self._max_length
+        if len(text) <= size:
+            return text
+        part = text[-size:] if prompting.truncate == "left" else text[:size]
+        if len(self._tokenizer.encode_bare([part])[0]) <= self._max_length:
+            return text
+        if not prompting.truncate:
+            raise self._too_long(f"{len(text)} characters")
+        return part
+
+    def _fitted(self, tokens: np.ndarray, prompt: Prompt, draft: Draft) -> np.ndarray:
+        side = draft.prompting.truncate
+        if not len(tokens):
+            raise RowError("empty", "the prompt has no tokens")
+        if tokens.max() >= self._vocab:
+            raise RowError("malformed", f"the tokenizer gave the id {tokens.max()}, which the model lacks")
+        if len(tokens) < self._max_length:
+            return tokens
+        if not side:
+            raise self._too_long(f"{len(tokens)} tokens")
+        # What is cut is cut far enough to leave room for an answer.
+        size = self._max_length - min(draft.max_tokens, self._max_length // 2)
+        if isinstance(prompt, list):
+            return self._cut_chat(tokens, prompt, size, draft.prompting)
+        if side == "right":
+            return tokens[:size]
+        kept = int(tokens[0] == self._tokenizer.bos and size > 1)
+        return np.concatenate([tokens[:kept], tokens[kept - size :]])
+
+    def _cut_chat(
+        self, tokens: np.ndarray, messages: list[Message], size: int, prompting: Prompting
+    ) -> np.ndarray:
+        """Shorten the longest message, so that the template's own markers survive."""
+        messages = [dict(each) for each in messages]
+        while len(tokens) > size:
+            longest = max(messages, key=lambda each: len(each.get("content", "")))
+            text = longest.get("content", "")
+            starts = self._tokenizer.boundaries(text)
+            if len(starts) < 2 or len(text) < 2:
+                raise RowError("too_long", f"the chat has more than {size} tokens even without its text")
+            cut = min(len(tokens) - size, len(starts) // 2)
+            if prompting.truncate == "left":
+                longest["content"] = text[max(starts[cut], 1) :]
+            else:
+                longest["content"] = text[: starts[-cut]]
+            [tokens] = self._tokenizer.encode_rendered(
+                [self._tokenizer.render(messages, prompting.chat_option)]
+            )
+        return tokens
+
+    def _too_long(self, size: str) -> RowError:
+        return RowError(
+            "too_long",
+            f"the prompt has {size}, and must fit with its answer in {self._max_length} tokens; "
+            "see --truncate",
+        )

@@ -1,0 +1,99 @@
+"""The settings in force for a job, and for a row that overrides some of them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from batchgen.errors import Refused, RowError
+from batchgen.options import BEAMS_ONLY, SAMPLING_ONLY, Decoding, Prompting
+from batchgen.parsing import flag, parse
+from batchgen.text.stops import Stops
+from batchgen.text.tokenizer import Tokenizer
+
+# These are arguments of the call that renders a template, which decide what the prompt is.
+NOT_VARIABLES = {"tokenize", "add_generation_prompt", "continue_final_message", "conversation", "messages"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    prompting: Prompting
+    decoding: Decoding
+    stops: Stops | None
+
+
+class JobSettings:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        model_defaults: Mapping[str, Any],
+        prompting: Prompting,
+        given: Mapping[str, Any],
+    ) -> None:
+        self._tokenizer, self._model_defaults, self._given = tokenizer, model_defaults, given
+        self._stops = lru_cache(256)(lambda strings: Stops(tokenizer, strings) if strings else None)
+        self._overridden = lru_cache(4096)(self._override)
+        self.job = self._settle(prompting, given)
+
+    def for_row(self, options: Any) -> Settings:
+        if options is None:
+            return self.job
+        try:
+            if not isinstance(options, str):
+                options = json.dumps(options, default=_plain)
+            return self._overridden(options)
+        except (Refused, TypeError) as reason:
+            raise RowError("bad_options", f"the row's options cannot be used: {reason}") from None
+
+    def _override(self, text: str) -> Settings:
+        try:
+            options = json.loads(text.strip() or "null")
+        except (ValueError, RecursionError):
+            raise Refused(f"{text!r:.40} is not JSON") from None
+        if options is None:
+            return self.job
+        if not isinstance(options, dict):
+            raise Refused(f"{text:.40} is not an object")
+        prompting = self.job.prompting
+        [switch] = parse({"chat": options.pop("chat", None)}, Prompting)
+        if switch.get("chat") is False:
+            prompting = replace(prompting, system=None, chat_option={})
+        [own] = parse(options, Decoding)
+
+        # A row that chooses another kind of decoding does not inherit the flags of the job's kind.
+        beam = own.get("beam", self._given.get("beam", 1))
+        foreign = SAMPLING_ONLY if beam > 1 else BEAMS_ONLY
+        inherited = {name: value for name, value in self._given.items() if name not in foreign}
+        return self._settle(replace(prompting, **switch), inherited | own)
+
+    def _settle(self, prompting: Prompting, given: Mapping[str, Any]) -> Settings:
+        has_template = self._tokenizer.has_chat_template
+        chat = has_template if prompting.chat is None else prompting.chat
+        if chat and not has_template:
+            raise Refused("--chat needs a model with a chat template, and this one has none")
+        for name in ("system", "chat_option"):
+            if getattr(prompting, name) and not chat:
+                reason = (
+                    "cannot be used with --no-chat" if has_template else "needs a model with a chat template"
+                )
+                raise Refused(f"{flag(name)} {reason}")
+        if reserved := NOT_VARIABLES & prompting.chat_option.keys():
+            raise Refused(f"--chat-option cannot set {min(reserved)}")
+        try:
+            [defaults] = parse(
+                {name: value for name, value in self._model_defaults.items() if name not in given}, Decoding
+            )
+        except Refused as reason:
+            raise Refused(f"the model's generation_config.json needs overriding: {reason}") from None
+        decoding = Decoding.resolve(given, defaults)
+        return Settings(replace(prompting, chat=chat), decoding, self._stops(decoding.stop))
+
+
+def _plain(value: Any) -> Any:
+    """Tables hand out arrays and mappings of their own."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"{value!r:.40} is not a value for an option")

@@ -1,0 +1,142 @@
+"""A checkpoint's tokenizer, used in batches: those release the GIL, and single calls do not."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import date, datetime, time
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from batchgen.errors import Refused, RowError
+
+Message = dict[str, Any]
+BROKEN = "\ufffd"  # what a part of a character decodes to
+CONTEXT = 8  # tokens of a prompt that are decoded along with its completion
+# Unicode keeps these two for a program's own use. One marks a control token in a row's text, and the
+# other one that the chat template wrote.
+QUOTED, REAL = "\ufdd0", "\ufdd1"
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, today: date, config: Any = None) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self._wrapper = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+            self._backend: tokenizers.Tokenizer = self._wrapper.backend_tokenizer
+        except Exception as error:  # each format's loader has exceptions of its own
+            raise Refused(
+                f"the tokenizer in {folder} cannot be loaded: {' '.join(str(error).split())}"
+            ) from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        if self._backend.get_vocab_size() <= len(added) + 1:  # transformers makes up an empty one
+            raise Refused(f"{folder} has no tokenizer files")
+        self._controls = {token: content for token, content in added.items() if content.special}
+        spellings = sorted((each.content for each in self._controls.values()), key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self._strftime = datetime.combine(today, time()).strftime
+        self.bos: int | None = self._wrapper.bos_token_id
+        self.eos: int | None = self._wrapper.eos_token_id
+        self.has_chat_template = bool(self._wrapper.chat_template)
+
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Plain text, with the tokens that the model expects around it, but never a second BOS."""
+        encoded = [np.array(each.ids, np.int32) for each in self._backend.encode_batch_fast(texts)]
+        return [ids[1:] if len(ids) > 1 and ids[0] == ids[1] == self._added_bos else ids for ids in encoded]
+
+    def encode_bare(self, texts: Sequence[str]) -> list[np.ndarray]:
+        encoded = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(each.ids, np.int32) for each in encoded]
+
+    def encode_rendered(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """What `render` made. A control token that came from a row's text stays text."""
+        encoded = self.encode_bare(texts)
+        return [
+            self._encode_quoted(text) if QUOTED in text else ids
+            for text, ids in zip(texts, encoded, strict=True)
+        ]
+
+    def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        """The chat, up to where the answer begins; or, if its last message is the assistant's, goes on."""
+        quoted = [
+            message | {"content": self._control.sub(_quote, message["content"])}
+            if "content" in message
+            else message
+            for message in messages
+        ]
+        continues = messages[-1]["role"] == "assistant"
+        try:
+            return self._wrapper.apply_chat_template(
+                quoted,
+                tokenize=False,
+                add_generation_prompt=not continues,
+                continue_final_message=continues,
+                **{"strftime_now": self._strftime, **variables},
+            )
+        except Exception as error:  # templates raise whatever they like
+            raise RowError("template", f"the chat template failed: {' '.join(str(error).split())}") from None
+
+    def boundaries(self, text: str) -> list[int]:
+        """Where each token of the text begins."""
+        return [start for start, _ in self._backend.encode(text, add_special_tokens=False).offsets]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """With the special tokens."""
+        return self._backend.decode(tokens, skip_special_tokens=False)
+
+    def decode_after(self, context: list[int], continuations: Sequence[Sequence[int]]) -> list[str]:
+        """The text that each adds to `context`, special tokens and all. Alone, it might lose a space."""
+        before, *joint = self._backend.decode_batch(
+            [context, *([*context, *tokens] for tokens in continuations)], skip_special_tokens=False
+        )
+        # A context that ends inside a character leaves that character to the continuation.
+        return [text[len(before if text.startswith(before) else before.rstrip(BROKEN)) :] for text in joint]
+
+    def context(self, prompt: np.ndarray) -> list[int]:
+        return self.from_whole_character(prompt[-CONTEXT:].tolist())
+
+    def from_whole_character(self, tokens: list[int]) -> list[int]:
+        """Some decoders spoil a whole run of bytes if it begins inside a character."""
+        for start in range(min(4, len(tokens))):
+            if not self.decode(tokens[start:]).startswith(BROKEN):
+                return tokens[start:]
+        return tokens
+
+    def without_controls(self, text: str, tokens: Sequence[int]) -> str:
+        for token in self._controls.keys() & tokens:
+            text = text.replace(self._controls[token].content, "")
+        return text
+
+    @cached_property
+    def _added_bos(self) -> int | None:
+        return self.bos if self._backend.encode("a").ids[0] == self.bos else None
+
+    def _encode_quoted(self, text: str) -> np.ndarray:
+        backend, originals = self._renamed
+        text = self._control.sub(lambda match: f"{REAL}{self._backend.token_to_id(match[0])}{REAL}", text)
+        ids = backend.encode(text.replace(QUOTED, ""), add_special_tokens=False).ids
+        return np.array([originals.get(token, token) for token in ids], np.int32)
+
+    @cached_property
+    def _renamed(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """A copy that knows the control tokens by other spellings only, and their ids there -> here."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.encode_special_tokens = True
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    f"{REAL}{token}{REAL}", lstrip=each.lstrip, rstrip=each.rstrip, normalized=False
+                )
+                for token, each in self._controls.items()
+            ]
+        )
+        return backend, {backend.token_to_id(f"{REAL}{token}{REAL}"): token for token in self._controls}
+
+
+def _quote(match: re.Match[str]) -> str:
+    return match[0][0] + QUOTED + match[0][1:]

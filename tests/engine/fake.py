@@ -1,0 +1,223 @@
+"""A runner with no model, whose logits are a hash of the history as it reads it from its own cache.
+
+It has two layers. Each stores a number for every token, and "attends" by summing hashes of the stored
+numbers along the step's spans. A wrong block, table entry, copy, swap or span changes the output.
+`expected` works out the same answers from whole sequences, with no cache and no scheduler.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from batchgen.step import WIDE_LAUNCHES, Limits, Ranking, StepResult
+
+VOCAB = 12
+POISON = VOCAB  # a prompt token that makes the logits NaN
+EOS = (0, 1)
+LAYERS = 2
+
+
+def limits(**changes):
+    usual = {"blocks": 64, "block_size": 4, "lanes": 16, "tokens": 32, "max_length": 128, "eos": EOS}
+    return Limits(**usual | {"wide_span": 3, "narrow_span": 1, "min_shared": 4} | changes)
+
+
+def scramble(values, positions):
+    """The lowest byte counts poisoned tokens, so that the poison survives the sums."""
+    mixed = (values + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C00)) | np.uint64(1)
+    mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+    return (mixed >> np.uint64(8) << np.uint64(8)) + (values % np.uint64(256) > 0)
+
+
+def embed(tokens):
+    return (np.asarray(tokens, np.uint64) << np.uint64(8)) + (np.asarray(tokens) == POISON)
+
+
+def state_of(sequence):
+    values = embed(sequence)
+    for _ in range(LAYERS):
+        values = scramble(values, np.arange(len(values))).cumsum()
+    return int(values[-1])
+
+
+def logprobs_of(state):
+    if state % 256:
+        return np.full(VOCAB, np.nan, np.float32)
+    logits = np.random.default_rng(state).normal(size=VOCAB) - np.isin(np.arange(VOCAB), EOS)
+    return (logits - np.logaddexp.reduce(logits)).astype(np.float32)
+
+
+def allowed(logprobs, no_eos, mask):
+    scores = logprobs.copy()
+    if no_eos:
+        scores[list(EOS)] = -np.inf
+    if mask is not None:
+        scores[(mask[0] >> np.arange(VOCAB)) & 1 == 0] = -np.inf
+    return scores
+
+
+def choose(scores, temperature, noise):
+    gumbel = np.random.default_rng(int(noise) % 2**64).gumbel(size=VOCAB) if temperature else 0
+    return int(np.argmax(scores + gumbel))
+
+
+class FakeRunner:
+    def __init__(self, limits):
+        self.limits = limits
+        rng = np.random.default_rng(0)  # what was never written is garbage
+        self.cache = rng.integers(2**60, size=(limits.blocks + 1, limits.block_size, LAYERS), dtype=np.uint64)
+        self.host = rng.integers(2**60, size=(limits.swap_blocks, limits.block_size, LAYERS), dtype=np.uint64)
+        self.tables = np.zeros((limits.lanes, limits.table_width), int)
+        self.steps = []
+
+    def forward(self, step):
+        limits, count = self.limits, len(step.tokens)
+        self.steps.append(step)
+        assert 0 < count <= limits.tokens
+        assert len(set(step.slots.tolist())) == count
+        assert step.slots.min() >= limits.block_size
+        for move in step.moves:
+            origins, places = move.pairs.T
+            assert len(set(places)) == len(places)
+            assert move.kind != "copy" or not set(origins) & set(places)
+            source = self.host if move.kind == "in" else self.cache
+            (self.host if move.kind == "out" else self.cache)[places] = source[origins]
+        self.tables.ravel()[step.table_changes[:, 0]] = step.table_changes[:, 1]
+
+        self.states = embed(step.tokens)
+        for layer in range(LAYERS):
+            self.cache[(*np.divmod(step.slots, limits.block_size), layer)] = self.states
+            self.states = self._attend(step, layer)
+
+    def _attend(self, step, layer):
+        limits, partial, output = self.limits, {}, {}
+        for spans, wide in zip(step.spans, WIDE_LAUNCHES, strict=True):
+            before = dict(partial)  # a launch sees only what earlier ones left
+            for query, count, table, start, end, source, target in spans.tolist():
+                assert 0 < count <= (limits.wide_span if wide else limits.narrow_span)
+                assert target + count <= limits.lanes or target < 0
+                keys = np.arange(start, end)
+                stored = self.cache[
+                    self.tables[table, keys // limits.block_size], keys % limits.block_size, layer
+                ]
+                sums = scramble(stored, keys).cumsum().tolist()
+                for row in range(count):
+                    total = sums[min(step.positions[query + row], end - 1) - start]
+                    total += before[source + row] if source >= 0 else 0
+                    if target >= 0:
+                        partial[target + row] = total
+                    else:
+                        assert query + row not in output
+                        output[query + row] = total % 2**64
+        return np.array([output[token] for token in range(len(step.tokens))], np.uint64)
+
+    def sample(self, draws, masks):
+        assert (np.diff(draws.source) >= 0).all()
+        mask_of = dict(zip(masks.draws.tolist(), masks.bits, strict=True)) if masks else {}
+        count = len(draws.source)
+        logprobs = np.array([logprobs_of(int(self.states[each])) for each in draws.source]).reshape(
+            count, VOCAB
+        )
+        scores = np.array([allowed(logprobs[at], draws.no_eos[at], mask_of.get(at)) for at in range(count)])
+        scores, rows = scores.reshape(count, VOCAB), np.arange(count)
+        tokens = np.array(
+            [choose(scores[at], draws.rules["temperature"][at], draws.noise[at]) for at in rows], int
+        )
+
+        def ranking(by, k):
+            best = np.argsort(-by, kind="stable")[:, :k]
+            return Ranking(best, logprobs[rows[:, None], best], by[rows[:, None], best]) if k else None
+
+        self.result = StepResult(
+            tokens,
+            logprobs[rows, np.where(draws.target >= 0, draws.target, tokens)],
+            (scores == -np.inf).all(1),
+            ranking(scores, draws.rules["candidates"].max(initial=0)),
+            ranking(logprobs, draws.rules["rivals"].max(initial=0)),
+        )
+
+    def wait(self):
+        return self.result
+
+
+@dataclass
+class SumWatcher:
+    """Ends a lane when its tokens add up to a multiple of 11, and rules out a token that depends on them."""
+
+    total: int = 1
+
+    def fork(self):
+        return replace(self)
+
+    def push(self, token):
+        self.total += token
+        return self.total % 11 == 0
+
+    def mask(self):
+        return np.array([~(1 << self.total % VOCAB)], np.int32) if self.total % 2 else None
+
+
+def expected(request, max_length):
+    """The request's (tokens, per-token logprobs, how it ended), for each completion."""
+    from batchgen.schedule.lanes import _noise
+
+    options, prompt = request.decoding, request.prompt.tolist()
+    limit = min(options.max_tokens, max_length - len(prompt))
+
+    def look(tokens, watcher):
+        logprobs = logprobs_of(state_of(prompt + tokens))
+        return logprobs, allowed(logprobs, len(tokens) < options.min_tokens, watcher and watcher.mask())
+
+    def ending(tokens, watcher):
+        if tokens[-1] in EOS and not options.ignore_eos:
+            return "eos"
+        if watcher and watcher.push(tokens[-1]):
+            return "watcher"
+        return "length" if len(tokens) == limit else None
+
+    def sample(number):
+        tokens, each, watcher = [], [], request.watcher and request.watcher.fork()
+        while True:
+            logprobs, scores = look(tokens, watcher)
+            noise = int(_noise(request)) + ((request.first_sample + number) << 32) + len(tokens)
+            tokens.append(choose(scores, options.temperature, noise))
+            each.append(logprobs[tokens[-1]])
+            if why := ending(tokens, watcher):
+                return tokens, each, why
+
+    def search(width):
+        beams, done = [(np.float32(0), [], [], request.watcher)], []
+        while beams:
+            candidates = []
+            for total, tokens, each, watcher in beams:
+                logprobs, scores = look(tokens, watcher)
+                for token in np.flatnonzero(scores > -np.inf).tolist():
+                    candidates.append(
+                        (total + scores[token], [*tokens, token], [*each, logprobs[token]], watcher)
+                    )
+            candidates.sort(key=lambda candidate: -candidate[0])
+            beams, length = [], len(candidates[0][1])
+            for rank, (total, tokens, each, watcher) in enumerate(candidates[: (1 + len(EOS)) * width]):
+                watcher = watcher and watcher.fork()
+                if not (why := ending(tokens, watcher)):
+                    beams.append((total, tokens, each, watcher))
+                elif rank < width:
+                    done.append((float(total) / length**options.length_penalty, (tokens, each, why)))
+            beams, done = beams[:width], sorted(done, key=lambda each: -each[0])[:width]
+            if beams and len(done) == width:
+                hopeful = (
+                    limit if options.early_stopping == "never" and options.length_penalty > 0 else length
+                )
+                if (
+                    options.early_stopping == "true"
+                    or beams[0][0] / hopeful**options.length_penalty <= done[-1][0]
+                ):
+                    break
+        return [completion for _, completion in done[: options.n]]
+
+    def score(given):
+        return given, [look(given[:at], None)[0][token] for at, token in enumerate(given)], "length"
+
+    if request.given:
+        return [score(each.tolist()) for each in request.given]
+    return search(options.beam) if options.beam > 1 else [sample(number) for number in range(options.n)]

@@ -1,0 +1,141 @@
+"""Whatever the pool, the step and the mix of requests: right tokens, no leaked block, no stall."""
+
+import fake
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from batchgen.engine import Engine
+from batchgen.options import Decoding
+from batchgen.records import Request
+
+
+def random_request(row, rng, prefixes):
+    prompt = [*prefixes[rng.integers(len(prefixes))], *rng.integers(2, fake.VOCAB, rng.integers(0, 6))] or [5]
+    if rng.random() < 0.05:
+        prompt.append(fake.POISON)
+    prompt = np.array(prompt, np.int32)
+    max_tokens = int(rng.integers(1, 24))
+    options = {
+        "max_tokens": max_tokens,
+        "min_tokens": int(rng.choice([0, 0, max_tokens // 2])),
+        "ignore_eos": rng.random() < 0.3,
+        "logprobs": [None, 0, 2][rng.integers(3)],
+    }
+    kind = rng.choice(["greedy", "samples", "beams", "scores"], p=[0.2, 0.35, 0.35, 0.1])
+    if kind == "scores":
+        continuations = [rng.integers(0, fake.VOCAB, rng.integers(1, 14)) for _ in range(rng.integers(1, 5))]
+        return Request(row, prompt, Decoding(logprobs=options["logprobs"]), given=tuple(continuations))
+    if kind == "samples":
+        options |= {"n": int(rng.choice([1, 2, 3, 4, 11])), "temperature": 1.0}
+    if kind == "beams":
+        beam = int(rng.integers(2, 5))
+        options |= {
+            "beam": beam,
+            "n": int(rng.integers(1, beam + 1)),
+            "length_penalty": float(rng.choice([-1, 0, 1, 2])),
+            "early_stopping": str(rng.choice(["true", "false", "never"])),
+        }
+    watcher = fake.SumWatcher() if rng.random() < 0.3 else None
+    return Request(
+        row, prompt, Decoding(**options), watcher, turn=int(rng.random() < 0.1), continued=rng.random() < 0.2
+    )
+
+
+def may_not_fit(request, limits):
+    """Whether one sequence, or a beam set that shares nothing but its prompt, can outgrow the pool."""
+    size, length = limits.block_size, len(request.prompt)
+    longest = max(map(len, request.given), default=request.decoding.max_tokens)
+    own = -(-(length % size + longest - 1) // size)
+    return length // size + own * request.decoding.beam > limits.blocks
+
+
+def check(answer, limits):
+    request = answer.request
+    if answer.error and answer.error.code == "too_long":
+        room = limits.max_length - len(request.prompt)
+        assert may_not_fit(request, limits) or room < max(map(len, request.given), default=1)
+    elif fake.POISON in request.prompt:
+        assert answer.error.code == "not_finite"
+    else:
+        assert answer.error is None
+        wanted = fake.expected(request, limits.max_length)
+        assert [(each.tokens, each.ended_by) for each in answer.sequences] == [
+            (t, why) for t, _, why in wanted
+        ]
+        for sequence, (_, logprobs, _) in zip(answer.sequences, wanted, strict=True):
+            assert sequence.logprob == pytest.approx(sum(logprobs), abs=1e-4)
+            if request.decoding.logprobs is not None:
+                assert [each.logprob for each in sequence.details] == logprobs
+                assert {len(each.top_tokens) for each in sequence.details} == {request.decoding.logprobs}
+
+
+def run(seed, limits, sharing):
+    rng = np.random.default_rng(seed)
+    root = rng.integers(2, fake.VOCAB, rng.integers(0, 12)).tolist()
+    prefixes = [[], root, *(root + rng.integers(2, fake.VOCAB, rng.integers(14)).tolist() for _ in range(2))]
+    requests = [random_request(row, rng, prefixes) for row in range(rng.integers(1, 16))]
+
+    engine, pending, answers, steps = (
+        Engine(fake.FakeRunner(limits), prefix_sharing=sharing),
+        requests[:],
+        [],
+        0,
+    )
+    running = engine.scheduler.running
+    while pending:
+        engine.submit(pending.pop())
+        for finished in engine.steps():
+            answers += finished
+            while pending and rng.random() < 0.7:
+                engine.submit(pending.pop())
+            mentions = np.bincount(running.tables.blocks.ravel(), minlength=limits.blocks + 1)
+            assert (mentions[1:] == running.pool.refs[1:]).all()
+            assert running.pool.used == np.count_nonzero(mentions[1:])
+            steps += 1
+            assert steps < 5000, "stalled"
+    answers += engine.run([])
+
+    assert sorted(answer.request.row for answer in answers) == list(range(len(requests)))
+    for answer in answers:
+        check(answer, limits)
+    assert len(running.lanes.free) == limits.lanes
+    assert len(engine.scheduler.preemption.host) == limits.swap_blocks
+    assert len(set(running.pool.take(limits.blocks).tolist())) == limits.blocks
+    return engine.scheduler.counters
+
+
+@st.composite
+def machines(draw):
+    block_size, lanes = draw(st.sampled_from([1, 2, 4, 7, 16])), draw(st.sampled_from([4, 5, 9, 24]))
+    return fake.limits(
+        block_size=block_size,
+        blocks=-(-draw(st.sampled_from([20, 40, 60, 90, 150, 1000])) // block_size),
+        lanes=lanes,
+        tokens=lanes + draw(st.sampled_from([0, 3, 40])),
+        max_length=draw(st.sampled_from([28, 128])),
+        narrow_span=draw(st.integers(1, 2)),
+        min_shared=draw(st.sampled_from([1, 5])),
+        swap_blocks=draw(st.sampled_from([0, 6, 500])),
+        swap_cost=draw(st.sampled_from([0, 0.6 * block_size])),
+    )
+
+
+@pytest.mark.parametrize("reckless", [False, True])
+@settings(max_examples=150)
+@given(seed=st.integers(0, 2**32), limits=machines(), sharing=st.booleans())
+def test_any_job_on_any_machine(reckless, seed, limits, sharing):
+    with pytest.MonkeyPatch.context() as patch:
+        if reckless:  # the forecast makes preemption rare, and preemption is what needs testing
+            patch.setattr("batchgen.schedule.admission.CAUTION", -1000)
+        run(seed, limits, sharing)
+
+
+@pytest.mark.parametrize("swap_blocks", [0, 100])
+def test_those_jobs_do_preempt(swap_blocks, monkeypatch):
+    monkeypatch.setattr("batchgen.schedule.admission.CAUTION", -1000)
+    counters = [run(seed, fake.limits(blocks=18, swap_blocks=swap_blocks), True) for seed in range(12)]
+    assert sum(each.preemptions for each in counters) > 20
+    assert (sum(each.blocks_swapped for each in counters) > 20) == bool(swap_blocks)
+    assert swap_blocks or sum(each.tokens_recomputed for each in counters) > 50

@@ -1,0 +1,109 @@
+"""Tiny random models of each family, made and saved by transformers."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+VOCAB = 331
+BOS, EOS, START = 0, 1, 2
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+TEXT = (
+    "hello world, the user asks and the assistant answers: one two three four five six seven eight nine ten"
+)
+
+COMMON = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+ROTARY = COMMON | {
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+}
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+# name -> the family, and its config
+VARIANTS = {
+    "llama": ("llama", ROTARY),
+    "llama-3": (
+        "llama",
+        ROTARY
+        | {"head_dim": 16, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}
+        | rope(
+            "llama3",
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=64,
+        ),
+    ),
+    "qwen2": (
+        "qwen2",
+        ROTARY
+        | {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}
+        | rope("linear", factor=4.0),
+    ),
+    "qwen3": (
+        "qwen3",
+        ROTARY | {"head_dim": 24} | rope("yarn", factor=4.0, original_max_position_embeddings=128),
+    ),
+    "gpt2": (
+        "gpt2",
+        COMMON
+        | {
+            "n_embd": 48,
+            "n_head": 3,
+            "n_layer": 2,
+            "n_positions": 512,
+            "scale_attn_by_inverse_layer_idx": True,
+        },
+    ),
+}
+
+
+def build(variant, seed=0, **changes):
+    """Its weights are far from their initial values, so that a norm or a bias that is left out shows."""
+    family, settings = VARIANTS[variant]
+    config = transformers.AutoConfig.for_model(family, **settings | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if parameter.dim() == 1:
+                parameter.add_(0.3 * noise)
+            else:
+                parameter.copy_(noise * 1.5 / parameter.shape[-1] ** 0.5)
+    return model.eval()
+
+
+def tokenizer():
+    """Byte-level, so that any text has tokens, with a few merges."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB - 10,  # real models have spare rows too
+        special_tokens=["<|begin|>", "<|end|>", "<|start|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([TEXT], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<|begin|>", eos_token="<|end|>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def save(model, folder, **options):
+    """Save a model, or the variant of that name, with the tokenizer."""
+    transformers.utils.logging.disable_progress_bar()
+    (build(model) if isinstance(model, str) else model).save_pretrained(folder, **options)
+    tokenizer().save_pretrained(folder)
+    return folder
