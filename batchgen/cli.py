@@ -36,6 +36,19 @@ def run(make_engine: EngineFactory, **options: Any) -> None:
     _print(report.summary(Output.read(finished.output)), stderr=True)
 
 
+@batchgen.command(cls=JobCommand)
+@click.option("--trial/--no-trial", help="Load the model and time some rows. On if left out.")
+@click.pass_obj
+def plan(make_engine: EngineFactory, **options: Any) -> None:
+    """A dry run: prompts, bad rows, memory and time.
+
+    It takes the arguments of `run`, and writes nothing.
+    """
+    from batchgen.plan import plan
+
+    _print(plan(make_engine=make_engine, observer=Display(), **options))
+
+
 @batchgen.command()
 @click.argument("output", type=Path)
 @click.option("--rows", type=click.IntRange(min=0), default=3, metavar="N", help="Rows to print.")
@@ -51,6 +64,29 @@ def show(output: Path, rows: int) -> None:
     with reading(str(output)):
         lines = list(report.show(Output.read(output), rows))
     _print(lines)
+
+
+@batchgen.command()
+@click.argument("output", type=Path)
+@click.argument("file", type=Path)
+@click.option("--flat", is_flag=True, help="A row for each completion.")
+@click.option("--raw", is_flag=True, help="In CSV, leave text that a spreadsheet would run as it is.")
+@click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
+@click.pass_obj
+def export(make_engine: EngineFactory, output: Path, file: Path, **options: bool) -> None:
+    """Write one file, in input order.
+
+    FILE ends in .parquet, .jsonl, .csv or .arrow. For an OpenAI batch file, .jsonl gives its results file.
+    """
+    from batchgen import identity, report
+    from batchgen.data.export import export
+    from batchgen.data.files import reading
+    from batchgen.data.output import Output
+
+    with reading(str(output)):
+        job = Output.read(output, verify=True)
+    export(job, file, identity.token_texts(job.manifest, make_engine), **options)
+    _print([*report.gaps(job), f"{job.ledger.rows:,} rows are exported to {file}"], stderr=True)
 
 
 def _print(lines: Iterable[str], stderr: bool = False) -> None:

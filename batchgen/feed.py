@@ -24,11 +24,12 @@ class _Held:
 
 
 class Feed:
-    """`rows` runs on the engine's reading thread, and `take` on the writer's."""
+    """`rows` runs on the engine's reading thread, and the rest on the writer's."""
 
     def __init__(self, job: Job, ledger: Ledger) -> None:
         self._job, self._ledger = job, ledger
         self._waiting: dict[int, _Held] = {}  # by row; a chunk is freed with its last row
+        self._answered: dict[int, _Held] = {}
         self._held_bytes = 0
         self._room = threading.Condition()
 
@@ -50,15 +51,17 @@ class Feed:
             self._waiting.update((start + offset, held) for offset in offsets)
             yield from job.shape.rows(start, chunk, offsets)
 
-    def row_bytes(self, index: int) -> int:
+    def claim(self, index: int) -> int:
+        """Note that a row has its answer, and give the size of its input columns."""
         if index not in self._waiting:
             raise Stopped(f"the engine answered row {index}, which was not waiting for an answer")
-        return self._waiting[index].row_bytes
+        held = self._answered[index] = self._waiting.pop(index)
+        return held.row_bytes
 
     def take(self, indices: Sequence[int]) -> list[pa.ChunkedArray]:
-        """The input columns of some rows, given in order. Each row can be taken once."""
+        """The input columns of some claimed rows, given in order."""
         parts, size = [], 0
-        for held, group in groupby(indices, self._waiting.pop):
+        for held, group in groupby(indices, self._answered.pop):
             offsets = np.fromiter(group, np.int64) - held.start
             parts.append(held.batch.take(offsets))
             size += held.row_bytes * len(offsets)

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from batchgen.data.manifest import Manifest
 from batchgen.errors import Refused
 from batchgen.options import GROUPS, EngineOptions, Options
 from batchgen.parsing import declared, default_of, flag
-from batchgen.protocols import Engine
+from batchgen.protocols import Engine, EngineFactory
 
 _MAY_CHANGE_ON_RETRY = ("truncate", "max_length")
 _NAMES_THE_MODEL = ("model", "revision")  # the fingerprint stands for these, so a model may be moved
@@ -55,6 +56,13 @@ def pinned(options: EngineOptions, stored: Manifest) -> EngineOptions:
     if options.model == stored.model.name and options.revision == stored.given.get("revision"):
         options = replace(options, revision=stored.model.revision or options.revision)
     return options
+
+
+def token_texts(stored: Manifest, make_engine: EngineFactory) -> Callable[[int], str]:
+    """Gives a token's text in a stored job's model, whose tokenizer is read only if one is asked for."""
+    options = EngineOptions(stored.model.name, stored.model.revision, device="cpu")
+    engine = cache(lambda: make_engine(options))
+    return cache(lambda token: engine().text_of([token]))
 
 
 def is_same_request(options: Options, stored: Manifest) -> bool:

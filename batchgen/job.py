@@ -11,7 +11,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from batchgen import identity
-from batchgen.data import files, names, shards
+from batchgen.data import files, names, openai_batch, shards
 from batchgen.data.disk import describe
 from batchgen.data.files import InputFile
 from batchgen.data.manifest import Manifest, ModelIdentity
@@ -81,9 +81,13 @@ class Job:
         else:
             source = Source.scan(found, explode, notify)
         shape = Shape(source.schema, options.job, notify)
-        return cls(
-            options, source, shape, kept_columns(source.schema.names, options.job.keep, options.job.drop)
-        )
+        kept = _kept_columns(source.schema.names, options.job.keep, options.job.drop)
+        if shape.kind == "openai":
+            needed = [names.require(name, source.schema.names, "") for name in openai_batch.ECHOED]
+            if any(names.match(name, options.job.drop) for name in needed):
+                raise Refused(f"--drop: the results of an OpenAI batch file need {names.listed(needed)}")
+            kept = [name for name in source.schema.names if name in (*kept, *needed)]
+        return cls(options, source, shape, kept)
 
     @property
     def rows(self) -> int:
@@ -126,7 +130,7 @@ class Job:
         return schema
 
 
-def kept_columns(columns: list[str], keep: Iterable[str], drop: Iterable[str]) -> list[str]:
+def _kept_columns(columns: list[str], keep: Iterable[str], drop: Iterable[str]) -> list[str]:
     wanted = {names.require(name, columns, "--keep") for name in keep} or set(columns)
     wanted -= {names.require(name, columns, "--drop") for name in drop}
     return [name for name in columns if name in wanted]

@@ -1,11 +1,9 @@
 """Runs a job: files -> engine -> shards. After any accident, the same call resumes it."""
 
-import signal
 import threading
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -13,14 +11,14 @@ from typing import Any
 
 from batchgen import identity
 from batchgen.data import source
-from batchgen.data.disk import describe
 from batchgen.data.manifest import Manifest
 from batchgen.data.store import Store, writing
-from batchgen.errors import BatchgenError, Refused, Stopped
+from batchgen.errors import Refused, Stopped
 from batchgen.feed import Feed
+from batchgen.guards import Alarm, deferred_signals, model_faults
 from batchgen.job import Inputs, Job, gather, output_folder
 from batchgen.protocols import Engine, EngineFactory, Observer, Progress, text_engine
-from batchgen.records import Result, Row
+from batchgen.records import Result
 from batchgen.writer import Writer
 
 
@@ -55,7 +53,7 @@ def run(
         def engine_for_job() -> Engine:
             settled = identity.pinned(parsed.engine, stored) if stored else parsed.engine
             today = date.fromisoformat(stored.today) if stored else None
-            with _model_faults(Refused):
+            with model_faults(Refused):
                 return stack.enter_context(closing(make_engine(settled, today=today)))
 
         if stored:
@@ -73,12 +71,12 @@ def run(
             manifest = job.manifest(engine)
 
         observer.notice(f"{job.rows:,} rows, with prompts from {job.shape.description}")
-        with _model_faults(Refused):
+        with model_faults(Refused):
             engine.load()
-        with _deferred_signals() as stop:
+        with deferred_signals() as stop:
             if not stored:
                 store.create(manifest, parsed.job.overwrite)
-            alarm = _Alarm(job.rows - store.ledger.rows, store.ledger.stats()["errors"])
+            alarm = Alarm(job.rows - store.ledger.rows, store.ledger.stats()["errors"])
             store.proceed(manifest, parsed.job.retry_errors)
             try:
                 _generate(job, engine, store, alarm, stop, observer)
@@ -114,7 +112,7 @@ def _has_work(job: Job, store: Store, observer: Observer) -> bool:
 
 
 def _generate(
-    job: Job, engine: Engine, store: Store, alarm: "_Alarm", stop: threading.Event, observer: Observer
+    job: Job, engine: Engine, store: Store, alarm: Alarm, stop: threading.Event, observer: Observer
 ) -> None:
     progress = Progress(job.rows, store.ledger.rows, int(store.ledger.stats()["errors"]))
     feed = Feed(job, store.ledger)
@@ -122,7 +120,7 @@ def _generate(
     began, tokens_before = time.monotonic(), engine.counters.tokens_generated
     with ExitStack() as stack:
         stack.callback(observer.end)
-        stack.enter_context(_model_faults(Stopped))
+        stack.enter_context(model_faults(Stopped))
         stack.enter_context(writing(store.folder))
         # However the loop ends, closing the writer saves the rows that are finished.
         writer = stack.enter_context(closing(Writer(store, feed, lambda: engine.counters)))
@@ -142,81 +140,5 @@ def _generate(
 
 def _engine_steps(steps: Iterator[list[Result]]) -> Iterator[list[Result]]:
     """Keeps an OSError of the engine's from being blamed on the output folder."""
-    with _model_faults(Stopped):
+    with model_faults(Stopped):
         yield from steps
-
-
-@contextmanager
-def _model_faults(fault: type[BatchgenError]) -> Iterator[None]:
-    try:
-        yield
-    except BatchgenError:
-        raise
-    except Exception as error:
-        raise fault(f"{type(error).__name__}: {describe(error)}") from error
-
-
-class _Alarm:
-    """Stops a job in which nearly every row fails.
-
-    It judges the first rows that were read, not the first to finish: failing is quicker than generating.
-    """
-
-    FEWEST, MOST, SHARE = 100, 1000, 0.95
-
-    def __init__(self, rows_left: int, earlier_errors: float) -> None:
-        # Whoever resumes a job with many failed rows has seen them, and wants to go on.
-        is_on = rows_left >= self.FEWEST and earlier_errors < self.FEWEST * self.SHARE
-        self._size = min(rows_left, self.MOST) if is_on else 0
-        self._judged: set[int] = set()
-        self._codes: Counter[str | None] = Counter()
-        self._messages: dict[str | None, str | None] = {}
-
-    def watch(self, rows: Iterable[Row]) -> Iterator[Row]:
-        for row in rows:
-            if len(self._judged) < self._size:
-                self._judged.add(row.index)
-            yield row
-
-    def count(self, failed: list[Result]) -> None:
-        for result in failed:
-            if result.row_index in self._judged:
-                self._codes[result.error_code] += 1
-                self._messages.setdefault(result.error_code, result.error)
-        if self._size and self._codes.total() >= self._size * self.SHARE:
-            [(code, _)] = self._codes.most_common(1)
-            raise Stopped(
-                f"{self._codes.total():,} of the first {self._size:,} rows failed, most with {code} "
-                f"({self._messages[code]}); the same command goes on regardless"
-            )
-
-
-@contextmanager
-def _deferred_signals() -> Iterator[threading.Event]:
-    """SIGINT and SIGTERM set the event, and take their usual effect once the finished rows are saved.
-
-    A second signal takes effect at once, which is safe too: it only loses those rows.
-    """
-    stop = threading.Event()
-    caught: list[int] = []
-    usual: dict[int, Any] = {}
-
-    def restore() -> None:
-        for number, handler in usual.items():
-            signal.signal(number, handler)
-
-    def defer(number: int, _frame: object) -> None:
-        caught.append(number)
-        stop.set()
-        restore()
-
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if signal.getsignal(number) not in (None, signal.SIG_IGN):
-                usual[number] = signal.signal(number, defer)
-    try:
-        yield stop
-    finally:
-        restore()
-    if caught:
-        signal.raise_signal(caught[0])

@@ -22,10 +22,7 @@ def summary(output: Output) -> Iterator[str]:
     stats = output.ledger.stats()
     seconds, written = stats["seconds"], f"{stats['rows']:,} of {output.manifest.rows:,} rows"
     yield f"{output.folder}: {output.state}, {written}, {stats['errors']:,} failed"
-    if output.missing > 0:
-        yield f"{output.missing:,} rows are missing, the first being row {output.ledger.first_missing()}"
-    for name, cause in output.ledger.damaged.items():
-        yield f"the shard {name} is damaged ({cause}); running the job again replaces it"
+    yield from gaps(output)
     if stats["completions"] and seconds:
         yield (
             f"{stats['prompt_tokens']:,} prompt tokens and {stats['output_tokens']:,} output tokens "
@@ -45,6 +42,13 @@ def summary(output: Output) -> Iterator[str]:
             f"warning: {stats['ended_by_length']:,} of {stats['completions']:,} completions were cut off "
             "at the length limit; a higher --max-tokens lets them finish"
         )
+
+
+def gaps(output: Output) -> Iterator[str]:
+    if output.missing > 0:
+        yield f"{output.missing:,} rows are missing, the first being row {output.ledger.first_missing()}"
+    for name, cause in output.ledger.damaged.items():
+        yield f"the shard {name} is damaged ({cause}); running the job again replaces it"
 
 
 def show(output: Output, rows: int) -> Iterator[str]:

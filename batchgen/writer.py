@@ -81,7 +81,7 @@ class Writer:
 
     def _add(self, result: Result) -> None:
         tokens = sum(len(each.token_ids) for each in result.completions)
-        self._piece_bytes += self._feed.row_bytes(result.row_index) + 16 * tokens
+        self._piece_bytes += self._feed.claim(result.row_index) + 16 * tokens
         self._piece.append(result)
         if len(self._piece) >= _PIECE_ROWS or self._piece_bytes >= _PIECE_BYTES:
             self._convert()

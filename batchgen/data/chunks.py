@@ -41,12 +41,7 @@ class Chunk:
 
     def explode(self, name: str) -> "Chunk":
         """A row for each item of a list column. A row with no items is not lost: it stays, as an error."""
-        lists = self.batch.column(name)
-        lengths = lists.value_lengths().fill_null(0).to_numpy()
-        counts = np.maximum(lengths, 1)
-        parents = np.repeat(np.arange(len(self)), counts)
-        empty = lengths[parents] == 0
-        items = lists.flatten().take(pa.array(np.cumsum(~empty) - 1, mask=empty))
+        parents, places, items = spread(self.batch.column(name))
         place = self.batch.schema.get_field_index(name)
         batch = (
             self.batch.set_column(place, name, pa.nulls(len(self)))
@@ -54,7 +49,20 @@ class Chunk:
             .set_column(place, name, items)
         )
         no_items = RowError("empty", f"{name!r} has no items to explode")
-        errors = dict.fromkeys(np.flatnonzero(empty).tolist(), no_items)
+        errors = dict.fromkeys(np.flatnonzero(places < 0).tolist(), no_items)
         for offset in np.flatnonzero(np.isin(parents, list(self.errors))).tolist():
             errors[offset] = self.errors[parents[offset]]
         return Chunk(batch, errors)
+
+
+def spread(lists: pa.Array) -> tuple[np.ndarray, np.ndarray, pa.Array]:
+    """For each item of each list: the list's offset, its place in the list, and itself.
+
+    An empty or null list counts as one null item, at place -1.
+    """
+    lengths = lists.value_lengths().fill_null(0).to_numpy()
+    counts = np.maximum(lengths, 1)
+    parents = np.repeat(np.arange(len(lists)), counts)
+    empty = lengths[parents] == 0
+    places = np.where(empty, -1, np.arange(len(parents)) - (np.cumsum(counts) - counts)[parents])
+    return parents, places, lists.flatten().take(pa.array(np.cumsum(~empty) - 1, mask=empty))

@@ -138,7 +138,8 @@ def common_field(fields: Sequence[pa.Field]) -> pa.Field:
         field = pa.unify_schemas([pa.schema([each]) for each in typed], promote_options="permissive").field(0)
     except pa.ArrowException:
         return json_field(fields[0].name)
-    return field
+    turns_text_to_bytes = any(is_text(each.type) for each in typed) and not is_text(field.type)
+    return json_field(field.name) if turns_text_to_bytes else field
 
 
 def to_json(value: Any) -> str:

@@ -171,14 +171,17 @@ def _shortened(path: str) -> str:
     return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
 
 
-def _open_raw(path: str) -> pa.NativeFile:
-    if not is_url(path):
-        return pa.OSFile(path)
+@contextmanager
+def _open_raw(path: str) -> Iterator[pa.NativeFile]:
+    # The file system must outlive its file: one that reads an archive closes it when it goes.
     fs, inner = _file_system(path)
-    return pa.PythonFile(fs.open(inner, "rb"), mode="r")
+    with pa.PythonFile(fs.open(inner, "rb"), mode="r") if is_url(path) else pa.OSFile(path) as raw:
+        yield raw
 
 
 def _suffix(path: str) -> str:
+    if is_url(path):  # the name comes before a chained URL or a query
+        path = re.split(r"::|\?", path)[0]
     return posixpath.splitext(_COMPRESSED.sub("", path))[1].lower()
 
 

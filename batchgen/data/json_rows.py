@@ -43,9 +43,12 @@ def _has_a_value_per_line(file: InputFile) -> bool:
     first, *rest = [line.strip() for line in re.split("[\r\n]", head) if line.strip()][:3] or [""]
     if not rest:
         return not first.startswith("[") or bool(re.fullmatch(r"\[[\d, ]+\]", first))
-    if _is_json(first) or all(line[0] == "{" and _is_json(line) for line in rest):
-        return first != "["
-    return file.kind == "jsonl" and first != "{" and not re.match(r"\[\s*(\{|$)", first)
+    if _is_json(first):
+        return True
+    if re.match(r"\[\s*(\{|$)", first):
+        return False
+    # The first line is broken, or opens an indented object.
+    return all(line[0] == "{" and _is_json(line) for line in rest) or (file.kind == "jsonl" and first != "{")
 
 
 def _is_json(text: str) -> bool:

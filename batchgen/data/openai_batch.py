@@ -7,6 +7,8 @@ from batchgen.errors import RowError
 
 TextOf = Callable[[int], str]
 COLUMNS = ("custom_id", "url", "body")
+ECHOED = ("custom_id", "url")  # a result line needs these of the request
+RESULT_COLUMNS = ("row_index", "prompt_tokens", "completions", "error", "error_code")
 _CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
 
 _SAME_NAME = (
@@ -88,7 +90,7 @@ def _messages(messages: Any) -> list[dict[str, Any]]:
 
 
 def result(row: Mapping[str, Any], model: str, created: int, text_of: TextOf) -> dict[str, Any]:
-    """The result line of an output row, whose request's columns are named as in COLUMNS."""
+    """The result line of an output row, whose request's columns are named as in ECHOED."""
     line = {"id": f"batch_req_{row['row_index']}", "custom_id": row["custom_id"]}
     if row["error"] is not None:
         return {**line, "response": None, "error": {"code": row["error_code"], "message": row["error"]}}

@@ -85,8 +85,6 @@ class Shape:
         # A sentence in place of a name is more likely the first row of a file with no header.
         if len(self._schema) == 1 and self._schema.names[0].isidentifier():
             return str(self._schema.names[0])
-        if not self._schema.names:
-            raise Refused("the input is empty")
         possible = [
             each.name for each in self._schema if is_text(each.type) or is_list(each.type) or is_json(each)
         ]

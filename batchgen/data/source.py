@@ -47,6 +47,8 @@ class Source:
         scan = _Scan(notify)
         scanned = [scan.add(file) for file in found]
         source = cls(found, scanned, scan.schema(found, scanned))
+        if not source.schema.names:
+            raise Refused(f"{found[0].path} is empty: it has no columns")
         if explode is None:
             return source
         explode = names.require(explode, source.schema.names, "--explode")

@@ -1,5 +1,6 @@
 """`--template`: fills `{column}` from a row. Nothing is evaluated, and other braces are left alone."""
 
+import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -67,6 +68,13 @@ def _is_place(step: str) -> bool:
     return bool(re.fullmatch(r"-?[0-9]{1,9}", step))
 
 
+def _is_meant_as_a_column(inner: str, columns: list[str]) -> bool:
+    """A name always is. Other text, such as `Review Text`, is if it is a column or a slip for one."""
+    if re.fullmatch(_NAME, inner) or inner in columns or names.match(inner.partition(".")[0], columns):
+        return True
+    return bool(re.fullmatch(r"\w[\w ]*", inner) and difflib.get_close_matches(inner, columns, 1, 0.8))
+
+
 class Template:
     def __init__(self, text: str, schema: pa.Schema) -> None:
         self._parts: list[str | Reference] = []
@@ -75,11 +83,7 @@ class Template:
             escaped, inner = found.groups()
             if escaped:
                 self._parts += [text[at : found.start()], escaped]
-            elif (
-                re.fullmatch(_NAME, inner)
-                or names.match(inner.partition(".")[0], schema.names)
-                or inner in schema.names
-            ):
+            elif _is_meant_as_a_column(inner, schema.names):
                 self._parts += [text[at : found.start()], self._reference(inner, schema)]
             else:
                 continue
