@@ -68,4 +68,4 @@ class Feed:
         with self._room:
             self._held_bytes -= size
             self._room.notify()
-        return list(pa.Table.from_batches(parts).columns)
+        return list(pa.Table.from_batches(parts).combine_chunks().columns)

@@ -5,6 +5,7 @@ from typing import Any
 
 from batchgen.data.column_types import to_json
 from batchgen.data.output import Output
+from batchgen.data.schema import input_names
 from batchgen.progress import duration, settings_line
 
 _MANY = 0.2  # the share of completions cut short that is worth a warning
@@ -55,7 +56,7 @@ def show(output: Output, rows: int) -> Iterator[str]:
     yield from summary(output)
     yield f"settings: {settings_line(output.manifest.settings)}"
     names = output.manifest.schema.names
-    inputs = names[: names.index("row_index")]
+    inputs = input_names(output.manifest.schema)
     # The prompt's column is shown however many come before it.
     inputs.sort(key=lambda name: name != output.manifest.settings.get("column"))
     tables = output.in_order()

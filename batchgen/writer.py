@@ -3,16 +3,14 @@
 import queue
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
 
 from batchgen.data.output import by_row_index
-from batchgen.data.schema import result_arrays
+from batchgen.data.schema import results_table
 from batchgen.data.store import Store
 from batchgen.feed import Feed
 from batchgen.records import Counters, Result
@@ -34,8 +32,8 @@ class Writer:
         self._failure: BaseException | None = None
         self._piece: list[Result] = []
         self._piece_bytes = 0
-        self._tables: dict[tuple[bool, int], list[pa.Table]] = defaultdict(list)  # by (failed, range)
-        self._rows = self._bytes = 0
+        self._converted: list[pa.Table] = []
+        self._rows = self._bytes = 0  # since the last flush
         self._began = self._flushed = time.monotonic()
         self._recorded = self._work()  # the part of the engine's work that published shards account for
         self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
@@ -80,46 +78,43 @@ class Writer:
             return []
 
     def _add(self, result: Result) -> None:
-        tokens = sum(len(each.token_ids) for each in result.completions)
-        self._piece_bytes += self._feed.claim(result.row_index) + 16 * tokens
+        size = 16 * sum(len(each.token_ids) for each in result.completions)
         self._piece.append(result)
-        if len(self._piece) >= _PIECE_ROWS or self._piece_bytes >= _PIECE_BYTES:
+        self._piece_bytes += size
+        self._rows += 1
+        self._bytes += size + self._feed.claim(result.row_index)
+        if self._rows >= FLUSH_ROWS or self._bytes >= FLUSH_BYTES:
+            self._flush()
+        elif len(self._piece) >= _PIECE_ROWS or self._piece_bytes >= _PIECE_BYTES:
             self._convert()
-            if self._rows >= FLUSH_ROWS or self._bytes >= FLUSH_BYTES:
-                self._flush()
 
     def _convert(self) -> None:
-        manifest = self._store.manifest
-        piece, self._piece, self._piece_bytes = sorted(self._piece, key=attrgetter("row_index")), [], 0
-        for failed in (False, True):
-            results = [result for result in piece if (result.error is not None) == failed]
-            if not results:
-                continue
-            indices = [result.row_index for result in results]
-            columns = self._feed.take(indices)
-            columns += result_arrays(results, list(manifest.schema)[len(columns) :])
-            table = pa.Table.from_arrays(columns, schema=manifest.schema)
-            ranges = np.unique(
-                np.array(indices) // manifest.range_rows, return_index=True, return_counts=True
-            )
-            for range_, start, count in zip(*ranges, strict=True):
-                self._tables[failed, range_].append(table.slice(start, count))
-            self._rows += len(table)
-            self._bytes += table.nbytes
+        if self._piece:
+            self._converted.append(results_table(self._piece, self._store.manifest.schema))
+            self._piece, self._piece_bytes = [], 0
 
     def _work(self) -> dict[str, float]:
         return {**self._counters().as_dict(), "seconds": time.monotonic() - self._began}
 
     def _flush(self) -> None:
-        self._convert()
-        if not self._tables:
+        if not self._rows:
             return
+        self._convert()
+        manifest = self._store.manifest
+        results, self._converted = by_row_index(self._converted), []
+        indices = results["row_index"].to_numpy()
+        columns = [*self._feed.take(indices.tolist()), *results.columns]
+        table = pa.Table.from_arrays(columns, schema=manifest.schema)
+        failed, ranges = results["error"].is_valid().to_numpy(), indices // manifest.range_rows
         # Good rows go first and take the figures with them, as a retry deletes the shards of failed ones.
-        for key in sorted(self._tables):
-            work = self._work()
-            unrecorded = {name: value - self._recorded[name] for name, value in work.items()}
-            if self._store.ledger.publish(by_row_index(self._tables.pop(key)), unrecorded):
-                self._recorded = work
+        for kind in (~failed, failed):
+            for range_ in np.unique(ranges[kind]):
+                work = self._work()
+                unrecorded = {name: value - self._recorded[name] for name, value in work.items()}
+                if self._store.ledger.publish(
+                    table.take(np.flatnonzero(kind & (ranges == range_))), unrecorded
+                ):
+                    self._recorded = work
         self._store.save()
         self._rows = self._bytes = 0
         self._flushed = time.monotonic()

@@ -84,9 +84,10 @@ def run(path, output, rows):
 
 
 def export(output):
-    from batchgen import cli
+    from batchgen.data.export import export
+    from batchgen.data.output import Output
 
-    assert cli.execute(["export", str(output), f"{output}.parquet"]) == 0
+    export(Output.read(output, verify=True), output.with_suffix(".parquet"), token_text=str)
 
 
 def _with_peak(function, *arguments):

@@ -17,7 +17,7 @@ from batchgen.data import disk, names, openai_batch
 from batchgen.data.chunks import Chunk, spread
 from batchgen.data.column_types import jsonable
 from batchgen.data.output import Output
-from batchgen.data.schema import output_schema
+from batchgen.data.schema import input_names, output_schema
 from batchgen.data.shards import DATA
 from batchgen.errors import Refused, Stopped
 
@@ -75,7 +75,7 @@ def _flattened(batch: pa.RecordBatch) -> pa.RecordBatch:
     parents, places, items = spread(batch.column("completions"))
     fields = dict(zip([field.name for field in items.type], items.flatten(), strict=True))
     rows = batch.drop_columns(["completion", "completions"]).take(parents)
-    first = rows.schema.get_field_index("row_index")
+    first = len(input_names(rows.schema))
     ours = {
         "row_index": rows.column("row_index"),
         "completion_index": pa.array(places.astype(np.int32), mask=places < 0),

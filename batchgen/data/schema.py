@@ -48,26 +48,37 @@ def output_schema(kept: Sequence[pa.Field], ours: pa.Schema) -> pa.Schema:
     fields = []
     for field in kept:
         if field.name in ours.names:
-            field = field.with_name(unique_name(field.name, taken))
+            field = field.with_name(_unique_name(field.name, taken))
             taken.add(field.name)
         fields.append(field)
     return pa.schema([*fields, *ours])
 
 
-def unique_name(name: str, taken: Collection[str]) -> str:
+def input_names(schema: pa.Schema) -> list[str]:
+    """The columns of an output that came from its input."""
+    return list(schema.names[: schema.get_field_index("row_index")])
+
+
+def _unique_name(name: str, taken: Collection[str]) -> str:
     while name in taken:
         name = f"input_{name}"
     return name
 
 
-def result_arrays(results: Sequence[Result], fields: Sequence[pa.Field]) -> list[pa.Array]:
-    return [_array(list(map(attrgetter(field.name), results)), field.type) for field in fields]
+def results_table(results: Sequence[Result], schema: pa.Schema) -> pa.Table:
+    """Our own columns of an output's schema, filled."""
+    ours = list(schema)[len(input_names(schema)) :]
+    return pa.Table.from_arrays(_arrays(results, ours), schema=pa.schema(ours))
+
+
+def _arrays(records: Sequence[Any], fields: Sequence[pa.Field]) -> list[pa.Array]:
+    return [_array(list(map(attrgetter(field.name), records)), field.type) for field in fields]
 
 
 def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
     """An array from records, built a column at a time, which is several times faster than from dicts."""
     if pa.types.is_struct(kind):
-        return pa.StructArray.from_arrays(result_arrays(values, list(kind)), fields=list(kind))
+        return pa.StructArray.from_arrays(_arrays(values, list(kind)), fields=list(kind))
     if pa.types.is_list(kind) and pa.types.is_nested(kind.value_type):
         offsets = np.cumsum([0, *(len(value or ()) for value in values)], dtype=np.int32)
         items = _array([item for value in values for item in value or ()], kind.value_type)
