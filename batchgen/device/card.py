@@ -48,6 +48,7 @@ class Card:
 
     def prepare(self, runner: ModelRunner) -> None:
         runner.graphs = Graphs.capture(runner.run_model, bucket_sizes(self.tokens))
+        runner.warm_up()
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.device)

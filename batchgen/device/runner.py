@@ -8,7 +8,7 @@ from batchgen.device.graphs import Graphs
 from batchgen.device.sampler import Sampler
 from batchgen.device.transfer import upload, upload_into
 from batchgen.model.decoder import Decoder
-from batchgen.step import WIDE_LAUNCHES, Draws, Limits, Masks, Step, StepResult
+from batchgen.step import WIDE_LAUNCHES, Draws, Limits, Masks, Move, Step, StepResult
 from batchgen_kernels.interface import SPAN_FIELDS, Batch, Launch
 
 # Every row of inputs begins on a multiple of 16 bytes, so that one compiled kernel serves them all.
@@ -73,6 +73,13 @@ class ModelRunner:
         batch = Batch(positions, slots, self.cache.tables, self._launches, self._partial, self._partial_lse)
         self.cache.token_ids.view(-1).index_copy_(0, slots.long(), tokens)
         self._hidden[:count] = self.decoder.forward(tokens, batch, self.cache.layers)
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        """Run every kernel once, on the scratch block."""
+        self.cache.move(Move("copy", np.zeros((1, 2))))
+        self.compute(1)
+        self._sampler.warm_up(self._hidden)
 
     @torch.inference_mode()
     def sample(self, draws: Draws, masks: Masks | None) -> None:

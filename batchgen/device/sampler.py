@@ -10,7 +10,7 @@ from batchgen.device.cache import Cache
 from batchgen.device.edits import confine, forbid, is_penalized, penalize
 from batchgen.device.transfer import upload
 from batchgen.model.decoder import Decoder
-from batchgen.step import Draws, Masks, Ranking, StepResult
+from batchgen.step import RULE, Draws, Masks, Ranking, StepResult
 from batchgen_kernels.interface import Filters
 
 BYTES_PER_LOGIT = 16  # the most that a chunk needs: its logits, a float32 copy, and masks or histories
@@ -55,6 +55,16 @@ class Sampler:
         if "rivals" in host:
             rivals = Ranking(host["rivals"], host["rival_logprobs"], host["rival_logprobs"])
         return StepResult(host["tokens"], host["logprobs"], host["stuck"], candidates, rivals)
+
+    def warm_up(self, hidden: Tensor) -> None:
+        """Use each kernel on plain and on edited logits, so that none compiles in mid-run."""
+        rules, zero = np.zeros(1, RULE), np.zeros(1, np.int64)
+        rules[["temperature", "top_p", "top_k", "repetition_penalty"]] = 1
+        for no_eos in (False, True):
+            self.launch(
+                hidden, Draws(zero, zero, zero + 1, zero + 1, zero, zero + no_eos, zero - 1, rules), None
+            )
+            self.wait()
 
     def _choose(
         self, logits: Tensor, rows: Tensor, draws: Draws, masks: Masks | None, candidates: int, rivals: int

@@ -69,7 +69,7 @@ class Lanes:
         self.made[at] = self.computed[at] = self.logprob[at] = self.score[at] = 0
         self.is_greedy[at] = True
         self.sample[lanes] = samples
-        self.noise[lanes] = _noise(request) + ((samples + request.first_sample) << 32)
+        self.noise[lanes] = row_noise(request) + ((samples + request.first_sample) << 32)
 
         lane_of = dict(zip(group.samples, lanes.tolist(), strict=True))
         for saved in group.saved:
@@ -163,7 +163,7 @@ class Lanes:
         )
 
 
-def _noise(request: Request) -> np.int64:
+def row_noise(request: Request) -> np.int64:
     """Hashed, so that neighbouring seeds and rows have nothing in common."""
     name = f"{request.decoding.seed} {request.row} {request.turn}".encode()
     return np.frombuffer(hashlib.blake2b(name, digest_size=8).digest(), "<i8")[0]

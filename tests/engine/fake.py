@@ -9,12 +9,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from batchgen.schedule.lanes import row_noise
 from batchgen.step import WIDE_LAUNCHES, Limits, Ranking, StepResult
 
 VOCAB = 12
 POISON = VOCAB  # a prompt token that makes the logits NaN
 EOS = (0, 1)
 LAYERS = 2
+PRIME = 100_003
+LOGITS = np.random.default_rng(0).normal(size=(PRIME, VOCAB)) - np.isin(np.arange(VOCAB), EOS)
+LOGPROBS = (LOGITS - np.logaddexp.reduce(LOGITS, 1, keepdims=True)).astype(np.float32)
+GUMBELS = np.random.default_rng(1).gumbel(size=(PRIME, VOCAB))
 
 
 def limits(**changes):
@@ -41,10 +46,7 @@ def state_of(sequence):
 
 
 def logprobs_of(state):
-    if state % 256:
-        return np.full(VOCAB, np.nan, np.float32)
-    logits = np.random.default_rng(state).normal(size=VOCAB) - np.isin(np.arange(VOCAB), EOS)
-    return (logits - np.logaddexp.reduce(logits)).astype(np.float32)
+    return np.full(VOCAB, np.nan, np.float32) if state % 256 else LOGPROBS[state % PRIME]
 
 
 def allowed(logprobs, no_eos, mask):
@@ -57,7 +59,7 @@ def allowed(logprobs, no_eos, mask):
 
 
 def choose(scores, temperature, noise):
-    gumbel = np.random.default_rng(int(noise) % 2**64).gumbel(size=VOCAB) if temperature else 0
+    gumbel = GUMBELS[int(noise) % 2**64 % PRIME] if temperature else 0
     return int(np.argmax(scores + gumbel))
 
 
@@ -159,8 +161,6 @@ class SumWatcher:
 
 def expected(request, max_length):
     """The request's (tokens, per-token logprobs, how it ended), for each completion."""
-    from batchgen.schedule.lanes import _noise
-
     options, prompt = request.decoding, request.prompt.tolist()
     limit = min(options.max_tokens, max_length - len(prompt))
 
@@ -179,7 +179,7 @@ def expected(request, max_length):
         tokens, each, watcher = [], [], request.watcher and request.watcher.fork()
         while True:
             logprobs, scores = look(tokens, watcher)
-            noise = int(_noise(request)) + ((request.first_sample + number) << 32) + len(tokens)
+            noise = int(row_noise(request)) + ((request.first_sample + number) << 32) + len(tokens)
             tokens.append(choose(scores, options.temperature, noise))
             each.append(logprobs[tokens[-1]])
             if why := ending(tokens, watcher):

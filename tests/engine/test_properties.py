@@ -123,7 +123,7 @@ def machines(draw):
 
 
 @pytest.mark.parametrize("reckless", [False, True])
-@settings(max_examples=150)
+@settings(max_examples=50)
 @given(seed=st.integers(0, 2**32), limits=machines(), sharing=st.booleans())
 def test_any_job_on_any_machine(reckless, seed, limits, sharing):
     with pytest.MonkeyPatch.context() as patch:

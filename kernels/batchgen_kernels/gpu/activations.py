@@ -1,0 +1,41 @@
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchgen_kernels.interface import Activation
+
+TILE = 1024
+
+
+@triton.jit
+def activation_of(x, KIND: tl.constexpr):
+    if KIND == "silu":
+        y = x * tl.sigmoid(x)
+    elif KIND == "gelu":
+        y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif KIND == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
+        y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        y = tl.where(x < 0, 0, x)
+    return y
+
+
+@triton.jit
+def activate_kernel(
+    x_ptr, out_ptr, WIDTH: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = column < WIDTH
+    x = x_ptr + row * (2 * WIDTH if GATED else WIDTH) + column
+    y = activation_of(tl.load(x, inside, 0).to(tl.float32), KIND)
+    if GATED:
+        y *= tl.load(x + WIDTH, inside, 0).to(tl.float32)
+    tl.store(out_ptr + row * WIDTH + column, y, inside)
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    width = x.shape[1] // 2 if gated else x.shape[1]
+    out = x.new_empty(len(x), width)
+    activate_kernel[len(x), triton.cdiv(width, TILE)](x, out, width, activation, gated, TILE)
+    return out

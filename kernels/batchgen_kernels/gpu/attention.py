@@ -1,0 +1,133 @@
+"""Paged attention by spans, with an online softmax. reference/attention.py says the same in fewer words.
+
+Programs pull (span, KV head) pairs from a cursor. So the grid never changes, and one CUDA graph serves
+any mix of prompts, decoding and shared keys. All the query heads of one KV head are rows of one tile.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchgen_kernels.gpu.tiles import NARROW, WIDE, card_of, fit_tile, padded_dim, rows_for
+from batchgen_kernels.interface import Batch, PagedKV, SpanShape
+
+LOG2E = tl.constexpr(1.4426950408889634)
+LOWEST = tl.constexpr(-1e30)  # the running maximum before any key: -inf would make NaN of -inf - -inf
+
+
+@triton.jit
+def _fold(
+    q, top, mass, acc, keys_ptr, values_ptr, table, start, end, position, scale,
+    BLOCK_STRIDE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Take keys [start, end) into each row's maximum score, sum of weights, and weighted sum of values."""
+    dim = tl.arange(0, q.shape[1])[None, :]
+    for first in range(start, end, KEYS):
+        key = first + tl.arange(0, KEYS)
+        block = tl.load(table + key // BLOCK, key < end, 0) if MASKED else tl.load(table + key // BLOCK)
+        at = (block.to(tl.int64) * BLOCK_STRIDE + key % BLOCK * DIM)[:, None] + dim
+        if MASKED or q.shape[1] > DIM:
+            inside = (key < end)[:, None] & (dim < DIM)
+            k, v = tl.load(keys_ptr + at, inside, 0), tl.load(values_ptr + at, inside, 0)
+        else:
+            k, v = tl.load(keys_ptr + at), tl.load(values_ptr + at)
+
+        score = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if SOFTCAP > 0:  # tanh(x) is 2 sigmoid(2x) - 1
+            score = (2 * tl.sigmoid(score * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP / scale)
+        if MASKED:
+            seen = key[None, :] < tl.minimum(position + 1, end)[:, None]
+            if WINDOW:
+                seen &= key[None, :] > (position - WINDOW)[:, None]
+            score = tl.where(seen, score, -float("inf"))
+        new_top = tl.maximum(top, tl.max(score, 1) * (scale * LOG2E))
+        weight = tl.exp2(score * (scale * LOG2E) - new_top[:, None])
+        fade = tl.exp2(top - new_top)
+        mass = mass * fade + tl.sum(weight, 1)
+        acc = tl.dot(weight.to(v.dtype), v, acc * fade[:, None], input_precision="ieee")
+        top = new_top
+    return top, mass, acc
+
+
+@triton.jit
+def attend_kernel(
+    queries_ptr, keys_ptr, values_ptr, out_ptr, partial_ptr, lse_ptr, positions_ptr, tables_ptr,
+    spans_ptr, count_ptr, cursor_ptr, scale,
+    QUERY_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDE: tl.constexpr,
+):  # fmt: skip
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    BLOCK_STRIDE: tl.constexpr = KV_HEADS * BLOCK * DIM
+    items = tl.load(count_ptr) * KV_HEADS
+    item = tl.program_id(0)
+    while item < items:
+        span, kv_head = spans_ptr + item // KV_HEADS * 7, item % KV_HEADS
+        query, count, start, end = tl.load(span), tl.load(span + 1), tl.load(span + 3), tl.load(span + 4)
+        table = tables_ptr + tl.load(span + 2).to(tl.int64) * TABLE_WIDTH
+        source, target = tl.load(span + 5), tl.load(span + 6)
+
+        row, dim = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
+        # The tile's spare rows repeat the last query, so they need no masks until the results are stored.
+        offset, head = tl.minimum(row // GROUP, count - 1), kv_head * GROUP + row % GROUP
+        position = tl.load(positions_ptr + query + offset)
+        q = tl.load(queries_ptr + ((query + offset) * QUERY_STRIDE + head * DIM)[:, None] + dim, dim < DIM, 0)
+
+        # A finished softmax is the same state as one with a total weight of 1 at its logsumexp.
+        earlier = (source + offset) * HEADS + head
+        resumed = row < tl.where(source >= 0, ROWS, 0)
+        top, mass = tl.load(lse_ptr + earlier, resumed, LOWEST), resumed.to(tl.float32)
+        acc = tl.load(partial_ptr + earlier[:, None] * DIM + dim, resumed[:, None] & (dim < DIM), 0)
+
+        keys, values = keys_ptr + kv_head * BLOCK * DIM, values_ptr + kv_head * BLOCK * DIM
+        if WINDOW:
+            start = tl.maximum(start, tl.min(position) + 1 - WINDOW)
+        elif WIDE:  # spare the masks for the tiles that every query sees whole
+            whole = start + tl.maximum(tl.minimum(tl.min(position) + 1, end) - start, 0) // KEYS * KEYS
+            top, mass, acc = _fold(
+                q, top, mass, acc, keys, values, table, start, whole, position, scale,
+                BLOCK_STRIDE, DIM, BLOCK, KEYS, WINDOW, SOFTCAP, False,
+            )  # fmt: skip
+            start = whole
+        top, mass, acc = _fold(
+            q, top, mass, acc, keys, values, table, start, end, position, scale,
+            BLOCK_STRIDE, DIM, BLOCK, KEYS, WINDOW, SOFTCAP, True,
+        )  # fmt: skip
+
+        mass = tl.where(mass == 0, 1, mass)  # it has seen no key
+        result, live = acc / mass[:, None], row < count * GROUP
+        if target >= 0:
+            place = (target + offset) * HEADS + head
+            tl.store(partial_ptr + place[:, None] * DIM + dim, result, live[:, None] & (dim < DIM))
+            tl.store(lse_ptr + place, top + tl.log2(mass), live)
+        else:
+            place = (query + offset) * HEADS + head
+            tl.store(out_ptr + place[:, None] * DIM + dim, result, live[:, None] & (dim < DIM))
+        item = tl.num_programs(0) + tl.atomic_add(cursor_ptr, 1, sem="relaxed")
+
+
+def span_shape(group: int) -> SpanShape:
+    # On an H100, shared spans double the speed at 1,000 common keys and gain nothing at about 128.
+    return SpanShape(rows_for(WIDE, group) // group, rows_for(NARROW, group) // group, min_shared=192)
+
+
+def attend(
+    queries: Tensor, cache: PagedKV, batch: Batch, scale: float, window: int, softcap: float
+) -> Tensor:
+    tokens, heads, dim = queries.shape
+    _, kv_heads, block_size, _ = cache.keys.shape
+    card = card_of(queries.device)
+    out = queries.new_empty(tokens, heads * dim)
+    cursors = torch.zeros(len(batch.launches), 4, dtype=torch.int32, device=queries.device)  # 16 bytes apart
+    for launch, cursor in zip(batch.launches, cursors, strict=True):
+        tile = fit_tile(launch.wide, heads // kv_heads, dim, queries.itemsize, card)
+        attend_kernel[(card.processors * tile.programs,)](
+            queries, *cache, out, batch.partial, batch.partial_lse, batch.positions, batch.tables,
+            launch.spans, launch.count, cursor, scale,
+            queries.stride(0), batch.tables.shape[1], heads, kv_heads, dim, padded_dim(dim), block_size,
+            window, float(softcap), tile.rows, tile.keys, launch.wide,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+    return out
