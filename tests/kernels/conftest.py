@@ -1,22 +1,45 @@
 """One fixture runs every test of an operation on each set of kernels, in each of its types."""
 
-import importlib
+import importlib.util
 
 import pytest
 import torch
 from kernel_backends import Backend
 
 TYPES = ("float32", "bfloat16", "float16")
-NO_INTERPRETER = pytest.mark.skipif(
-    torch.cuda.is_available() or importlib.util.find_spec("triton") is None,
-    reason="Triton's interpreter stands in for a GPU, where Triton installs",
-)
-BACKENDS = [
-    *(pytest.param(("cpu", "cpu", name), id=f"cpu-{name}") for name in TYPES),
+INTERPRETED = [
+    pytest.mark.skipif(
+        torch.cuda.is_available() or importlib.util.find_spec("triton") is None,
+        reason="Triton's interpreter stands in for a GPU, where Triton installs",
+    ),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, on meeting NaN and infinity
 ]
 
 
-@pytest.fixture(params=BACKENDS)
+def pytest_configure(config):
+    config.addinivalue_line("markers", "interpreted_in_float16: run in Triton's interpreter in both types")
+
+
+def pytest_generate_tests(metafunc):
+    """The interpreter is slow, so it takes only some tests in float16. Its bfloat16 is wrong."""
+    if "backend" in metafunc.fixturenames:
+        both = metafunc.definition.get_closest_marker("interpreted_in_float16")
+        interpreted = ("float32", "float16") if both else ("float32",)
+        backends = [
+            *(pytest.param(("cpu", "cpu", name), id=f"cpu-{name}") for name in TYPES),
+            *(
+                pytest.param(("gpu", "cpu", name), id=f"triton-{name}", marks=INTERPRETED)
+                for name in interpreted
+            ),
+            *(
+                pytest.param(("gpu", "cuda", name), id=f"cuda-{name}", marks=pytest.mark.gpu)
+                for name in TYPES
+            ),
+        ]
+        metafunc.parametrize("backend", backends, indirect=True)
+
+
+@pytest.fixture
 def backend(request):
     module, device, dtype = request.param
     torch.manual_seed(0)

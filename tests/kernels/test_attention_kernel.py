@@ -97,6 +97,7 @@ def test_spans_chained_over_shared_keys(backend, shape, window):
 
 
 @pytest.mark.parametrize("wide", [True, False])
+@pytest.mark.interpreted_in_float16
 def test_keys_split_off_a_block_boundary(backend, wide):
     """The first queries come before all keys of the last span, and the middle span is empty."""
     scene = Scene(backend, SHAPES[0], [(30, 12)])
@@ -111,6 +112,7 @@ def test_partial_results_may_move_to_other_rows(backend):
     scene.check([first, second])
 
 
+@pytest.mark.interpreted_in_float16
 def test_a_key_of_nan_spoils_only_the_queries_that_see_it(backend):
     scene = Scene(backend, SHAPES[0], [(20, 20), (40, 1), (40, 1)])
     for lane, position in ((0, 11), (2, 35)):

@@ -45,6 +45,7 @@ def test_rope_store(backend, heads, kv_heads, dim, rotated, block_size, normed):
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.interpreted_in_float16
 def test_a_value_that_is_not_finite_becomes_zeros_under_a_key_of_nan(backend, poison):
     qkv = backend.randn(len(POSITIONS), 9 + 2 * 3, 64)
     qkv[4, 9 + 3 + 1, 63] = poison

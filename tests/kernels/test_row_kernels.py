@@ -17,6 +17,7 @@ def test_normalize(backend, width, centered, biased):
     backend.assert_close(backend.run("normalize", x, norm), reference.normalize(x, norm))
 
 
+@pytest.mark.interpreted_in_float16
 def test_normalize_sums_in_float32_and_keeps_rows_apart(backend):
     x = backend.randn(4, 70, scale=3000)  # squares that overflow float16
     x[1], x[2, 69] = 0, torch.nan
@@ -28,6 +29,7 @@ def test_normalize_sums_in_float32_and_keeps_rows_apart(backend):
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
 @pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.interpreted_in_float16
 def test_activate(backend, activation, gated):
     x = backend.randn(11, 2 * 1003, scale=2)
     x[0, :7] = torch.tensor([0, 30, -30, 200, -200, 1e-3, -1e-3])
@@ -56,6 +58,7 @@ def test_linear_keeps_a_token_of_nan_to_itself(backend):
 
 
 @pytest.mark.parametrize("elements", [3, 2 * 16 * 80])
+@pytest.mark.interpreted_in_float16
 def test_copy_blocks_within_a_pool(backend, elements):
     pool, pairs = backend.randn(4, 9, elements), ints([[1, 7], [1, 2], [8, 0]])
     actual = backend.copy(pool)

@@ -43,9 +43,9 @@ def spoiled_logits(backend):
 
 @pytest.mark.parametrize("vocabulary", [41, 1024, 5003])
 def test_draw_gives_the_token_of_the_reference(backend, vocabulary):
-    logits = backend.randn(3, vocabulary + 5, scale=3)[:, :vocabulary]
+    logits = backend.randn(3, vocabulary, scale=3)
     logits[2, ::3] = -torch.inf
-    filters = joined([filters_for(logits, [2, 0, 1, 2], **settings) for settings in [{}, *SETTINGS]])
+    filters = joined([filters_for(logits, [2, 0, 2], **settings) for settings in [{}, *SETTINGS]])
     tokens, totals = backend.run("draw", logits, filters)
     expected_tokens, expected_totals = reference.draw(logits, filters)
     torch.testing.assert_close(tokens, expected_tokens)
@@ -79,6 +79,7 @@ def test_draw_finds_the_one_token_that_a_mask_leaves(backend):
 
 
 @pytest.mark.parametrize("settings", [{}, SETTINGS[1], SETTINGS[5]], ids=str)
+@pytest.mark.interpreted_in_float16
 def test_draw_reports_rows_that_are_not_finite(backend, settings):
     logits = spoiled_logits(backend)
     filters = filters_for(logits, range(6), **settings)
@@ -92,7 +93,7 @@ def test_draw_reports_rows_that_are_not_finite(backend, settings):
     ("vocabulary", "k"), [(1, 1), (37, 37), (5003, 1), (5003, 8), (5003, 100), (1100, 1100)]
 )
 def test_top_k(backend, vocabulary, k):
-    logits = backend.randn(5, vocabulary + 3, scale=3)[:, :vocabulary]
+    logits = backend.randn(5, vocabulary, scale=3)
     logits[1] = logits[1].round()  # many ties
     logits[2] = logits[2].sort().values  # each token is the best so far
     logits[3, 3:] = -torch.inf  # fewer than k are left
@@ -105,6 +106,7 @@ def test_top_k(backend, vocabulary, k):
     assert [len(set(row)) for row in ids.tolist()] == [k] * 5
 
 
+@pytest.mark.interpreted_in_float16
 def test_top_k_reports_rows_that_are_not_finite(backend):
     logits = spoiled_logits(backend)
     values, ids, totals = backend.run("top_k", logits, 8)

@@ -16,12 +16,15 @@ from batchgen_kernels.cpu.launch import Kernel
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
     add_outer,
+    any_lane,
     exp,
+    integer_scratch,
     lane_numbers,
     largest,
     load,
     load_up_to,
     maximum,
+    prefetch,
     scratch,
     splat,
     store,
@@ -39,7 +42,11 @@ CHUNK = 2 * LANES  # keys at a time, and the width of a tile
 HEIGHT = 4  # of a tile
 ROWS = 96  # most in one pass over the keys
 FIELDS = len(SPAN_FIELDS)
-LOWEST = -3e38  # the peak of a row that has seen no key: -inf - -inf would be NaN
+
+# A key's weight is exp(score - base). The base follows a row's highest score only when that is this far
+# ahead, so that most chunks need neither a maximum across the lanes nor a rescaling of the sums.
+HEADROOM = 8.0
+LOWEST = -(2.0**127)  # the base of a row that has seen no key: -inf - -inf would be NaN
 
 _zeros = zero_tile(HEIGHT)
 
@@ -76,11 +83,13 @@ def _attend(
 ) -> None:  # fmt: skip
     span, kv_head, group = spans + task // kv_heads * FIELDS, task % kv_heads, heads // kv_heads
     query, count, table, source, target = span[0], span[1], tables + span[2] * table_width, span[5], span[6]
-    width = (dim + CHUNK - 1) // CHUNK * CHUNK  # of a head in scratch memory, filled up with zeros
+    keys, values = keys + kv_head * block_size * dim, values + kv_head * block_size * dim
+    width = (dim + CHUNK - 1) // CHUNK * CHUNK  # of a head in scratch memory
     scaled, sums = scratch(ROWS * width), scratch(ROWS * width)  # [row, width]
-    peaks, masses = scratch(ROWS), scratch(ROWS * LANES)  # a row's mass is the total of its vector
-    own = scratch(ROWS)  # positions, from the span's start
-    chunk_keys, chunk_values = scratch(width * CHUNK), scratch(CHUNK * width)  # the keys are transposed
+    bases, masses = scratch(ROWS), scratch(ROWS * LANES)  # a row's mass is the total of its vector
+    lowest, highest = integer_scratch(ROWS), integer_scratch(ROWS)  # the keys that a row sees
+    places, next_places = integer_scratch(CHUNK), integer_scratch(CHUNK)
+    turned = scratch(width * CHUNK)  # [dim, CHUNK]: a chunk's keys
 
     for first in range(0, count * group, ROWS):
         rows = min(ROWS, count * group - first)
@@ -89,115 +98,140 @@ def _attend(
             token, head = divmod(first + min(row, rows - 1), group)  # spare rows repeat the last
             head += kv_head * group
             position = positions[query + token]
-            start, end = min(start, position - window + 1 if window else 0), max(end, position + 1)
-            own[row] = position - span[3]
-            _widen(scaled + row * width, width, queries + (query + token) * stride + head * dim, dim, scale)
-            # An earlier result is a key like any other, whose score is the logsumexp.
+            lowest[row] = max(span[3], position - window + 1 if window else 0)
+            highest[row] = min(span[4] - 1, position)
+            start, end = min(start, lowest[row]), max(end, highest[row] + 1)
+            # An earlier result counts as one more key, whose score is its logsumexp.
             earlier = (source + token) * heads + head
-            _widen(sums + row * width, width, partial + earlier * dim, dim if source >= 0 else 0, 1.0)
-            peaks[row] = partial_lse[earlier] if source >= 0 else -math.inf
-            store(masses + row * LANES, 1 / LANES)
-        start, end = max(start, span[3]), min(end, span[4])
+            lse = partial_lse[earlier] if source >= 0 else LOWEST
+            bases[row] = max(lse, LOWEST)
+            store(masses + row * LANES, 1 / LANES if lse > LOWEST else 0)
+            own = queries + (query + token) * stride + head * dim
+            for at in range(0, width, LANES):
+                store(scaled + row * width + at, load_up_to(own + at, dim - at, 0) * scale)
+                store(
+                    sums + row * width + at,
+                    load_up_to(partial + earlier * dim + at, dim - at, 0) if source >= 0 else splat(0),
+                )
 
+        if start < end:
+            _locate(next_places, table, start, end, kv_heads, block_size, dim)
         for key in range(start, end, CHUNK):
-            head_at = kv_head * block_size * dim
-            _gather(chunk_values, width, keys + head_at, table, key, end, kv_heads, block_size, dim)
-            for column in range(0, CHUNK, LANES):
-                for at in range(0, dim, LANES):
-                    transpose(
-                        chunk_keys + at * CHUNK + column, CHUNK, chunk_values + column * width + at, width
-                    )
-            _gather(chunk_values, width, values + head_at, table, key, end, kv_heads, block_size, dim)
+            places, next_places = next_places, places
+            _locate(next_places, table, min(key + CHUNK, end - 1), end, kv_heads, block_size, dim)
+            _turn_keys(turned, keys, values, places, min(CHUNK, end - key), dim)
             for row in range(0, rows, HEIGHT):
+                # The first tile sends for the next keys. The others ask for what is there, which is free.
+                ahead, ahead_places = (keys, next_places) if row == 0 else (values, places)
                 _fold(
-                    sums + row * width, peaks + row, masses + row * LANES, scaled + row * width, own + row,
-                    chunk_keys, chunk_values, key - span[3], min(CHUNK, end - key),
-                    dim, width, window, softcap,
+                    sums + row * width, bases + row, masses + row * LANES, scaled + row * width,
+                    lowest + row, highest + row, key, turned, values, places, ahead, ahead_places,
+                    dim, width, softcap,
                 )  # fmt: skip
 
         for row in range(rows):
             token, head = divmod(first + row, group)
             head += kv_head * group
             mass = total(load(masses + row * LANES))
-            share = 1 / mass if mass != 0 else 0.0
+            share, later = 1 / mass if mass != 0 else 0.0, (target + token) * heads + head
             if target >= 0:
-                later = (target + token) * heads + head
-                partial_lse[later] = peaks[row] + math.log(mass)
-                _narrow(partial + later * dim, sums + row * width, dim, share)
-            else:
-                _narrow(out + ((query + token) * heads + head) * dim, sums + row * width, dim, share)
+                partial_lse[later] = bases[row] + math.log(mass)
+            for at in range(0, dim, LANES):
+                result = load(sums + row * width + at) * share
+                if target >= 0:
+                    store_up_to(partial + later * dim + at, dim - at, result)
+                else:
+                    store_up_to(out + ((query + token) * heads + head) * dim + at, dim - at, result)
 
 
 @routine
-def _gather(
-    chunk: Pointer, width: int, plane: Pointer, table: Pointer, start: int, end: int,
-    kv_heads: int, block_size: int, dim: int,
-) -> None:  # fmt: skip
-    """Copy one head's keys or values from `start` on to [CHUNK, width], with zeros from `end` on."""
-    place, offset = divmod(start, block_size)
+def _locate(
+    places: Pointer, table: Pointer, start: int, end: int, kv_heads: int, block_size: int, dim: int
+) -> None:
+    """Where in the cache the chunk of keys from `start` on is. The last key stands in for any past `end`."""
+    entry, offset = divmod(start, block_size)
     for at in range(CHUNK):
-        if start + at < end:
-            source = plane + (table[place] * kv_heads * block_size + offset) * dim
-            _widen(chunk + at * width, width, source, dim, 1.0)
-        else:
-            _widen(chunk + at * width, width, plane, 0, 1.0)
-        offset += 1
-        if offset == block_size:
-            place, offset = place + 1, 0
+        places[at] = (table[entry] * kv_heads * block_size + offset) * dim
+        if start + at + 1 < end:
+            offset += 1
+            if offset == block_size:
+                entry, offset = entry + 1, 0
+
+
+@routine
+def _turn_keys(
+    turned: Pointer, keys: Pointer, values: Pointer, places: Pointer, count: int, dim: int
+) -> None:
+    """Meanwhile their values set out from memory."""
+    for key in range(0, count, LANES):
+        for at in range(0, dim, LANES):
+            transpose(turned + at * CHUNK + key, CHUNK, keys + at, places + key, dim - at)
+            for lane in range(LANES):
+                prefetch(values + places[key + lane] + at)
 
 
 @routine
 def _fold(
-    sums: Pointer, peaks: Pointer, masses: Pointer, scaled: Pointer, own: Pointer,
-    keys: Pointer, values: Pointer, start: int, count: int, dim: int, width: int, window: int, softcap: float,
+    sums: Pointer, bases: Pointer, masses: Pointer, scaled: Pointer, lowest: Pointer, highest: Pointer,
+    start: int, turned: Pointer, values: Pointer, places: Pointer, ahead: Pointer, ahead_places: Pointer,
+    dim: int, width: int, softcap: float,
 ) -> None:  # fmt: skip
-    """Fold a chunk of `count` keys, which begins at position `start`, into HEIGHT rows."""
-    weights, decays, products = scratch(HEIGHT * CHUNK), scratch(HEIGHT * LANES), scratch(HEIGHT * CHUNK)
+    """Fold the chunk that begins at position `start` into HEIGHT rows, and prefetch another."""
+    count = 0
+    for row in range(HEIGHT):
+        count = max(count, min(CHUNK, highest[row] + 1 - start))
+    if count == 0:
+        return
+    weights, products = scratch(HEIGHT * CHUNK), scratch(HEIGHT * CHUNK)
     tile = _zeros()
     for at in range(dim):
-        tile = add_outer(tile, scaled + at, width, load(keys + at * CHUNK), load(keys + at * CHUNK + LANES))
+        tile = add_outer(
+            tile, scaled + at, width, load(turned + at * CHUNK), load(turned + at * CHUNK + LANES)
+        )
     store_tile(weights, tile)
 
     for row in range(HEIGHT):
-        scores = weights + row * CHUNK
-        last = min(own[row] - start, count - 1)
-        first = own[row] - start - window + 1 if window else 0.0
-        left = _visible(load(scores), lane_numbers(), first, last, softcap)
-        right = _visible(load(scores + LANES), lane_numbers() + LANES, first, last, softcap)
-        peak = maximum(peaks[row], largest(maximum(left, maximum(right, LOWEST))))
-        decay, left, right = exp(peaks[row] - peak), exp(left - peak), exp(right - peak)
-        store_up_to(peaks + row, 1, peak)
-        store(masses + row * LANES, load(masses + row * LANES) * decay + left + right)
-        store(decays + row * LANES, decay)
+        scores, mass = weights + row * CHUNK, load(masses + row * LANES)
+        left, right = load(scores), load(scores + LANES)
+        if softcap:
+            left, right = softcap * _tanh(left * (1 / softcap)), softcap * _tanh(right * (1 / softcap))
+        first, last = lowest[row] - start, highest[row] - start
+        if first > 0 or last < CHUNK - 1:
+            left, right = _between(left, first, last), _between(right, first - LANES, last - LANES)
+        if any_lane(maximum(left, right) > bases[row] + HEADROOM):
+            peak = largest(maximum(left, right))
+            decay = exp(bases[row] - peak)
+            bases[row], mass = peak, mass * decay
+            for at in range(0, width, LANES):
+                store(sums + row * width + at, load(sums + row * width + at) * decay)
+        left, right = exp(left - bases[row]), exp(right - bases[row])
+        store(masses + row * LANES, mass + left + right)
         store(scores, left)
         store(scores + LANES, right)
 
-    for column in range(0, width, CHUNK):
+    for column in range(0, dim, CHUNK):
         tile = _zeros()
         for at in range(count):
-            value = values + at * width + column
-            tile = add_outer(tile, weights + at, CHUNK, load(value), load(value + LANES))
+            value, wanted = values + places[at] + column, ahead + ahead_places[at] + column
+            left, right = (
+                load_up_to(value, dim - column, 0),
+                load_up_to(value + LANES, dim - column - LANES, 0),
+            )
+            tile = add_outer(tile, weights + at, CHUNK, left, right)
+            prefetch(wanted)
+            prefetch(wanted + LANES)
         store_tile(products, tile)
         for row in range(HEIGHT):
             for half in range(0, CHUNK, LANES):
                 place = sums + row * width + column + half
-                store(place, load(place) * load(decays + row * LANES) + load(products + row * CHUNK + half))
+                store(place, load(place) + load(products + row * CHUNK + half))
 
 
 @inlined
-def _visible(scores: Vector, keys: Vector, first: float, last: float, softcap: float) -> Vector:
-    if softcap:
-        scores = softcap * (1 - 2 / (exp(scores * (2 / softcap)) + 1))  # tanh
-    return where((keys >= first) & (keys <= last), scores, -math.inf)
+def _tanh(x: Vector) -> Vector:
+    return 1 - 2 / (exp(2 * x) + 1)
 
 
 @inlined
-def _widen(target: Pointer, width: int, source: Pointer, count: int, factor: float) -> None:
-    for at in range(0, width, LANES):
-        store(target + at, load_up_to(source + at, count - at, 0) * factor if at < count else splat(0))
-
-
-@inlined
-def _narrow(target: Pointer, source: Pointer, count: int, factor: float) -> None:
-    for at in range(0, count, LANES):
-        store_up_to(target + at, count - at, load(source + at) * factor)
+def _between(scores: Vector, first: int, last: int) -> Vector:
+    return where((lane_numbers() >= first) & (lane_numbers() <= last), scores, -math.inf)

@@ -1,3 +1,52 @@
-from batchgen_kernels.reference.products import linear
+"""Chooses the route for a matrix product, by the processor alone: a choice by timing could differ from one
+run to the next, and the last bits of every result with it."""
 
-__all__ = ["linear"]
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from batchgen_kernels import reference
+from batchgen_kernels.cpu import processor
+from batchgen_kernels.cpu.launch import IN_PARALLEL
+from batchgen_kernels.cpu.panels import PanelLinear
+from batchgen_kernels.interface import Linear
+
+TYPICAL_TOKENS = 128  # oneDNN lays a weight out for one size of product
+
+
+def linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    if weight.dtype == torch.bfloat16 and processor.has("avx512bf16") and OneDnnLinear.works(weight.dtype):
+        return OneDnnLinear.pack(weight, bias)
+    if processor.has("fma") and IN_PARALLEL is not None:
+        return PanelLinear.pack(weight, bias)
+    return reference.linear(weight, bias)  # on Arm, torch calls the maker's own library
+
+
+@dataclass(frozen=True)
+class OneDnnLinear:
+    """For the instructions that multiply bfloat16, AMX among them."""
+
+    packed: Tensor  # opaque
+    bias: Tensor | None
+
+    @classmethod
+    def pack(cls, weight: Tensor, bias: Tensor | None) -> Self:
+        return cls(torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_TOKENS), bias)
+
+    @classmethod
+    def works(cls, dtype: torch.dtype) -> bool:
+        """The operations are private to torch, so any version may lack them or mean something else."""
+        weight, x = torch.arange(6, dtype=dtype).view(3, 2), torch.eye(2, dtype=dtype)
+        try:
+            layer = cls.pack(weight, None)
+            return torch.equal(layer.add_to(layer(x), x), 2 * weight.T)
+        except (AttributeError, RuntimeError):
+            return False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(x, self.packed, self.bias, "none", [], "")
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        return residual.add_(self(x))

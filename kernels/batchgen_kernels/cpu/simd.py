@@ -93,6 +93,11 @@ def scratch(builder: Builder, count: Value) -> Value:
     return floats
 
 
+@instruction(PointerType("int64"), types.int64)
+def integer_scratch(builder: Builder, count: Value) -> Value:
+    return builder.alloca(I64, count)
+
+
 @instruction(VECTOR, PointerType)
 def load(builder: Builder, source: Address) -> Value:
     return _load(builder, source)
@@ -112,45 +117,67 @@ def store(builder: Builder, target: Address, vector: Value) -> None:
 @instruction(VECTOR, PointerType, types.int64, VECTOR)
 def load_up_to(builder: Builder, source: Address, count: Value, fill: Value) -> Value:
     """Read no more than `count` elements. The other lanes get `fill`."""
-    pointer, element = source
+    return _load_up_to(builder, [source], count, fill)[0]
+
+
+def _load_up_to(builder: Builder, sources: list[Address], count: Value, fill: Value) -> list[Value]:
+    # Whole vectors take a branch of their own, since some processors have to read a part lane by lane.
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
-            full, after_whole = _load(builder, source), builder.block
+            full, after_whole = [_load(builder, source) for source in sources], builder.block
         with part:
-            buffer = _buffer(builder, pointer)
-            _copy(builder, buffer, pointer, count)
-            lanes = ir.Constant(WORDS, list(range(LANES)))
-            read = builder.icmp_signed("<", lanes, broadcast(builder, builder.trunc(count, I32)))
-            partial, after_part = builder.select(read, _load(builder, (buffer, element)), fill), builder.block
-    vector = builder.phi(FLOATS)
-    vector.add_incoming(full, after_whole)
-    vector.add_incoming(partial, after_part)
-    return vector
+            mask, partial, after_part = _first_lanes(builder, count), [], builder.block
+            for pointer, element in sources:
+                kind = ir.VectorType(pointer.type.pointee, LANES)
+                name, address = _masked("load", kind), _vector_at(builder, pointer)
+                stored = call(builder, name, kind, address, I32(1), mask, kind(None))
+                partial.append(builder.select(mask, widen(builder, stored, element), fill))
+    vectors = [builder.phi(FLOATS) for _ in sources]
+    for vector, if_whole, if_part in zip(vectors, full, partial, strict=True):
+        vector.add_incoming(if_whole, after_whole)
+        vector.add_incoming(if_part, after_part)
+    return vectors
 
 
 @instruction(types.none, PointerType, types.int64, VECTOR)
 def store_up_to(builder: Builder, target: Address, count: Value, vector: Value) -> None:
     """Write no more than `count` elements."""
-    pointer, element = target
-    stored = narrow(builder, vector, element)
+    address, stored = _vector_at(builder, target[0]), narrow(builder, vector, target[1])
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
-            builder.store(stored, _vector_at(builder, pointer), align=1)
+            builder.store(stored, address, align=1)
         with part:
-            buffer = _buffer(builder, pointer)
-            builder.store(stored, _vector_at(builder, buffer), align=1)
-            _copy(builder, pointer, buffer, count)
+            mask = _first_lanes(builder, count)
+            call(builder, _masked("store", stored.type), ir.VoidType(), stored, address, I32(1), mask)
 
 
-def _buffer(builder: Builder, like: Value) -> Value:
-    """Part of a vector goes through memory, since only some processors have masked loads and stores."""
-    return builder.bitcast(cgutils.alloca_once(builder, FLOATS), like.type)
+def _first_lanes(builder: Builder, count: Value) -> Value:
+    return builder.icmp_signed("<", WORDS(list(range(LANES))), broadcast(builder, builder.trunc(count, I32)))
 
 
-def _copy(builder: Builder, target: Value, source: Value, count: Value) -> None:
-    count = builder.select(builder.icmp_signed(">", count, I64(0)), count, I64(0))
-    size = builder.ptrtoint(builder.gep(source.type(None), [count]), I64)
-    cgutils.raw_memcpy(builder, target, source, size, 1)
+def _masked(access: str, kind: ir.VectorType) -> str:
+    return f"llvm.masked.{access}.v{LANES}{kind.element.intrinsic_name}.p0"
+
+
+@instruction(types.UniTuple(VECTOR, 2), PointerType)
+def load_pair(builder: Builder, source: Address) -> list[Value]:
+    """Read what `store_pair` wrote."""
+    pointer, element = source
+    if element != "bfloat16":
+        return [_load(builder, (builder.gep(pointer, [I64(at)]), element)) for at in (0, LANES)]
+    words = builder.load(builder.bitcast(pointer, WORDS.as_pointer()), align=1)
+    halves = builder.shl(words, constant(WORDS, 16)), builder.and_(words, constant(WORDS, -(2**16)))
+    return [builder.bitcast(half, FLOATS) for half in halves]
+
+
+@instruction(types.none, PointerType, VECTOR, VECTOR)
+def store_pair(builder: Builder, target: Address, left: Value, right: Value) -> None:
+    """Write 2 * LANES elements. Those of bfloat16 alternate: a shift and a mask then widen them all."""
+    pointer, element = target
+    alternating = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+    both = shuffle(builder, left, right, alternating if element == "bfloat16" else list(range(2 * LANES)))
+    stored = narrow(builder, both, element)
+    builder.store(stored, builder.bitcast(pointer, stored.type.as_pointer()), align=1)
 
 
 @instruction(types.none, PointerType)
@@ -239,13 +266,15 @@ def any_lane(builder: Builder, mask: Value) -> Value:
     return builder.icmp_unsigned("!=", bits, bits.type(0))
 
 
-@instruction(types.none, PointerType, types.int64, PointerType, types.int64)
+@instruction(types.none, PointerType, types.int64, PointerType, PointerType, types.int64)
 def transpose(
-    builder: Builder, target: Address, target_stride: Value, source: Address, stride: Value
+    builder: Builder, target: Address, target_stride: Value, source: Address, starts: Address, count: Value
 ) -> None:
-    """Copy a square of LANES rows, turned over, to float32s. Each round zips one half with the other."""
-    starts = [builder.gep(source[0], [builder.mul(stride, I64(row))]) for row in range(LANES)]
-    rows = [_load(builder, (start, source[1])) for start in starts]
+    """Turn over the square whose row r is `load_up_to(source + starts[r], count, 0)`, and write it as
+    float32s. Each round zips one half of the rows with the other."""
+    offsets = [builder.load(builder.gep(starts[0], [I64(row)])) for row in range(LANES)]
+    sources = [(builder.gep(source[0], [offset]), source[1]) for offset in offsets]
+    rows = _load_up_to(builder, sources, count, constant(FLOATS, 0.0))
     half = LANES // 2
     zips = [[start + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for start in (0, half)]
     for _ in range(LANES.bit_length() - 1):

@@ -1,0 +1,263 @@
+"""A real model on the CPU: batchgen beside transformers and OpenVINO GenAI.
+
+    python -m benchmarks.cpu
+    python -m benchmarks.cpu --openvino MODEL_FOLDER --openvino-python PYTHON
+
+Each measurement is a fresh process, and a round takes the engines in turn, so that a busy neighbour hits
+them alike. Loading, tokenizing the prompts and a warm-up are outside the timer. docs/cpu.md has the set-up.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+END = 2  # the token that ends its answers
+WAYS = 4  # samples, or beams
+TEMPERATURE, TOP_P = 0.8, 0.95
+JOBS = ("greedy", "sample", "beam")
+INSTRUCTIONS = (
+    "Is this text about classes? Answer yes or no.",
+    "Summarize in one sentence:",
+    "Write a short title for this text:",
+    "Explain this to a beginner:",
+)
+
+Texts = list[list[int]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """All that a measuring process is told."""
+
+    engine: str
+    precision: str  # float32, or default: the engine's own choice for this processor
+    step: int  # tokens in a step of OpenVINO, or prompts in a batch of transformers
+    model: str
+    job: str
+    prompts: Texts
+    max_tokens: int
+    threads: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.engine} {self.precision}" + (f" {self.step}" if self.step else "")
+
+
+def make_prompts(count: int) -> Texts:
+    """Questions of 20 to 200 tokens, about paragraphs of the manual that comes with Python."""
+    from pydoc_data.topics import topics
+
+    from transformers import AutoTokenizer
+
+    encode = AutoTokenizer.from_pretrained(MODEL).encode
+    lines = (" ".join(part.split()) for part in "\n\n".join(topics.values()).split("\n\n"))
+    passages = sorted(set(filter(re.compile(r"[A-Z][^|>=]{40,}\.").fullmatch, lines)))
+    random.Random(0).shuffle(passages)
+    prompts: Texts = []
+    while len(prompts) < count:
+        if not passages:
+            sys.exit(f"the manual yields only {len(prompts)} prompts")
+        question = f"{INSTRUCTIONS[len(prompts) % len(INSTRUCTIONS)]}\n\n{passages.pop(0)}"
+        tokens = encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
+        prompts += [tokens] if 20 <= len(tokens) <= 200 else []
+    return prompts
+
+
+# An engine is loaded, and then answers trials: with each prompt's samples, or its one best text.
+
+
+def start_batchgen(setup: Trial) -> Callable[[Trial], Texts]:
+    import batchgen
+
+    generator = batchgen.Generator(
+        setup.model, device="cpu", dtype=setup.precision.replace("default", "auto")
+    )
+    settings: dict[str, Any] = {"temperature": 0}
+    if setup.job == "sample":
+        settings = {"n": WAYS, "temperature": TEMPERATURE, "top_p": TOP_P, "seed": 0}
+    elif setup.job == "beam":
+        settings = {"beam": WAYS, "early_stopping": "true"}
+
+    def answer(trial: Trial) -> Texts:
+        results = generator.generate(trial.prompts, max_tokens=trial.max_tokens, **settings)
+        assert not any(result.error for result in results)
+        return [completion.token_ids for result in results for completion in result.completions]
+
+    return answer
+
+
+def start_transformers(setup: Trial) -> Callable[[Trial], Texts]:
+    """`generate`, on left-padded batches of prompts of like length."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.float32)
+    settings: dict[str, Any] = {"do_sample": setup.job == "sample", "eos_token_id": END, "pad_token_id": END}
+    if setup.job == "sample":
+        settings |= {"num_return_sequences": WAYS, "temperature": TEMPERATURE, "top_p": TOP_P, "top_k": 0}
+    elif setup.job == "beam":
+        settings |= {"num_beams": WAYS, "early_stopping": True}
+
+    def answer(trial: Trial) -> Texts:
+        waiting = sorted(enumerate(trial.prompts), key=lambda row: len(row[1]))
+        answers: list[Texts] = [[] for _ in waiting]
+        while waiting:
+            batch, waiting = waiting[: setup.step], waiting[setup.step :]
+            width = len(batch[-1][1])
+            padded = torch.tensor([[-1] * (width - len(prompt)) + prompt for _, prompt in batch])
+            made = model.generate(
+                padded.where(padded >= 0, END),
+                attention_mask=(padded >= 0).long(),
+                max_new_tokens=trial.max_tokens,
+                **settings,
+            )
+            for (row, _), texts in zip(batch, made[:, width:].chunk(len(batch)), strict=True):
+                answers[row] = texts.tolist()
+        return [text for texts in answers for text in texts]
+
+    return answer
+
+
+def start_openvino(setup: Trial) -> Callable[[Trial], Texts]:
+    """Its continuous-batching pipeline. By default that keeps the KV cache in 8 bits."""
+    import numpy as np
+    import openvino
+    import openvino_genai
+
+    scheduling = openvino_genai.SchedulerConfig()
+    scheduling.max_num_batched_tokens, scheduling.cache_size = setup.step, 3  # GiB: it never preempts
+    exact = dict.fromkeys(("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION"), "f32")
+    properties = {"INFERENCE_NUM_THREADS": setup.threads, **(exact if setup.precision == "float32" else {})}
+    pipeline = openvino_genai.ContinuousBatchingPipeline(setup.model, scheduling, "CPU", properties)
+
+    def answer(trial: Trial) -> Texts:
+        config = openvino_genai.GenerationConfig()
+        config.max_new_tokens, config.eos_token_id, config.stop_token_ids = trial.max_tokens, END, {END}
+        if trial.job == "sample":
+            config.do_sample, config.num_return_sequences = True, WAYS
+            config.temperature, config.top_p = TEMPERATURE, TOP_P
+        elif trial.job == "beam":
+            config.num_beams, config.stop_criteria = WAYS, openvino_genai.StopCriteria.EARLY
+        inputs = [openvino.Tensor(np.array([prompt], np.int64)) for prompt in trial.prompts]
+        results = pipeline.generate(inputs, [config for _ in inputs])
+        return [text for result in results for text in result.m_generation_ids[: config.num_return_sequences]]
+
+    return answer
+
+
+ENGINES = {"batchgen": start_batchgen, "transformers": start_transformers, "openvino": start_openvino}
+
+
+def measure(trial: Trial) -> dict[str, Any]:
+    """Only the tokens that a user gets are counted: no dead beams, no padding and no end token."""
+    answer = ENGINES[trial.engine](trial)
+    answer(replace(trial, prompts=[prompt[-8:] for prompt in trial.prompts[:2]], max_tokens=4))
+    began, cpu_began = time.perf_counter(), time.process_time()
+    texts = answer(trial)
+    seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
+    texts = [text[: [*text, END].index(END)] for text in texts]
+    return {
+        "seconds": seconds,
+        "cores": cpu_seconds / seconds,
+        "tokens": sum(map(len, texts)),
+        "texts": texts,
+    }
+
+
+def measure_apart(trial: Trial, python: str) -> dict[str, Any]:
+    process = subprocess.run(
+        [python, "-m", "benchmarks.cpu", "--measure"],
+        input=json.dumps(asdict(trial)),
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"OMP_NUM_THREADS": str(trial.threads)},
+        capture_output=True,
+        text=True,
+    )
+    if process.returncode:
+        sys.exit(f"{trial.label} failed on {trial.job}:\n{process.stderr}")
+    return json.loads(process.stdout.splitlines()[-1])
+
+
+def report(job: str, runs: dict[str, list[dict[str, Any]]]) -> None:
+    """Each engine is held against batchgen in the same precision."""
+    rates = {label: [run["tokens"] / run["seconds"] for run in rounds] for label, rounds in runs.items()}
+    print(f"\n{job:<28}{'tokens/s':>9}{'range':>14}{'batchgen is':>13}  same texts")
+    for label, rounds in runs.items():
+        ours = f"batchgen {label.split()[1]}"
+        rate, spread = statistics.median(rates[label]), f"{min(rates[label]):.1f}-{max(rates[label]):.1f}"
+        line = f"{label:<28}{rate:>9.1f}{spread:>14}"
+        if ours != label and ours in runs:
+            line += f"{statistics.median(rates[ours]) / rate:>12.2f}x"
+            pairs = list(zip(rounds[0]["texts"], runs[ours][0]["texts"], strict=True))
+            line += "" if job == "sample" else f"  {sum(a == b for a, b in pairs)} of {len(pairs)}"
+        print(line)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    add("--engines", nargs="+", choices=list(ENGINES), help="by default, all that are set up")
+    add("--precisions", nargs="+", choices=["float32", "default"], default=["float32", "default"])
+    add("--prompts", type=int, default=64)
+    add("--max-tokens", type=int, default=96)
+    add("--rounds", type=int, default=3)
+    add("--threads", type=int, default=2)
+    add("--transformers-batches", type=int, nargs="+", default=[64], help="prompts in a batch")
+    add("--openvino", type=Path, metavar="FOLDER", help="the model, as optimum-cli exports it")
+    add("--openvino-python", default=sys.executable, help="a Python that has openvino-genai")
+    add("--openvino-steps", type=int, nargs="+", default=[256], help="tokens in a step")
+    add("--measure", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    arguments.engines = arguments.engines or [
+        name for name in ENGINES if name != "openvino" or arguments.openvino
+    ]
+    if "openvino" in arguments.engines and not arguments.openvino:
+        parser.error("the openvino engine needs --openvino FOLDER")
+    return arguments
+
+
+def main() -> None:
+    given = parse_arguments()
+    if given.measure:
+        print(json.dumps(measure(Trial(**json.load(sys.stdin)))))
+        return
+
+    prompts = make_prompts(given.prompts)
+    print(
+        f"{MODEL}, {len(prompts)} prompts of {sum(map(len, prompts))} tokens in all, {given.threads} threads"
+    )
+    steps = {"batchgen": [0], "transformers": given.transformers_batches, "openvino": given.openvino_steps}
+    models = {"batchgen": MODEL, "transformers": MODEL, "openvino": str(Path(given.openvino or "").resolve())}
+    trials = [
+        Trial(engine, precision, step, models[engine], job, prompts, given.max_tokens, given.threads)
+        for job in given.jobs
+        for precision in given.precisions
+        for engine in given.engines
+        for step in steps[engine]
+        if engine != "transformers" or precision == "float32"
+    ]
+    runs: dict[str, dict[str, list[dict[str, Any]]]] = {job: {} for job in given.jobs}
+    for trial in trials * given.rounds:
+        run = measure_apart(trial, given.openvino_python if trial.engine == "openvino" else sys.executable)
+        runs[trial.job].setdefault(trial.label, []).append(run)
+        figures = "{tokens} tokens in {seconds:.1f} s, on {cores:.2f} cores".format(**run)
+        print(f"{trial.job:<7}{trial.label:<28}{figures}", flush=True)
+    for job, by_engine in runs.items():
+        report(job, by_engine)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Compiles the Triton kernels for NVIDIA cards that are not here, and prints their shared memory as JSON.
+
+The kernels are called as the engine calls them, under a driver that only names a target. So Triton
+specializes them exactly as it would on that card. It needs a process without TRITON_INTERPRET.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from batchgen_kernels import gpu
+from batchgen_kernels.gpu import attention, tiles
+from batchgen_kernels.interface import Batch, Filters, Launch, Norm, PagedKV
+
+compiled = []
+
+
+def pretend(capability, shared_memory):
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    attention.card_of = lambda device: tiles.Card(100, shared_memory)
+    run = triton.JITFunction.run
+
+    def compile_only(kernel, *args, **options):
+        result = run(kernel, *args, **options | {"warmup": True})
+        compiled.append({"name": result.name, "shared": result.metadata.shared, "ptx": result.asm["ptx"]})
+
+    triton.JITFunction.run = compile_only
+
+
+def integers(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def attention_layer(dtype, heads, kv_heads, dim, rotated, window=0, softcap=0.0):
+    qkv = torch.zeros(8, heads + 2 * kv_heads, dim, dtype=dtype)
+    cache = PagedKV(*torch.zeros(2, 4, kv_heads, 16, dim, dtype=dtype))
+    launches = tuple(Launch(integers(8, 7), integers(1), wide) for wide in (True, False))
+    batch = Batch(
+        integers(8),
+        integers(8),
+        integers(4, 512),
+        launches,
+        torch.zeros(8, heads, dim),
+        torch.zeros(8, heads),
+    )
+    norm = Norm(torch.ones(dim), 1e-6)
+    gpu.rope_store(
+        qkv, cache, batch, *((torch.zeros(16, rotated), (norm, norm)) if rotated else (None, None))
+    )
+    gpu.attend(qkv[:, :heads], cache, batch, 0.1, window, softcap)
+
+
+def other_kernels(dtype):
+    x = torch.zeros(8, 4096, dtype=dtype)
+    gpu.normalize(x, Norm(torch.ones(4096), 1e-6))
+    gpu.normalize(x, Norm(torch.ones(4096), 1e-6, torch.ones(4096), centered=True))
+    for activation, gated in ("silu", True), ("gelu_tanh", True), ("gelu", False), ("relu", False):
+        gpu.activate(x, activation, gated)
+    blocks = torch.zeros(2, 3, 16384, dtype=dtype)
+    gpu.copy_blocks(blocks, blocks, integers(1, 2))
+    for logits in torch.zeros(2, 151936, dtype=dtype), torch.zeros(2, 50257):
+        gpu.draw(logits, Filters(integers(2), integers(2).long(), *torch.ones(4, 4)[:, :2]))
+        gpu.top_k(logits, 8)
+
+
+CASES = {
+    "llama": lambda: attention_layer(torch.bfloat16, 32, 8, 128, 128),
+    "gemma": lambda: attention_layer(torch.bfloat16, 8, 4, 256, 256, window=4096, softcap=50.0),
+    "odd": lambda: attention_layer(torch.float16, 21, 1, 80, 32),
+    "gpt2": lambda: attention_layer(torch.float32, 12, 12, 64, 0),
+    "float32": lambda: attention_layer(torch.float32, 32, 8, 128, 128),
+    "gemma-float32": lambda: attention_layer(torch.float32, 8, 4, 256, 256),
+    "others": lambda: other_kernels(torch.bfloat16),
+}
+
+if __name__ == "__main__":
+    pretend(int(sys.argv[1]), int(sys.argv[2]))
+    for case in sys.argv[3:]:
+        CASES[case]()
+    for kernel in compiled:
+        ptx = kernel.pop("ptx")
+        kernel["uses"] = [word for word in ("wgmma", "mma.sync", "cp.async", "tf32") if word in ptx]
+    print(json.dumps(compiled))

@@ -1,0 +1,168 @@
+"""What only the CPU's kernels have: routes for products, threads, a compiler and its cache."""
+
+import os
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+
+from batchgen_kernels import cpu, reference
+from batchgen_kernels.cpu import compiler, launch, processor, products
+from batchgen_kernels.cpu.launch import Kernel
+from batchgen_kernels.cpu.panels import PanelLinear
+from batchgen_kernels.cpu.processor import LANES
+from batchgen_kernels.cpu.products import OneDnnLinear
+from batchgen_kernels.cpu.simd import exp, load, load_up_to, store, store_up_to
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def copy_vectors(task, target, source, count):
+    at = task * LANES
+    store_up_to(target + at, count - at, load_up_to(source + at, count - at, 0))
+
+
+def exponentiate(task, x):
+    store(x + task * LANES, exp(load(x + task * LANES)))
+
+
+def copied(kernel, source, dtype):
+    target = torch.full((len(source) + LANES,), 7, dtype=dtype)
+    kernel(-(-len(source) // LANES), target, source, len(source))
+    assert (target[len(source) :] == 7).all()
+    return target[: len(source)]
+
+
+def copy_works():
+    """With a new Kernel, which has to look for its code as a new process would."""
+    source = torch.randn(1001)
+    return torch.equal(copied(Kernel(copy_vectors), source, torch.float32), source)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_stores_round_as_torch_does(dtype):
+    bits = torch.randint(-(2**31), 2**31, (50_001,), dtype=torch.int32)
+    bits[::2] &= -(2**12)  # many of these lie halfway
+    source = torch.cat([bits.view(torch.float32), torch.tensor([torch.inf, -torch.inf, 3.4e38, 65520])])
+    actual = copied(Kernel(copy_vectors), source, dtype)
+    torch.testing.assert_close(actual, source.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_exp():
+    x = torch.linspace(-80, 80, 4096 * LANES)
+    x[:3] = torch.tensor([torch.nan, -torch.inf, -81])
+    expected = x.double().exp().float()
+    expected[2] = 0
+    Kernel(exponentiate)(4096, x)
+    torch.testing.assert_close(x, expected, rtol=2**-22, atol=0, equal_nan=True)
+
+
+def test_code_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    compiled, original = [], compiler._compile
+    monkeypatch.setattr(compiler, "_compile", lambda *given: compiled.append(given) or original(*given))
+    assert copy_works() and copy_works()
+    assert len(compiled) == 1
+
+    [file] = compiler.cache_folder().iterdir()
+    file.write_bytes(file.read_bytes()[:-100])
+    assert copy_works() and copy_works()
+    assert len(compiled) == 2
+
+
+def test_kernels_run_with_nowhere_to_keep_them(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert copy_works()
+
+
+def test_kernels_run_without_openmp(monkeypatch):
+    monkeypatch.setattr(launch, "IN_PARALLEL", None)
+    assert copy_works()
+
+
+def test_python_threads_may_launch_at_once():
+    layer, inputs = PanelLinear.pack(torch.randn(300, 200), None), torch.randn(40, 30, 200)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, pool.map(layer, inputs), map(layer, inputs)))
+
+
+@pytest.mark.parametrize(("spoil", "kept_as"), [(0, torch.bfloat16), (2**-20, torch.float32)])
+def test_float32_weights_are_halved_only_if_nothing_is_lost(spoil, kept_as):
+    weight = torch.randn(70, 900).bfloat16().float()
+    weight[69, 899] = 1 + spoil
+    layer = PanelLinear.pack(weight, None)
+    assert layer.panels.dtype == kept_as
+    assert torch.equal(layer(torch.eye(900)), weight.T)
+
+
+def test_a_product_does_not_depend_on_the_batch_or_the_threads(threads):
+    layer, x = (
+        PanelLinear.pack(torch.randn(900, 1000).bfloat16().float(), torch.randn(900)),
+        torch.randn(200, 1000),
+    )
+    together = layer(x)
+    for count, rows in ((1, 1), (3, 7), (5, 50)):
+        threads(count)
+        assert torch.equal(layer(x[-rows:]), together[-rows:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_onednn_route(dtype):
+    if not OneDnnLinear.works(dtype):
+        assert dtype != torch.float32 or platform.machine() != "x86_64" or sys.platform != "linux"
+        pytest.skip("this torch cannot multiply this type with oneDNN here")
+    weight, bias, x, residual = (torch.randn(shape).to(dtype) for shape in ((37, 19), 37, (5, 21), (5, 37)))
+    layer, x = OneDnnLinear.pack(weight, bias), x[:, :19]
+    expected = functional.linear(x.float(), weight.float(), bias.float()).to(dtype)
+    torch.testing.assert_close(layer(x), expected)
+    torch.testing.assert_close(layer.add_to(residual.clone(), x), residual + layer(x))
+
+
+def test_the_route_follows_the_processor(monkeypatch):
+    def route(features, dtype):
+        monkeypatch.setattr(processor, "has", features.__contains__)
+        return type(cpu.linear(torch.ones(3, 2, dtype=dtype), None))
+
+    monkeypatch.setattr(products, "IN_PARALLEL", object())
+    assert route({"neon"}, torch.float32) is reference.products.PlainLinear
+    assert route({"fma", "avx512bf16"}, torch.float32) is PanelLinear
+    assert route({"fma"}, torch.bfloat16) is PanelLinear
+    if OneDnnLinear.works(torch.bfloat16):
+        assert route({"fma", "avx512bf16"}, torch.bfloat16) is OneDnnLinear
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    assert route({"fma", "avx512bf16"}, torch.bfloat16) is PanelLinear
+
+
+def test_the_cpu_kernels_never_import_triton():
+    code = "import sys, batchgen_kernels.cpu; sys.exit('triton' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(cpu.__file__).parents[2]).returncode == 0
+
+
+@pytest.mark.skipif(LANES == 8, reason="the other tests already run on short vectors")
+def test_short_vectors_as_on_avx2_and_arm():
+    """For the two kernels whose tiles follow the length of a vector."""
+    here = Path(__file__).parent
+    tests = [here / "test_attention_kernel.py", f"{here / 'test_row_kernels.py'}::test_linear"]
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cpu-float32", *tests],
+        env=os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout

@@ -1,0 +1,79 @@
+"""A container's limits, from made-up copies of the files in which Linux gives them."""
+
+import os
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+from batchgen.device import host
+
+GIB = 2**30
+VERSION_1 = "5:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n1:name=systemd:/docker/abc\n"
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Makes a file system for a machine of 64 cores, with 100 GiB available."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=100 * GIB))
+
+    def make(groups, files):
+        contents = {f"sys/fs/cgroup/{name}": content for name, content in files.items()}
+        for name, content in (contents | {"proc/self/cgroup": groups}).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{content}\n")
+        return tmp_path
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "10000 100000"}, 1),
+        ("0::/", {"cpu.max": "9900000 100000"}, 64),
+        ("0::/pod/job", {"pod/cpu.max": "200000 50000", "pod/job/cpu.max": "800000 100000"}, 4),
+        (VERSION_1, {"cpu,cpuacct/cpu.cfs_quota_us": 200000, "cpu,cpuacct/cpu.cfs_period_us": 100000}, 2),
+        (VERSION_1, {"cpu,cpuacct/cpu.cfs_quota_us": -1, "cpu,cpuacct/cpu.cfs_period_us": 100000}, 64),
+    ],
+)
+def test_cores(machine, groups, files, cores):
+    assert host.usable_cores(machine(groups, files)) == cores
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "gibibytes"),
+    [
+        ("0::/", {"memory.max": "max", "memory.current": GIB}, 100),
+        ("0::/", {"memory.max": 8 * GIB, "memory.current": 9 * GIB}, 0),
+        (
+            "0::/",
+            {"memory.max": 8 * GIB, "memory.current": 5 * GIB, "memory.stat": f"anon 1\ninactive_file {GIB}"},
+            4,
+        ),
+        ("0::/a b/c", {"a b/memory.max": 4 * GIB, "a b/memory.current": GIB, "a b/c/memory.max": "max"}, 3),
+        (VERSION_1, {"memory/memory.limit_in_bytes": 3 * GIB, "memory/memory.usage_in_bytes": GIB}, 2),
+        (VERSION_1, {"memory/memory.limit_in_bytes": 2**63 - 4096, "memory/memory.usage_in_bytes": GIB}, 100),
+    ],
+)
+def test_memory(machine, groups, files, gibibytes):
+    assert host.available_memory(machine(groups, files)) == gibibytes * GIB
+
+
+def test_a_system_without_control_groups(machine, tmp_path):
+    assert (host.usable_cores(tmp_path), host.available_memory(tmp_path)) == (64, 100 * GIB)
+
+
+@pytest.mark.parametrize(("variable", "cores", "changes"), [(None, 3, [3]), (None, 64, []), ("8", 3, [])])
+def test_threads_are_only_lowered_and_never_against_the_user(monkeypatch, variable, cores, changes):
+    made = []
+    monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": variable} if variable else {})
+    monkeypatch.setattr(host, "usable_cores", lambda: cores)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    monkeypatch.setattr(torch, "set_num_threads", made.append)
+    host.Host().kernels()
+    assert made == changes
