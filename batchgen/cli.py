@@ -86,7 +86,7 @@ def export(make_engine: EngineFactory, output: Path, file: Path, **options: bool
     with reading(str(output)):
         job = Output.read(output, verify=True)
     export(job, file, identity.token_texts(job.manifest, make_engine), **options)
-    _print([*report.gaps(job), f"{job.ledger.rows:,} rows are exported to {file}"], stderr=True)
+    _print([*report.gaps(job), f"{file}: {job.ledger.rows:,} of {job.manifest.rows:,} rows"], stderr=True)
 
 
 def _print(lines: Iterable[str], stderr: bool = False) -> None:

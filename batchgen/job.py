@@ -15,7 +15,7 @@ from batchgen.data import files, names, openai_batch, shards
 from batchgen.data.disk import describe
 from batchgen.data.files import InputFile
 from batchgen.data.manifest import Manifest, ModelIdentity
-from batchgen.data.schema import output_schema, result_schema
+from batchgen.data.schema import no_rows, output_schema, result_schema
 from batchgen.data.shapes import Shape
 from batchgen.data.source import Source
 from batchgen.errors import Refused
@@ -122,9 +122,7 @@ class Job:
         ours = result_schema([name for name, is_on in features.items() if is_on])
         schema = output_schema([self.source.schema.field(name) for name in self.kept], ours)
         try:
-            shards.encode(
-                shards.name_of(0, 0, self.options.job.format), pa.Table.from_batches([], schema), {}
-            )
+            shards.encode(shards.name_of(0, 0, self.options.job.format), pa.table(no_rows(schema)), {})
         except pa.ArrowException as error:
             raise Refused(f"an input column cannot be written ({describe(error)}): --drop it") from None
         return schema

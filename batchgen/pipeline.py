@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from batchgen.errors import Refused, Stopped
 from batchgen.feed import Feed
 from batchgen.guards import Alarm, deferred_signals, model_faults
 from batchgen.job import Inputs, Job, gather, output_folder
+from batchgen.options import Options
 from batchgen.protocols import Engine, EngineFactory, Observer, Progress, text_engine
 from batchgen.records import Result
 from batchgen.writer import Writer
@@ -50,26 +52,19 @@ def run(
             identity.check_input(found, stored, folder)
         job = Job.open(found, parsed, stored, observer.notice)
 
-        def engine_for_job() -> Engine:
-            settled = identity.pinned(parsed.engine, stored) if stored else parsed.engine
-            today = date.fromisoformat(stored.today) if stored else None
-            with model_faults(Refused):
-                return stack.enter_context(closing(make_engine(settled, today=today)))
+        @cache
+        def prepare() -> tuple[Engine, Manifest]:
+            engine = stack.enter_context(closing(_engine(make_engine, parsed, stored)))
+            return engine, _manifest(job, engine, stored, folder)
 
         if stored:
-            engine = None if identity.is_same_request(parsed, stored) else engine_for_job()
-            manifest = _continued(job, stored, engine, folder) if engine else stored
+            if not identity.is_same_request(parsed, stored):
+                prepare()  # so that another job is refused before anything is fetched or mended
             store.resume(stored)
             if not _has_work(job, store, observer):
                 store.finish()
                 return Finished(folder, store.ledger.stats())
-            if engine is None:
-                engine = engine_for_job()
-                manifest = _continued(job, stored, engine, folder)
-        else:
-            engine = engine_for_job()
-            manifest = job.manifest(engine)
-
+        engine, manifest = prepare()
         observer.notice(f"{job.rows:,} rows, with prompts from {job.shape.description}")
         with model_faults(Refused):
             engine.load()
@@ -87,9 +82,18 @@ def run(
         return Finished(folder, store.ledger.stats())
 
 
-def _continued(job: Job, stored: Manifest, engine: Engine, folder: Path) -> Manifest:
-    """The stored manifest, with the little that a resumed job may change."""
+def _engine(make_engine: EngineFactory, options: Options, stored: Manifest | None) -> Engine:
+    with model_faults(Refused):
+        if stored is None:
+            return make_engine(options.engine)
+        return make_engine(identity.pinned(options.engine, stored), today=date.fromisoformat(stored.today))
+
+
+def _manifest(job: Job, engine: Engine, stored: Manifest | None, folder: Path) -> Manifest:
+    """A new manifest, or the stored one with the little that a resumed job may change."""
     now = job.manifest(engine)
+    if stored is None:
+        return now
     identity.check_settings(now, stored, folder, job.options.job.retry_errors)
     return replace(stored, rows=now.rows, settings=now.settings, given=now.given)
 
@@ -103,8 +107,7 @@ def _has_work(job: Job, store: Store, observer: Observer) -> bool:
     redone = ledger.stats()["errors"] if job.options.job.retry_errors else 0
     if ledger.rows == job.rows and not redone:
         observer.notice("the job is already finished")
-        if store.manifest.rows != job.rows:
-            store.manifest = replace(store.manifest, rows=job.rows)
+        store.manifest = replace(store.manifest, rows=job.rows)  # --limit may have shrunk to what is done
         return False
     retrying = f", of which {redone:,} failed and are tried again" if redone else ""
     observer.notice(f"resuming: {ledger.rows:,} rows are written{retrying}")

@@ -32,6 +32,7 @@ class _Survey:
     lengths: list[int] = field(default_factory=list)
     shown: list[tuple[int, list[int]]] = field(default_factory=list)
     trial: list[Row] = field(default_factory=list)
+    trial_tokens: int = 0
 
     def note(self, counts: Counter[str], row: Row, error: RowError) -> None:
         counts[error.code] += 1
@@ -74,7 +75,7 @@ def plan(
         good = round(len(survey.lengths) * scale)
         yield from _sizes(survey.lengths, good, settings, engine)
         if trial:
-            yield _trial(job, engine, survey.trial, good, settings)
+            yield _trial(job, engine, survey, good, settings)
 
 
 def _survey(job: Job, engine: Engine) -> _Survey:
@@ -92,6 +93,7 @@ def _survey(job: Job, engine: Engine) -> _Survey:
                 survey.shown.append((row.index, preview))
             if row.index * trial_rows >= len(survey.trial) * job.rows:
                 survey.trial.append(row)
+                survey.trial_tokens += len(preview)
     return survey
 
 
@@ -125,8 +127,9 @@ def _size(size: float) -> str:
     return f"{size:.1f} GiB"
 
 
-def _trial(job: Job, engine: Engine, rows: list[Row], good: int, settings: Mapping[str, Any]) -> str:
+def _trial(job: Job, engine: Engine, survey: _Survey, good: int, settings: Mapping[str, Any]) -> str:
     engine.load()
+    rows = survey.trial
     stop, finished = threading.Event(), 0
     began = monotonic()
     for results in engine.stream(rows, job.options.prompting, job.options.decoding, stop):
@@ -134,11 +137,14 @@ def _trial(job: Job, engine: Engine, rows: list[Row], good: int, settings: Mappi
         if monotonic() - began > TRIAL_SECONDS:
             stop.set()
     seconds = monotonic() - began
-    # Short rows finish first, so a trial that is cut off is judged as if every row ran to its limit.
-    most_tokens = len(rows) * max(settings["n"], settings["beam"]) * settings["max_tokens"]
-    share = 1.0 if finished == len(rows) else min(1.0, engine.counters.tokens_generated / most_tokens)
+    share = 1.0
+    if finished < len(rows):
+        # Short rows finish first, so the share is judged by tokens, with every row at its limit.
+        most_output = len(rows) * max(settings["n"], settings["beam"]) * settings["max_tokens"]
+        tokens = engine.counters.prompt_tokens_computed + engine.counters.tokens_generated
+        share = min(share, tokens / (survey.trial_tokens + most_output))
     basis = f"a trial of {len(rows):,} rows for {duration(seconds)} on {engine.device}"
     if not share:
         return f"time: unknown, as {basis} gave no token"
-    bound = "about" if finished == len(rows) else "at most about"
-    return f"time: {bound} {duration(seconds / share * good / len(rows))}, from {basis}"
+    caveat = "" if finished == len(rows) else "; a rough figure, as the trial was cut off"
+    return f"time: about {duration(seconds / share * good / len(rows))}, from {basis}{caveat}"

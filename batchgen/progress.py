@@ -40,8 +40,7 @@ def settings_line(settings: Mapping[str, Any]) -> str:
     else:
         method = (*SAMPLING_ONLY, "seed") if settings["temperature"] else ("temperature",)
     defaults = {name: default_of(group, name) for group in GROUPS for name in declared(group)}
-    changed = [name for name, value in settings.items() if (value or None) != (defaults.get(name) or None)]
-    changed += [name for name, value in settings.items() if value == 0 and defaults.get(name) != 0]
+    changed = [name for name, value in settings.items() if value not in (None, [], {}, defaults.get(name))]
     shown = [name for name in dict.fromkeys([*_ALWAYS_SHOWN, *method, *changed]) if name in settings]
     return " ".join(f"{name}={_setting(settings[name])}" for name in shown)
 

@@ -122,6 +122,8 @@ def _plain(kind: pa.DataType) -> pa.DataType:
         return pa.large_binary()
     if pa.types.is_struct(kind):
         return pa.struct([each.with_type(_plain(each.type)) for each in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_plain(kind.key_type), _plain(kind.item_type), kind.keys_sorted)
     if is_list(kind) and (items := _plain(kind.value_type)) != kind.value_type:
         return pa.large_list(items)
     return kind

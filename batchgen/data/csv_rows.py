@@ -23,6 +23,10 @@ class _Row(NamedTuple):
     cells: list[str]
     fault: Record | None = None
 
+    @property
+    def is_too_large(self) -> bool:
+        return bool(self.fault and self.fault.error and self.fault.error.code == "too_large")
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -124,7 +128,7 @@ def _sample(file: InputFile, separator: str) -> list[_Row]:
     for row in islice(_rows(file, separator, False), _SAMPLE_ROWS):
         rows.append(row)
         size += sum(map(len, row.cells))
-        if size > 1 << 20:
+        if size > 1 << 20 or (len(rows) > 1 and row.is_too_large):
             break
     return rows
 

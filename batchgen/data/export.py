@@ -17,7 +17,7 @@ from batchgen.data import disk, names, openai_batch
 from batchgen.data.chunks import Chunk, spread
 from batchgen.data.column_types import jsonable
 from batchgen.data.output import Output
-from batchgen.data.schema import input_names, output_schema
+from batchgen.data.schema import input_names, no_rows, output_schema
 from batchgen.data.shards import DATA
 from batchgen.errors import Refused, Stopped
 
@@ -41,7 +41,7 @@ def export(
     schema = output.manifest.schema
     batches: Iterable[pa.RecordBatch] = (batch for table in output.in_order() for batch in table.to_batches())
     if flat:
-        schema, batches = _flattened(pa.RecordBatch.from_pylist([], schema)).schema, map(_flattened, batches)
+        schema, batches = _flattened(no_rows(schema)).schema, map(_flattened, batches)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with disk.unfinished(target.parent) as draft:

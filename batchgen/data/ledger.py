@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from batchgen.data import disk, shards
 from batchgen.data.manifest import Manifest
+from batchgen.data.schema import no_rows
 from batchgen.data.shards import DATA, Damaged, Shard
 from batchgen.records import Counters, kv_figures
 
@@ -130,7 +131,7 @@ class Ledger:
         """Publish a shard of no rows, so that readers find the schema and never an empty folder."""
         (self.folder / DATA).mkdir(exist_ok=True)
         if all(shard.failed for shard in self.shards.values()):
-            self.publish(self._schema.empty_table(), {})
+            self.publish(pa.table(no_rows(self._schema)), {})
 
     def remove(self, names: Iterable[str]) -> None:
         """Undo shards, so that their rows are done again."""

@@ -90,9 +90,9 @@ def lines(file: InputFile) -> Iterator[tuple[int, str | None]]:
             if len(line) <= MAX_LINE:
                 yield number, line
                 continue
-            while line and line[-1] not in "\r\n":
-                line = text.readline(1 << 20)
             yield number, None
+            while line and not line.endswith(("\n", "\r")):
+                line = text.readline(1 << 20)
 
 
 def filled_lines(file: InputFile) -> Iterator[tuple[int, str | None]]:

@@ -54,6 +54,11 @@ def output_schema(kept: Sequence[pa.Field], ours: pa.Schema) -> pa.Schema:
     return pa.schema([*fields, *ours])
 
 
+def no_rows(schema: pa.Schema) -> pa.RecordBatch:
+    """`Schema.empty_table` fails on unions and tensors."""
+    return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
 def input_names(schema: pa.Schema) -> list[str]:
     """The columns of an output that came from its input."""
     return list(schema.names[: schema.get_field_index("row_index")])

@@ -89,7 +89,9 @@ class Shape:
             each.name for each in self._schema if is_text(each.type) or is_list(each.type) or is_json(each)
         ]
         candidates = names.listed(list(usual.values()) or possible or self._schema.names)
-        raise Refused(f"cannot tell which column has the prompts: pass --column with one of {candidates}")
+        raise Refused(
+            f"cannot tell which column has the prompts: pass --template, or --column with one of {candidates}"
+        )
 
     def rows(self, start: int, chunk: Chunk, offsets: Sequence[int]) -> Iterator[Row]:
         columns = {name: chunk.values(name) for name in self.columns}
@@ -103,6 +105,8 @@ class Shape:
                 row = self._row(index, values)
             except RowError as error:
                 row = Row(index, error=error)
+            except RecursionError:  # JSON text in a cell has not been held to the limit of a line
+                row = Row(index, error=RowError("malformed", "the row is nested too deeply"))
             yield row
 
     def _row(self, index: int, values: Values) -> Row:
@@ -155,7 +159,7 @@ def _from_cell(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
             return json.loads(value)
-        except (ValueError, RecursionError):
+        except ValueError:
             raise RowError("malformed", f"{value!r:.60} is not valid JSON") from None
     return value
 

@@ -20,6 +20,7 @@ from batchgen.errors import Refused, Stopped
 
 Notify = Callable[[str], None]
 _DELIMITED = ("csv", "tsv")
+_SLOW_SCAN_BYTES = 50 << 20
 
 
 def identify(inputs: Sequence[str]) -> list[InputFile]:
@@ -176,7 +177,7 @@ class _Scan:
     def __init__(self, notify: Notify) -> None:
         self._notify = notify
         self._fields: dict[str, list[pa.Field]] = {}  # by column: its field in each file that has it
-        self._cells: set[int] = set()  # ids of the fields that were guessed from a CSV file's text
+        self._typed: set[str] = set()  # columns that some file holds as other than text
 
     def add(self, file: InputFile) -> ScannedFile:
         with reading(file.path):
@@ -198,11 +199,13 @@ class _Scan:
                 renamed[field.name] = name
                 field = field.with_name(name)
             self._fields.setdefault(field.name, []).append(field)
-            if file.kind in _DELIMITED:
-                self._cells.add(id(field))
+            if file.kind not in _DELIMITED and not _is_plain_text(field):
+                self._typed.add(field.name)
         return ScannedFile(file.path, file.kind, file.size, file.fingerprint, rows, renamed)
 
     def _read_through(self, file: InputFile) -> tuple[list[pa.Field], int]:
+        if file.size > _SLOW_SCAN_BYTES:
+            self._notify(f"reading {file.path} once through, to count its rows and find their types")
         seen: dict[str, types.Seen] = {BARE_COLUMN: "str"} if file.kind == "text" else {}
         widen: Callable[..., types.Seen] = types.widen
         if file.kind in _DELIMITED:
@@ -234,9 +237,7 @@ class _Scan:
             differs = any(each.type not in (field.type, pa.null()) for each in fields)
             if differs and not types.is_json(field) and not _holds(field, found, scanned):
                 field = types.json_field(name)
-            if types.is_json(field) and all(
-                id(each) in self._cells or _is_plain_text(each) for each in fields
-            ):
+            if types.is_json(field) and name not in self._typed:
                 field = pa.field(name, pa.string())
             if types.is_json(field) and not any(map(types.is_json, fields)):
                 self._notify(f"{name!r} has different types in different files, so it is kept as JSON text")

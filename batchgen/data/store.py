@@ -51,9 +51,10 @@ class Store:
         if self._mirror is None:
             return local
         remote = self._mirror.manifest()
-        is_foreign = (
-            local and remote.created != local.created if remote else not local and self._mirror.sizes()
-        )
+        if remote:
+            is_foreign = local is not None and local.created != remote.created
+        else:
+            is_foreign = local is None and bool(self._mirror.sizes())
         if is_foreign:
             raise Refused(
                 f"{self._mirror.url} holds another job: choose another --mirror, or pass --overwrite"
@@ -73,12 +74,9 @@ class Store:
 
     def _is_vacant(self) -> bool:
         """Whether there is no more than a job leaves that is killed before it writes its manifest."""
-        for folder, own in ((self.folder, shards.DATA), (self.folder / shards.DATA, None)):
-            for name in os.listdir(folder) if folder.is_dir() else ():
-                is_first_shard = own is None and Path(name).stem == Path(shards.name_of(0, 0, "arrow")).stem
-                if not (name.startswith(".") or name in (own, "lost+found") or is_first_shard):
-                    return False
-        return True
+        found = {*self.folder.glob("[!.]*"), *self.folder.glob(f"{shards.DATA}/[!.]*")}
+        first = [f"{shards.DATA}/{shards.name_of(0, 0, each)}" for each in ("arrow", "parquet")]
+        return found <= {self.folder / name for name in (shards.DATA, "lost+found", *first)}
 
     def _take_lock(self) -> None:
         if self._lock is None:
@@ -91,10 +89,13 @@ class Store:
         self._take_lock()
         if not overwrite and (self.folder / MANIFEST).exists():
             raise Refused(f"another process has just begun a job in {self.folder}")
-        if self._mirror:
+        if self._mirror and overwrite:
             self._mirror.clear()
         self._clear()
-        self._begin(manifest)
+        # The empty shard comes first: without one, `datasets` takes the manifest for the data.
+        self.manifest, self.ledger = manifest, Ledger(self.folder, manifest)
+        self.ledger.start()
+        self.save()
         disk.sync(self.folder.resolve().parent)
 
     def _clear(self) -> None:
@@ -105,13 +106,6 @@ class Store:
             disk.sync(self.folder / shards.DATA)
         (self.folder / MANIFEST).unlink(missing_ok=True)
         disk.sweep(self.folder)
-
-    def _begin(self, manifest: Manifest) -> None:
-        # The empty shard comes first: without one, `datasets` takes the manifest for the data.
-        self.ledger = Ledger(self.folder, manifest)
-        self.ledger.start()
-        self.manifest = manifest
-        self.save()
 
     def resume(self, manifest: Manifest) -> None:
         """Read the shards, drop the damaged ones, and fetch what only the mirror has."""

@@ -4,6 +4,7 @@ import errno
 import itertools
 import multiprocessing
 import os
+import queue
 import random
 import shutil
 import signal
@@ -15,14 +16,15 @@ import pytest
 from job_helpers import assert_complete, command, numbered, parquet, run, shards_of, wait_for
 from stand_in import StandIn
 
-from batchgen import job, writer
+from batchgen import feed, job, writer
+from batchgen.data import tables
 from batchgen.errors import BatchgenError
 
 
 def visible_rows(folder="out"):
     """The good rows that a reader sees now. Reading fails on anything but whole shards."""
-    tables = [pa.ipc.open_file(path).read_all() for path in shards_of(folder)]
-    rows = [row for table in tables for row in table.select(["row_index", "error"]).to_pylist()]
+    opened = [pa.ipc.open_file(path).read_all() for path in shards_of(folder)]
+    rows = [row for table in opened for row in table.select(["row_index", "error"]).to_pylist()]
     assert len({row["row_index"] for row in rows}) == len(rows)
     assert {path.name for path in Path(folder).glob("[!._]*")} <= {"data"}
     return {row["row_index"] for row in rows if row["error"] is None}
@@ -174,3 +176,24 @@ def test_rows_are_flushed_by_size(monkeypatch):
     run(parquet({"prompt": ["a"] * 30, "image": [os.urandom(200_000) for _ in range(30)]}))
     assert len(visible_rows()) == 30
     assert max(path.stat().st_size for path in shards_of()) < 3 << 20
+
+
+def test_reading_waits_while_large_rows_are_in_flight(monkeypatch):
+    class ReadingAhead(StandIn):
+        """Reads on a thread, as far ahead as it is let."""
+
+        def stream(self, rows, *settings):
+            read = queue.Queue()
+            threading.Thread(
+                target=lambda: list(map(read.put, itertools.chain(rows, [None]))), daemon=True
+            ).start()
+            while (row := read.get()) is not None:
+                self.ahead = max(getattr(self, "ahead", 0), read.qsize())
+                yield [self.answer(row, *settings[:2])]
+
+    monkeypatch.setattr(feed, "_MOST_HELD_BYTES", 50_000)
+    monkeypatch.setattr(writer, "FLUSH_BYTES", 20_000)
+    monkeypatch.setattr(tables, "CHUNK_ROWS", 2)
+    [engine] = run(parquet({"prompt": ["a"] * 40, "image": [b"x" * 10_000] * 40}), ReadingAhead).engines
+    assert len(visible_rows()) == 40
+    assert engine.ahead <= 8

@@ -170,9 +170,9 @@ def test_a_wrong_job_file_is_refused(text, words, capsys):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_the_finished_rows(number):
-    prompts = numbered(20_000)
+    prompts = numbered(4000)
     # No flush is due in this run, so only the signal can save its rows.
-    with spawn("run", parquet({"prompt": prompts}), "-o", "out", pause=0.01, flush=600) as job:
+    with spawn("run", parquet({"prompt": prompts}), "-o", "out", pause=0.1, flush=600) as job:
         progress = next(line for line in job.stderr if "tokens/s" in line)
         job.send_signal(number)
         assert job.stderr.read().splitlines() == ["interrupted; the same command resumes"]
@@ -185,8 +185,8 @@ def test_a_signal_saves_the_finished_rows(number):
 
 
 def test_a_running_job_can_be_shown_but_not_run_again(capsys):
-    prompts = numbered(20_000)
-    with spawn("run", parquet({"prompt": prompts}), "-o", "out", pause=0.02) as job:
+    prompts = numbered(4000)
+    with spawn("run", parquet({"prompt": prompts}), "-o", "out", pause=0.1) as job:
         try:
             wait_for(lambda: len(shards_of()) > 2)
             assert command("show", "out") == 0

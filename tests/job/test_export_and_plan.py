@@ -139,7 +139,7 @@ def test_plan_catches_a_wrong_template_and_can_do_without_weights(capsys):
 
 
 @pytest.mark.parametrize(
-    ("limit", "expected"), [(99, "time: about 2 min 5 s"), (1.5, "time: at most about 2 min 5 s")]
+    ("limit", "expected"), [(99, "32 rows for 4.0 s on cpu"), (1.5, "as the trial was cut off")]
 )
 def test_plans_estimates_scale_to_the_whole_input(limit, expected, monkeypatch):
     """On a clock that makes each step of 8 rows take a second."""
@@ -150,4 +150,5 @@ def test_plans_estimates_scale_to_the_whole_input(limit, expected, monkeypatch):
     lines = list(plan.plan(parquet({"prompt": ["abc"] * 1000}), make_engine=watch, max_tokens=2))
     assert "counts are estimated from 100 evenly spaced rows" in lines
     assert "prompt tokens: 3,000 in all, 3 at the median, 3 at most" in lines
-    assert lines[-1].startswith(expected)
+    assert lines[-1].startswith("time: about 2 min 5 s")
+    assert lines[-1].endswith(expected)

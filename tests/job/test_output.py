@@ -6,6 +6,7 @@ import json
 import shutil
 
 import jsonschema
+import numpy as np
 import polars
 import pyarrow as pa
 import pytest
@@ -178,3 +179,22 @@ def test_a_job_stored_in_format_1_resumes():
         manifest_of(HERE / "format_1/output")["today"]
     )
     assert_complete(numbered(6, bad_every=100), "stored/output")
+
+
+def test_types_that_only_arrow_has_pass_through_or_are_refused_at_the_start():
+    columns = {
+        "prompt": ["a", ""],
+        "union": pa.UnionArray.from_sparse(
+            pa.array([0, 1], pa.int8()), [pa.array([1, 2]), pa.array(["a", "b"])]
+        ),
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(8.0).reshape(2, 2, 2)),
+        "runs": pa.RunEndEncodedArray.from_arrays([2], ["a"]),
+        "map": pa.array([[("a", "x")], None], pa.map_(pa.string_view(), pa.string_view())),
+    }
+    table = pa.table(columns)
+    with pa.ipc.new_file("in.arrow", table.schema) as writer:
+        writer.write_table(table)
+    run("in.arrow")
+    assert table_of().select(list(columns)).to_pylist() == table.to_pylist()
+    with pytest.raises(Refused, match="--drop it"):
+        run("in.arrow", output="other", format="parquet")
