@@ -1,5 +1,7 @@
 """What the start-up needs to know of a device, whichever kind it is."""
 
+import time
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -32,3 +34,15 @@ class Machine(Protocol):
         """Whatever must be done once before the first step."""
 
     def synchronize(self) -> None: ...
+
+
+def fastest(work: Callable[[], object], machine: Machine, rounds: int = 5) -> float:
+    """The seconds that `work` takes at best. Its first round may compile something."""
+    times = []
+    for _ in range(rounds):
+        machine.synchronize()
+        began = time.perf_counter()
+        work()
+        machine.synchronize()
+        times.append(time.perf_counter() - began)
+    return min(times)

@@ -1,7 +1,6 @@
 """Chooses the device and the type, loads the model, and sizes the pool."""
 
 import re
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ import torch
 
 from batchgen.device.card import Card
 from batchgen.device.host import Host
-from batchgen.device.machine import Machine
+from batchgen.device.machine import Machine, fastest
 from batchgen.device.runner import ModelRunner
 from batchgen.errors import Refused
 from batchgen.model.assembly import Assembly
@@ -109,17 +108,6 @@ def start_runner(
 
 def _swap_cost(runner: ModelRunner, machine: Machine) -> float:
     """Times both ways of getting a block back, on this very machine and model."""
-
-    def seconds(work: Callable[[], None]) -> float:
-        times = []
-        for _ in range(2):  # the first may compile
-            machine.synchronize()
-            began = time.perf_counter()
-            work()
-            machine.synchronize()
-            times.append(time.perf_counter() - began)
-        return min(times)
-
     count, tokens = min(TRIAL_BLOCKS, runner.limits.blocks), min(TRIAL_TOKENS, runner.limits.tokens)
     host, pairs = runner.cache.host_memory(count), np.arange(count).repeat(2).reshape(-1, 2)
 
@@ -127,7 +115,9 @@ def _swap_cost(runner: ModelRunner, machine: Machine) -> float:
         runner.cache.move(Move("out", pairs), host)
         runner.cache.move(Move("in", pairs), host)
 
-    return (seconds(swap) / count) / (seconds(lambda: runner.compute(tokens)) / tokens)
+    return (fastest(swap, machine, 2) / count) / (
+        fastest(lambda: runner.compute(tokens), machine, 2) / tokens
+    )
 
 
 def _size(count: int) -> str:

@@ -84,6 +84,10 @@ class Spec:
         return 4 * self.hidden + sum(self.qkv_widths) + self.qkv_widths[0] + 3 * self.inner
 
     @property
+    def active_parameters(self) -> int:
+        return self.parameters
+
+    @property
     def parameters(self) -> int:
         """Those of the matrices, which is all but a thousandth."""
         attention = self.hidden * (sum(self.qkv_widths) + self.qkv_widths[0])

@@ -55,12 +55,12 @@ def advance_beams(running: Running, at: np.ndarray, draws: np.ndarray, result: S
             done[index] = True
     for index in np.unique(set_of[np.isnan(result.logprobs[draws])]):
         groups[index].ticket.error, done[index] = NOT_FINITE, True
-    may_stop = age >= lanes.earliest_end(leaders)
+    may_stop = age >= lanes.earliest_end[leaders]
     running.lengths.observe(age[may_stop], (done & ~at_limit)[may_stop])
 
     goes_on[done] = False
     _move_on(running, members, goes_on, best, watchers, result)
-    for index in np.flatnonzero(done):
+    for index in np.flatnonzero(done).tolist():
         _finish(running, groups[index])
     if done.any():
         running.release(members[done].ravel())

@@ -1,76 +1,73 @@
-"""Learns how long completions run, and from that how full the pool is going to be."""
-
-from dataclasses import dataclass
+"""How full the pool is going to be, if the lanes that run now go on as others did."""
 
 import numpy as np
 
+from batchgen.schedule.groups import Group
+from batchgen.schedule.running import Running
+
 HORIZONS = 20
-BANDS_PER_DOUBLING = 4
-# Before any evidence, half of the lanes at age t are taken to last another t + PRIOR_LENGTH tokens.
-PRIOR_LENGTH = 512
-PRIOR_LANES = 4  # the weight of that guess
-MEMORY = 4000  # ends, after which older evidence has faded by a factor of e
-
-
-class Lengths:
-    """The hazard of ending at each age: ends there, over steps taken there.
-
-    Lanes count while they still run, so the short ones, which finish first, do not bias the estimate.
-    A lane that reaches its limit is not an end: it says nothing of how long it would have gone on.
-    """
-
-    def __init__(self, max_length: int) -> None:
-        bands = BANDS_PER_DOUBLING * (max_length.bit_length() + 1)
-        self._edges = np.unique(np.append(np.geomspace(1, 2 * max_length + 1, bands).round(), 0))
-        self._ends, self._steps = np.zeros((2, len(self._edges) - 1))
-        self._sizes = np.diff(self._edges)
-        self._band = np.searchsorted(self._edges, np.arange(max_length + 1), side="right") - 1
-
-    def observe(self, ages: np.ndarray, ended: np.ndarray) -> None:
-        """Lanes of these ages took a step in which they were free to end, and those in `ended` did."""
-        bands = self._band[ages]
-        fade = np.exp(-np.count_nonzero(ended) / MEMORY)
-        self._steps = self._steps * fade + np.bincount(bands, minlength=len(self._steps))
-        self._ends = self._ends * fade + np.bincount(bands[ended], minlength=len(self._ends))
-
-    def survival(self, ages: np.ndarray, later: np.ndarray) -> np.ndarray:
-        """The chance that a lane of each age is still running at each `later` age."""
-        prior_steps = PRIOR_LANES * self._sizes
-        prior_ends = prior_steps / (self._edges[1:] + PRIOR_LENGTH)
-        hazard = (self._ends + prior_ends) / (self._steps + prior_steps)
-        risk = np.append(0, np.cumsum(hazard * self._sizes))
-        return np.exp(np.minimum(np.interp(ages, self._edges, risk) - np.interp(later, self._edges, risk), 0))
-
-
-@dataclass(frozen=True)
-class Demand:
-    """The blocks that some lanes are expected to hold at each horizon, above what they hold now."""
-
-    mean: np.ndarray  # [horizons]
-    variance: np.ndarray  # [horizons]
-
-    def __add__(self, other: "Demand") -> "Demand":
-        return Demand(self.mean + other.mean, self.variance + other.variance)
+# Standard deviations of the forecast that are left free. Less fills the pool a little more, and soon
+# preempts far more.
+CAUTION = 1.8
+LIKELY = 0.25  # a group answers only for the horizons that it has this chance of reaching
 
 
 class Forecast:
-    """Demand at some numbers of steps from now, as of one moment."""
+    """The blocks that will be needed at some numbers of steps from now, above those in use."""
 
-    def __init__(self, lengths: Lengths, longest: int) -> None:
-        self._lengths = lengths
-        self.horizons = np.unique(np.geomspace(1, max(longest, 1), HORIZONS).round())
+    def __init__(self, running: Running, longest: int) -> None:
+        self._lengths, self._block_size = running.lengths, running.limits.block_size
+        self._horizons = np.unique(np.geomspace(1, longest, HORIZONS).round())
+        self._chances: dict[tuple[int, int, int], np.ndarray] = {}
 
-    def alive(self, age: np.ndarray, earliest: np.ndarray, limit: np.ndarray) -> np.ndarray:
-        """[lanes] each -> [lanes, horizons]: the chance that the lane still runs."""
-        later = age[:, None] + self.horizons
-        free_from = np.maximum(age, earliest)[:, None]
-        return self._lengths.survival(free_from, later) * (later <= limit[:, None])
+        lanes = running.lanes
+        at = np.flatnonzero(lanes.limit)
+        width, made = lanes.width[at, None], lanes.made[at, None]
+        in_common = made * (1 / self._block_size - self._growth(width))
+        held = np.maximum((running.tables.count[at] - lanes.borrowed[at])[:, None] - in_common, 0)
+        alive = self._alive(made, lanes.earliest_end[at, None], lanes.limit[at, None])
+        mean, variance = self._demand(alive, held, width)
+        self._mean, self._variance = mean.sum(0), variance.sum(0)
 
-    def demand(self, alive: np.ndarray, held: np.ndarray, growth: np.ndarray, width: np.ndarray) -> Demand:
-        """A lane that ends frees the `held` blocks, and one that runs takes `growth` more a step.
+    def peak(self, group: Group) -> float:
+        """The most blocks that one of the group's lanes is expected to add."""
+        return 1 + (self._chance(group) * self._horizons).max() / self._block_size
+
+    def add(self, group: Group, taken: int, spare: float) -> bool:
+        """Count in a group that takes so many blocks now, if the `spare` ones are likely to last."""
+        alive, count = self._chance(group), len(group.samples)
+        copies = count - 1  # of the prompt's last block
+        mean, variance = self._demand(alive, (taken + copies) / count, group.request.decoding.beam)
+        mean, variance = self._mean + count * mean + copies, self._variance + count * variance
+        relevant = max(np.count_nonzero(alive >= LIKELY), 1)
+        if (mean + CAUTION * np.sqrt(variance))[:relevant].max() > spare:
+            return False
+        self._mean, self._variance = mean, variance
+        return True
+
+    def _demand(
+        self, alive: np.ndarray, held: np.ndarray | float, width: np.ndarray | int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and variance for each lane and horizon. A lane that ends frees the `held` blocks.
 
         The `width` lanes of a beam set end together, which makes their sum that much less certain.
         """
-        blocks = held[:, None] + growth[:, None] * self.horizons
+        blocks = held + self._growth(width) * self._horizons
         expected = alive * blocks
-        return Demand(expected.sum(0) - held.sum(), (expected * (1 - alive) * blocks * width[:, None]).sum(0))
+        return expected - held, expected * (blocks - expected) * width
+
+    def _growth(self, width: np.ndarray | int) -> np.ndarray:
+        """Blocks a step for each lane. Beams die and fork, so a set grows about as two lanes would."""
+        return np.minimum(1, 2 / width) / self._block_size
+
+    def _chance(self, group: Group) -> np.ndarray:
+        """[horizons]: that one of a waiting group's lanes runs so long."""
+        ticket = group.ticket
+        key = len(group.saved[0].tokens) if group.saved else 0, ticket.earliest_end, ticket.limit
+        if key not in self._chances:
+            self._chances[key] = self._alive(*np.array(key))
+        return self._chances[key]
+
+    def _alive(self, age: np.ndarray, earliest: np.ndarray, limit: np.ndarray) -> np.ndarray:
+        later = age + self._horizons
+        return self._lengths.survival(np.maximum(age, earliest), later) * (later <= limit)

@@ -37,6 +37,13 @@ class Ticket:
     sequences: dict[int, Sequence] = field(default_factory=dict)  # by sample number or rank
     error: RowError | None = None
 
+    @property
+    def earliest_end(self) -> int:
+        """The tokens that each sequence is sure to make before it is free to end."""
+        request = self.request
+        may_stop = request.watcher is not None or not (request.decoding.ignore_eos or request.given)
+        return min(request.decoding.min_tokens, self.limit) if may_stop else self.limit
+
     def answer(self) -> Answer:
         if self.error:
             return Answer(self.request, error=self.error)

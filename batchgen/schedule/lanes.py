@@ -29,6 +29,8 @@ class Lanes:
         self.prompt_length = column(np.intp)
         self.limit = column(np.intp)  # most tokens to make; 0 for a lane that is not open
         self.min_tokens = column(np.intp)
+        self.earliest_end = column(np.intp)
+        self.borrowed = column(np.float64)  # blocks of its first table that are on another lane's account
         self.heeds_eos = column(bool)
         self.scoring = column(bool)  # all of its tokens are given, and lie ready in `tokens`
         self.watched = column(bool)
@@ -61,6 +63,7 @@ class Lanes:
         self.prompt_length[at] = len(request.prompt)
         self.limit[at] = group.ticket.limit
         self.min_tokens[at] = options.min_tokens
+        self.earliest_end[at] = group.ticket.earliest_end
         self.heeds_eos[at] = not (options.ignore_eos or request.given)
         self.scoring[at] = bool(request.given)
         self.watched[at] = request.watcher is not None
@@ -111,11 +114,6 @@ class Lanes:
     def unfilled(self, lane: int) -> int:
         """Tokens to compute before it decodes: a prompt whole, a restored lane's all but the last."""
         return int(self.prompt_length[lane] + max(self.made[lane] - 1, 0) - self.computed[lane])
-
-    def earliest_end(self, lanes: np.ndarray) -> np.ndarray:
-        """The fewest tokens that each lane is sure to make."""
-        may_stop = self.heeds_eos[lanes] | self.watched[lanes]
-        return np.where(may_stop, self.min_tokens[lanes], self.limit[lanes])
 
     def save(self, lane: int, host_blocks: np.ndarray | None) -> Progress:
         return Progress(

@@ -28,6 +28,9 @@ class Layout:
         self.tables.append(table)
         self.computed.append(computed)
 
+    def found(self) -> list[int]:
+        return list({entry for table in self.tables for entry in table if entry > 0})
+
     def new_entries(self, count: int) -> list[int]:
         self.new += count
         return [~k for k in range(self.new - count, self.new)]

@@ -5,9 +5,9 @@ import numpy as np
 from batchgen.errors import RowError
 from batchgen.records import Answer
 from batchgen.schedule.blocks import BlockPool
-from batchgen.schedule.forecast import Lengths
 from batchgen.schedule.groups import Group, Ticket
 from batchgen.schedule.lanes import Lanes
+from batchgen.schedule.lengths import Lengths
 from batchgen.schedule.tables import BlockTables
 from batchgen.step import Limits
 

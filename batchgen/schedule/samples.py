@@ -39,12 +39,12 @@ def advance_samples(running: Running, at: np.ndarray, draws: np.ndarray, result:
         watcher.push(token)
         for watcher, token in zip(lanes.watcher[at[watched]], tokens[watched].tolist(), strict=True)
     ]
-    for place in np.flatnonzero(lanes.detailed[at]):
+    for place in np.flatnonzero(lanes.detailed[at]).tolist():
         lane = at[place]
         detail = detail_of(result, draws[place], logprobs[place], lanes.rule["rivals"][lane])
         lanes.trail[lane] = Trail(detail, lanes.trail[lane])
 
-    may_stop = age >= lanes.earliest_end(at)
+    may_stop = age >= lanes.earliest_end[at]
     running.lengths.observe(age[may_stop], (by_eos | by_watcher)[may_stop])
 
     ended = np.flatnonzero(failed | by_eos | by_watcher | (age + 1 >= lanes.limit[at]))

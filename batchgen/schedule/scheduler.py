@@ -124,7 +124,8 @@ class Scheduler:
             self.admission.waiting.add_first(self.preemption.preempt_youngest())
 
     def _next_chunks(self, budget: int) -> list[Chunk]:
-        lanes, chunks = self.running.lanes, []
+        lanes = self.running.lanes
+        chunks: list[Chunk] = []
         for group in self.running.filling:
             for lane in group.filling:
                 first, unfilled = int(lanes.computed[lane]), lanes.unfilled(lane)

@@ -1,8 +1,9 @@
 """A checkpoint's tokenizer, used in batches: those release the GIL, and single calls do not."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
-from datetime import date, datetime, time
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -39,10 +40,12 @@ class Tokenizer:
         self._controls = {token: content for token, content in added.items() if content.special}
         spellings = sorted((each.content for each in self._controls.values()), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        self._strftime = datetime.combine(today, time()).strftime
+        self._template = (
+            _dated(self._wrapper.get_chat_template(), today) if self._wrapper.chat_template else None
+        )
         self.bos: int | None = self._wrapper.bos_token_id
         self.eos: int | None = self._wrapper.eos_token_id
-        self.has_chat_template = bool(self._wrapper.chat_template)
+        self.has_chat_template = self._template is not None
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Plain text, with the tokens that the model expects around it, but never a second BOS."""
@@ -76,7 +79,7 @@ class Tokenizer:
                 tokenize=False,
                 add_generation_prompt=not continues,
                 continue_final_message=continues,
-                **{"strftime_now": self._strftime, **variables},
+                **{"chat_template": self._template, **variables},
             )
         except Exception as error:  # templates raise whatever they like
             raise RowError("template", f"the chat template failed: {' '.join(str(error).split())}") from None
@@ -135,7 +138,14 @@ class Tokenizer:
                 for token, each in self._controls.items()
             ]
         )
-        return backend, {backend.token_to_id(f"{REAL}{token}{REAL}"): token for token in self._controls}
+        ids = {each.content: token for token, each in backend.get_added_tokens_decoder().items()}
+        return backend, {ids[f"{REAL}{token}{REAL}"]: token for token in self._controls}
+
+
+def _dated(template: str, today: date) -> str:
+    """Some templates write the date into the prompt, and a job must not change at midnight."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda match: json.dumps(today.strftime(match[2])), template)
 
 
 def _quote(match: re.Match[str]) -> str:

@@ -128,13 +128,13 @@ def machines(draw):
 def test_any_job_on_any_machine(reckless, seed, limits, sharing):
     with pytest.MonkeyPatch.context() as patch:
         if reckless:  # the forecast makes preemption rare, and preemption is what needs testing
-            patch.setattr("batchgen.schedule.admission.CAUTION", -1000)
+            patch.setattr("batchgen.schedule.forecast.CAUTION", -1000)
         run(seed, limits, sharing)
 
 
 @pytest.mark.parametrize("swap_blocks", [0, 100])
 def test_those_jobs_do_preempt(swap_blocks, monkeypatch):
-    monkeypatch.setattr("batchgen.schedule.admission.CAUTION", -1000)
+    monkeypatch.setattr("batchgen.schedule.forecast.CAUTION", -1000)
     counters = [run(seed, fake.limits(blocks=18, swap_blocks=swap_blocks), True) for seed in range(12)]
     assert sum(each.preemptions for each in counters) > 20
     assert (sum(each.blocks_swapped for each in counters) > 20) == bool(swap_blocks)

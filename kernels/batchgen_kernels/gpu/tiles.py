@@ -30,8 +30,8 @@ WIDE, NARROW = Tile(64, 64, 4, 3, 2), Tile(16, 32, 1, 5, 6)
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":  # the interpreter
         return Card(1, 2**30)
-    properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    return Card(properties["multiprocessor_count"], properties["max_shared_mem"])
 
 
 def rows_for(tile: Tile, group: int) -> int:

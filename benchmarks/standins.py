@@ -1,0 +1,74 @@
+"""Stand-ins for what a benchmark does not measure: real weights, a real EOS, or the whole device."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from batchgen.model.weights import Shape
+from batchgen.schedule.lanes import row_noise
+from batchgen.step import Draws, Limits, Masks, Ranking, Runner, Step, StepResult
+from benchmarks.workloads import Workload
+
+EOS = 2**30  # outside any vocabulary, so that no model says it
+
+
+class RandomWeights:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def take(self, name: str, shape: Shape) -> torch.Tensor:
+        tensor = torch.empty([size or 0 for size in shape], device=self._device, dtype=self._dtype)
+        return tensor.normal_(1.0 if "norm" in name else 0.0, 0.02)
+
+    def refuse_unused(self, harmless: str) -> None:
+        pass
+
+
+class NoDevice:
+    """Answers every step at once with random tokens, which leaves the scheduler to be measured."""
+
+    def __init__(self, pool_tokens: int, block_size: int = 16, **changes: int) -> None:
+        limits = Limits(pool_tokens // block_size, block_size, 4096, 8192, 8192, (), 16, 4, 192)
+        self.limits = replace(limits, **changes)
+        self._rng = np.random.default_rng(0)
+
+    def forward(self, step: Step) -> None:
+        pass
+
+    def sample(self, draws: Draws, masks: Masks | None) -> None:
+        count, k = len(draws.source), draws.rules["candidates"].max(initial=0)
+        scores = -self._rng.exponential(size=(count, k)).cumsum(1).astype(np.float32)
+        candidates = Ranking(self._rng.integers(10, 30_000, (count, k)), scores, scores) if k else None
+        tokens = self._rng.integers(10, 30_000, count)
+        self._result = StepResult(tokens, np.zeros(count, np.float32), np.zeros(count, bool), candidates)
+
+    def wait(self) -> StepResult:
+        return self._result
+
+
+class ScriptedEnds:
+    """Wraps a runner, and puts an EOS where the workload says that a row ends."""
+
+    def __init__(self, runner: Runner, work: Workload) -> None:
+        self.limits = replace(runner.limits, eos=(EOS,))
+        self._runner = runner
+        # A draw names no row, but its noise is the row's plus a small offset.
+        noise = np.array([row_noise(request) for request in work.requests()])
+        self._noise, self._lengths = np.sort(noise), work.lengths[noise.argsort()]
+
+    def forward(self, step: Step) -> None:
+        self._runner.forward(step)
+
+    def sample(self, draws: Draws, masks: Masks | None) -> None:
+        self._runner.sample(draws, masks)
+        row = np.searchsorted(self._noise, draws.noise, side="right") - 1
+        self._ends = draws.length - draws.prompt_length + 1 >= self._lengths[row]
+
+    def wait(self) -> StepResult:
+        result = self._runner.wait()
+        result.tokens[self._ends] = EOS
+        return result

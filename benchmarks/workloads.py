@@ -1,0 +1,126 @@
+"""The yardstick: two model shapes, six seeded workloads, and the least time that each could take.
+
+Prompts are token ids and every row has a fixed length, so random weights cost what real ones do.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from batchgen.model.spec import Spec
+from batchgen.options import Decoding
+from batchgen.records import Request
+
+
+def _shape(
+    family: str, layers: int, hidden: int, inner: int, heads: int, vocab: int, **more: Any
+) -> dict[str, Any]:
+    return {
+        "model_type": family,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "vocab_size": vocab,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 8192,
+    } | more
+
+
+SHAPES = {
+    "llama-8b": _shape("llama", 32, 4096, 14336, 32, 128_256),
+    "qwen3-0.6b": _shape("qwen3", 28, 1024, 3072, 16, 151_936, tie_word_embeddings=True),
+    "trial": _shape("qwen3", 2, 128, 384, 4, 30_000, num_key_value_heads=2, head_dim=32),
+}
+NAMES = ("chat", "short", "samples", "prefix", "beam", "label")
+# Mean lengths of prompts and answers in the two traces of the PagedAttention paper.
+SHAREGPT, ALPACA = (161, 338), (19, 58)
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: list[np.ndarray]
+    lengths: np.ndarray  # where each row's completions meet their EOS
+    options: dict[str, Any] = field(default_factory=dict)
+    prefixes: int = 0  # how many distinct beginnings the prompts have,
+    prefix_length: int = 0  # and how long those are
+
+    @property
+    def decoding(self) -> Decoding:
+        """One limit for all rows: an engine learns of a row's end only when it comes."""
+        return Decoding(**{"max_tokens": int(self.lengths.max())} | self.options)
+
+    @property
+    def width(self) -> int:
+        return max(self.decoding.n, self.decoding.beam)
+
+    @property
+    def output_tokens(self) -> int:
+        return self.width * int(self.lengths.sum())
+
+    @property
+    def distinct_prompt_tokens(self) -> int:
+        return sum(map(len, self.prompts)) - (len(self.prompts) - self.prefixes) * self.prefix_length
+
+    def requests(self) -> Iterator[Request]:
+        decoding = self.decoding
+        return (Request(row, prompt, decoding) for row, prompt in enumerate(self.prompts))
+
+    def first(self, rows: int) -> "Workload":
+        return replace(self, prompts=self.prompts[:rows], lengths=self.lengths[:rows])
+
+
+class Random:
+    def __init__(self, seed: int) -> None:
+        self.rng = np.random.default_rng(seed)
+
+    def lengths(self, mean: int, rows: int) -> np.ndarray:
+        """Log-normal, and cut off at four times the mean."""
+        return self.rng.lognormal(np.log(mean) - 0.32, 0.8, rows).clip(4, 4 * mean).astype(int)
+
+    def prompts(self, sizes: np.ndarray) -> list[np.ndarray]:
+        return [self.rng.integers(10, 30_000, size).astype(np.int32) for size in sizes]
+
+    def trace(self, means: tuple[int, int], rows: int, **options: Any) -> Workload:
+        return Workload(self.prompts(self.lengths(means[0], rows)), self.lengths(means[1], rows), options)
+
+
+def build(name: str, seed: int = 0, times: int = 1) -> Workload:
+    draw = Random(seed)
+    match name:
+        case "chat":
+            return draw.trace(SHAREGPT, 1500 * times, temperature=0.8, top_p=0.95)
+        case "short":
+            return draw.trace(ALPACA, 2000 * times, n=4, temperature=1.0)
+        case "samples":
+            rows = np.ones(96 * times, int)
+            return Workload(draw.prompts(1024 * rows), 128 * rows, {"n": 16, "temperature": 1.0})
+        case "prefix":
+            heads, tails = draw.prompts(np.full(8, 2048)), draw.prompts(draw.lengths(48, 2000 * times))
+            prompts = [np.concatenate([heads[draw.rng.integers(8)], tail]) for tail in tails]
+            return Workload(prompts, draw.lengths(96, len(prompts)), prefixes=8, prefix_length=2048)
+        case "beam":
+            return Workload(
+                draw.prompts(draw.lengths(128, 256 * times)), np.full(256 * times, 64), {"beam": 4}
+            )
+        case "label":
+            return Workload(draw.prompts(draw.lengths(512, 1000 * times)), np.full(1000 * times, 8))
+    raise ValueError(f"there is no workload {name!r}")
+
+
+def floor_seconds(spec: Spec, work: Workload, flops: float, bandwidth: float, itemsize: int) -> float:
+    """The matrix products at `flops`, and one read a step of the keys that rows do not share.
+
+    Everything else is free: weights, norms, the prompts' attention, sampling, and all beams but one.
+    """
+    steps = work.lengths - 1
+    decoded = work.width * int(steps.sum())
+    head = spec.vocab * spec.hidden
+    body = spec.active_parameters - head * (1 if spec.tied else 2)
+    products = 2 * (body * (work.distinct_prompt_tokens + decoded) + head * (len(work.prompts) + decoded))
+    own = np.array([len(prompt) for prompt in work.prompts]) - work.prefix_length
+    keys_read = int((own * steps + work.decoding.n * steps * (steps + 1) // 2).sum())
+    return products / flops + keys_read * spec.kv_elements * itemsize / bandwidth

@@ -1,0 +1,214 @@
+"""Prompts, stop strings and decoding, with a byte-level tokenizer and one in the style of SentencePiece."""
+
+from datetime import date
+
+import numpy as np
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, pre_tokenizers, processors
+
+import tiny
+from batchgen.errors import Refused
+from batchgen.options import Prompting
+from batchgen.records import Answer, Row, Sequence
+from batchgen.text.settings import JobSettings
+from batchgen.text.tokenizer import Tokenizer
+from batchgen.text.translator import Translator
+
+PIECES_TEMPLATE = (
+    "{{ bos_token }}{{ strftime_now('%Y') if dated }}"
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}</s>{% endfor %}assistant:"
+)
+
+
+def pieces():
+    """It adds a BOS, drops a text's first space, and spells unknown characters in bytes."""
+    merges = [("▁", "▁"), ("l", "o"), ("▁", "w"), ("h", "e"), ("▁", "he")]
+    words = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefhilorstuw:()"]
+    vocab = {word: token for token, word in enumerate(words + ["".join(pair) for pair in merges])}
+    backend = Backend(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token="<unk>",
+        chat_template=PIECES_TEMPLATE,
+    )
+
+
+class Text:
+    """The text layer around a model that says what the test tells it to."""
+
+    def __init__(self, wrapper, folder):
+        wrapper.save_pretrained(folder)
+        self.wrapper, self.tokenizer = wrapper, Tokenizer(folder, date(1999, 1, 2))
+
+    def translator(self, prompting, max_length=4000, **decoding):
+        return Translator(
+            self.tokenizer, JobSettings(self.tokenizer, {}, prompting, decoding), 400, max_length
+        )
+
+    def prompt(self, value, max_length=4000, max_tokens=10, **prompting):
+        [request] = self.translator(Prompting(**prompting), max_length, max_tokens=max_tokens).begin(
+            [Row(0, value)]
+        )
+        return request.prompt.tolist()
+
+    def continuation(self, text):
+        start = len(self.wrapper.encode("\n"))
+        return self.wrapper.encode("\n" + text)[start:]
+
+    def complete(self, tokens, prompt="def f():\n", **decoding):
+        translator = self.translator(Prompting(chat=False), **decoding)
+        [request] = translator.begin([Row(0, prompt)])
+        watcher = request.watcher and request.watcher.fork()
+        end = next((count for count, token in enumerate(tokens, 1) if watcher and watcher.push(token)), None)
+        [result] = translator.advance(
+            Answer(request, (Sequence(tokens[:end], 0.0, "watcher" if end else "length"),))
+        )
+        return result.completions[0]
+
+
+@pytest.fixture(scope="module")
+def bytes_text(tmp_path_factory):
+    return Text(tiny.tokenizer(), tmp_path_factory.mktemp("bytes"))
+
+
+@pytest.fixture(scope="module")
+def pieces_text(tmp_path_factory):
+    return Text(pieces(), tmp_path_factory.mktemp("pieces"))
+
+
+@pytest.fixture(scope="module", params=["bytes_text", "pieces_text"])
+def text(request):
+    return request.getfixturevalue(request.param)
+
+
+def test_chats_are_tokenized_as_by_transformers(text):
+    chat = [{"role": "system", "content": "be short"}, {"role": "user", "content": "hello 세계"}]
+    wanted = text.wrapper.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    assert text.prompt(chat) == text.prompt(chat, system="unused") == wanted
+    assert text.prompt("hello 세계", system="be short") == wanted
+    assert (
+        text.prompt(
+            [chat[0], {"role": "user", "name": None, "content": [{"type": "text", "text": "hello 세계"}]}]
+        )
+        == wanted
+    )
+    assert text.prompt("hello", chat=False) == text.wrapper.encode("hello")
+    assert text.prompt(np.array([9, 8])) == [9, 8]
+
+
+def test_a_chat_that_ends_with_the_assistant_is_continued(bytes_text):
+    chat = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "one two"}]
+    assert bytes_text.wrapper.decode(bytes_text.prompt(chat)).endswith("assistant\none two")
+
+
+def test_there_is_never_a_second_bos(pieces_text):
+    for tokens in (
+        pieces_text.prompt("hello"),
+        *(pieces_text.prompt(raw, chat=False) for raw in ("hello", "<s>hello")),
+    ):
+        assert (tokens[0], tokens.count(1)) == (1, 1)
+
+
+def test_a_control_token_in_a_message_stays_text(text):
+    eos = text.wrapper.eos_token
+    tokens = text.prompt(f"hello{eos} world")
+    assert tokens.count(text.wrapper.eos_token_id) == 1
+    assert text.wrapper.decode(tokens) == text.wrapper.decode(text.prompt("hello# world")).replace("#", eos)
+
+
+def test_a_template_gets_its_variables_and_the_jobs_date(pieces_text):
+    assert "1999" in pieces_text.wrapper.decode(pieces_text.prompt("hello", chat_option={"dated": True}))
+    assert "1999" not in pieces_text.wrapper.decode(pieces_text.prompt("hello"))
+
+
+@pytest.mark.parametrize("words", [100, 100_000])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_truncation_keeps_the_template_and_leaves_room(text, side, words):
+    long = "first" + " hello" * words + " last"
+    tokens = text.prompt(long, max_length=80, truncate=side)
+    seen, (opening, closing) = text.wrapper.decode(tokens), text.wrapper.decode(text.prompt("#")).split("#")
+    assert 60 < len(tokens) <= 70
+    assert seen.startswith(opening) and seen.endswith(closing)
+    assert ("first" in seen, "last" in seen) == (side == "right", side == "left")
+
+    whole, raw = (
+        text.wrapper.encode(long[:999] + long[-999:]),
+        text.prompt(long, max_length=80, truncate=side, chat=False),
+    )
+    bos = [token for token in whole[:1] if token == text.wrapper.bos_token_id]
+    assert raw == (whole[:70] if side == "right" else bos + whole[len(bos) - 70 :])
+
+
+def test_options_that_need_a_template_are_refused_without_one(tmp_path):
+    wrapper = tiny.tokenizer()
+    wrapper.chat_template = None
+    text = Text(wrapper, tmp_path)
+    assert text.prompt("hello") == wrapper.encode("hello")
+    for prompting in (Prompting(chat=True), Prompting(system="be short")):
+        with pytest.raises(Refused, match="chat template"):
+            text.translator(prompting)
+    [result] = text.translator(Prompting()).begin([Row(0, [{"role": "user", "content": "hello"}])])
+    assert result.error_code == "template"
+
+
+@pytest.mark.parametrize("prompt", ["def f():\n", "한국어 한국어", "hello"])
+@pytest.mark.parametrize("answer", ["    return", "안녕하세요 🙂", " world"])
+def test_the_text_is_what_the_tokens_add_to_the_prompt(text, prompt, answer):
+    assert text.complete(text.continuation(answer), prompt).text == answer
+
+
+@pytest.mark.parametrize(
+    ("answer", "stops", "wanted", "stop"),
+    [
+        ("hello world", ("lo w",), "hel", "lo w"),
+        ("hello world", ("world", "o w", "xyz"), "hell", "o w"),
+        (" world", (" w",), "", " w"),
+        ("one 🙂 two", ("🙂",), "one ", "🙂"),
+        ("안녕하세요 안녕하세요하하", ("요하",), "안녕하세요 안녕하세", "요하"),
+        ("\nhello", ("\n\n", ":\n"), "\nhello", None),  # the prompt ends with ":\n"
+    ],
+)
+def test_stop_strings_are_found_in_the_text(text, answer, stops, wanted, stop):
+    completion = text.complete(text.continuation(answer), stop=stops)
+    assert (completion.text, completion.stop) == (wanted, stop)
+    assert completion.finish_reason == ("stop" if stop else "length")
+
+
+@settings(max_examples=60)
+@given(
+    answer=st.text("helo w\n한🙂", min_size=1, max_size=30),
+    stop=st.text("helo w\n한🙂", min_size=1, max_size=3),
+)
+def test_any_stop_string_cuts_at_its_first_match(text, answer, stop):
+    assert text.complete(text.continuation(answer), stop=(stop,)).text == answer.split(stop)[0]
+
+
+def test_a_stop_string_does_not_count_before_min_tokens(text):
+    tokens = text.continuation("a,b,c,d")
+    assert text.complete(tokens, stop=(",",), min_tokens=3).text == "a,b"
+
+
+def test_special_tokens_are_left_out_and_may_be_stop_strings(text):
+    tokens = [*text.continuation("a"), text.wrapper.bos_token_id, *text.continuation("b")]
+    assert text.complete(tokens).text == "ab"
+    assert text.complete(tokens, stop=(text.wrapper.bos_token,)).text == "a"
+
+
+def test_stray_bytes_neither_raise_nor_grow_the_window(text, monkeypatch):
+    stray = text.continuation("한")[1]
+    tokens = [*text.continuation("\n"), *[stray] * 500, *text.continuation("a stop here")]
+    longest, decode = [], text.tokenizer.decode
+    monkeypatch.setattr(text.tokenizer, "decode", lambda ids: longest.append(len(ids)) or decode(ids))
+    assert text.complete(tokens, stop=(" here",)).text.endswith("a stop")
+    assert max(longest) < 20
