@@ -34,13 +34,13 @@ class TextEngine:
         self._checkpoint = checkpoint = Checkpoint(options.model, options.revision, options.max_length)
         self._dtype = choose_dtype(options.dtype, checkpoint.dtype, self._machine)
         self.today = today or date.today()
-        self._tokenizer = Tokenizer(checkpoint.files.folder, self.today, checkpoint.config)
+        self._tokenizer = Tokenizer(checkpoint.tokenizer_folder, self.today, checkpoint.config)
         self._runner: Runner | None = None
         self._engine: Engine | None = None
         self._stream: Stream | None = None
 
-        self.revision = checkpoint.files.revision
-        self.fingerprint = checkpoint.files.fingerprint()
+        self.revision = checkpoint.revision
+        self.fingerprint = checkpoint.fingerprint()
         self.dtype = str(self._dtype).removeprefix("torch.")
         self.device = str(self._machine.device)
         self.max_length = checkpoint.spec.max_length

@@ -137,6 +137,8 @@ class Counters:
     prompt_tokens_computed: int = 0
     tokens_generated: int = 0  # on every lane, so dead beams count too
     tokens_recomputed: int = 0  # computed again after a preemption
+    drafts: int = 0  # tokens that were guessed,
+    drafts_accepted: int = 0  # and those that were right
     preemptions: int = 0
     blocks_swapped: int = 0
     # Summed over steps:

@@ -40,6 +40,9 @@ class Limits:
     min_shared: int  # fewer common keys than this are read by each lane for itself
     swap_blocks: int = 0  # in host memory
     swap_cost: float = 0.0  # tokens that can be computed while one block goes to the host and back
+    draft_tokens: int = 0  # a step of fewer tokens is filled up to so many with guesses
+    # LongRoPE rotates all of a sequence's keys differently once it is longer than this. 0 is never.
+    short_length: int = 0
 
     @property
     def table_width(self) -> int:
@@ -84,6 +87,7 @@ class Step:
     table_changes: np.ndarray  # [count, 2]: lane * table_width + place, block
     tokens: np.ndarray  # [tokens]
     positions: np.ndarray  # [tokens]
+    is_long: np.ndarray  # [tokens] bool: its sequence is longer than `short_length`
     slots: np.ndarray  # [tokens]: block * block_size + offset
     spans: tuple[np.ndarray, ...]  # for each launch, [count, 7]: see batchgen_kernels.interface
     draws: Draws

@@ -33,6 +33,18 @@ def _shape(
 SHAPES = {
     "llama-8b": _shape("llama", 32, 4096, 14336, 32, 128_256),
     "qwen3-0.6b": _shape("qwen3", 28, 1024, 3072, 16, 151_936, tie_word_embeddings=True),
+    "qwen3-30b-a3b": _shape(
+        "qwen3_moe",
+        48,
+        2048,
+        6144,
+        32,
+        151_936,
+        num_key_value_heads=4,
+        num_experts=128,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+    ),
     "trial": _shape("qwen3", 2, 128, 384, 4, 30_000, num_key_value_heads=2, head_dim=32),
 }
 NAMES = ("chat", "short", "samples", "prefix", "beam", "label")

@@ -45,6 +45,11 @@ def beams(model, prompt, eos, max_tokens, beam, n, **options):
 def logprobs(model, prompt, tokens):
     """[len(tokens), vocab]: the distribution that each token was chosen from."""
     ids = torch.tensor([[*prompt, *tokens[:-1]]], device=model.device)
+    if "long_factor" in (
+        getattr(model.config, "rope_parameters", None) or {}
+    ):  # a pass depends on its length
+        passes = [model(ids[:, :end]).logits[0, -1] for end in range(len(prompt), ids.shape[1] + 1)]
+        return torch.stack(passes).float().log_softmax(1).cpu()
     return model(ids).logits[0, len(prompt) - 1 :].float().log_softmax(1).cpu()
 
 

@@ -1,5 +1,7 @@
 """Tiny random models of each family, made and saved by transformers."""
 
+import copy
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -29,6 +31,23 @@ def rope(kind, **parameters):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
 
 
+GEMMA = ROTARY | {"head_dim": 16, "query_pre_attn_scalar": 9, "sliding_window": 20}
+GEMMA_3 = GEMMA | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "attn_logit_softcapping": 2.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 8.0},
+    },
+}
+OPT = COMMON | {
+    "hidden_size": 48,
+    "ffn_dim": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "max_position_embeddings": 512,
+}
+
 # name -> the family, and its config
 VARIANTS = {
     "llama": ("llama", ROTARY),
@@ -54,6 +73,53 @@ VARIANTS = {
         "qwen3",
         ROTARY | {"head_dim": 24} | rope("yarn", factor=4.0, original_max_position_embeddings=128),
     ),
+    "mistral": ("mistral", ROTARY | {"sliding_window": 20}),
+    "smollm3": (
+        "smollm3",
+        ROTARY | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 20},
+    ),
+    "olmo2": ("olmo2", ROTARY),
+    "phi3": (
+        "phi3",
+        ROTARY
+        | {
+            "num_attention_heads": 3,
+            "num_key_value_heads": 1,
+            "sliding_window": 50,
+            "original_max_position_embeddings": 76,
+        }
+        | rope(
+            "longrope",
+            partial_rotary_factor=0.5,
+            short_factor=[1.0, 1.2, 1.4, 1.6],
+            long_factor=[1.5, 3.0, 5.0, 7.0],
+        ),
+    ),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
+    "gemma3": ("gemma3_text", GEMMA_3),
+    "gemma3-multimodal": (
+        "gemma3",
+        {
+            "text_config": GEMMA_3,
+            "vision_config": {
+                "hidden_size": 8,
+                "intermediate_size": 8,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 1,
+                "image_size": 16,
+                "patch_size": 8,
+            },
+            "mm_tokens_per_image": 4,
+        },
+    ),
+    "mixtral": ("mixtral", ROTARY | {"num_local_experts": 4, "sliding_window": 20}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        ROTARY
+        | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "mlp_only_layers": [1]},
+    ),
+    "opt": ("opt", OPT),
+    "opt-350m": ("opt", OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
     "gpt2": (
         "gpt2",
         COMMON
@@ -71,7 +137,7 @@ VARIANTS = {
 def build(variant, seed=0, **changes):
     """Its weights are far from their initial values, so that a norm or a bias that is left out shows."""
     family, settings = VARIANTS[variant]
-    config = transformers.AutoConfig.for_model(family, **settings | changes)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings) | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():

@@ -1,5 +1,7 @@
 """Carries out a Step on the device."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -28,7 +30,7 @@ class ModelRunner:
         def integers(*shape: int) -> torch.Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
-        self._tokens, self._positions, self._slots = (integers(limits.tokens) for _ in range(3))
+        self._inputs = [integers(limits.tokens) for _ in range(4)]  # tokens, positions, rows of angles, slots
         self._counts = integers(len(WIDE_LAUNCHES), ALIGNED)
         self._launches = tuple(
             Launch(integers(limits.tokens, len(SPAN_FIELDS)), count[:1], wide)
@@ -50,9 +52,10 @@ class ModelRunner:
         # Padding is token 0 at position 0. It is in no span, and writes to block 0, which nobody reads.
         count = len(step.tokens)
         padded = self.graphs.padded(count) if self.graphs else count
-        inputs = np.zeros((3, padded), np.int32)
-        inputs[:, :count] = step.tokens, step.positions, step.slots
-        for target, values in zip((self._tokens, self._positions, self._slots), inputs, strict=True):
+        inputs = np.zeros((4, padded), np.int32)
+        angle_rows = step.positions + step.is_long * self.limits.max_length
+        inputs[:, :count] = step.tokens, step.positions, angle_rows, step.slots
+        for target, values in zip(self._inputs, inputs, strict=True):
             upload_into(target, values)
         upload_into(self._counts, np.array([[len(spans)] * ALIGNED for spans in step.spans]))
         for launch, spans in zip(self._launches, step.spans, strict=True):
@@ -69,10 +72,12 @@ class ModelRunner:
     @torch.inference_mode()
     def run_model(self, count: int) -> None:
         """What a graph captures."""
-        tokens, positions, slots = self._tokens[:count], self._positions[:count], self._slots[:count]
+        tokens, positions, angle_rows, slots = (each[:count] for each in self._inputs)
         batch = Batch(positions, slots, self.cache.tables, self._launches, self._partial, self._partial_lse)
         self.cache.token_ids.view(-1).index_copy_(0, slots.long(), tokens)
-        self._hidden[:count] = self.decoder.forward(tokens, batch, self.cache.layers)
+        self._hidden[:count] = self.decoder.forward(
+            tokens, batch, replace(batch, positions=angle_rows), self.cache.layers
+        )
 
     @torch.inference_mode()
     def warm_up(self) -> None:

@@ -93,6 +93,7 @@ def start_runner(
             wide_span=shape.wide,
             narrow_span=shape.narrow,
             min_shared=shape.min_shared,
+            short_length=spec.short_length,
             swap_blocks=0 if options.preemption == "recompute" else min(swap_bytes // block_bytes, usable),
         )
         runner = ModelRunner(decoder, limits, machine.device, machine.logits)

@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from batchgen.model.decoder import Attention, Branch, Decoder, Mlp
-from batchgen.model.spec import Spec
+from batchgen.errors import Refused
+from batchgen.model.decoder import Attention, Branch, Decoder, Identity, MixtureMlp, Mlp
+from batchgen.model.spec import Mixture, Spec
 from batchgen.model.weights import Weights
 from batchgen_kernels.interface import Kernels, Linear, Norm
 
@@ -38,6 +39,8 @@ class Assembly:
         positions = None
         if names.positions:
             table = self.weights.take(f"{names.positions}.weight", (None, spec.hidden))
+            if len(table) < spec.position_offset + spec.max_length:
+                raise Refused(f"the checkpoint has {len(table)} positions, fewer than its config implies")
             positions = self._place(table[spec.position_offset :])
         decoder = Decoder(
             self.kernels,
@@ -75,12 +78,30 @@ class Assembly:
         attention = Attention(self.kernels, spec, layer, qkv, qk_norms, self.angles[layer.rope])
         out = self._linear(inside(names.attention_out), spec.qkv_widths[0], [spec.hidden], spec.out_bias)
 
+        first = Branch(self.kernels, attention, out, *norms(0))
+        if layer.mixture:
+            mlp = self._mixture(layer.mixture, *inside(names.router, names.expert))
+            return first, Branch(self.kernels, mlp, Identity(), *norms(1))
         up = self._linear(inside(*names.up), spec.hidden, [spec.inner] * (1 + spec.gated), spec.mlp_bias)
         down = self._linear(inside(names.down), spec.inner, [spec.hidden], spec.mlp_bias)
-        return (
-            Branch(self.kernels, attention, out, *norms(0)),
-            Branch(self.kernels, Mlp(self.kernels, spec, up), down, *norms(1)),
+        return first, Branch(self.kernels, Mlp(self.kernels, spec, up), down, *norms(1))
+
+    def _mixture(self, mixture: Mixture, router: str, expert: str) -> MixtureMlp:
+        hidden, inner, (gate, up, down) = self.spec.hidden, mixture.inner, self.spec.names.expert_parts
+
+        def stacked(parts: list[str], outputs: int, inputs: int) -> Tensor:
+            names = [
+                f"{expert.format(number)}.{part}.weight"
+                for number in range(mixture.experts)
+                for part in parts
+            ]
+            whole = self._place(*(self.weights.take(name, (outputs, inputs)) for name in names))
+            return whole.view(mixture.experts, -1, inputs)
+
+        experts = self.kernels.experts(
+            stacked([gate, up], inner, hidden), stacked([down], hidden, inner), self.spec.activation
         )
+        return MixtureMlp(mixture, self._linear([router], hidden, [mixture.experts]), experts)
 
     def _linear(
         self, names: Sequence[str], inputs: int, outputs: Sequence[int], bias: bool = False

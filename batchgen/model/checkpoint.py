@@ -1,5 +1,7 @@
 """All that is known of a model before its weights are downloaded."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 import transformers
 
 from batchgen.errors import Refused
+from batchgen.model.adapters import MergedWeights, check_adapter
 from batchgen.model.config import Config
 from batchgen.model.families import FAMILIES
 from batchgen.model.files import ModelFiles
@@ -18,15 +21,23 @@ SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": None, "top_k": None, "min_p": 
 
 class Checkpoint:
     def __init__(self, model: str, revision: str | None = None, max_length: int | None = None) -> None:
-        self.files = ModelFiles(model, revision)
+        self.files = own = ModelFiles(model, revision)
+        self.revision = own.revision
+        self._own = own
+        self._adapter = own.read_json("adapter_config.json")
+        if self._adapter is not None:
+            with _naming(model):
+                check_adapter(self._adapter)
+                self.files = ModelFiles(
+                    self._adapter["base_model_name_or_path"], self._adapter.get("revision")
+                )
+        self.tokenizer_folder = (own if any(own.folder.glob("tokenizer*")) else self.files).folder
         stored = self.files.read_json("config.json")
         if stored is None:
             raise Refused(f"{model} has no config.json, so it is not a model in the format of transformers")
-        try:
+        with _naming(model):
             self.config = read_config(stored)
             self.spec = read_spec(self.config, max_length)
-        except Refused as reason:
-            raise Refused(f"{model} cannot be run: {reason}") from None
         self._stored = stored
         self._generation = self.files.read_json("generation_config.json") or stored
 
@@ -37,7 +48,10 @@ class Checkpoint:
     @property
     def eos(self) -> set[int]:
         """Checkpoints often list the end of a turn in one file and the end of a text in the other."""
-        found = [each.get("eos_token_id") for each in (self._generation, self._stored)]
+        found = [
+            each.get("eos_token_id")
+            for each in (self._generation, self._stored, self._stored.get("text_config") or {})
+        ]
         return {
             token for ids in found for token in (ids if isinstance(ids, list) else [ids]) if token is not None
         }
@@ -54,7 +68,22 @@ class Checkpoint:
         return {name: value for name, value in defaults.items() if value is not None}
 
     def weights(self) -> Weights:
-        return StoredWeights(self.files.weights())
+        base = StoredWeights(self.files.weights())
+        if self._adapter is None:
+            return base
+        adapter = StoredWeights(self._own.weights(("adapter_model.safetensors", "adapter_model.bin")))
+        return MergedWeights(base, adapter, self._adapter, self.spec)
+
+    def fingerprint(self) -> str:
+        return "+".join(files.fingerprint() for files in dict.fromkeys([self.files, self._own]))
+
+
+@contextmanager
+def _naming(model: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused as reason:
+        raise Refused(f"{model} cannot be run: {reason}") from None
 
 
 def read_config(stored: dict[str, Any]) -> Any:
@@ -74,8 +103,10 @@ def read_config(stored: dict[str, Any]) -> Any:
 
 
 def read_spec(config: Any, max_length: int | None = None) -> Spec:
-    reader = Config(config)
+    reader = Config(config.get_text_config())
     spec = FAMILIES[config.model_type](reader)
+    if spec.heads % spec.kv_heads:
+        raise Refused(f"its {spec.heads} heads cannot share {spec.kv_heads} KV heads evenly")
     reader.refuse_unread()
     if max_length and max_length > spec.max_length:
         raise Refused(f"--max-length {max_length} is above its {spec.max_length} positions")

@@ -49,9 +49,6 @@ class Config:
         """Keys that the family does not define are ignored by transformers too, so they cannot matter."""
         values = self._config.to_dict()
         for name, default in type(self._config)().to_dict().items():
-            if (
-                name not in self._read
-                and not HARMLESS.fullmatch(name)
-                and values.get(name, default) != default
-            ):
+            changed = (values.get(name, default) or None) != (default or None)  # False is as good as null
+            if changed and name not in self._read and not HARMLESS.fullmatch(name):
                 raise Refused(f"its config sets {name} to {values[name]!r:.60}, which is not supported")

@@ -2,12 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from batchgen.model.spec import LayerSpec, Spec
-from batchgen_kernels.interface import Batch, Kernels, Linear, Norm, PagedKV
+from batchgen.model.spec import LayerSpec, Mixture, Spec
+from batchgen_kernels.interface import Batch, Experts, Kernels, Linear, Norm, PagedKV
+
+
+class Context(NamedTuple):
+    """What a layer needs besides its input."""
+
+    batch: Batch
+    rotation: Batch  # the same, but its positions are rows of the table of angles
+    cache: PagedKV
 
 
 @dataclass(frozen=True)
@@ -19,17 +28,17 @@ class Attention:
     qk_norms: tuple[Norm, Norm] | None
     angles: Tensor | None  # [max_length, rotated]
 
-    def __call__(self, x: Tensor, batch: Batch, cache: PagedKV) -> Tensor:
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
         spec, qkv, head_norms = self.spec, self.qkv(x), self.qk_norms
         if head_norms is not None and spec.qk_norm_width == "projection":
             for part, norm in zip(qkv.split(list(spec.qkv_widths), dim=1), head_norms, strict=False):
                 part.copy_(self.kernels.normalize(part, norm))
             head_norms = None
         qkv = qkv.view(len(x), -1, spec.head_dim)
-        self.kernels.rope_store(qkv, cache, batch, self.angles, head_norms)
+        self.kernels.rope_store(qkv, context.cache, context.rotation, self.angles, head_norms)
         queries = qkv[:, : spec.heads]
         return self.kernels.attend(
-            queries, cache, batch, self.layer.scale, self.layer.window, spec.attention_softcap
+            queries, context.cache, context.batch, self.layer.scale, self.layer.window, spec.attention_softcap
         )
 
 
@@ -39,8 +48,31 @@ class Mlp:
     spec: Spec
     up: Linear
 
-    def __call__(self, x: Tensor, batch: Batch, cache: PagedKV) -> Tensor:
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
         return self.kernels.activate(self.up(x), self.spec.activation, self.spec.gated)
+
+
+@dataclass(frozen=True)
+class MixtureMlp:
+    mixture: Mixture
+    router: Linear
+    experts: Experts
+
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
+        shares, chosen = self.router(x).softmax(1, dtype=torch.float32).topk(self.mixture.chosen)
+        if self.mixture.renormalize:
+            shares = shares / shares.sum(1, keepdim=True)
+        return self.experts(x, chosen, shares)
+
+
+class Identity:
+    """The `out` of a mixture, whose experts each have their own."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        return residual.add_(x)
 
 
 @dataclass(frozen=True)
@@ -48,15 +80,15 @@ class Branch:
     """x = norm_sum(x + norm_out(out(body(norm_in(x))))), where a family has only some of the norms."""
 
     kernels: Kernels
-    body: Callable[[Tensor, Batch, PagedKV], Tensor]
+    body: Callable[[Tensor, Context], Tensor]
     out: Linear
     norm_in: Norm | None
     norm_out: Norm | None
     norm_sum: Norm | None
 
-    def __call__(self, x: Tensor, batch: Batch, cache: PagedKV) -> Tensor:
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
         normalize = self.kernels.normalize
-        inner = self.body(normalize(x, self.norm_in) if self.norm_in else x, batch, cache)
+        inner = self.body(normalize(x, self.norm_in) if self.norm_in else x, context)
         x = x + normalize(self.out(inner), self.norm_out) if self.norm_out else self.out.add_to(x, inner)
         return normalize(x, self.norm_sum) if self.norm_sum else x
 
@@ -74,7 +106,7 @@ class Decoder:
     project_out: Linear | None
     head: Linear
 
-    def forward(self, tokens: Tensor, batch: Batch, caches: Sequence[PagedKV]) -> Tensor:
+    def forward(self, tokens: Tensor, batch: Batch, rotation: Batch, caches: Sequence[PagedKV]) -> Tensor:
         """[tokens] -> [tokens, hidden]. It stores the tokens' keys and values on the way."""
         x = self.embedding.index_select(0, tokens).to(self.dtype)
         if self.spec.embedding_scale != 1:
@@ -84,7 +116,8 @@ class Decoder:
         if self.positions is not None:
             x += self.positions.index_select(0, batch.positions)
         for (attention, mlp), cache in zip(self.layers, caches, strict=True):
-            x = mlp(attention(x, batch, cache), batch, cache)
+            context = Context(batch, rotation, cache)
+            x = mlp(attention(x, context), context)
         return x
 
     def logits(self, x: Tensor) -> Tensor:

@@ -17,10 +17,15 @@ Parameters = Mapping[str, Any]
 class Rope:
     frequencies: tuple[float, ...]  # one for each pair of rotated dimensions
     magnitude: float = 1.0
+    # LongRoPE has other frequencies for a sequence that is longer than `short_length`.
+    long_frequencies: tuple[float, ...] = ()
+    short_length: int = 0
 
     def angles(self, length: int) -> Tensor:
-        """[length, rotated] float32: cosines, then sines."""
-        turns = torch.outer(torch.arange(length, dtype=torch.float32), torch.tensor(self.frequencies))
+        """[length, rotated] float32: cosines, then sines. As many rows for long sequences may follow."""
+        positions = torch.arange(length, dtype=torch.float32)
+        tables = [each for each in (self.frequencies, self.long_frequencies) if each]
+        turns = torch.cat([torch.outer(positions, torch.tensor(each)) for each in tables])
         return torch.cat([turns.cos(), turns.sin()], dim=1) * self.magnitude
 
 
@@ -30,27 +35,33 @@ def read_rope(parameters: Parameters, head_dim: int, max_length: int) -> Rope:
         raise Refused(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(SCALINGS)}")
     rotated = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
     plain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, rotated, 2, dtype=torch.float32) / rotated)
-    frequencies, magnitude = SCALINGS[kind](plain, parameters, max_length)
+    try:
+        return SCALINGS[kind](plain, parameters, max_length)
+    except KeyError as missing:
+        raise Refused(f"its RoPE scaling {kind!r} lacks {missing}") from None
+
+
+def _rope(frequencies: Tensor, magnitude: float = 1.0) -> Rope:
     return Rope(tuple(frequencies.tolist()), magnitude)
 
 
-def _unscaled(plain: Tensor, parameters: Parameters, max_length: int) -> tuple[Tensor, float]:
-    return plain, 1.0
+def _unscaled(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
+    return _rope(plain)
 
 
-def _linear(plain: Tensor, parameters: Parameters, max_length: int) -> tuple[Tensor, float]:
-    return plain / parameters["factor"], 1.0
+def _linear(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
+    return _rope(plain / parameters["factor"])
 
 
-def _llama3(plain: Tensor, parameters: Parameters, max_length: int) -> tuple[Tensor, float]:
+def _llama3(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
     """Slow waves are stretched, fast ones are kept, and those between are blended."""
     low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
     turns = parameters["original_max_position_embeddings"] * plain / (2 * math.pi)
     kept = ((turns - low) / (high - low)).clamp(0, 1) if high > low else (turns > high).float()
-    return torch.lerp(plain / parameters["factor"], plain, kept), 1.0
+    return _rope(torch.lerp(plain / parameters["factor"], plain, kept))
 
 
-def _yarn(plain: Tensor, parameters: Parameters, max_length: int) -> tuple[Tensor, float]:
+def _yarn(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
     """The same idea, blended by dimension, and with a gain that makes up for the flatter attention."""
     original, rotated = parameters["original_max_position_embeddings"], 2 * len(plain)
     factor = parameters.get("factor") or max_length / original
@@ -74,13 +85,24 @@ def _yarn(plain: Tensor, parameters: Parameters, max_length: int) -> tuple[Tenso
     magnitude = parameters.get("attention_factor") or (
         gain(own) / gain(overall) if own and overall else gain(1)
     )
-    return torch.lerp(plain, plain / factor, stretched), magnitude
+    return _rope(torch.lerp(plain, plain / factor, stretched), magnitude)
 
 
-SCALINGS: dict[str, Callable[[Tensor, Parameters, int], tuple[Tensor, float]]] = {
+def _longrope(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
+    original = parameters["original_max_position_embeddings"]
+    factor = parameters.get("factor") or max_length / original
+    gain = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
+    short, long = (
+        (plain / torch.tensor(parameters[name])).tolist() for name in ("short_factor", "long_factor")
+    )
+    return Rope(tuple(short), parameters.get("attention_factor") or gain, tuple(long), original)
+
+
+SCALINGS: dict[str, Callable[[Tensor, Parameters, int], Rope]] = {
     "default": _unscaled,
     "dynamic": _unscaled,  # it differs only past the model's length, where batchgen stops
     "linear": _linear,
     "llama3": _llama3,
+    "longrope": _longrope,
     "yarn": _yarn,
 }

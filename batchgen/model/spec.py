@@ -1,5 +1,6 @@
 """A model as a choice of mechanisms, with the names that its tensors have on disk."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -27,6 +28,9 @@ class Names:
     attention_out: str = "self_attn.o_proj"
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down: str = "mlp.down_proj"
+    router: str = "mlp.gate"
+    expert: str = "mlp.experts.{}"
+    expert_parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     # Around the attention and around the MLP: x = norm_sum(x + norm_out(f(norm_in(x))))
     norms_in: tuple[str, str] | None = ("input_layernorm", "post_attention_layernorm")
     norms_out: tuple[str, str] | None = None
@@ -37,10 +41,19 @@ class Names:
 
 
 @dataclass(frozen=True)
+class Mixture:
+    experts: int
+    chosen: int  # for each token
+    inner: int  # an expert's width
+    renormalize: bool  # the chosen experts' shares add up to 1
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     scale: float  # of attention scores
     rope: Rope | None
     window: int = 0  # keys that a query sees, its own included; 0 is all
+    mixture: Mixture | None = None  # in place of the MLP
 
 
 @dataclass(frozen=True)
@@ -79,18 +92,34 @@ class Spec:
         return 2 * len(self.layers) * self.kv_heads * self.head_dim
 
     @property
-    def activation_elements(self) -> int:
-        """That a layer holds at once, for one token."""
-        return 4 * self.hidden + sum(self.qkv_widths) + self.qkv_widths[0] + 3 * self.inner
+    def short_length(self) -> int:
+        """Past which LongRoPE changes its frequencies; 0 if that never happens."""
+        longest = max((layer.rope.short_length for layer in self.layers if layer.rope), default=0)
+        return longest if longest < self.max_length else 0
 
     @property
-    def active_parameters(self) -> int:
-        return self.parameters
+    def activation_elements(self) -> int:
+        """That a layer holds at once, for one token."""
+        mixtures = [layer.mixture for layer in self.layers if layer.mixture]
+        mlp = max([3 * self.inner, *(each.chosen * (each.inner + self.hidden) for each in mixtures)])
+        return 4 * self.hidden + sum(self.qkv_widths) + self.qkv_widths[0] + mlp
 
     @property
     def parameters(self) -> int:
         """Those of the matrices, which is all but a thousandth."""
-        attention = self.hidden * (sum(self.qkv_widths) + self.qkv_widths[0])
-        mlp = self.hidden * self.inner * (3 if self.gated else 2)
+        return self._parameters(lambda mixture: mixture.experts)
+
+    @property
+    def active_parameters(self) -> int:
+        """Those that one token uses."""
+        return self._parameters(lambda mixture: mixture.chosen)
+
+    def _parameters(self, experts: Callable[[Mixture], int]) -> int:
+        attention = len(self.layers) * (sum(self.qkv_widths) + self.qkv_widths[0])
+        inner = sum(
+            each.mixture.inner * experts(each.mixture) if each.mixture else self.inner for each in self.layers
+        )
         embedding = self.vocab * (self.embedding_width or self.hidden)
-        return len(self.layers) * (attention + mlp) + embedding * (1 if self.tied else 2)
+        return self.hidden * (attention + inner * (3 if self.gated else 2)) + embedding * (
+            1 if self.tied else 2
+        )

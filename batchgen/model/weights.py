@@ -14,7 +14,7 @@ from torch import Tensor
 from batchgen.errors import Refused
 
 Shape = tuple[int | None, ...]  # None is any size
-WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
+WRAPPERS = re.compile(r"^((base_model|model|transformer|language_model)\.)+")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -48,6 +48,9 @@ class StoredWeights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._loaders
+
+    def names(self) -> list[str]:
+        return list(self._loaders)
 
     def take(self, name: str, shape: Shape) -> Tensor:
         if name not in self._loaders:

@@ -51,7 +51,7 @@ class Admission:
             if len(group.samples) > len(lanes.free):
                 break
 
-            layout = lay_out(group, pool.prefixes, self._limits.block_size)
+            layout = lay_out(group, pool.prefixes, self._limits)
             taken = layout.new + int(np.count_nonzero(pool.refs[layout.found()] == 0))
             spare = pool.available - taken - layout.next_step
             # An empty pool takes whatever can make one step, so the oldest group always advances.
@@ -66,9 +66,7 @@ class Admission:
         """Why a request can never be answered, where that is certain before it runs."""
         limits, length, beam = self._limits, len(ticket.request.prompt), ticket.request.decoding.beam
         if length + max(ticket.limit, 1) > limits.max_length:
-            reason = (
-                f"the prompt has {length} tokens, which leaves too little room within {limits.max_length}"
-            )
+            reason = f"the prompt has {length} tokens, which leaves too little of {limits.max_length}"
             return RowError("too_long", reason)
         if beam > limits.lanes:
             return RowError("too_wide", f"--beam {beam} is above this device's {limits.lanes} lanes")
@@ -130,7 +128,8 @@ class Admission:
 
         # Listed before it is computed, so that rows of the same step share it. They come later in
         # `filling`, and a layer writes all of a step's keys before it reads any.
-        pool.prefixes.add(group.request.prompt, running.tables.of(group.filling[0]).tolist())
+        first = group.filling[0]
+        pool.prefixes.add(group.request.prompt, running.tables.of(first).tolist(), lanes.is_long[first])
         lanes.borrowed[group.lanes] = len(layout.tables[0]) - taken / len(group.lanes)
         running.groups[group] = running.filling[group] = None
         group.saved = []

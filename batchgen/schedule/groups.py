@@ -85,6 +85,11 @@ class Group:
     def is_beam(self) -> bool:
         return self.request.decoding.beam > 1
 
+    def is_longer_than(self, short_length: int) -> bool:
+        """Whether a waiting group is past the point where LongRoPE changes. Given tokens count at once."""
+        own = self.ticket.limit if self.request.given else len(self.saved[0].tokens) if self.saved else 0
+        return 0 < short_length < len(self.request.prompt) + own
+
     def split(self, count: int) -> Group:
         """Keep the first `count` samples of a waiting group, and return the others as a new one."""
         rest = Group(self.ticket, self.samples[count:], self.saved[count:], reached=self.reached)

@@ -19,7 +19,7 @@ class Lanes:
             return np.zeros(limits.lanes, kind)
 
         self.free = FreeList(range(limits.lanes))
-        self._eos_count = len(limits.eos)
+        self._limits = limits
 
         # Fixed while a lane is open.
         self.group = np.full(limits.lanes, None, object)
@@ -35,6 +35,7 @@ class Lanes:
         self.scoring = column(bool)  # all of its tokens are given, and lie ready in `tokens`
         self.watched = column(bool)
         self.detailed = column(bool)  # keeps a trail
+        self.is_long = column(bool)
         self.noise = column(np.int64)
         self.rule = column(RULE)
 
@@ -68,6 +69,7 @@ class Lanes:
         self.scoring[at] = bool(request.given)
         self.watched[at] = request.watcher is not None
         self.detailed[at] = options.logprobs is not None
+        self.is_long[at] = group.is_longer_than(self._limits.short_length)
         self.rule[at] = self._rule(options)
         self.made[at] = self.computed[at] = self.logprob[at] = self.score[at] = 0
         self.is_greedy[at] = True
@@ -82,7 +84,7 @@ class Lanes:
                 self.watcher[lane] = request.watcher.fork()
         if request.given:
             for sample, lane in lane_of.items():
-                self._write(lane, request.given[sample])
+                self.write(lane, request.given[sample])
                 self.limit[lane] = len(request.given[sample])
         return lanes
 
@@ -96,6 +98,10 @@ class Lanes:
         self._reserve(made.max(initial=0) + 1)
         self.tokens[lanes, made] = tokens
         self.made[lanes] = made + 1
+
+    def write(self, lane: int, tokens: np.ndarray, start: int = 0) -> None:
+        self._reserve(start + len(tokens))
+        self.tokens[lane, start : start + len(tokens)] = tokens
 
     def copy(self, parents: np.ndarray, children: np.ndarray) -> None:
         """Give each child its parent's tokens."""
@@ -128,7 +134,7 @@ class Lanes:
         )
 
     def _restore(self, lane: int, saved: Progress) -> None:
-        self._write(lane, saved.tokens)
+        self.write(lane, saved.tokens)
         self.made[lane] = len(saved.tokens)
         self.logprob[lane], self.score[lane], self.is_greedy[lane] = (
             saved.logprob,
@@ -137,17 +143,13 @@ class Lanes:
         )
         self.watcher[lane], self.trail[lane] = saved.watcher, saved.trail
 
-    def _write(self, lane: int, tokens: np.ndarray) -> None:
-        self._reserve(len(tokens))
-        self.tokens[lane, : len(tokens)] = tokens
-
     def _reserve(self, length: int) -> None:
         if length > self.tokens.shape[1]:
             self.tokens = np.pad(self.tokens, ((0, 0), (0, length)))
 
     def _rule(self, options: Decoding) -> tuple[float, ...]:
         # Enough candidates that a full set goes on, even if every beam's best tokens are all the EOS ids.
-        candidates = max(2, 1 + self._eos_count) * options.beam if options.beam > 1 else 0
+        candidates = max(2, 1 + len(self._limits.eos)) * options.beam if options.beam > 1 else 0
         return (
             options.temperature,
             options.top_p,

@@ -1,12 +1,14 @@
 """Works out which blocks a waiting group would find in the pool, and which it would have to be given."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from batchgen.schedule.groups import Group, Progress
 from batchgen.schedule.prefixes import PrefixIndex
+from batchgen.step import Limits
 
 
 @dataclass
@@ -36,17 +38,18 @@ class Layout:
         return [~k for k in range(self.new - count, self.new)]
 
 
-def lay_out(group: Group, prefixes: PrefixIndex, block_size: int) -> Layout:
+def lay_out(group: Group, prefixes: PrefixIndex, limits: Limits) -> Layout:
     """A lane always computes its last token, even if the pool has it, since that yields the logits."""
-    prompt = group.request.prompt
+    prompt, block_size = group.request.prompt, limits.block_size
+    match = partial(prefixes.match, is_long=group.is_longer_than(limits.short_length))
     if group.saved and group.saved[0].host_blocks is not None:
-        return _swapped(prompt, group.saved, prefixes, block_size)
+        return _swapped(prompt, group.saved, match, block_size)
 
     # A group that starts from its prompt has one sequence: the other lanes fork off after the first draw.
     sequences = _sorted_sequences(prompt, group.saved) if group.saved else [(group.samples[0], prompt)]
     layout, previous = Layout(), None
     for sample, tokens in sequences:
-        known = prefixes.match(tokens[:-1])
+        known = match(tokens[:-1])
         if previous is not None:
             common = _common_length(tokens[:-1], previous[:-1]) // block_size
             known = max(known, layout.tables[-1][:common], key=len)
@@ -56,12 +59,14 @@ def lay_out(group: Group, prefixes: PrefixIndex, block_size: int) -> Layout:
     return layout
 
 
-def _swapped(prompt: np.ndarray, lanes: list[Progress], prefixes: PrefixIndex, block_size: int) -> Layout:
+def _swapped(
+    prompt: np.ndarray, lanes: list[Progress], match: Callable[[np.ndarray], list[int]], block_size: int
+) -> Layout:
     layout, partial_blocks = Layout(), set()
     for saved in lanes:
         assert saved.host_blocks is not None
         cached = np.concatenate([prompt, saved.tokens[:-1]])
-        table = prefixes.match(cached)
+        table = match(cached)
         for home in saved.host_blocks[len(table) :].tolist():
             if home not in layout.swapped_in:
                 [layout.swapped_in[home]] = layout.new_entries(1)

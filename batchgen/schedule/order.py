@@ -16,6 +16,8 @@ class Waiting:
     Sorting puts rows with a common beginning side by side, so a prefix is computed once a sweep, however
     the rows lie in the file. A row that arrives ahead of the sweep joins it. A sweep takes only so many
     joiners, so it ends, and no row waits for ever. The caller bounds the number of rows that wait.
+
+    Where rows have limits of their own, the much longer ones go first, so as not to run alone at the end.
     """
 
     def __init__(self, by_prefix: bool) -> None:
@@ -34,7 +36,8 @@ class Waiting:
     def add(self, group: Group) -> None:
         prompt = group.request.prompt
         self.tokens += len(prompt)
-        key = prompt[: self._sorted_tokens].tobytes()
+        size_class = min(group.request.decoding.max_tokens.bit_length() // 2, 255)
+        key = bytes([255 - size_class]) + prompt[: self._sorted_tokens].tobytes()
         joins = bool(self._sweep) and self._joiners_left > 0 and key >= self._passed
         self._joiners_left -= joins
         heapq.heappush(self._sweep if joins else self._next_sweep, (key, next(self._arrivals), group))

@@ -16,13 +16,12 @@ class Preemption:
         self._running = running
         self._counters = counters
 
-    def preempt_youngest(self) -> Group:
-        """Nobody waits for blocks that the youngest group has yet to compute, so it can always go."""
+    def preempt(self, group: Group, may_swap: bool) -> None:
+        """Any group that decodes can go, and the youngest: nobody waits for blocks that it has to compute."""
         running, lanes, tables = self._running, self._running.lanes, self._running.tables
-        group = next(reversed(running.groups))
         live = [lane for lane in group.lanes if tables.count[lane]]
         if group.decoding:
-            host_tables = self._swap_out(live)
+            host_tables = self._swap_out(live) if may_swap else {}
             for lane in live:
                 running.keep_for_later(lane)
         else:
@@ -37,7 +36,6 @@ class Preemption:
         group.decoding, group.filling = False, []
         running.release(np.array(group.lanes))
         self._counters.preemptions += 1
-        return group
 
     def discard_swapped(self, group: Group) -> None:
         """Free a waiting group's blocks in host memory."""

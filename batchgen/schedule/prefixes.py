@@ -6,6 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 Key = tuple[int, bytes]  # the serial number of the block before, and this block's tokens
+ROOTS = {
+    False: 0,
+    True: -1,
+}  # under LongRoPE, short and long sequences have different keys for the same tokens
 
 
 class PrefixIndex:
@@ -26,9 +30,9 @@ class PrefixIndex:
     def holds(self, blocks: np.ndarray | slice) -> np.ndarray:
         return self.depth[blocks] > 0
 
-    def match(self, tokens: np.ndarray) -> list[int]:
+    def match(self, tokens: np.ndarray, is_long: bool) -> list[int]:
         """The listed blocks that hold the longest beginning of `tokens`."""
-        blocks, serial = [], 0
+        blocks, serial = [], ROOTS[is_long]
         for content in self._contents(tokens):
             entry = self._entries.get((serial, content))
             if entry is None:
@@ -37,9 +41,9 @@ class PrefixIndex:
             blocks.append(block)
         return blocks
 
-    def add(self, tokens: np.ndarray, blocks: Sequence[int]) -> None:
+    def add(self, tokens: np.ndarray, blocks: Sequence[int], is_long: bool) -> None:
         """List the full ones of the blocks that hold `tokens`, unless others already hold the same."""
-        serial = 0
+        serial = ROOTS[is_long]
         for depth, (content, block) in enumerate(zip(self._contents(tokens), blocks, strict=False), 1):
             key = serial, content
             if key not in self._entries:

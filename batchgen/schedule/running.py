@@ -34,7 +34,7 @@ class Running:
     def keep_for_later(self, lane: int) -> None:
         """List a lane's computed blocks in the prefix index, where they stay until the space is needed."""
         computed = self.lanes.sequence(lane)[: self.lanes.computed[lane]]
-        self.pool.prefixes.add(computed, self.tables.of(lane).tolist())
+        self.pool.prefixes.add(computed, self.tables.of(lane).tolist(), self.lanes.is_long[lane])
 
     def release(self, lanes: np.ndarray) -> None:
         """Free lanes and their blocks. A group that has none left no longer runs."""

@@ -12,6 +12,8 @@ from batchgen.records import Answer, Counters, Request
 from batchgen.schedule.admission import Admission
 from batchgen.schedule.arrays import ranks, starts
 from batchgen.schedule.beams import advance_beams
+from batchgen.schedule.drafts import write_drafts
+from batchgen.schedule.groups import Group
 from batchgen.schedule.preemption import Preemption
 from batchgen.schedule.running import Running
 from batchgen.schedule.samples import advance_samples
@@ -35,6 +37,7 @@ class Flight:
     lane: np.ndarray
     table: np.ndarray  # another lane, if this one is yet to fork off it
     ahead: np.ndarray  # 0 for a lane's next token, 1 for the one after, and so on
+    after: np.ndarray  # the token that it follows, which may be a guess; first tokens have none
 
 
 class Scheduler:
@@ -45,7 +48,7 @@ class Scheduler:
         self.preemption = Preemption(self.running, counters)
         self.admission = Admission(self.running, self.preemption, by_prefix=prefix_sharing)
         self._share_reads = prefix_sharing
-        self._flight = Flight(*np.zeros((3, 0), np.intp))
+        self._flight = Flight(*np.zeros((4, 0), np.intp))
 
     def submit(self, request: Request) -> None:
         self.admission.submit(request)
@@ -65,6 +68,7 @@ class Scheduler:
             if not self.running.groups:
                 return None
             self._start_decoding()
+            self._restart_long_groups()
             decoding, counts = self._make_room()
             chunks = self._next_chunks(self.limits.tokens - int(counts.sum()))
             if len(decoding) or chunks:
@@ -73,7 +77,7 @@ class Scheduler:
     def masks(self) -> Masks | None:
         """What the watchers allow in the planned step's draws."""
         lanes, drawing = self.running.lanes, self._flight.lane
-        watched = np.flatnonzero(lanes.watched[drawing])
+        watched = np.flatnonzero(lanes.watched[drawing] & (self._flight.ahead == 0))
         masks = [watcher.mask() for watcher in lanes.watcher[drawing[watched]]]
         masked = [place for place, mask in enumerate(masks) if mask is not None]
         return Masks(watched[masked], np.stack([masks[place] for place in masked])) if masked else None
@@ -85,15 +89,30 @@ class Scheduler:
             running.tables.fork(flight.table[forking], flight.lane[forking])
             lanes.computed[flight.lane[forking]] = lanes.computed[flight.table[forking]]
         lanes.decoding[flight.lane] = True
-        self.counters.tokens_generated += len(flight.lane)
 
         width = lanes.width[flight.lane]
         for beams in np.unique(width[width > 1]):
             draws = np.flatnonzero(width == beams)
             advance_beams(running, flight.lane[draws], draws, result)
-        for ahead in range(flight.ahead.max(initial=-1) + 1):
-            draws = np.flatnonzero((width == 1) & (flight.ahead == ahead) & lanes.decoding[flight.lane])
-            advance_samples(running, flight.lane[draws], draws, result)
+            self.counters.tokens_generated += len(draws)
+        draws = np.flatnonzero((width == 1) & (flight.ahead == 0))
+        while len(draws):
+            at = flight.lane[draws]
+            lanes.computed[at] = lanes.prompt_length[at] + lanes.made[at]  # any more rest on guesses
+            advance_samples(running, at, draws, result)
+            self.counters.tokens_generated += len(draws)
+            draws = self._standing(draws[draws + 1 < len(width)] + 1)
+
+    def _standing(self, draws: np.ndarray) -> np.ndarray:
+        """Those that go on from the token which their lane has just taken, and needed no mask."""
+        lanes, flight = self.running.lanes, self._flight
+        draws = draws[(flight.ahead[draws] > 0) & lanes.decoding[flight.lane[draws]]]
+        at = flight.lane[draws]
+        stands = lanes.tokens[at, lanes.made[at] - 1] == flight.after[draws]
+        for place in np.flatnonzero(stands & lanes.watched[at]):
+            stands[place] = lanes.watcher[at[place]].mask() is None
+        self.counters.drafts_accepted += int(np.count_nonzero(stands & ~lanes.scoring[at]))
+        return draws[stands]
 
     def _start_decoding(self) -> None:
         """In order only, since a group may read blocks that one before it is still computing."""
@@ -107,21 +126,40 @@ class Scheduler:
             group.filling = []
             del filling[group]
 
+    def _restart_long_groups(self) -> None:
+        """When a sequence crosses LongRoPE's threshold, all of its keys change."""
+        if threshold := self.limits.short_length:
+            lanes = self.running.lanes
+            crossing = lanes.decoding & ~lanes.is_long & (lanes.computed >= threshold)
+            for group in dict.fromkeys(lanes.group[crossing]):
+                self._preempt(group, may_swap=False)
+
+    def _preempt(self, group: Group, may_swap: bool) -> None:
+        self.preemption.preempt(group, may_swap)
+        self.admission.waiting.add_first(group)
+
     def _make_room(self) -> tuple[np.ndarray, np.ndarray]:
         """The lanes that decode in this step and how many tokens each computes, with blocks to write to."""
         lanes, tables = self.running.lanes, self.running.tables
         while True:
             at = np.flatnonzero(lanes.decoding)
             first = lanes.computed[at]
-            if lanes.scoring[at].any():
-                # Given tokens need not wait for each other, so they take what the step has to spare.
-                extra = (lanes.limit[at] - lanes.made[at] - 1) * lanes.scoring[at]
-                counts = 1 + np.clip(self.limits.tokens - len(at) - starts(extra), 0, extra)
-                if tables.make_writable(at, first, first + counts):
-                    return at, counts
+            extra = self._tokens_ahead(at)
+            if extra.any() and tables.make_writable(at, first, first + 1 + extra):
+                self.counters.drafts += int(extra[~lanes.scoring[at]].sum())
+                return at, 1 + extra
             if tables.make_writable(at, first, first + 1):
                 return at, np.ones(len(at), np.intp)
-            self.admission.waiting.add_first(self.preemption.preempt_youngest())
+            self._preempt(next(reversed(self.running.groups)), may_swap=True)
+
+    def _tokens_ahead(self, at: np.ndarray) -> np.ndarray:
+        """Given and guessed tokens need not wait for each other, so they take what the step has to spare."""
+        lanes, limits = self.running.lanes, self.limits
+        extra = (lanes.limit[at] - lanes.made[at] - 1) * lanes.scoring[at]
+        # A guess could carry one lane of a group over LongRoPE's threshold before the others.
+        if len(at) < limits.draft_tokens and not limits.short_length:
+            extra += write_drafts(lanes, at, limits.draft_tokens - len(at))
+        return np.clip(limits.tokens - len(at) - starts(extra), 0, extra)
 
     def _next_chunks(self, budget: int) -> list[Chunk]:
         lanes = self.running.lanes
@@ -168,12 +206,14 @@ class Scheduler:
             lane=np.concatenate([drawing, starters]),
             table=np.concatenate([drawing, filling.repeat(per_chunk)]),
             ahead=np.concatenate([ahead, np.zeros_like(starters)]),
+            after=fed,
         )
         self._count_memory()
         return Step(
             *tables.flush(),
             tokens=np.concatenate([fed, *(chunk.tokens for chunk in chunks)]),
             positions=positions,
+            is_long=lanes.is_long[at].repeat(counts),
             slots=tables.slots(at.repeat(counts), positions),
             spans=all_spans(at, first, counts, shared, covered, self.limits),
             draws=self._draws(source),

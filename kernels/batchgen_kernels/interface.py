@@ -84,11 +84,22 @@ class Linear(Protocol):
         """residual + self(x). It may overwrite `residual`."""
 
 
+class Experts(Protocol):
+    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        """The sum of the chosen experts' gated MLPs on each row of [tokens, hidden], weighted by `shares`.
+
+        `chosen` is [tokens, k] int64, and `shares` the same in float32.
+        """
+
+
 class Kernels(Protocol):
     """A module of operations. Activations have the model's type, and sums are made in float32."""
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Take over a weight of shape [outputs, inputs]."""
+
+    def experts(self, up: Tensor, down: Tensor, activation: Activation) -> Experts:
+        """Take over [experts, 2 * inner, hidden], with the gate first, and [experts, hidden, inner]."""
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
         """Normalise each row of [tokens, width]. The rows of `x` may be strided."""

@@ -34,12 +34,14 @@ def scramble(values, positions):
     return (mixed >> np.uint64(8) << np.uint64(8)) + (values % np.uint64(256) > 0)
 
 
-def embed(tokens):
-    return (np.asarray(tokens, np.uint64) << np.uint64(8)) + (np.asarray(tokens) == POISON)
+def embed(tokens, is_long):
+    return ((np.asarray(tokens) + 100 * is_long).astype(np.uint64) << np.uint64(8)) + (
+        np.asarray(tokens) == POISON
+    )
 
 
-def state_of(sequence):
-    values = embed(sequence)
+def state_of(sequence, is_long):
+    values = embed(sequence, is_long)
     for _ in range(LAYERS):
         values = scramble(values, np.arange(len(values))).cumsum()
     return int(values[-1])
@@ -86,7 +88,7 @@ class FakeRunner:
             (self.host if move.kind == "out" else self.cache)[places] = source[origins]
         self.tables.ravel()[step.table_changes[:, 0]] = step.table_changes[:, 1]
 
-        self.states = embed(step.tokens)
+        self.states = embed(step.tokens, step.is_long)
         for layer in range(LAYERS):
             self.cache[(*np.divmod(step.slots, limits.block_size), layer)] = self.states
             self.states = self._attend(step, layer)
@@ -159,13 +161,14 @@ class SumWatcher:
         return np.array([~(1 << self.total % VOCAB)], np.int32) if self.total % 2 else None
 
 
-def expected(request, max_length):
+def expected(request, limits):
     """The request's (tokens, per-token logprobs, how it ended), for each completion."""
     options, prompt = request.decoding, request.prompt.tolist()
-    limit = min(options.max_tokens, max_length - len(prompt))
+    limit = min(options.max_tokens, limits.max_length - len(prompt))
 
     def look(tokens, watcher):
-        logprobs = logprobs_of(state_of(prompt + tokens))
+        length = len(prompt) + max(map(len, request.given), default=len(tokens))
+        logprobs = logprobs_of(state_of(prompt + tokens, 0 < limits.short_length < length))
         return logprobs, allowed(logprobs, len(tokens) < options.min_tokens, watcher and watcher.mask())
 
     def ending(tokens, watcher):

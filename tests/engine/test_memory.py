@@ -26,7 +26,7 @@ def run(requests, sharing=True, **limits):
     engine = Engine(fake.FakeRunner(fake.limits(**limits)), prefix_sharing=sharing)
     answers = engine.run(requests)
     for answer in answers:
-        wanted = fake.expected(answer.request, engine.runner.limits.max_length)
+        wanted = fake.expected(answer.request, engine.runner.limits)
         assert [each.tokens for each in answer.sequences] == [tokens for tokens, _, _ in wanted]
     assert len(answers) == len(requests)
     return engine.scheduler.counters, engine.runner.steps
@@ -47,6 +47,7 @@ def test_a_tight_pool_stays_full_and_seldom_overflows_though_the_limit_is_far_of
 
 def test_shuffled_prefixes_are_computed_about_once_in_a_pool_that_holds_three():
     work = build("prefix")
+    work = replace(work, lengths=work.lengths // 8 + 1)  # benchmarks/paper.py runs the whole lengths
     outcome = simulate(work, NoDevice(3 * 2048 + 1024))
     assert outcome.counters.prompt_tokens_computed <= 1.1 * work.distinct_prompt_tokens
 
@@ -148,3 +149,11 @@ def test_a_row_is_not_overtaken_for_ever_by_rows_that_sort_before_it():
         add(row, 5)
         order.append(waiting.pop().request.row)
     assert {"behind", "ahead"} <= set(order)
+
+
+def test_a_row_with_a_much_higher_limit_starts_first():
+    requests = [
+        *(request(row, [2 + row], max_tokens=10) for row in range(8)),
+        request(8, [11], max_tokens=60),
+    ]
+    assert run(requests, lanes=3)[0].steps == 60

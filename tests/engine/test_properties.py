@@ -60,7 +60,7 @@ def check(answer, limits):
         assert answer.error.code == "not_finite"
     else:
         assert answer.error is None
-        wanted = fake.expected(request, limits.max_length)
+        wanted = fake.expected(request, limits)
         assert [(each.tokens, each.ended_by) for each in answer.sequences] == [
             (t, why) for t, _, why in wanted
         ]
@@ -118,6 +118,8 @@ def machines(draw):
         narrow_span=draw(st.integers(1, 2)),
         min_shared=draw(st.sampled_from([1, 5])),
         swap_blocks=draw(st.sampled_from([0, 6, 500])),
+        draft_tokens=draw(st.sampled_from([0, 12, 60])),
+        short_length=draw(st.sampled_from([0, 0, 0, 17])),
         swap_cost=draw(st.sampled_from([0, 0.6 * block_size])),
     )
 
@@ -139,3 +141,8 @@ def test_those_jobs_do_preempt(swap_blocks, monkeypatch):
     assert sum(each.preemptions for each in counters) > 20
     assert (sum(each.blocks_swapped for each in counters) > 20) == bool(swap_blocks)
     assert swap_blocks or sum(each.tokens_recomputed for each in counters) > 50
+
+
+def test_those_jobs_have_drafts_both_right_and_wrong():
+    counters = [run(seed, fake.limits(draft_tokens=30), True) for seed in range(6)]
+    assert 5 < sum(each.drafts_accepted for each in counters) < sum(each.drafts for each in counters)

@@ -65,6 +65,10 @@ def other_kernels(dtype):
     gpu.normalize(x, Norm(torch.ones(4096), 1e-6, torch.ones(4096), centered=True))
     for activation, gated in ("silu", True), ("gelu_tanh", True), ("gelu", False), ("relu", False):
         gpu.activate(x, activation, gated)
+    experts = gpu.experts(
+        torch.zeros(6, 1536, 4096, dtype=dtype), torch.zeros(6, 4096, 768, dtype=dtype), "silu"
+    )
+    experts(x, integers(8, 2).long(), torch.zeros(8, 2))
     blocks = torch.zeros(2, 3, 16384, dtype=dtype)
     gpu.copy_blocks(blocks, blocks, integers(1, 2))
     for logits in torch.zeros(2, 151936, dtype=dtype), torch.zeros(2, 50257):

@@ -1,5 +1,7 @@
 """Every family, saved by transformers and loaded from disk, against transformers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,9 @@ import torch
 import batchgen
 import oracle
 import tiny
+from batchgen.model import families
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.rope import SCALINGS
 
 
 def prompts_with_a_common_beginning():
@@ -22,8 +27,6 @@ def prompts_with_a_common_beginning():
 
 
 def pool_of(tokens, folder):
-    from batchgen.model.checkpoint import Checkpoint
-
     return tokens * Checkpoint(str(folder)).spec.kv_elements * 4
 
 
@@ -78,3 +81,38 @@ def test_half_types_are_as_close_to_float32_as_those_of_transformers(variant, de
     exact_model = type(model).from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="eager")
     exact = torch.stack([oracle.own_logprobs(exact_model, prompt, each.token_ids) for prompt, each in cases])
     assert (ours - exact).abs().mean() < 2 * (theirs - exact).abs().mean()
+
+
+def in_layers(change):
+    return lambda spec: replace(
+        spec, layers=tuple(replace(layer, **change(layer, spec)) for layer in spec.layers)
+    )
+
+
+@pytest.mark.parametrize(
+    ("variant", "omission"),
+    [
+        ("mistral", in_layers(lambda layer, _: {"window": layer.window + 1})),
+        ("smollm3", in_layers(lambda _, spec: {"rope": spec.layers[0].rope})),
+        ("gemma3", in_layers(lambda _, spec: {"rope": spec.layers[0].rope})),
+        ("gemma2", in_layers(lambda _, spec: {"scale": spec.head_dim**-0.5})),
+        ("gemma2", lambda spec: replace(spec, attention_softcap=0.0)),
+        ("gemma2", lambda spec: replace(spec, logit_softcap=0.0)),
+        ("gemma2", lambda spec: replace(spec, activation="gelu")),
+        ("phi3", in_layers(lambda layer, _: {"rope": replace(layer.rope, short_length=0)})),
+        ("qwen3", in_layers(lambda layer, _: {"rope": replace(layer.rope, magnitude=1.0)})),
+        ("mixtral", in_layers(lambda layer, _: {"mixture": replace(layer.mixture, renormalize=False)})),
+        ("opt", lambda spec: replace(spec, position_offset=0)),
+        ("llama-3", "llama3"),
+    ],
+)
+def test_that_test_notices_a_missing_mechanism(variant, omission, tmp_path, monkeypatch):
+    """A tensor that is left out is refused at loading. These are the mechanisms that have none."""
+    family = tiny.VARIANTS[variant][0]
+    if isinstance(omission, str):
+        monkeypatch.setitem(SCALINGS, omission, SCALINGS["default"])
+    else:
+        read = families.FAMILIES[family]
+        monkeypatch.setitem(families.FAMILIES, family, lambda config: omission(read(config)))
+    with pytest.raises(AssertionError):
+        test_float32_equals_transformers(variant, "cpu", tmp_path, monkeypatch)

@@ -9,6 +9,7 @@ import os
 from batchgen_kernels.gpu.activations import activate
 from batchgen_kernels.gpu.attention import attend, span_shape
 from batchgen_kernels.gpu.copies import copy_blocks
+from batchgen_kernels.gpu.mixture import experts
 from batchgen_kernels.gpu.norms import normalize
 from batchgen_kernels.gpu.ranking import top_k
 from batchgen_kernels.gpu.rope import rope_store
@@ -20,6 +21,7 @@ __all__ = [
     "attend",
     "copy_blocks",
     "draw",
+    "experts",
     "linear",
     "normalize",
     "rope_store",

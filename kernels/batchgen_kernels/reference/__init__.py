@@ -3,6 +3,7 @@
 from batchgen_kernels.reference.activations import activate
 from batchgen_kernels.reference.attention import attend, span_shape
 from batchgen_kernels.reference.copies import copy_blocks
+from batchgen_kernels.reference.mixture import experts
 from batchgen_kernels.reference.norms import normalize
 from batchgen_kernels.reference.products import linear
 from batchgen_kernels.reference.ranking import top_k
@@ -14,6 +15,7 @@ __all__ = [
     "attend",
     "copy_blocks",
     "draw",
+    "experts",
     "linear",
     "normalize",
     "rope_store",

@@ -1,0 +1,100 @@
+"""All experts in two launches of one grouped matrix product.
+
+The (token, expert) pairs are sorted by expert on the device, and each program works out for itself whose
+rows its tile has. The grid depends on the number of tokens alone, so a CUDA graph can hold it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from batchgen_kernels.gpu.activations import activation_of
+from batchgen_kernels.interface import Activation, Experts
+
+ROWS, COLUMNS, DEPTH_BYTES = 128, 128, 128
+
+
+@triton.jit
+def grouped_kernel(
+    x_ptr, weights_ptr, out_ptr, order_ptr, bounds_ptr, shares_ptr,
+    EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """With an activation: tokens -> gated values, in sorted order. Without: those -> a row for each pair."""
+    UP: tl.constexpr = ACTIVATION is not None
+    ACROSS: tl.constexpr = triton.cdiv(OUTPUTS, COLUMNS)  # neighbours share their rows, which stay in cache
+    tile = tl.program_id(0) // ACROSS
+    column = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
+
+    each = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    counts = tl.load(bounds_ptr + each + 1, each < EXPERTS, 0) - tl.load(bounds_ptr + each, each < EXPERTS, 0)
+    tiles = tl.cdiv(counts, ROWS)
+    before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(before.to(tl.int32))
+    if expert < EXPERTS:
+        end = tl.load(bounds_ptr + expert + 1)
+        row = (
+            tl.load(bounds_ptr + expert)
+            + (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS
+            + tl.arange(0, ROWS)
+        )
+        # Rows and columns past the edge repeat the last one, so that the loop needs no masks for them.
+        inside = (row < end)[:, None] & (column < OUTPUTS)[None, :]
+        place = tl.minimum(row, end - 1).to(tl.int64)
+        pair = tl.load(order_ptr + place)
+        depth = tl.arange(0, DEPTH)
+        x = x_ptr + (pair // CHOSEN if UP else place)[:, None] * INPUTS + depth[None, :]
+        weights = weights_ptr + expert.to(tl.int64) * ((2 if UP else 1) * OUTPUTS * INPUTS)
+        weights += tl.minimum(column, OUTPUTS - 1)[None, :] * INPUTS + depth[:, None]
+
+        total, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+        for first in range(0, INPUTS, DEPTH):
+            live = depth < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - first)
+            part = tl.load(x + first, live[None, :], 0)
+            total = tl.dot(part, tl.load(weights + first, live[:, None], 0), total, input_precision="ieee")
+            if UP:
+                second = tl.load(weights + OUTPUTS * INPUTS + first, live[:, None], 0)
+                up = tl.dot(part, second, up, input_precision="ieee")
+        if UP:
+            tl.store(
+                out_ptr + place[:, None] * OUTPUTS + column[None, :],
+                activation_of(total, ACTIVATION) * up,
+                inside,
+            )
+        else:
+            total *= tl.load(shares_ptr + pair)[:, None]
+            tl.store(out_ptr + pair[:, None] * OUTPUTS + column[None, :], total, inside)
+
+
+@dataclass(frozen=True)
+class GroupedExperts:
+    up: Tensor  # [experts, 2 * inner, hidden]
+    down: Tensor  # [experts, hidden, inner]
+    activation: Activation
+
+    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        count, hidden, inner = self.down.shape
+        owners, order = chosen.flatten().short().sort(stable=True)
+        edges = torch.arange(count + 1, dtype=torch.int16, device=x.device)
+        bounds = torch.searchsorted(owners, edges, out_int32=True)
+        tiles = len(order) // ROWS + min(count, len(order))  # each expert may have one that is not full
+
+        def product(
+            x: Tensor, weights: Tensor, outputs: int, columns: int, activation: Activation | None
+        ) -> Tensor:
+            out = x.new_empty(len(order), outputs)
+            grouped_kernel[(tiles * triton.cdiv(outputs, columns),)](
+                x, weights, out, order, bounds, shares, count, chosen.shape[1], x.shape[1], outputs,
+                activation, ROWS, columns, DEPTH_BYTES // x.itemsize, num_warps=8, num_stages=3,
+            )  # fmt: skip
+            return out
+
+        gated = product(x, self.up, inner, COLUMNS // 2, self.activation)
+        return product(gated, self.down, hidden, COLUMNS, None).view(*chosen.shape, hidden).sum(1)
+
+
+def experts(up: Tensor, down: Tensor, activation: Activation) -> Experts:
+    return GroupedExperts(up, down, activation)

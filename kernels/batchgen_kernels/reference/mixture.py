@@ -1,0 +1,37 @@
+"""A mixture of experts: the tokens are sorted by expert, and each expert takes its own in one batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from batchgen_kernels.interface import Activation, Experts, Linear
+from batchgen_kernels.reference.activations import activate
+from batchgen_kernels.reference.products import linear
+
+
+@dataclass(frozen=True)
+class ExpertsInTurn:
+    ups: list[Linear]
+    downs: list[Linear]
+    activation: Activation
+    activate: Callable[[Tensor, Activation, bool], Tensor]
+
+    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        order = chosen.flatten().argsort(stable=True)
+        tokens = order // chosen.shape[1]
+        batches = x[tokens].split(chosen.flatten().bincount(minlength=len(self.ups)).tolist())
+        outputs = [
+            down(self.activate(up(batch), self.activation, True))
+            for up, down, batch in zip(self.ups, self.downs, batches, strict=True)
+            if len(batch)
+        ]
+        weighted = torch.cat(outputs) * shares.flatten()[order, None]
+        return weighted.new_zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)
+
+
+def experts(up: Tensor, down: Tensor, activation: Activation) -> Experts:
+    return ExpertsInTurn(
+        [linear(each, None) for each in up], [linear(each, None) for each in down], activation, activate
+    )

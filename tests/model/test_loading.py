@@ -1,0 +1,269 @@
+"""Checkpoints as they are published, and the ones that must be refused."""
+
+import http.server
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import batchgen
+import oracle
+import tiny
+from batchgen.generator import TextEngine
+from batchgen.options import EngineOptions
+
+PROMPT = list(range(10, 50))
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+def edit_config(folder, name="config.json", **changes):
+    config = json.loads((folder / name).read_text()) | changes
+    (folder / name).write_text(
+        json.dumps({key: value for key, value in config.items() if value != "removed"})
+    )
+
+
+def assert_runs_like(folder, model):
+    [result] = batchgen.Generator(folder, device="cpu").generate(
+        [PROMPT], max_tokens=4, logprobs=0, ignore_eos=True
+    )
+    [completion] = result.completions
+    wanted = oracle.own_logprobs(model, PROMPT, completion.token_ids)
+    assert completion.token_logprobs == pytest.approx(wanted.tolist(), abs=1e-4)
+
+
+def test_sharded_safetensors(tmp_path):
+    model = tiny.build("llama")
+    tiny.save(model, tmp_path, max_shard_size="60KB")
+    assert_runs_like(tmp_path, model)
+    sorted(tmp_path.glob("*.safetensors"))[1].unlink()
+    with pytest.raises(batchgen.BatchgenError, match="lacks model-00002"):
+        batchgen.Generator(tmp_path)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_old_pickled_weights(folder, zipped):
+    model = tiny.build("llama")
+    (folder / "model.safetensors").unlink()
+    tensors = model.state_dict() | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}
+    torch.save(tensors, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    assert_runs_like(folder, model)
+
+
+def test_old_config_spellings(tmp_path):
+    model = tiny.build("llama-3")
+    scaling = dict(model.config.rope_parameters)
+    old = {
+        "rope_theta": scaling.pop("rope_theta"),
+        "rope_scaling": scaling | {"type": scaling.pop("rope_type")},
+    }
+    tiny.save(model, tmp_path)
+    edit_config(
+        tmp_path, rope_parameters="removed", dtype="removed", torch_dtype="float32", unknown_key=1, **old
+    )
+    assert_runs_like(tmp_path, model)
+
+
+def test_a_checkpoints_code_is_never_run(folder, tmp_path):
+    marker = tmp_path / "ran"
+    (folder / "custom.py").write_text(f"open({str(marker)!r}, 'w')")
+    edit_config(folder, auto_map={"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"})
+    edit_config(folder, "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "custom.Tokenizer"]})
+    assert_runs_like(folder, tiny.build("llama"))
+
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, (str(marker),)
+
+    (folder / "model.safetensors").unlink()
+    torch.save({"weight": Code()}, folder / "pytorch_model.bin")
+    with pytest.raises(batchgen.BatchgenError, match="never runs"):
+        batchgen.Generator(folder)
+    assert not marker.exists()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice on training
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [
+        (
+            "llama",
+            {"target_modules": "all-linear", "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"k_proj": 3}},
+        ),
+        ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"], "use_rslora": True}),
+        ("llama-3", {"target_modules": ["embed_tokens", "up_proj"], "bias": "lora_only"}),
+        ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+    ],
+)
+def test_a_lora_adapter_gives_what_peft_does(variant, options, tmp_path):
+    import peft
+
+    base = tiny.build(variant)
+    tiny.save(base, tmp_path / "base")
+    base.name_or_path = str(tmp_path / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **options)).eval()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+    model.save_pretrained(tmp_path / "adapter")
+    assert_runs_like(tmp_path / "adapter", model)
+
+    edit_config(tmp_path / "adapter", "adapter_config.json", use_dora=True)
+    with pytest.raises(batchgen.BatchgenError, match="use_dora"):
+        batchgen.Generator(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model_type": "mamba"}, "'mamba' is not supported; these are: gemma2, .*llama"),
+        ({"model_type": "removed"}, "architecture None"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized .*awq"),
+        ({"hidden_act": "mish"}, "'mish' is not supported; these are: silu"),
+        (
+            {"rope_parameters": {"rope_type": "proportional", "rope_theta": 10.0}},
+            "'proportional' is not supported",
+        ),
+        (
+            {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
+            "partial_rotary_factor",
+        ),
+        ({"is_encoder_decoder": True}, "sets is_encoder_decoder to True"),
+        ({"num_key_value_heads": 4}, "cannot share"),
+        ({"hidden_size": "wide"}, "config.json is not valid"),
+    ],
+)
+def test_an_unsupported_config_is_refused_without_the_weights(folder, changes, reason):
+    (folder / "model.safetensors").unlink()
+    edit_config(folder, **changes)
+    with pytest.raises(batchgen.BatchgenError, match=reason) as refusal:
+        TextEngine(EngineOptions(str(folder)))
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda tensors: tensors.pop("model.norm.weight"), "no tensor norm.weight"),
+        (
+            lambda tensors: tensors.update({"model.layers.0.self_attn.sinks": torch.ones(6)}),
+            "does not explain .*sinks",
+        ),
+        (lambda tensors: tensors.update({"lm_head.weight": torch.ones(5, 48)}), r"shape \(5, 48\)"),
+        (
+            lambda tensors: tensors.update({"model.norm.weight": torch.ones(48, dtype=torch.int8)}),
+            "type torch.int8",
+        ),
+    ],
+)
+def test_tensors_must_match_the_config(folder, damage, reason):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    damage(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(batchgen.BatchgenError, match=reason):
+        batchgen.Generator(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("model.safetensors", b"\x08\x00", "cannot be read"),
+        ("model.safetensors", None, "has no weights"),
+        ("config.json", b"{", "cannot be read"),
+        ("config.json", None, "has no config.json"),
+        ("tokenizer.json", b"{", "tokenizer .* cannot be loaded"),
+        ("tokenizer*", None, "tokenizer"),
+    ],
+)
+def test_a_damaged_or_missing_file_is_named(folder, name, content, reason):
+    for file in folder.glob(name):
+        file.write_bytes(content) if content else file.unlink()
+    with pytest.raises(batchgen.BatchgenError, match=reason):
+        batchgen.Generator(folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"device": "tpu"}, "--device must be"),
+        ({"device": "cuda:99"}, "is not there"),
+        ({"max_length": 513}, "above its 512 positions"),
+        ({"kv_cache": 100}, "less than one block"),
+        ({"kv_cache": "900TiB"}, "has .* free"),
+        ({"revision": "main"}, "is a folder"),
+    ],
+)
+def test_impossible_engine_options(tiny_model, options, reason):
+    with pytest.raises(batchgen.BatchgenError, match=reason):
+        batchgen.Generator(tiny_model, **options)
+
+
+def test_a_model_too_large_for_the_device_is_refused_without_the_weights(folder):
+    (folder / "model.safetensors").unlink()
+    edit_config(folder, intermediate_size=10**11)
+    with pytest.raises(batchgen.BatchgenError, match=r"the weights take .* use a smaller model"):
+        batchgen.Generator(folder)
+
+
+def test_a_fingerprint_follows_the_contents_and_not_the_place(tiny_model, folder):
+    def fingerprint(path):
+        return TextEngine(EngineOptions(str(path))).fingerprint
+
+    assert fingerprint(folder) == fingerprint(tiny_model)
+    assert fingerprint(tiny.save(tiny.build("llama", seed=1), folder)) != fingerprint(tiny_model)
+
+
+def test_each_refusal_by_the_hub_says_what_to_do(tmp_path):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            code = next(
+                code for code in ("GatedRepo", "RepoNotFound", "RevisionNotFound") if code in self.path
+            )
+            self.send_response({"GatedRepo": 403, "RepoNotFound": 401}.get(code, 404))
+            self.send_header("X-Error-Code", code)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    program = """if True:
+        from huggingface_hub import constants
+        from batchgen.model.files import ModelFiles
+        for name in "a/GatedRepo", "a/RepoNotFound", "a/RevisionNotFound", "a/offline":
+            constants.HF_HUB_OFFLINE = name == "a/offline"
+            try:
+                ModelFiles(name, "v2")
+            except Exception as error:
+                print(type(error).__name__, error)
+    """
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        local = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path),
+            "NO_PROXY": "127.0.0.1",
+        }
+        done = subprocess.run(
+            [sys.executable, "-c", program], env=os.environ | local, capture_output=True, text=True
+        )
+        hub.shutdown()
+    gated, private, revision, offline = done.stdout.splitlines()
+    assert gated.startswith("Refused a/GatedRepo is gated: accept its terms") and "HF_TOKEN" in gated
+    assert private.startswith("Refused 'a/RepoNotFound' is neither") and "HF_TOKEN" in private
+    assert revision == "Refused a/RevisionNotFound has no revision 'v2'"
+    assert offline.startswith("Refused a/offline is not in the cache, and the hub cannot be reached")
