@@ -90,30 +90,31 @@ def export(output):
     export(Output.read(output, verify=True), output.with_suffix(".parquet"), token_text=str)
 
 
-def _with_peak(function, *arguments):
+def _with_usage(function, *arguments):
     function(*arguments)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return time.process_time(), peak
 
 
 def measure(function, *arguments):
-    """Seconds and peak MiB."""
+    """Seconds, CPU seconds and peak MiB. On a busy machine, only the last two mean much."""
     began = time.perf_counter()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        peak = process.submit(_with_peak, function, *arguments).result()
-    return time.perf_counter() - began, peak
+        cpu, peak = process.submit(_with_usage, function, *arguments).result()
+    return time.perf_counter() - began, cpu, peak
 
 
 def case(kind, rows):
     with tempfile.TemporaryDirectory() as scratch:
         path, whole, part = (Path(scratch, name) for name in (f"input.{kind}", "whole", "part"))
         measure(write_input, path, rows)
-        seconds, peak = measure(run, path, whole, rows)
+        seconds, cpu, peak = measure(run, path, whole, rows)
         measure(run, path, part, rows * 99 // 100)
-        resume, _ = measure(run, path, part, rows)
-        export_seconds, export_peak = measure(export, whole)
+        resume, _, _ = measure(run, path, part, rows)
+        export_seconds, _, export_peak = measure(export, whole)
     print(
-        f"| {kind} | {rows:,} | {seconds:.1f} | {rows / seconds:,.0f} | {peak:.0f} | {resume:.1f} "
-        f"| {export_seconds:.1f} | {export_peak:.0f} |",
+        f"| {kind} | {rows:,} | {seconds:.1f} | {cpu:.1f} | {rows / seconds:,.0f} | {peak:.0f} "
+        f"| {resume:.1f} | {export_seconds:.1f} | {export_peak:.0f} |",
         flush=True,
     )
     return seconds, peak, resume
@@ -127,8 +128,8 @@ def main():
     )
     arguments = parser.parse_args()
     few, many = arguments.rows
-    print("| Input | Rows | Seconds | Rows/s | Peak MiB | Resume at 99%, s | Export, s | Export, peak MiB |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    print("| Input | Rows | Seconds | CPU s | Rows/s | Peak MiB | Resume at 99%, s | Export s | Export MiB |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
     missed = []
     for kind in arguments.inputs:
         (short, low, _), (long, high, resume) = case(kind, few), case(kind, many)
