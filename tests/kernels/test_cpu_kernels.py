@@ -18,6 +18,7 @@ from batchgen_kernels.cpu.panels import PanelLinear
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.products import OneDnnLinear
 from batchgen_kernels.cpu.simd import exp, load, load_up_to, store, store_up_to
+from batchgen_kernels.cpu.values import Pointer
 
 
 @pytest.fixture(autouse=True)
@@ -32,12 +33,12 @@ def threads():
     torch.set_num_threads(before)
 
 
-def copy_vectors(task, target, source, count):
+def copy_vectors(task: int, target: Pointer, source: Pointer, count: int):
     at = task * LANES
     store_up_to(target + at, count - at, load_up_to(source + at, count - at, 0))
 
 
-def exponentiate(task, x):
+def exponentiate(task: int, x: Pointer):
     store(x + task * LANES, exp(load(x + task * LANES)))
 
 

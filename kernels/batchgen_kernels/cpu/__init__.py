@@ -3,6 +3,7 @@
 from batchgen_kernels.cpu.activations import activate
 from batchgen_kernels.cpu.attention import attend, span_shape
 from batchgen_kernels.cpu.copies import copy_blocks
+from batchgen_kernels.cpu.mixture import experts
 from batchgen_kernels.cpu.norms import normalize
 from batchgen_kernels.cpu.products import linear
 from batchgen_kernels.cpu.ranking import top_k
@@ -14,6 +15,7 @@ __all__ = [
     "attend",
     "copy_blocks",
     "draw",
+    "experts",
     "linear",
     "normalize",
     "rope_store",

@@ -64,12 +64,12 @@ def attend(
         queries = queries.contiguous()
     out = torch.empty(tokens, heads * dim, dtype=queries.dtype)
     for launch in batch.launches:
-        if count := int(launch.count):
+        if count := int(launch.count.item()):
             _attend(
                 count * kv_heads, launch.spans.contiguous(), queries, queries.stride(0), out,
                 heads, kv_heads, dim, cache.keys, cache.values, block_size,
                 batch.tables, batch.tables.stride(0), batch.positions,
-                batch.partial, batch.partial_lse, float(scale), window, float(softcap),
+                batch.partial, batch.partial_lse, scale, window, softcap,
             )  # fmt: skip
     return out
 

@@ -5,6 +5,7 @@ the whole compiler. Here a file is named by a digest of all that went into it, a
 """
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import os
@@ -17,24 +18,30 @@ import numba
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
+from numba.extending import register_jitable
 
 from batchgen_kernels.cpu import processor
 from batchgen_kernels.cpu.values import F32, I32, I64, STORED, PointerType
 
 # Kernels allocate nothing and raise nothing, so their code needs neither Numba's runtime nor Python's.
-OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+OPTIONS = {
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
 NUMBERS = {"int": (types.int64, I64), "float": (types.float32, F32)}
 DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 def routine(function: Callable) -> Any:
     """A function that kernels call."""
-    return numba.njit(**OPTIONS)(function)
+    return register_jitable(**OPTIONS)(function)
 
 
 def inlined(function: Callable) -> Any:
     """A routine that is part of its caller, so that vectors stay in registers."""
-    return numba.njit(forceinline=True, **OPTIONS)(function)
+    return register_jitable(forceinline=True, **OPTIONS)(function)
 
 
 class Worker:
@@ -57,6 +64,7 @@ class Worker:
         self._linker.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._linker.finalize_object()
         self.address: int = self._linker.get_function_address("work")
+        self.run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
 
 def cache_folder() -> Path:
@@ -105,7 +113,7 @@ def _machine() -> Any:
 
 def _compile(kernel: Callable, kinds: tuple[str, ...]) -> bytes:
     signature = (types.int64, *(NUMBERS[kind][0] if kind in NUMBERS else PointerType(kind) for kind in kinds))
-    task = routine(kernel)
+    task = numba.njit(**OPTIONS)(kernel)
     task.compile(signature)
     module = llvm.parse_assembly(task.inspect_llvm(signature))
     module.link_in(llvm.parse_assembly(str(_task_loop(task.overloads[signature].fndesc.mangled_name, kinds))))

@@ -1,6 +1,7 @@
 """Runs a kernel's tasks on torch's own threads, since a second pool would spin against the first."""
 
 import ctypes
+import inspect
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +10,7 @@ import torch
 from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import Worker
-
-Argument = Tensor | int | float | None
-WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+from batchgen_kernels.cpu.values import Pointer
 
 
 def _find_openmp() -> Any:
@@ -27,41 +26,43 @@ IN_PARALLEL = _find_openmp()
 
 
 class Kernel:
-    """A function of a task's number and some arguments, compiled for each set of their types.
+    """A function of a task's number and some arguments, compiled for each set of its tensors' types.
 
-    `kernel(count, *arguments)` runs tasks 0 to count - 1, each on whichever thread is free next. A tensor
-    arrives as a pointer to its first element, None as a null pointer, and a float as a float32.
+    `kernel(count, *arguments)` runs tasks 0 to count - 1, each on whichever thread is free next. The
+    function's annotations say how an argument arrives: as an int64, as a float32, or as a Pointer to a
+    tensor's first element, which is null for None.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
+        _, *parameters = inspect.signature(function).parameters.values()
         self._function = function
-        self._variants: dict[tuple, tuple[Worker, struct.Struct]] = {}
+        self._kinds = [
+            {int: "int", float: "float", Pointer: "pointer"}[each.annotation] for each in parameters
+        ]
+        self._pointers = [at for at, kind in enumerate(self._kinds) if kind == "pointer"]
+        self._layout = struct.Struct("qq" + "".join("f" if kind == "float" else "q" for kind in self._kinds))
+        self._frame = ctypes.c_int64 * (2 + len(parameters))
+        self._workers: dict[tuple[torch.dtype, ...], Worker] = {}
 
-    def __call__(self, count: int, *arguments: Argument) -> None:
-        kinds: list[Any] = []
-        values: list[float] = []
-        for argument in arguments:
-            if isinstance(argument, int | float):
-                kinds.append(float if isinstance(argument, float) else int)
-                values.append(argument)
-            else:
-                kinds.append(torch.float32 if argument is None else argument.dtype)
-                values.append(0 if argument is None else argument.data_ptr())
-        worker, layout = self._variants.get(tuple(kinds)) or self._load(tuple(kinds))
-        frame = (ctypes.c_int64 * (len(values) + 2))()
-        layout.pack_into(frame, 0, 0, count, *values)
+    def __call__(self, count: int, *arguments: Any) -> None:
+        values, dtypes = list(arguments), []
+        for at in self._pointers:
+            tensor = values[at]
+            values[at] = 0 if tensor is None else tensor.data_ptr()
+            dtypes.append(torch.float32 if tensor is None else tensor.dtype)
+        worker = self._workers.get(tuple(dtypes)) or self._load(tuple(dtypes))
+        frame = self._frame()
+        self._layout.pack_into(frame, 0, 0, count, *values)
         if count > 1 and IN_PARALLEL is not None:
             # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
             IN_PARALLEL(worker.address, frame, torch.get_num_threads(), 0)
         else:
-            WORK(worker.address)(frame)
+            worker.run(frame)
 
-    def _load(self, kinds: tuple) -> tuple[Worker, struct.Struct]:
-        names = tuple(
-            kind.__name__ if kind in (int, float) else str(kind).removeprefix("torch.") for kind in kinds
-        )
-        layout = struct.Struct("qq" + "".join("f" if kind is float else "q" for kind in kinds))
-        return self._variants.setdefault(kinds, (Worker(self._function, names), layout))
+    def _load(self, dtypes: tuple[torch.dtype, ...]) -> Worker:
+        elements = (str(dtype).removeprefix("torch.") for dtype in dtypes)
+        kinds = tuple(next(elements) if kind == "pointer" else kind for kind in self._kinds)
+        return self._workers.setdefault(dtypes, Worker(self._function, kinds))
 
 
 def dense_rows(x: Tensor) -> Tensor:

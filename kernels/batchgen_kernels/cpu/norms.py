@@ -26,7 +26,7 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
         out,
         norm.weight,
         norm.bias,
-        float(norm.eps),
+        norm.eps,
         norm.centered,
     )
     return out

@@ -18,7 +18,7 @@ def rope_store(
     _, kv_heads, block_size, _ = cache.keys.shape
     assert qkv.stride()[1:] == (dim, 1) and (angles is None or angles.is_contiguous())
     query_norm, key_norm = (
-        [(norm.weight, norm.bias, float(norm.eps), norm.centered) for norm in head_norms]
+        [(norm.weight, norm.bias, norm.eps, norm.centered) for norm in head_norms]
         if head_norms
         else [(None, None, 0.0, False)] * 2
     )

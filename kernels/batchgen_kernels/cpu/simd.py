@@ -187,6 +187,12 @@ def prefetch(builder: Builder, source: Address) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
 
+@instruction(types.int64, PointerType)
+def line_length(builder: Builder, source: Address) -> Value:
+    """The elements that one prefetch brings."""
+    return builder.udiv(I64(64), builder.ptrtoint(builder.gep(source[0].type(None), [I64(1)]), I64))
+
+
 # Lane by lane
 
 
