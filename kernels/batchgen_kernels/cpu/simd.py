@@ -180,6 +180,11 @@ def store_pair(builder: Builder, target: Address, left: Value, right: Value) -> 
     builder.store(stored, builder.bitcast(pointer, stored.type.as_pointer()), align=1)
 
 
+@instruction(types.none, PointerType, PointerType, types.int64)
+def copy_bytes(builder: Builder, target: Address, source: Address, count: Value) -> None:
+    cgutils.raw_memcpy(builder, target[0], source[0], count, 1)
+
+
 @instruction(types.none, PointerType)
 def prefetch(builder: Builder, source: Address) -> None:
     """Start to bring a line of 64 bytes to the second-level cache. Any address will do."""

@@ -30,6 +30,7 @@ STORED = {
     "float32": F32,
     "float16": ir.HalfType(),
     "bfloat16": I16,
+    "int8": I8,
     "int32": I32,
     "int64": I64,
 }
