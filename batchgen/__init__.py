@@ -4,9 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from batchgen.api import Generator
+    from batchgen.api import Generator, run
     from batchgen.errors import BatchgenError
-    from batchgen.pipeline import run
     from batchgen.records import Completion, Result
 
 __version__ = "0.1.0"
@@ -17,7 +16,7 @@ _HOMES = {
     "Completion": "records",
     "Generator": "api",
     "Result": "records",
-    "run": "pipeline",
+    "run": "api",
 }
 
 

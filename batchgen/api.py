@@ -1,10 +1,10 @@
-"""Generation from Python, for prompts that are in memory or come from an iterator."""
+"""Generation from Python: for prompts in memory or from an iterator, and for whole jobs."""
 
 import os
 from collections.abc import Generator as Stream
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import closing
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tqdm.auto import tqdm
 
@@ -12,6 +12,10 @@ from batchgen.errors import Refused
 from batchgen.options import Decoding, EngineOptions, Prompting
 from batchgen.parsing import parse
 from batchgen.records import Result, Row
+
+if TYPE_CHECKING:
+    from batchgen.job import Inputs
+    from batchgen.pipeline import Finished
 
 RowOptions = Iterable[Mapping[str, Any] | None]
 
@@ -89,6 +93,17 @@ class Generator:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def run(inputs: "Inputs" = (), **options: Any) -> "Finished":
+    """The `batchgen run` command. `options` are its flags, such as `output="out", n=4` or `job="job.toml"`.
+
+    It returns the job's `stats` and its `output` folder. The same call again resumes the job.
+    """
+    from batchgen import pipeline
+    from batchgen.protocols import Observer, text_engine
+
+    return pipeline.run(inputs, make_engine=text_engine, observer=Observer(), **options)
 
 
 def _rows(prompts: Iterable[Any], row_options: RowOptions | None, turns: bool) -> Iterator[Row]:

@@ -5,26 +5,37 @@ import signal
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
-import click
+import typer
 
 from batchgen import __version__
 from batchgen.errors import BatchgenError, Refused
-from batchgen.flags import JobCommand
+from batchgen.flags import job_command
 from batchgen.progress import Display, plain_console, printable
 from batchgen.protocols import EngineFactory, text_engine
 
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(__version__, message="batchgen %(version)s")
-def batchgen() -> None:
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"batchgen {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def batchgen(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
     """Offline batch generation for language models: prompts in, Arrow shards out."""
 
 
-@batchgen.command(cls=JobCommand)
-@click.pass_obj
-def run(make_engine: EngineFactory, **options: Any) -> None:
+@app.command()
+@job_command
+def run(context: typer.Context, **options: Any) -> None:
     """Generate for every row; the same command again resumes.
 
     An INPUT is a file, a folder, a glob or an fsspec URL.
@@ -32,27 +43,30 @@ def run(make_engine: EngineFactory, **options: Any) -> None:
     from batchgen import pipeline, report
     from batchgen.data.output import Output
 
-    finished = pipeline.run(make_engine=make_engine, observer=Display(), **options)
+    finished = pipeline.run(make_engine=context.obj, observer=Display(), **options)
     _print(report.summary(Output.read(finished.output)), stderr=True)
 
 
-@batchgen.command(cls=JobCommand)
-@click.option("--trial/--no-trial", help="Load the model and time some rows. On if left out.")
-@click.pass_obj
-def plan(make_engine: EngineFactory, **options: Any) -> None:
+@app.command()
+@job_command
+def plan(
+    context: typer.Context,
+    trial: Annotated[bool, typer.Option(help="Load the model and time some rows.")] = True,
+    **options: Any,
+) -> None:
     """A dry run: prompts, bad rows, memory and time.
 
     It takes the arguments of `run`, and writes nothing.
     """
     from batchgen.plan import plan
 
-    _print(plan(make_engine=make_engine, observer=Display(), **options))
+    _print(plan(trial=trial, make_engine=context.obj, observer=Display(), **options))
 
 
-@batchgen.command()
-@click.argument("output", type=Path)
-@click.option("--rows", type=click.IntRange(min=0), default=3, metavar="N", help="Rows to print.")
-def show(output: Path, rows: int) -> None:
+@app.command()
+def show(
+    output: Path, rows: Annotated[int, typer.Option(min=0, metavar="N", help="Rows to print.")] = 3
+) -> None:
     """Progress, figures, errors by cause, and some rows.
 
     It works while the job runs.
@@ -66,14 +80,15 @@ def show(output: Path, rows: int) -> None:
     _print(lines)
 
 
-@batchgen.command()
-@click.argument("output", type=Path)
-@click.argument("file", type=Path)
-@click.option("--flat", is_flag=True, help="A row for each completion.")
-@click.option("--raw", is_flag=True, help="In CSV, leave text that a spreadsheet would run as it is.")
-@click.option("--overwrite", is_flag=True, help="Replace the file if it exists.")
-@click.pass_obj
-def export(make_engine: EngineFactory, output: Path, file: Path, **options: bool) -> None:
+@app.command()
+def export(
+    context: typer.Context,
+    output: Path,
+    file: Path,
+    flat: Annotated[bool, typer.Option("--flat", help="A row for each completion.")] = False,
+    raw: Annotated[bool, typer.Option("--raw", help="In CSV, leave formulas as they are.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
+) -> None:
     """Write one file, in input order.
 
     FILE ends in .parquet, .jsonl, .csv or .arrow. For an OpenAI batch file, .jsonl gives its results file.
@@ -85,7 +100,9 @@ def export(make_engine: EngineFactory, output: Path, file: Path, **options: bool
 
     with reading(str(output)):
         job = Output.read(output, verify=True)
-    export(job, file, identity.token_texts(job.manifest, make_engine), **options)
+    export(
+        job, file, identity.token_texts(job.manifest, context.obj), flat=flat, raw=raw, overwrite=overwrite
+    )
     _print([*report.gaps(job), f"{file}: {job.ledger.rows:,} of {job.manifest.rows:,} rows"], stderr=True)
 
 
@@ -107,11 +124,16 @@ def execute(arguments: list[str], make_engine: EngineFactory = text_engine) -> i
     """Run a command and give its exit status. A fault is one line on stderr."""
     usual = {number: signal.signal(number, _on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        return batchgen.main(arguments or ["--help"], "batchgen", standalone_mode=False, obj=make_engine) or 0
+        return (
+            typer.main.get_command(app).main(
+                arguments or ["--help"], "batchgen", standalone_mode=False, obj=make_engine
+            )
+            or 0
+        )
     except _Signalled as signalled:
         message = "interrupted" + ("; the same command resumes" if arguments[:1] == ["run"] else "")
         status = 128 + signalled.args[0]
-    except click.ClickException as error:
+    except typer.TyperException as error:
         message, status = f"error: {error.format_message()}", 2
     except BatchgenError as error:
         if os.environ.get("BATCHGEN_TRACEBACK"):

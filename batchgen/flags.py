@@ -1,66 +1,70 @@
 """Makes a command's flags from the option dataclasses, so that the two cannot differ."""
 
+import inspect
 import typing
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
 
-import click
+import typer
 
 from batchgen.options import Decoding, EngineOptions, JobOptions, Prompting
 from batchgen.parsing import declared, flag
+from batchgen.scale import ScaleOptions
 
 HEADINGS = {
     JobOptions: "Input and output",
     Prompting: "Prompts",
     Decoding: "Decoding",
     EngineOptions: "Engine",
+    ScaleOptions: "Scale",
 }
+Command = Callable[..., None]
 
 
-class Flag(click.Option):
-    """Click only splits the words; `parsing` checks them, as it does for job files and Python."""
+def job_command(command: Command) -> Command:
+    """Give a command the inputs and options of a job. Its `**options` gets only those that were typed."""
 
-    def __init__(self, group: type, name: str) -> None:
-        kind, about = declared(group)[name]
-        self.heading = HEADINGS[group]
-        spellings = [flag(name), *(["-o"] if name == "output" else [])]
-        how: dict[str, Any] = {"metavar": about.metavar}
-        if kind is bool:
-            how["is_flag"] = True
-            if about.default is not False:
-                spellings = [f"{flag(name)}/{flag('no_' + name)}"]
-        elif typing.get_origin(kind) in (tuple, Mapping):
-            how["multiple"] = True
-        elif typing.get_origin(kind) is Literal:
-            how["metavar"] = "|".join(typing.get_args(kind))
-        elif kind in (int, float) and not about.parse:
-            how = {"type": kind, "metavar": about.metavar or ("N" if kind is int else "X")}
-        default = "the model's" if about.from_model else about.default
-        notes = ["repeatable"] if how.get("multiple") else []
-        notes += [] if kind is bool or default in (None, (), {}) else [f"default: {default}"]
-        super().__init__(spellings, help=about.help + "".join(f" [{note}]" for note in notes), **how)
+    def with_given(**values: Any) -> None:
+        command(**{name: value for name, value in values.items() if value not in (None, [])})
+
+    own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
+    job_file = typer.Option(metavar="FILE", help="A TOML file of inputs and options; flags win.")
+    added = [
+        _parameter("inputs", list[str], typer.Argument(metavar="INPUT...", hidden=True)),
+        _parameter("job", str, job_file),
+        *(_flag(group, name) for group in HEADINGS for name in declared(group)),
+    ]
+    with_given.__name__, with_given.__doc__ = command.__name__, command.__doc__
+    with_given.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+    return with_given
 
 
-class JobCommand(click.Command):
-    """A command that takes a job's inputs and options. Its function gets only those that were given."""
+def _flag(group: type, name: str) -> inspect.Parameter:
+    """Typer only splits the words; `parsing` checks them, as it does for job files and Python."""
+    kind, about = declared(group)[name]
+    spellings, metavar = [flag(name), *(["-o"] if name == "output" else [])], about.metavar
+    default = "the model's" if about.from_model else about.default
+    shown = False if kind is bool or default in (None, (), {}) else str(default)
+    typed_as: Any = str
+    text = about.help
+    if kind is bool:
+        typed_as = bool
+        if about.default is not False:
+            spellings = [f"{flag(name)}/{flag('no_' + name)}"]
+    elif typing.get_origin(kind) in (tuple, Mapping):
+        typed_as, text = list[str], f"{text} Repeatable."
+    elif typing.get_origin(kind) is Literal:
+        metavar = "|".join(typing.get_args(kind))
+    elif kind in (int, float) and not about.parse:
+        typed_as, metavar = kind, metavar or ("N" if kind is int else "X")
+    metavar = metavar or (None if kind is bool else "TEXT")
+    option = typer.Option(
+        *spellings, help=text, metavar=metavar, show_default=shown, rich_help_panel=HEADINGS[group]
+    )
+    return _parameter(name, typed_as, option)
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        self.params += [
-            click.Argument(["inputs"], nargs=-1, metavar="INPUT..."),
-            click.Option(["--job"], metavar="FILE", help="A TOML file of inputs and options; flags win."),
-            *(Flag(group, name) for group in HEADINGS for name in declared(group)),
-        ]
 
-    def invoke(self, ctx: click.Context) -> Any:
-        typed = click.core.ParameterSource.COMMANDLINE
-        ctx.params = {
-            name: value for name, value in ctx.params.items() if ctx.get_parameter_source(name) is typed
-        }
-        return super().invoke(ctx)
-
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for heading in (*HEADINGS.values(), "Other"):
-            members = [each for each in self.get_params(ctx) if getattr(each, "heading", "Other") == heading]
-            with formatter.section(heading):
-                formatter.write_dl([record for each in members if (record := each.get_help_record(ctx))], 24)
+def _parameter(name: str, kind: Any, how: Any) -> inspect.Parameter:
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, how]
+    )

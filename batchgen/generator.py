@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
-from batchgen.device.startup import choose_dtype, find_machine, start_runner
+from batchgen.device.parallel import check_degree, load_runner
+from batchgen.device.precision import Precision
+from batchgen.device.runner import ModelRunner
+from batchgen.device.startup import find_machine
 from batchgen.engine import Engine
 from batchgen.errors import Refused, RowError, Stopped
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.options import Decoding, EngineOptions, Prompting
 from batchgen.records import Counters, Request, Result, Row
-from batchgen.step import Runner
 from batchgen.stream import Stream
 from batchgen.text.settings import JobSettings
 from batchgen.text.tokenizer import Tokenizer
@@ -32,20 +34,21 @@ class TextEngine:
         self._options = options
         self._machine = find_machine(options.device)
         self._checkpoint = checkpoint = Checkpoint(options.model, options.revision, options.max_length)
-        self._dtype = choose_dtype(options.dtype, checkpoint.dtype, self._machine)
+        self._precision = Precision.choose(checkpoint.spec, checkpoint.dtype, self._machine, options)
+        check_degree(checkpoint.spec, self._machine, options)
         self.today = today or date.today()
         self._tokenizer = Tokenizer(checkpoint.tokenizer_folder, self.today, checkpoint.config)
-        self._runner: Runner | None = None
+        self._runner: ModelRunner | None = None
         self._engine: Engine | None = None
         self._stream: Stream | None = None
 
         self.revision = checkpoint.revision
         self.fingerprint = checkpoint.fingerprint()
-        self.dtype = str(self._dtype).removeprefix("torch.")
+        self.dtype = str(self._precision.dtype).removeprefix("torch.")
         self.device = str(self._machine.device)
         self.max_length = checkpoint.spec.max_length
-        self.weight_bytes = checkpoint.spec.parameters * self._dtype.itemsize
-        self.kv_bytes_per_token = checkpoint.spec.kv_elements * self._dtype.itemsize
+        self.weight_bytes = self._precision.weight_bytes(checkpoint.spec)
+        self.kv_bytes_per_token = self._precision.token_bytes(checkpoint.spec)
         self.counters = Counters()
 
     @property
@@ -81,9 +84,7 @@ class TextEngine:
         if self._runner is None:
             checkpoint = self._checkpoint
             eos = checkpoint.eos | ({self._tokenizer.eos} if self._tokenizer.eos is not None else set())
-            self._runner = start_runner(
-                checkpoint.spec, checkpoint.weights, eos, self._machine, self._dtype, self._options
-            )
+            self._runner = load_runner(checkpoint, eos, self._machine, self._precision, self._options)
 
     def stream(
         self,
@@ -115,6 +116,7 @@ class TextEngine:
     def close(self) -> None:
         """Free the weights and the cache."""
         if self._runner is not None:
+            self._runner.close()
             self._runner = self._engine = self._stream = None
             gc.collect()
             if self._machine.device.type == "cuda":

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from batchgen.errors import Refused
 from batchgen.parsing import flag, option, parse, parse_size
+from batchgen.scale import ScaleOptions
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_SAMPLES = 100_000
@@ -106,6 +107,8 @@ class EngineOptions:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "auto is the checkpoint's type where the hardware has it, else float32."
     )
+    quantize: Literal["fp8"] | None = option(None, "Compute the layers' matrix products in this type.")
+    kv_dtype: Literal["auto", "fp8"] = option("auto", "The type of the KV cache; auto is that of --dtype.")
     kv_cache: int | None = option(
         None,
         "Size of the KV cache, such as 64MiB. Taken from free memory if left out.",
@@ -129,6 +132,12 @@ class EngineOptions:
     )
     prefix_sharing: bool = option(
         True, "Compute a beginning that prompts have in common only once.", changes_results=False
+    )
+    tensor_parallel: int = option(
+        1, "Split the model over this many devices.", least=1, most=64, changes_results=False
+    )
+    speculate: bool = option(
+        False, "Guess ahead from the prompt while few rows run. Faster for copying.", changes_results=False
     )
 
     def __post_init__(self) -> None:
@@ -177,7 +186,7 @@ class JobOptions:
             raise Refused("--output must be a local folder; use --mirror to copy it to a URL")
 
 
-GROUPS = (JobOptions, Prompting, Decoding, EngineOptions)
+GROUPS = (JobOptions, Prompting, Decoding, EngineOptions, ScaleOptions)
 
 
 @dataclass(frozen=True)
@@ -188,10 +197,17 @@ class Options:
     prompting: Prompting = field(default_factory=Prompting)
     decoding: Mapping[str, Any] = field(default_factory=dict)
     engine: EngineOptions = field(default_factory=EngineOptions)
+    scale: ScaleOptions = field(default_factory=ScaleOptions)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """Check options given by name, each alone and all together, without touching the model."""
-        job, prompting, decoding, engine = parse(given, *GROUPS)
+        job, prompting, decoding, engine, scale = parse(given, *GROUPS)
         Decoding.resolve(decoding)
-        return cls(JobOptions(**job), Prompting(**prompting), decoding, EngineOptions(**engine))
+        return cls(
+            JobOptions(**job),
+            Prompting(**prompting),
+            decoding,
+            EngineOptions(**engine),
+            ScaleOptions(**scale),
+        )

@@ -15,8 +15,9 @@ import pyarrow.parquet
 
 import batchgen
 from batchgen.device.machine import fastest
+from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
-from batchgen.device.startup import choose_dtype, find_machine, start_runner
+from batchgen.device.startup import find_machine, start_runner
 from batchgen.engine import Engine
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.options import Decoding, EngineOptions
@@ -97,8 +98,9 @@ def saved_by_beams(model: str, prompts: list[str]) -> Figures:
 
 def load(model: str, **options: Any) -> ModelRunner:
     checkpoint, machine = Checkpoint(model), find_machine("auto")
-    dtype = choose_dtype("auto", checkpoint.dtype, machine)
-    return start_runner(checkpoint.spec, checkpoint.weights, (), machine, dtype, EngineOptions(**options))
+    given = EngineOptions(**options)
+    precision = Precision.choose(checkpoint.spec, checkpoint.dtype, machine, given)
+    return start_runner(checkpoint.spec, checkpoint.weights, (), machine, precision, given)
 
 
 def seconds_for(runner: ModelRunner, prompts: list[np.ndarray], max_tokens: int, sharing: bool) -> float:

@@ -131,7 +131,7 @@ def floor_seconds(spec: Spec, work: Workload, flops: float, bandwidth: float, it
     steps = work.lengths - 1
     decoded = work.width * int(steps.sum())
     head = spec.vocab * spec.hidden
-    body = spec.active_parameters - head * (1 if spec.tied else 2)
+    body = spec.active_parameters - spec.embedding_parameters
     products = 2 * (body * (work.distinct_prompt_tokens + decoded) + head * (len(work.prompts) + decoded))
     own = np.array([len(prompt) for prompt in work.prompts]) - work.prefix_length
     keys_read = int((own * steps + work.decoding.n * steps * (steps + 1) // 2).sum())

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from batchgen.device.machine import Machine, fastest
+from batchgen.device.precision import Precision
 from batchgen.device.startup import find_machine, start_runner
 from batchgen.engine import Engine
 from batchgen.model.checkpoint import read_config, read_spec
@@ -77,17 +78,17 @@ def measure_rates(machine: Machine, dtype: torch.dtype) -> tuple[float, float]:
     )
 
 
-def run_shape(shape: str, names: list[str], times: int) -> list[dict[str, Any]]:
+def run_shape(shape: str, names: list[str], times: int, fp8: bool) -> list[dict[str, Any]]:
     machine, spec = find_machine("auto"), read_spec(read_config(SHAPES[shape]))
     on_gpu = machine.device.type == "cuda"
     card, dtype = (torch.cuda.get_device_name(), torch.bfloat16) if on_gpu else ("CPU", torch.float32)
     rates = next((rates for name, rates in RATES.items() if name in card), None) or measure_rates(
         machine, dtype
     )
+    options = EngineOptions(quantize="fp8", kv_dtype="fp8") if fp8 else EngineOptions()
+    precision = Precision.choose(spec, dtype, machine, options)
     began = time.perf_counter()
-    runner = start_runner(
-        spec, lambda: RandomWeights(machine.device, dtype), (), machine, dtype, EngineOptions()
-    )
+    runner = start_runner(spec, lambda: RandomWeights(machine.device, dtype), (), machine, precision, options)
     start_seconds = time.perf_counter() - began
     print(f"{shape} on {card}: started in {start_seconds:.1f} s with {runner.limits.blocks:,} blocks")
 
@@ -128,6 +129,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=[*SHAPES, "scheduler"])
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=list(NAMES))
     parser.add_argument("--times", type=int, default=1, help="so many times the rows")
+    parser.add_argument("--fp8", action="store_true", help="with --quantize fp8 --kv-dtype fp8")
     parser.add_argument("--json", type=Path, help="write the figures here too")
     options = parser.parse_args()
     shapes = options.shapes or ["qwen3-0.6b", "llama-8b"]
@@ -139,7 +141,7 @@ def main() -> None:
         rows += (
             run_scheduler(options.workloads, options.times)
             if shape == "scheduler"
-            else run_shape(shape, options.workloads, options.times)
+            else run_shape(shape, options.workloads, options.times, options.fp8)
         )
         if options.json:
             options.json.write_text(json.dumps(rows, indent=1))

@@ -14,10 +14,10 @@ from batchgen_kernels.interface import PagedKV
 class Cache:
     """A block holds its tokens' keys and values in every layer, and their ids, which the penalties read."""
 
-    def __init__(self, decoder: Decoder, limits: Limits, device: torch.device) -> None:
+    def __init__(self, decoder: Decoder, limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
         spec, blocks = decoder.spec, limits.blocks + 1
         shape = (len(spec.layers), 2, blocks, spec.kv_heads, limits.block_size, spec.head_dim)
-        kv = torch.empty(shape, dtype=decoder.dtype, device=device)  # on a CPU, pages cost nothing until used
+        kv = torch.empty(shape, dtype=dtype, device=device)  # on a CPU, pages cost nothing until used
         self.layers = [PagedKV(keys, values) for keys, values in kv]
         self.token_ids = torch.zeros(blocks, limits.block_size, dtype=torch.int32, device=device)
         self.tables = torch.zeros(limits.lanes, limits.table_width, dtype=torch.int32, device=device)

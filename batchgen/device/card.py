@@ -12,6 +12,7 @@ from batchgen_kernels.interface import Kernels
 
 GIB = 2**30
 SLACK = GIB  # for the graphs themselves, cuBLAS, compiled kernels and the allocator's rounding
+FIRST_CAPABILITY = {torch.bfloat16: (8, 0), torch.float8_e4m3fn: (8, 9)}
 
 
 class Card:
@@ -29,7 +30,7 @@ class Card:
         return gpu
 
     def computes(self, dtype: torch.dtype) -> bool:
-        return dtype != torch.bfloat16 or torch.cuda.get_device_capability(self.device) >= (8, 0)
+        return torch.cuda.get_device_capability(self.device) >= FIRST_CAPABILITY.get(dtype, (0, 0))
 
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
@@ -40,8 +41,7 @@ class Card:
         # Twice a layer's tensors, since the allocator cannot always reuse the last layer's at once.
         activations = 2 * self.tokens * spec.activation_elements * dtype.itemsize
         partial = self.lanes * spec.heads * spec.head_dim * 4
-        tables = self.lanes * spec.max_length // 16 * 4
-        return self.free_bytes() - activations - partial - tables - self.logits * BYTES_PER_LOGIT - SLACK
+        return self.free_bytes() - activations - partial - self.logits * BYTES_PER_LOGIT - SLACK
 
     def swap_bytes(self, asked_to_swap: bool) -> int:
         return min(4 * GIB, available_memory() // 4)

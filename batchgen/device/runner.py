@@ -20,10 +20,17 @@ ALIGNED = 4
 class ModelRunner:
     """A step's inputs and outputs lie at fixed addresses, so a CUDA graph can replay any step."""
 
-    def __init__(self, decoder: Decoder, limits: Limits, device: torch.device, most_logits: int) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        limits: Limits,
+        device: torch.device,
+        cache_dtype: torch.dtype,
+        most_logits: int,
+    ) -> None:
         spec = decoder.spec
         self.decoder, self.limits, self.device = decoder, limits, device
-        self.cache = Cache(decoder, limits, device)
+        self.cache = Cache(decoder, limits, device, cache_dtype)
         self.graphs: Graphs | None = None
         self._sampler = Sampler(decoder, self.cache, limits.eos, most_logits)
 
@@ -93,3 +100,6 @@ class ModelRunner:
     @torch.inference_mode()
     def wait(self) -> StepResult:
         return self._sampler.wait()
+
+    def close(self) -> None:
+        self.graphs = None

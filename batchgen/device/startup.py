@@ -1,4 +1,4 @@
-"""Chooses the device and the type, loads the model, and sizes the pool."""
+"""Chooses the device, loads the model, and sizes the pool."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -10,9 +10,11 @@ import torch
 from batchgen.device.card import Card
 from batchgen.device.host import Host
 from batchgen.device.machine import Machine, fastest
+from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
 from batchgen.errors import Refused
 from batchgen.model.assembly import Assembly
+from batchgen.model.decoder import Decoder
 from batchgen.model.spec import Spec
 from batchgen.model.weights import Weights
 from batchgen.options import EngineOptions
@@ -33,26 +35,19 @@ def find_machine(name: str) -> Machine:
     return Card(torch.device("cuda", index))
 
 
-def choose_dtype(asked: str, stored: torch.dtype, machine: Machine) -> torch.dtype:
-    """Never float16 for a bfloat16 checkpoint, whose activations may not fit in it."""
-    if asked != "auto":
-        return getattr(torch, asked)
-    return stored if stored in (torch.bfloat16, torch.float16) and machine.computes(stored) else torch.float32
-
-
 def start_runner(
     spec: Spec,
     weights: Callable[[], Weights],
     eos: Iterable[int],
     machine: Machine,
-    dtype: torch.dtype,
+    precision: Precision,
     options: EngineOptions,
 ) -> ModelRunner:
     """All that can be refused without the weights is refused before they are fetched."""
-    block_bytes = options.block_size * (spec.kv_elements * dtype.itemsize)
+    block_bytes = options.block_size * precision.token_bytes(spec)
     if options.kv_cache is not None and options.kv_cache < block_bytes:
         raise Refused(f"--kv-cache is less than one block, which takes {block_bytes} bytes")
-    kernels, weight_bytes = machine.kernels(), spec.parameters * dtype.itemsize
+    kernels, weight_bytes = precision.adapt(machine.kernels()), precision.weight_bytes(spec)
     if weight_bytes + (options.kv_cache or 0) > (free := machine.free_bytes()):
         cache = f" and --kv-cache {_size(options.kv_cache)}" if options.kv_cache else ""
         raise Refused(
@@ -62,49 +57,53 @@ def start_runner(
 
     try:
         with torch.inference_mode():
-            decoder = Assembly(spec, weights(), kernels, machine.device, dtype).decoder()
-        # Each slot also holds its token's id.
-        blocks = (
-            options.kv_cache // block_bytes
-            if options.kv_cache
-            else machine.pool_bytes(spec, dtype) // (block_bytes + 4 * options.block_size)
-        )
-        if blocks < 1:
-            raise Refused(
-                f"the weights leave no room for a KV cache on {machine.device}; use a smaller model"
-            )
-        swap_bytes = (
-            machine.swap_bytes(options.preemption == "swap")
-            if options.swap_space is None
-            else options.swap_space
-        )
-        shape = kernels.span_shape(spec.heads // spec.kv_heads)
-        # More than every lane at full length could never be used.
-        usable = min(
-            machine.lanes * -(-spec.max_length // options.block_size), MOST_SLOTS // options.block_size - 1
-        )
-        limits = Limits(
-            blocks=min(blocks, usable),
-            block_size=options.block_size,
-            lanes=machine.lanes,
-            tokens=machine.tokens,
-            max_length=spec.max_length,
-            eos=tuple(sorted(token for token in eos if 0 <= token < spec.vocab)),
-            wide_span=shape.wide,
-            narrow_span=shape.narrow,
-            min_shared=shape.min_shared,
-            short_length=spec.short_length,
-            swap_blocks=0 if options.preemption == "recompute" else min(swap_bytes // block_bytes, usable),
-        )
-        runner = ModelRunner(decoder, limits, machine.device, machine.logits)
+            linear = precision.layer_linear(kernels)
+            decoder = Assembly(spec, weights(), kernels, linear, machine.device, precision.dtype).decoder()
+        limits = _limits(decoder, eos, machine, block_bytes, options)
+        runner = ModelRunner(decoder, limits, machine.device, precision.cache_dtype, machine.logits)
         machine.prepare(runner)
         if limits.swap_blocks and options.preemption == "auto":
             runner.limits = replace(limits, swap_cost=_swap_cost(runner, machine))
     except torch.OutOfMemoryError:
-        raise Refused(
-            f"{machine.device} ran out of memory while loading; free it, or lower --kv-cache"
-        ) from None
+        raise Refused(f"{machine.device} ran out of memory; free it, or lower --kv-cache") from None
     return runner
+
+
+def _limits(
+    decoder: Decoder, eos: Iterable[int], machine: Machine, block_bytes: int, options: EngineOptions
+) -> Limits:
+    spec, block_size = decoder.spec, options.block_size
+    width = -(-spec.max_length // block_size)
+    if options.kv_cache:
+        blocks = options.kv_cache // block_bytes
+    else:
+        # Block tables and token ids, which are int32, come out of the same memory.
+        room, lane_bytes = machine.pool_bytes(spec, decoder.dtype), 4 * machine.lanes
+        whole_block = block_bytes + 4 * block_size
+        blocks = max((room - lane_bytes * width) // whole_block, room // (whole_block + lane_bytes))
+    if blocks < 1:
+        raise Refused(f"the weights leave no room for a KV cache on {machine.device}; use a smaller model")
+    swap_bytes = options.swap_space
+    if swap_bytes is None:
+        swap_bytes = (
+            0 if options.preemption == "recompute" else machine.swap_bytes(options.preemption == "swap")
+        )
+    usable = min(machine.lanes * width, MOST_SLOTS // block_size - 1)
+    shape = decoder.kernels.span_shape(spec.heads // spec.kv_heads)
+    return Limits(
+        blocks=min(blocks, usable),
+        block_size=block_size,
+        lanes=machine.lanes,
+        tokens=machine.tokens,
+        max_length=spec.max_length,
+        eos=tuple(sorted(token for token in eos if 0 <= token < spec.vocab)),
+        wide_span=shape.wide,
+        narrow_span=shape.narrow,
+        min_shared=shape.min_shared,
+        swap_blocks=min(swap_bytes // block_bytes, usable),
+        draft_tokens=machine.lanes // 8 if options.speculate else 0,
+        short_length=spec.short_length,
+    )
 
 
 def _swap_cost(runner: ModelRunner, machine: Machine) -> float:

@@ -1,6 +1,6 @@
 """Builds a decoder from a spec and a checkpoint's tensors, one at a time and straight on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -15,11 +15,18 @@ from batchgen_kernels.interface import Kernels, Linear, Norm
 
 class Assembly:
     def __init__(
-        self, spec: Spec, weights: Weights, kernels: Kernels, device: torch.device, dtype: torch.dtype
+        self,
+        spec: Spec,
+        weights: Weights,
+        kernels: Kernels,
+        linear: Callable[[Tensor, Tensor | None], Linear],
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         # transformers rounds this constant to the model's type, and the weights were trained so.
         self.spec = replace(spec, embedding_scale=torch.tensor(spec.embedding_scale, dtype=dtype).item())
         self.weights, self.kernels, self.device, self.dtype = weights, kernels, device, dtype
+        self.linear = linear  # for every product but the head's
         ropes = {layer.rope for layer in spec.layers}
         self.angles = {rope: rope.angles(spec.max_length).to(device) if rope else None for rope in ropes}
 
@@ -113,7 +120,7 @@ class Assembly:
         else:
             weights = [self.weights.take(f"{name}.weight", (size, inputs)) for name, size in parts]
         biases = [self.weights.take(f"{name}.bias", (size,)) for name, size in parts if bias]
-        return self.kernels.linear(self._place(*weights), self._place(*biases) if bias else None)
+        return self.linear(self._place(*weights), self._place(*biases) if bias else None)
 
     def _norm(self, name: str, width: int) -> Norm:
         def vector(kind: str) -> Tensor:

@@ -13,6 +13,7 @@ from batchgen.model.adapters import MergedWeights, check_adapter
 from batchgen.model.config import Config
 from batchgen.model.families import FAMILIES
 from batchgen.model.files import ModelFiles
+from batchgen.model.quantized import fp8_block
 from batchgen.model.spec import Spec
 from batchgen.model.weights import StoredWeights, Weights
 
@@ -36,6 +37,7 @@ class Checkpoint:
         if stored is None:
             raise Refused(f"{model} has no config.json, so it is not a model in the format of transformers")
         with _naming(model):
+            self._fp8_block = fp8_block(stored.get("quantization_config"))
             self.config = read_config(stored)
             self.spec = read_spec(self.config, max_length)
         self._stored = stored
@@ -68,7 +70,7 @@ class Checkpoint:
         return {name: value for name, value in defaults.items() if value is not None}
 
     def weights(self) -> Weights:
-        base = StoredWeights(self.files.weights())
+        base = StoredWeights(self.files.weights(), self._fp8_block)
         if self._adapter is None:
             return base
         adapter = StoredWeights(self._own.weights(("adapter_model.safetensors", "adapter_model.bin")))
@@ -91,8 +93,6 @@ def read_config(stored: dict[str, Any]) -> Any:
     family = stored.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         raise Refused(f"its architecture {family!r} is not supported; these are: {', '.join(FAMILIES)}")
-    if quantization := stored.get("quantization_config"):
-        raise Refused(f"it is quantized ({quantization.get('quant_method')}); use the unquantized model")
     heads = stored.get("architectures") or ["ForCausalLM"]
     if not any(name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for name in heads):
         raise Refused(f"it is a {heads[0]}, which does not generate text")

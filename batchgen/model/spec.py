@@ -114,12 +114,14 @@ class Spec:
         """Those that one token uses."""
         return self._parameters(lambda mixture: mixture.chosen)
 
+    @property
+    def embedding_parameters(self) -> int:
+        """With the head's."""
+        return self.vocab * (self.embedding_width or self.hidden) * (1 if self.tied else 2)
+
     def _parameters(self, experts: Callable[[Mixture], int]) -> int:
         attention = len(self.layers) * (sum(self.qkv_widths) + self.qkv_widths[0])
         inner = sum(
             each.mixture.inner * experts(each.mixture) if each.mixture else self.inner for each in self.layers
         )
-        embedding = self.vocab * (self.embedding_width or self.hidden)
-        return self.hidden * (attention + inner * (3 if self.gated else 2)) + embedding * (
-            1 if self.tied else 2
-        )
+        return self.hidden * (attention + inner * (3 if self.gated else 2)) + self.embedding_parameters

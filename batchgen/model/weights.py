@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from batchgen.errors import Refused
+from batchgen.model.quantized import FP8_TYPES, SCALE_SUFFIXES, UNUSED_SCALES, widen
 
 Shape = tuple[int | None, ...]  # None is any size
 WRAPPERS = re.compile(r"^((base_model|model|transformer|language_model)\.)+")
@@ -31,7 +32,8 @@ class Weights(Protocol):
 class StoredWeights:
     """Files are mapped, not read, so a tensor is in memory only while it is being placed."""
 
-    def __init__(self, files: Sequence[Path]) -> None:
+    def __init__(self, files: Sequence[Path], fp8_block: tuple[int, int] | None = None) -> None:
+        self._fp8_block = fp8_block
         self._loaders: dict[str, Callable[[], Tensor]] = {}
         for file in files:
             try:
@@ -56,6 +58,9 @@ class StoredWeights:
         if name not in self._loaders:
             raise Refused(f"the checkpoint has no tensor {name}")
         tensor = self._loaders.pop(name)()
+        scales = [name + suffix for suffix in SCALE_SUFFIXES if name + suffix in self._loaders]
+        if tensor.dtype in FP8_TYPES and tensor.dim() == 2 and scales:
+            tensor = widen(name, tensor, self._loaders.pop(scales[0])(), self._fp8_block)
         if tensor.dtype not in FLOATS:
             raise Refused(f"the tensor {name} has the type {tensor.dtype}, which is not supported")
         if tensor.dim() != len(shape) or any(
@@ -67,7 +72,7 @@ class StoredWeights:
         return tensor
 
     def refuse_unused(self, harmless: str) -> None:
-        unused = [name for name in self._loaders if not re.fullmatch(harmless, name)]
+        unused = [name for name in self._loaders if not re.fullmatch(f"{harmless}|{UNUSED_SCALES}", name)]
         if unused:
             raise Refused(f"the config does not explain {len(unused)} of the tensors, such as {unused[0]}")
 

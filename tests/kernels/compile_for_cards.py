@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from batchgen_kernels import gpu
-from batchgen_kernels.gpu import attention, tiles
+from batchgen_kernels.gpu import attention, fp8, tiles
 from batchgen_kernels.interface import Batch, Filters, Launch, Norm, PagedKV
 
 compiled = []
@@ -40,9 +40,9 @@ def integers(*shape):
     return torch.zeros(shape, dtype=torch.int32)
 
 
-def attention_layer(dtype, heads, kv_heads, dim, rotated, window=0, softcap=0.0):
+def attention_layer(dtype, heads, kv_heads, dim, rotated, window=0, softcap=0.0, cache_dtype=None):
     qkv = torch.zeros(8, heads + 2 * kv_heads, dim, dtype=dtype)
-    cache = PagedKV(*torch.zeros(2, 4, kv_heads, 16, dim, dtype=dtype))
+    cache = PagedKV(*torch.zeros(2, 4, kv_heads, 16, dim, dtype=cache_dtype or dtype))
     launches = tuple(Launch(integers(8, 7), integers(1), wide) for wide in (True, False))
     batch = Batch(
         integers(8),
@@ -76,7 +76,13 @@ def other_kernels(dtype):
         gpu.top_k(logits, 8)
 
 
+def in_fp8():
+    attention_layer(torch.bfloat16, 32, 8, 128, 128, cache_dtype=torch.float8_e4m3fn)
+    fp8.quantize_rows(torch.zeros(8, 14336, dtype=torch.bfloat16))
+
+
 CASES = {
+    "fp8": in_fp8,
     "llama": lambda: attention_layer(torch.bfloat16, 32, 8, 128, 128),
     "gemma": lambda: attention_layer(torch.bfloat16, 8, 4, 256, 256, window=4096, softcap=50.0),
     "odd": lambda: attention_layer(torch.float16, 21, 1, 80, 32),

@@ -15,9 +15,9 @@ HERE = Path(__file__).parent
 @pytest.mark.parametrize(
     ("capability", "shared_memory", "cases"),
     [
-        pytest.param(90, 232_448, ["llama", "others"], id="H100"),
+        pytest.param(90, 232_448, ["llama", "others", "fp8"], id="H100"),
         pytest.param(80, 166_912, ["llama", "odd", "others"], id="A100"),
-        pytest.param(89, 101_376, ["llama", "gemma", "gpt2"], id="L4 and RTX 4090"),
+        pytest.param(89, 101_376, ["llama", "gemma", "gpt2", "others"], id="L4 and RTX 4090"),
     ],
 )
 def test_kernels_compile_and_fit(capability, shared_memory, cases):

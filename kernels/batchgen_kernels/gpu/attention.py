@@ -30,9 +30,10 @@ def _fold(
         at = (block.to(tl.int64) * BLOCK_STRIDE + key % BLOCK * DIM)[:, None] + dim
         if MASKED or q.shape[1] > DIM:
             inside = (key < end)[:, None] & (dim < DIM)
-            k, v = tl.load(keys_ptr + at, inside, 0), tl.load(values_ptr + at, inside, 0)
+            k, v = tl.load(keys_ptr + at, inside, 0.0), tl.load(values_ptr + at, inside, 0.0)
         else:
             k, v = tl.load(keys_ptr + at), tl.load(values_ptr + at)
+        k, v = k.to(q.dtype), v.to(q.dtype)  # the cache may be in FP8
 
         score = tl.dot(q, tl.trans(k), input_precision="ieee")
         if SOFTCAP > 0:  # tanh(x) is 2 sigmoid(2x) - 1

@@ -1,3 +1,4 @@
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,6 +24,8 @@ def copy_kernel(
 
 def copy_blocks(source: Tensor, target: Tensor, pairs: Tensor) -> None:
     """A GPU can address pinned host memory, so swapping is one launch too, however scattered the blocks."""
+    if source.itemsize == 1:  # FP8 needs no meaning to be copied
+        source, target = source.view(torch.uint8), target.view(torch.uint8)
     planes, _, elements = source.shape
     tile = min(triton.next_power_of_2(elements), 8192)
     copy_kernel[len(pairs), planes](

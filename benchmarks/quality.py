@@ -1,0 +1,48 @@
+"""What FP8 costs in perplexity, on a real model. A CPU imitates the rounding."""
+
+import argparse
+import math
+import re
+from pydoc_data.topics import topics
+
+import numpy as np
+from transformers import AutoTokenizer
+
+from batchgen.engine import Engine
+from batchgen.options import Decoding
+from batchgen.records import Request
+from benchmarks.paper import load
+
+SETTINGS = [{}, {"quantize": "fp8"}, {"kv_dtype": "fp8"}, {"quantize": "fp8", "kv_dtype": "fp8"}]
+LENGTH = 512
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument(
+        "--passages", type=int, default=8, help=f"of {LENGTH} tokens, from the Python reference manual"
+    )
+    options = parser.parse_args()
+    text = re.sub(r"\s+", " ", " ".join(topics[name] for name in sorted(topics)))
+    tokens = np.array(
+        AutoTokenizer.from_pretrained(options.model).backend_tokenizer.encode(text).ids, np.int32
+    )
+    starts = np.linspace(0, len(tokens) - LENGTH, options.passages).astype(int)
+    requests = [
+        Request(row, tokens[at : at + 1], Decoding(), given=(tokens[at + 1 : at + LENGTH],))
+        for row, at in enumerate(starts)
+    ]
+
+    plain = None
+    for settings in SETTINGS:
+        answers = Engine(load(options.model, **settings)).run(requests)
+        perplexity = math.exp(
+            -sum(answer.sequences[0].logprob for answer in answers) / (len(answers) * (LENGTH - 1))
+        )
+        plain = plain or perplexity
+        print(f"{settings!s:45} perplexity {perplexity:.3f} ({perplexity / plain - 1:+.1%})", flush=True)
+
+
+if __name__ == "__main__":
+    main()
