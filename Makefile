@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: help install run test test-gpu lint bench bench-cpu schemas
+.PHONY: help install run test test-gpu lint bench bench-gpu bench-cpu bench-paper schemas
 .DEFAULT_GOAL := help
 
 help: ## list these targets
@@ -19,10 +19,10 @@ run: $(INSTALLED) ## the four best of a beam search for each sample prompt
 	$(BIN)/batchgen run jobs/sample.parquet --n 4 --beam 4 --max-tokens 48 --output out/sample
 	$(BIN)/batchgen show out/sample
 
-test: $(INSTALLED) ## run the tests; those that need a GPU are skipped without one
-	$(BIN)/python -m pytest -q
+test: $(INSTALLED) ## run the tests that need no GPU
+	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile -m "not gpu"
 
-test-gpu: $(INSTALLED) ## run only the tests that need a GPU
+test-gpu: $(INSTALLED) ## run those that need one
 	$(BIN)/python -m pytest -q -m gpu
 
 lint: $(INSTALLED) ## style, types and the direction of imports
@@ -34,8 +34,16 @@ lint: $(INSTALLED) ## style, types and the direction of imports
 bench: $(INSTALLED) ## six workloads on two model shapes, with random weights
 	$(BIN)/python -m benchmarks.yardstick $(ARGS)
 
+bench-gpu: $(INSTALLED) ## the GPU tests and every GPU measurement, as JSON in out/gpu
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+bench-paper: $(INSTALLED) ## the experiments of the PagedAttention paper
+	$(BIN)/python -m benchmarks.paper $(ARGS)
+
 bench-cpu: $(INSTALLED) ## a real model on the CPU, beside transformers
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 
 schemas: $(INSTALLED) ## write schemas/ again from the code
 	$(BIN)/python -m batchgen.schemas schemas
+
+-include jobs/recipes.mk

@@ -1,5 +1,8 @@
 import os
 
+# The models are tiny, and the tests run side by side. A test of threads asks for them itself.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

@@ -1,21 +1,181 @@
+"""One model over several devices, as in the PagedAttention paper.
+
+There is one scheduler and one set of block tables. Each step goes to every rank, which holds its own heads'
+part of every block. The first rank is this process, and it alone makes logits.
+"""
+
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import weakref
 from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import torch
 
 from batchgen.device.machine import Machine
 from batchgen.device.precision import Precision
+from batchgen.device.ranks import Follower, Sums
 from batchgen.device.runner import ModelRunner
-from batchgen.device.startup import start_runner
-from batchgen.errors import Refused
+from batchgen.device.startup import find_machine, limits_for, load_decoder, make_runner, start_runner
+from batchgen.errors import Refused, Stopped
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.decoder import Decoder
 from batchgen.model.spec import Spec
+from batchgen.model.split import SplitWeights, joined, share_of
 from batchgen.options import EngineOptions
+from batchgen.step import Limits, Step, StepResult
+
+
+class LeadingRunner(ModelRunner):
+    followers: list[Follower]
+    shut_down: weakref.finalize
+    _in_step = False
+
+    def forward(self, step: Step) -> None:
+        if self._in_step:  # the others are still in the middle of that step's sums
+            raise Stopped("an interrupted step has left the ranks out of step; load the model again")
+        self._in_step = True
+        for follower in self.followers:
+            follower.send(step)
+        super().forward(step)
+        self._in_step = False
+
+    def wait(self) -> StepResult:
+        done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+        while True:
+            finished = done is None or done.query()
+            for follower in self.followers:
+                if follower.process.returncode is not None:
+                    raise follower.death()
+            if finished:
+                return super().wait()
+            time.sleep(50e-6)  # a blocking wait could not notice a death
+
+    def close(self) -> None:
+        super().close()
+        self.shut_down()
 
 
 def check_degree(spec: Spec, machine: Machine, options: EngineOptions) -> None:
-    if options.tensor_parallel > 1:
-        raise Refused("--tensor-parallel is not built")
+    ranks = options.tensor_parallel
+    share_of(spec, ranks)
+    if machine.device.type == "cuda" and (have := torch.cuda.device_count() - machine.device.index) < ranks:
+        raise Refused(
+            f"--tensor-parallel {ranks} needs as many GPUs, and from {machine.device} on there are {have}"
+        )
 
 
 def load_runner(
     checkpoint: Checkpoint, eos: Iterable[int], machine: Machine, precision: Precision, options: EngineOptions
 ) -> ModelRunner:
-    return start_runner(checkpoint.spec, checkpoint.weights, eos, machine, precision, options)
+    ranks, device = options.tensor_parallel, machine.device
+    if ranks == 1:
+        return start_runner(checkpoint.spec, checkpoint.weights, eos, machine, precision, options)
+
+    with ExitStack() as stack:
+        machine.kernels()  # which settles the number of threads
+        threads = max(torch.get_num_threads() // ranks, 1)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        meeting_place = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ranks"
+        followers = []
+        for rank in range(1, ranks):
+            followers.append(follower := Follower(rank, threads))
+            stack.callback(follower.close)
+            name = f"cuda:{device.index + rank}" if device.type == "cuda" else "cpu"
+            own = replace(options, device=name, revision=checkpoint.revision)
+            follower.send((rank, own, precision, meeting_place))
+
+        decoder = _load_share(checkpoint, 0, machine, precision, options)
+        for follower in followers:
+            follower.receive()  # it has its weights, so it is about to meet us
+        for follower in followers:
+            follower.send(None)
+        decoder, limits, sums = _meet(decoder, 0, meeting_place, eos, machine, precision, options)
+        for follower in followers:
+            follower.abort_on_death(sums)
+        every = [limits, *(follower.receive() for follower in followers)]
+        limits = replace(limits, blocks=min(each.blocks for each in every))
+        for follower in followers:
+            follower.send(limits)
+        runner = make_runner(LeadingRunner, decoder, limits, machine, precision, options)
+        runner.followers, runner.shut_down = followers, weakref.finalize(runner, stack.pop_all().close)
+        return runner
+
+
+def _load_share(
+    checkpoint: Checkpoint, rank: int, machine: Machine, precision: Precision, options: EngineOptions
+) -> Decoder:
+    spec, ranks = checkpoint.spec, options.tensor_parallel
+    return load_decoder(
+        share_of(spec, ranks),
+        lambda: SplitWeights(checkpoint.weights(), spec, rank, ranks),
+        machine,
+        precision,
+        options,
+        with_head=rank == 0,
+    )
+
+
+def _meet(
+    decoder: Decoder,
+    rank: int,
+    place: Path,
+    eos: Iterable[int],
+    machine: Machine,
+    precision: Precision,
+    options: EngineOptions,
+) -> tuple[Decoder, Limits, Sums]:
+    sums = Sums(place, rank, options.tensor_parallel, machine.device)
+    sums(torch.zeros(1, device=machine.device))  # NCCL takes its memory now, before the pool is sized
+    return (
+        joined(decoder, options.tensor_parallel, sums),
+        limits_for(decoder, eos, machine, precision, options),
+        sums,
+    )
+
+
+def _follow(connection: Connection) -> None:
+    inbox: SimpleQueue[Any] = SimpleQueue()
+
+    def listen() -> None:
+        """On a thread of its own, so that the rank ends with its leader even in the middle of a sum."""
+        try:
+            while True:
+                inbox.put(connection.recv())
+        finally:
+            os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    rank, options, precision, meeting_place = inbox.get()
+    try:
+        machine = find_machine(options.device)
+        decoder = _load_share(
+            Checkpoint(options.model, options.revision, options.max_length), rank, machine, precision, options
+        )
+        connection.send(None)
+        inbox.get()
+        decoder, limits, _ = _meet(decoder, rank, meeting_place, (), machine, precision, options)
+        connection.send(limits)
+        runner = make_runner(ModelRunner, decoder, inbox.get(), machine, precision, options)
+        while True:
+            runner.forward(inbox.get())
+    except Refused as refusal:
+        connection.send(refusal)
+    except Stopped:
+        pass  # another rank has died, and the leader says so
+
+
+if __name__ == "__main__":
+    for number in (signal.SIGINT, signal.SIGTERM):  # the leader first saves its rows
+        signal.signal(number, signal.SIG_IGN)
+    _follow(Connection(int(sys.argv[1])))

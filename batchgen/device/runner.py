@@ -91,7 +91,8 @@ class ModelRunner:
         """Run every kernel once, on the scratch block."""
         self.cache.move(Move("copy", np.zeros((1, 2))))
         self.compute(1)
-        self._sampler.warm_up(self._hidden)
+        if self.decoder.head:
+            self._sampler.warm_up(self._hidden)
 
     @torch.inference_mode()
     def sample(self, draws: Draws, masks: Masks | None) -> None:

@@ -1,8 +1,10 @@
 """Chooses the device, loads the model, and sizes the pool."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ from batchgen.model.weights import Weights
 from batchgen.options import EngineOptions
 from batchgen.step import Limits, Move
 
+SomeRunner = TypeVar("SomeRunner", bound=ModelRunner)
 MOST_SLOTS = 2**31 - 1  # they are int32 on the device
 TRIAL_BLOCKS, TRIAL_TOKENS = 16, 512
 
@@ -43,6 +46,19 @@ def start_runner(
     precision: Precision,
     options: EngineOptions,
 ) -> ModelRunner:
+    decoder = load_decoder(spec, weights, machine, precision, options)
+    limits = limits_for(decoder, eos, machine, precision, options)
+    return make_runner(ModelRunner, decoder, limits, machine, precision, options)
+
+
+def load_decoder(
+    spec: Spec,
+    weights: Callable[[], Weights],
+    machine: Machine,
+    precision: Precision,
+    options: EngineOptions,
+    with_head: bool = True,
+) -> Decoder:
     """All that can be refused without the weights is refused before they are fetched."""
     block_bytes = options.block_size * precision.token_bytes(spec)
     if options.kv_cache is not None and options.kv_cache < block_bytes:
@@ -54,31 +70,47 @@ def start_runner(
             f"the weights take {_size(weight_bytes)}{cache}, but {machine.device} has {_size(free)} free; "
             "use a smaller model, type or cache"
         )
+    with _within_memory(machine), torch.inference_mode():
+        linear = precision.layer_linear(kernels)
+        return Assembly(spec, weights(), kernels, linear, machine.device, precision.dtype).decoder(with_head)
 
-    try:
-        with torch.inference_mode():
-            linear = precision.layer_linear(kernels)
-            decoder = Assembly(spec, weights(), kernels, linear, machine.device, precision.dtype).decoder()
-        limits = _limits(decoder, eos, machine, block_bytes, options)
-        runner = ModelRunner(decoder, limits, machine.device, precision.cache_dtype, machine.logits)
+
+def make_runner(
+    kind: type[SomeRunner],
+    decoder: Decoder,
+    limits: Limits,
+    machine: Machine,
+    precision: Precision,
+    options: EngineOptions,
+) -> SomeRunner:
+    with _within_memory(machine):
+        runner = kind(decoder, limits, machine.device, precision.cache_dtype, machine.logits)
         machine.prepare(runner)
         if limits.swap_blocks and options.preemption == "auto":
             runner.limits = replace(limits, swap_cost=_swap_cost(runner, machine))
-    except torch.OutOfMemoryError:
-        raise Refused(f"{machine.device} ran out of memory; free it, or lower --kv-cache") from None
     return runner
 
 
-def _limits(
-    decoder: Decoder, eos: Iterable[int], machine: Machine, block_bytes: int, options: EngineOptions
+@contextmanager
+def _within_memory(machine: Machine) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise Refused(f"{machine.device} ran out of memory; free it, or lower --kv-cache") from None
+
+
+def limits_for(
+    decoder: Decoder, eos: Iterable[int], machine: Machine, precision: Precision, options: EngineOptions
 ) -> Limits:
     spec, block_size = decoder.spec, options.block_size
+    block_bytes = block_size * precision.token_bytes(spec)
     width = -(-spec.max_length // block_size)
     if options.kv_cache:
         blocks = options.kv_cache // block_bytes
     else:
         # Block tables and token ids, which are int32, come out of the same memory.
         room, lane_bytes = machine.pool_bytes(spec, decoder.dtype), 4 * machine.lanes
+        room //= options.tensor_parallel if machine.device.type == "cpu" else 1  # the ranks share it
         whole_block = block_bytes + 4 * block_size
         blocks = max((room - lane_bytes * width) // whole_block, room // (whole_block + lane_bytes))
     if blocks < 1:
@@ -88,6 +120,7 @@ def _limits(
         swap_bytes = (
             0 if options.preemption == "recompute" else machine.swap_bytes(options.preemption == "swap")
         )
+        swap_bytes //= options.tensor_parallel
     usable = min(machine.lanes * width, MOST_SLOTS // block_size - 1)
     shape = decoder.kernels.span_shape(spec.heads // spec.kv_heads)
     return Limits(

@@ -30,7 +30,7 @@ class Assembly:
         ropes = {layer.rope for layer in spec.layers}
         self.angles = {rope: rope.angles(spec.max_length).to(device) if rope else None for rope in ropes}
 
-    def decoder(self) -> Decoder:
+    def decoder(self, with_head: bool = True) -> Decoder:
         spec, names = self.spec, self.spec.names
         width = spec.embedding_width or spec.hidden
         embedding = self.weights.take(f"{names.embedding}.weight", (spec.vocab, width))
@@ -38,10 +38,10 @@ class Assembly:
         if not spec.tied or f"{names.head}.weight" in self.weights:
             head = self.weights.take(f"{names.head}.weight", (spec.vocab, width))
         tied = head is embedding or (spec.tied and torch.equal(head, embedding))
-        head = self._place(head)
+        head = self._place(head) if with_head else head
         # On a CPU the embedding stays mapped from its file, and only the rows in use take memory.
         if self.device.type != "cpu":
-            embedding = head if tied else self._place(embedding)
+            embedding = head if tied and with_head else self._place(embedding)
 
         positions = None
         if names.positions:
@@ -61,7 +61,7 @@ class Assembly:
             project_out=self._linear([names.project_out], spec.hidden, [width])
             if names.project_out
             else None,
-            head=self.kernels.linear(head, None),
+            head=self.kernels.linear(head, None) if with_head else None,
         )
         self.weights.refuse_unused(names.unused)
         return decoder

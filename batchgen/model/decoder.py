@@ -104,7 +104,7 @@ class Decoder:
     layers: tuple[tuple[Branch, Branch], ...]
     final_norm: Norm | None
     project_out: Linear | None
-    head: Linear
+    head: Linear | None  # of a split model, only the first rank has it
 
     def forward(self, tokens: Tensor, batch: Batch, rotation: Batch, caches: Sequence[PagedKV]) -> Tensor:
         """[tokens] -> [tokens, hidden]. It stores the tokens' keys and values on the way."""
@@ -122,6 +122,7 @@ class Decoder:
 
     def logits(self, x: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, vocab]"""
+        assert self.head is not None
         if self.final_norm:
             x = self.kernels.normalize(x, self.final_norm)
         if self.project_out:
