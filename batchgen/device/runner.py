@@ -50,6 +50,8 @@ class ModelRunner:
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
+        if self.device.type == "cuda":  # each thread has a current device, and Triton launches there
+            torch.cuda.set_device(self.device)
         for move in step.moves:
             self.cache.move(move)
         if len(step.table_changes):

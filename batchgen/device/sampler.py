@@ -23,7 +23,7 @@ class Sampler:
     def __init__(self, decoder: Decoder, cache: Cache, eos: tuple[int, ...], most_logits: int) -> None:
         self._decoder, self._kernels, self._cache, self._eos = decoder, decoder.kernels, cache, eos
         self._most_logits = most_logits
-        self._outcomes: list[Outcome] = []
+        self._arriving: Outcome = {}  # in host memory, once the device has got that far
 
     def launch(self, hidden: Tensor, draws: Draws, masks: Masks | None) -> None:
         """Queue all the work. Nothing here waits for the device."""
@@ -34,21 +34,25 @@ class Sampler:
         widest = max(vocab, 4 * int(draws.length.max())) if is_penalized(rules) else vocab
         size = max(self._most_logits // widest, 1)
         size -= size % 64 if size > 64 else 0
-        self._outcomes = []
+        outcomes = []
         for start in range(0, len(rules), size):
             part = Draws(*(getattr(draws, each.name)[start : start + size] for each in fields(Draws)))
             sources, rows = np.unique(part.source, return_inverse=True)
             logits = self._decoder.logits(hidden.index_select(0, upload(sources, torch.int32, hidden.device)))
             rows_there = upload(rows, torch.int32, hidden.device)
             part_masks = _masks_between(masks, start, start + size)
-            self._outcomes.append(self._choose(logits, rows_there, part, part_masks, candidates, rivals))
+            outcomes.append(self._choose(logits, rows_there, part, part_masks, candidates, rivals))
+        self._arriving = {
+            name: torch.cat([each[name] for each in outcomes]).to("cpu", non_blocking=True)
+            for name in (outcomes[0] if outcomes else ())
+        }
 
     def wait(self) -> StepResult:
-        if not self._outcomes:
+        if self._cache.tables.is_cuda:
+            torch.cuda.current_stream().synchronize()
+        if not self._arriving:
             return StepResult(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, bool))
-        got = {name: torch.cat([each[name] for each in self._outcomes]) for name in self._outcomes[0]}
-        host = {name: tensor.cpu().numpy() for name, tensor in got.items()}
-        self._outcomes = []
+        host = {name: tensor.numpy() for name, tensor in self._arriving.items()}
         candidates = rivals = None
         if "candidates" in host:
             candidates = Ranking(host["candidates"], host["candidate_logprobs"], host["candidate_scores"])
