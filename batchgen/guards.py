@@ -5,11 +5,12 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 from batchgen.data.disk import describe
 from batchgen.errors import BatchgenError, Stopped
-from batchgen.records import Result, Row
+from batchgen.records import Result
 
 
 @contextmanager
@@ -30,19 +31,14 @@ class Alarm:
 
     FEWEST, MOST, SHARE = 100, 1000, 0.95
 
-    def __init__(self, rows_left: int, earlier_errors: float) -> None:
+    def __init__(self, missing: Iterable[int], earlier_errors: int) -> None:
+        first = set(islice(missing, self.MOST))
         # Whoever resumes a job with many failed rows has seen them, and wants to go on.
-        is_on = rows_left >= self.FEWEST and earlier_errors < self.FEWEST * self.SHARE
-        self._size = min(rows_left, self.MOST) if is_on else 0
-        self._judged: set[int] = set()
+        is_on = len(first) >= self.FEWEST and earlier_errors < self.FEWEST * self.SHARE
+        self._judged = first if is_on else set()
+        self._size = len(self._judged)
         self._codes: Counter[str | None] = Counter()
         self._messages: dict[str | None, str | None] = {}
-
-    def watch(self, rows: Iterable[Row]) -> Iterator[Row]:
-        for row in rows:
-            if len(self._judged) < self._size:
-                self._judged.add(row.index)
-            yield row
 
     def count(self, failed: list[Result]) -> None:
         for result in failed:

@@ -1,27 +1,42 @@
 """Runs a job: files -> engine -> shards. After any accident, the same call resumes it."""
 
+import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from datetime import date
 from functools import cache
+from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from batchgen import identity
-from batchgen.data import source
+from batchgen.actor import Assignment, Notices
+from batchgen.coordinator import Coordinator
+from batchgen.data import disk, source
 from batchgen.data.manifest import Manifest
+from batchgen.data.part_store import PartStore
 from batchgen.data.store import Store, writing
 from batchgen.errors import Refused, Stopped
-from batchgen.feed import Feed
-from batchgen.guards import Alarm, deferred_signals, model_faults
+from batchgen.guards import Alarm, deferred_signals
 from batchgen.job import Inputs, Job, gather, output_folder
 from batchgen.options import Options
-from batchgen.protocols import Engine, EngineFactory, Observer, Progress, text_engine
-from batchgen.records import Result
-from batchgen.writer import Writer
+from batchgen.parsing import flag
+from batchgen.protocols import EngineFactory, Observer, Progress, text_engine
+from batchgen.worker import Advance, Worker
+
+
+class Crew(Protocol):
+    """Whoever does the rows: a `Worker` in this process, or the `Coordinator` of several in others."""
+
+    def prepare(self, stored: Manifest | None) -> Manifest: ...
+    def load(self) -> str: ...
+    def generate(
+        self, store: Store, span: range, stop: threading.Event
+    ) -> Generator[Advance, None, None]: ...
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -43,70 +58,96 @@ def run(
     """
     observer = observer or Observer()
     paths, parsed = gather(inputs, options)
+    _check_scale(parsed)
     found = source.identify(paths)
     folder = output_folder(paths, parsed)
     with writing(folder), ExitStack() as stack:
-        store = stack.enter_context(closing(Store(folder, parsed.job.mirror, observer.notice)))
+        store = stack.enter_context(closing(_store(folder, parsed, observer)))
         stored = store.find(found, parsed.job.overwrite)
+        if (parsed.scale.part or parsed.scale.workers) and not disk.has_links(disk.nearest(folder)):
+            raise Refused(f"--workers and --part need hard links, which the file system of {folder} lacks")
         if stored:
             identity.check_input(found, stored, folder)
-        job = Job.open(found, parsed, stored, observer.notice)
+        notices = Notices(observer.notice)
+        job = Job.open(found, parsed, stored, notices)
+        span = parsed.scale.span(job.rows)
 
         @cache
-        def prepare() -> tuple[Engine, Manifest]:
-            engine = stack.enter_context(closing(_engine(make_engine, parsed, stored)))
-            return engine, _manifest(job, engine, stored, folder)
+        def prepare() -> tuple[Crew, Manifest]:
+            crew = stack.enter_context(closing(_crew(job, folder, make_engine, notices, stack)))
+            return crew, crew.prepare(stored)
 
         if stored:
             if not identity.is_same_request(parsed, stored):
                 prepare()  # so that another job is refused before anything is fetched or mended
             store.resume(stored)
-            if not _has_work(job, store, observer):
+            if not _has_work(job, span, store, observer):
                 store.finish()
                 return Finished(folder, store.ledger.stats())
-        engine, manifest = prepare()
+        crew, manifest = prepare()
         observer.notice(f"{job.rows:,} rows, with prompts from {job.shape.description}")
-        with model_faults(Refused):
-            engine.load()
+        if parsed.scale.part:
+            observer.notice(f"part {parsed.scale.part} is {len(span):,} of them, from row {span.start:,} on")
+        device = crew.load()
         with deferred_signals() as stop:
-            if not stored:
-                store.create(manifest, parsed.job.overwrite)
-            alarm = Alarm(job.rows - store.ledger.rows, store.ledger.stats()["errors"])
+            standing = manifest if stored else store.create(manifest, parsed.job.overwrite)
+            if standing.created != manifest.created:
+                # Another part began the job meanwhile, so this one resumes it.
+                identity.check_input(found, standing, folder)
+                manifest, device = crew.prepare(standing), crew.load()
+            earlier_errors = store.ledger.count_failed(span)
             store.proceed(manifest, parsed.job.retry_errors)
+            alarm = Alarm(chain.from_iterable(store.ledger.missing(span)), earlier_errors)
+            shown = {"device": device, "workers": parsed.scale.workers}
             try:
-                _generate(job, engine, store, alarm, stop, observer)
+                _generate(crew, store, span, alarm, stop, observer, {**manifest.settings, **shown})
             finally:
                 store.finish()
-        if store.ledger.rows != job.rows:
-            raise Stopped(f"the job ended with {store.ledger.rows:,} of its {job.rows:,} rows written")
+        if missing := store.ledger.count_missing(span):
+            raise Stopped(f"the job ended with {len(span) - missing:,} of its {len(span):,} rows written")
         return Finished(folder, store.ledger.stats())
 
 
-def _engine(make_engine: EngineFactory, options: Options, stored: Manifest | None) -> Engine:
-    with model_faults(Refused):
-        if stored is None:
-            return make_engine(options.engine)
-        return make_engine(identity.pinned(options.engine, stored), today=date.fromisoformat(stored.today))
+def _check_scale(options: Options) -> None:
+    for name in ("overwrite", "retry_errors", "mirror"):
+        if options.scale.part and getattr(options.job, name):
+            raise Refused(f"{flag(name)} needs the whole output to itself, and cannot be used with --part")
+    if options.scale.workers:
+        if options.engine.device not in ("auto", "cpu", "cuda"):
+            raise Refused(
+                "with --workers, --device must be auto, cpu or cuda; CUDA_VISIBLE_DEVICES picks GPUs"
+            )
+        if find_spec("ray") is None:
+            raise Refused("--workers needs Ray, which is not installed: pip install 'batchgen[ray]'")
 
 
-def _manifest(job: Job, engine: Engine, stored: Manifest | None, folder: Path) -> Manifest:
-    """A new manifest, or the stored one with the little that a resumed job may change."""
-    now = job.manifest(engine)
-    if stored is None:
-        return now
-    identity.check_settings(now, stored, folder, job.options.job.retry_errors)
-    return replace(stored, rows=now.rows, settings=now.settings, given=now.given)
+def _store(folder: Path, options: Options, observer: Observer) -> Store:
+    if options.scale.part:
+        return PartStore(folder, options.scale.span, observer.notice)
+    return Store(folder, options.job.mirror, observer.notice)
 
 
-def _has_work(job: Job, store: Store, observer: Observer) -> bool:
+def _crew(job: Job, folder: Path, make_engine: EngineFactory, notices: Notices, stack: ExitStack) -> Crew:
+    scale = job.options.scale
+    if scale.workers is None:
+        return Worker(job, folder, make_engine)
+    from batchgen import cluster
+
+    stack.enter_context(cluster.connected(scale.ray_address))
+    spawn = cluster.Spawner(Assignment(job, notices, folder, make_engine, scale.workers, os.getcwd()))
+    return Coordinator(spawn, scale.workers, folder, notices)
+
+
+def _has_work(job: Job, span: range, store: Store, observer: Observer) -> bool:
     ledger = store.ledger
     if ledger.extent() > job.rows:
         raise Refused(
             f"--limit cannot shrink to {job.rows:,}: {store.folder} has rows up to {ledger.extent():,}"
         )
     redone = ledger.stats()["errors"] if job.options.job.retry_errors else 0
-    if ledger.rows == job.rows and not redone:
-        observer.notice("the job is already finished")
+    if not (ledger.count_missing(span) or redone):
+        part = job.options.scale.part
+        observer.notice(f"{f'part {part}' if part else 'the job'} is already finished")
         store.manifest = replace(store.manifest, rows=job.rows)  # --limit may have shrunk to what is done
         return False
     retrying = f", of which {redone:,} failed and are tried again" if redone else ""
@@ -115,33 +156,25 @@ def _has_work(job: Job, store: Store, observer: Observer) -> bool:
 
 
 def _generate(
-    job: Job, engine: Engine, store: Store, alarm: Alarm, stop: threading.Event, observer: Observer
+    crew: Crew,
+    store: Store,
+    span: range,
+    alarm: Alarm,
+    stop: threading.Event,
+    observer: Observer,
+    settings: dict[str, Any],
 ) -> None:
-    progress = Progress(job.rows, store.ledger.rows, int(store.ledger.stats()["errors"]))
-    feed = Feed(job, store.ledger)
-    observer.begin({**store.manifest.settings, "device": engine.device}, progress)
-    began, tokens_before = time.monotonic(), engine.counters.tokens_generated
+    ledger = store.ledger
+    progress = Progress(len(span), len(span) - ledger.count_missing(span), ledger.count_failed(span))
+    observer.begin(settings, progress)
+    began = time.monotonic()
     with ExitStack() as stack:
         stack.callback(observer.end)
-        stack.enter_context(model_faults(Stopped))
-        stack.enter_context(writing(store.folder))
-        # However the loop ends, closing the writer saves the rows that are finished.
-        writer = stack.enter_context(closing(Writer(store, feed, lambda: engine.counters)))
-        steps = engine.stream(alarm.watch(feed.rows()), job.options.prompting, job.options.decoding, stop)
-        stack.callback(getattr(steps, "close", stop.set))
-        for results in _engine_steps(steps):
-            writer.put(results)
-            failed = [result for result in results if result.error is not None]
-            progress.rows += len(results)
-            progress.new_rows += len(results)
-            progress.errors += len(failed)
-            progress.tokens = engine.counters.tokens_generated - tokens_before
-            progress.seconds, progress.kv_used = time.monotonic() - began, engine.kv_used
+        for advance in stack.enter_context(closing(crew.generate(store, span, stop))):
+            progress.rows += advance.rows
+            progress.new_rows += advance.rows
+            progress.errors += len(advance.failed)
+            progress.tokens += advance.tokens
+            progress.seconds, progress.kv_used = time.monotonic() - began, advance.kv_used
             observer.advance(progress)
-            alarm.count(failed)
-
-
-def _engine_steps(steps: Iterator[list[Result]]) -> Iterator[list[Result]]:
-    """Keeps an OSError of the engine's from being blamed on the output folder."""
-    with model_faults(Stopped):
-        yield from steps
+            alarm.count(advance.failed)

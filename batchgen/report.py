@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from batchgen.data.column_types import to_json
 from batchgen.data.output import Output
 from batchgen.data.schema import input_names
@@ -12,6 +14,7 @@ _MANY = 0.2  # the share of completions cut short that is worth a warning
 _WIDTH = 300
 _MOST_COMPLETIONS = 4
 _MOST_COLUMNS = 6
+_MOST_SPANS = 8
 
 
 def shortened(text: str, width: int = _WIDTH) -> str:
@@ -47,9 +50,23 @@ def summary(output: Output) -> Iterator[str]:
 
 def gaps(output: Output) -> Iterator[str]:
     if output.missing > 0:
-        yield f"{output.missing:,} rows are missing, the first being row {output.ledger.first_missing()}"
+        yield f"{output.missing:,} rows are missing: {_missing_spans(output)}"
     for name, cause in output.ledger.damaged.items():
         yield f"the shard {name} is damaged ({cause}); running the job again replaces it"
+
+
+def _missing_spans(output: Output) -> str:
+    spans: list[list[int]] = []  # first and last
+    for rows in output.ledger.missing(range(output.manifest.rows)):
+        for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1)[: _MOST_SPANS + 1] + 1):
+            if spans and spans[-1][1] + 1 == run[0]:
+                spans[-1][1] = run[-1]
+            else:
+                spans.append([run[0], run[-1]])
+        if len(spans) > _MOST_SPANS:
+            break
+    named = [f"{first}-{last}" if first < last else str(first) for first, last in spans[:_MOST_SPANS]]
+    return ", ".join(named) + (" and others" if len(spans) > _MOST_SPANS else "")
 
 
 def show(output: Output, rows: int) -> Iterator[str]:

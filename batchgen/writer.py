@@ -5,13 +5,15 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from batchgen.data.ledger import Ledger
+from batchgen.data.manifest import Manifest
 from batchgen.data.output import by_row_index
 from batchgen.data.schema import results_table
-from batchgen.data.store import Store
 from batchgen.feed import Feed
 from batchgen.records import Counters, Result
 
@@ -25,9 +27,17 @@ _PIECE_ROWS = 512
 _PIECE_BYTES = 1 << 20
 
 
+@dataclass(frozen=True)
+class Destination:
+    manifest: Manifest
+    ledger: Ledger
+    on_flush: Callable[[], None]
+    writers: int = 1  # that run side by side; each records its share of the time, so the sum is wall time
+
+
 class Writer:
-    def __init__(self, store: Store, feed: Feed, counters: Callable[[], Counters]) -> None:
-        self._store, self._feed, self._counters = store, feed, counters
+    def __init__(self, destination: Destination, feed: Feed, counters: Callable[[], Counters]) -> None:
+        self._to, self._feed, self._counters = destination, feed, counters
         self._queue: queue.Queue[list[Result] | None] = queue.Queue(64)
         self._failure: BaseException | None = None
         self._piece: list[Result] = []
@@ -90,17 +100,18 @@ class Writer:
 
     def _convert(self) -> None:
         if self._piece:
-            self._converted.append(results_table(self._piece, self._store.manifest.schema))
+            self._converted.append(results_table(self._piece, self._to.manifest.schema))
             self._piece, self._piece_bytes = [], 0
 
     def _work(self) -> dict[str, float]:
-        return {**self._counters().as_dict(), "seconds": time.monotonic() - self._began}
+        seconds = (time.monotonic() - self._began) / self._to.writers
+        return {**self._counters().as_dict(), "seconds": seconds}
 
     def _flush(self) -> None:
         if not self._rows:
             return
         self._convert()
-        manifest = self._store.manifest
+        manifest = self._to.manifest
         results, self._converted = by_row_index(self._converted), []
         indices = results["row_index"].to_numpy()
         columns = [*self._feed.take(indices.tolist()), *results.columns]
@@ -111,10 +122,8 @@ class Writer:
             for range_ in np.unique(ranges[kind]):
                 work = self._work()
                 unrecorded = {name: value - self._recorded[name] for name, value in work.items()}
-                if self._store.ledger.publish(
-                    table.take(np.flatnonzero(kind & (ranges == range_))), unrecorded
-                ):
+                if self._to.ledger.publish(table.take(np.flatnonzero(kind & (ranges == range_))), unrecorded):
                     self._recorded = work
-        self._store.save()
+        self._to.on_flush()
         self._rows = self._bytes = 0
         self._flushed = time.monotonic()

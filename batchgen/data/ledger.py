@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from batchgen.data.shards import DATA, Damaged, Shard
 from batchgen.records import Counters, kv_figures
 
 _FIGURES = ("rows", "errors", "prompt_tokens", "output_tokens", "completions", "ended_by_length", "seconds")
+_MOST_SKIPPED = 1000
 
 
 def shard_names(folder: Path) -> list[str]:
@@ -30,11 +31,12 @@ class Ledger:
 
     A writer publishes the number after the last that it has read. So it succeeds only if it has seen
     every row of the range that is done, and no row is written twice however many writers there are.
-    That needs numbers without gaps below the last, so shards are removed only under the job's lock.
+    That needs numbers without gaps below the last, so shards are removed only by a process that holds
+    the job's lock alone.
     """
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, manifest: Manifest, scratch: Path | None = None) -> None:
+        self.folder, self._scratch = folder, scratch or folder
         self.shards: dict[str, Shard] = {}
         self.damaged: dict[str, str] = {}  # name: cause
         self._schema, self._size = manifest.schema, manifest.range_rows
@@ -44,19 +46,31 @@ class Ledger:
         self._done: dict[int, np.ndarray] = {}  # by range: [range_rows] bool
         self._all, self._none = np.ones(self._size, bool), np.zeros(self._size, bool)
 
-    def read(self, verify: bool = True, only: int | None = None) -> None:
-        """Take in the shards that have appeared, in all ranges or in one."""
+    def read(self, verify: bool = True, only: Container[int] | None = None) -> None:
+        """Take in the shards that have appeared, in all ranges or in some."""
         for name in shard_names(self.folder):
+            if name in self.shards:
+                continue
             place = Shard(name, {}, b"")
-            if name in self.shards or only not in (None, place.range):
-                continue
-            try:
-                self._add(*shards.inspect(self.path(name), verify))
-            except FileNotFoundError:  # a running job has just removed it, to retry its rows
-                continue
-            except Damaged as damage:
-                self.damaged[name] = str(damage)
-                self._pass(place)
+            if only is None or place.range in only:
+                # A listing that is made while others publish may have a shard and lack the one before it.
+                for skipped in range(self._next.get(place.range, 0), place.sequence)[-_MOST_SKIPPED:]:
+                    self._take(shards.name_of(place.range, skipped, self._format), verify)
+                self._take(name, verify)
+
+    def _take(self, name: str, verify: bool) -> bool:
+        """Whether there is such a shard. A running job may have removed it, to retry its rows."""
+        try:
+            self._add(*shards.inspect(self.path(name), verify))
+        except FileNotFoundError:
+            return False
+        except Damaged as damage:
+            self.damaged[name] = str(damage)
+            self._pass(Shard(name, {}, b""))
+        return True
+
+    def ranges_of(self, span: range) -> range:
+        return range(span.start // self._size, -(-span.stop // self._size))
 
     def path(self, name: str) -> Path:
         return self.folder / DATA / name
@@ -88,11 +102,20 @@ class Ledger:
         marks = np.concatenate([self._done.get(each, self._none) for each in ranges])
         return marks[start - first * self._size :][: stop - start]
 
-    def first_missing(self) -> int:
-        range_ = 0
-        while self._done.get(range_) is self._all:
-            range_ += 1
-        return range_ * self._size + int(self._done.get(range_, self._none).argmin())
+    def missing(self, span: range) -> Iterator[np.ndarray]:
+        """The indices of the rows that are not done, a range at a time."""
+        for range_ in self.ranges_of(span):
+            start, stop = max(span.start, range_ * self._size), min(span.stop, (range_ + 1) * self._size)
+            if len(offsets := np.flatnonzero(~self.done(start, stop))):
+                yield start + offsets
+
+    def count_missing(self, span: range) -> int:
+        return sum(map(len, self.missing(span)))
+
+    def count_failed(self, span: range) -> int:
+        failed = (each for each in self.shards.values() if each.failed and each.range in self.ranges_of(span))
+        indices = (shards.inspect(self.path(shard.name), verify=False)[1] for shard in failed)
+        return sum(int(((span.start <= rows) & (rows < span.stop)).sum()) for rows in indices)
 
     def extent(self) -> int:
         """One more than the last row that is done."""
@@ -102,35 +125,45 @@ class Ledger:
     def publish(self, table: pa.Table, work: Mapping[str, float]) -> Shard | None:
         """Publish rows of one range, in order, less any that another writer has published first."""
         range_ = table["row_index"][0].as_py() // self._size if len(table) else 0
+        if range_ not in self._next:
+            self.read(verify=False, only=[range_])
         while True:
+            while self._take(name := self._next_name(range_), verify=False):
+                pass
             rows = table["row_index"].to_numpy()
             fresh = ~self._done.get(range_, self._none)[rows - range_ * self._size]
+            if not (fresh.any() if len(table) else self._lacks_schema()):
+                return None
             if not fresh.all():
-                if not fresh.any():
-                    return None
                 table, rows = table.filter(fresh), rows[fresh]
-            name = shards.name_of(range_, self._next.get(range_, 0), self._format)
             shard, content = shards.encode(name, table, {**work, **shards.figures_of(table)})
             try:
-                disk.publish(self.path(name), content, self.folder)
+                disk.publish(self.path(name), content, self._scratch)
             except FileExistsError:
-                self.read(only=range_)
-                self._pass(shard)
+                if not self._take(name, verify=False):
+                    raise
                 continue
             self._add(shard, rows)
             return shard
+
+    def _next_name(self, range_: int) -> str:
+        return shards.name_of(range_, self._next.get(range_, 0), self._format)
+
+    def _lacks_schema(self) -> bool:
+        """Shards of failed rows do not count, as a retry deletes them."""
+        return all(shard.failed for shard in self.shards.values())
 
     def adopt(self, name: str, content: bytes) -> None:
         """Publish a copy of a shard. Raises Damaged if it is, or if any of its rows is done."""
         shard, rows = shards.decode(name, content)
         self._offsets(shard, rows)
-        disk.publish(self.path(name), content, self.folder)
+        disk.publish(self.path(name), content, self._scratch)
         self._add(shard, rows)
 
     def start(self) -> None:
         """Publish a shard of no rows, so that readers find the schema and never an empty folder."""
         (self.folder / DATA).mkdir(exist_ok=True)
-        if all(shard.failed for shard in self.shards.values()):
+        if self._lacks_schema():
             self.publish(pa.table(no_rows(self._schema)), {})
 
     def remove(self, names: Iterable[str]) -> None:

@@ -28,6 +28,7 @@ def writing(folder: Path) -> Iterator[None]:
 class Store:
     manifest: Manifest  # these two exist after `resume` or `create`
     ledger: Ledger
+    shares_lock = False
 
     def __init__(self, folder: Path, mirror: str | None, notify: Callable[[str], None]) -> None:
         self.folder, self._notify = folder, notify
@@ -43,8 +44,9 @@ class Store:
             if self._mirror:
                 self._mirror.sizes()  # to learn now if it cannot be reached
             return None
+        is_vacant = self._is_vacant()  # first, since a part may begin the job at any moment
         local = Manifest.read(self.folder) if (self.folder / MANIFEST).exists() else None
-        if local is None and not self._is_vacant():
+        if local is None and not is_vacant:
             raise Refused(
                 f"{self.folder} has other files in it: choose another --output, or pass --overwrite"
             )
@@ -66,7 +68,7 @@ class Store:
         for file in inputs:
             if not files.is_url(file.path) and Path(file.path).resolve().is_relative_to(folder):
                 raise Refused(f"the output folder {self.folder} holds the input {file.path}: choose another")
-        nearest = next(each for each in (folder, *folder.parents) if each.exists())
+        nearest = disk.nearest(folder)
         if not nearest.is_dir():
             raise Refused(f"cannot make the output folder {self.folder}: {nearest} is a file")
         if not os.access(nearest, os.W_OK):
@@ -82,10 +84,11 @@ class Store:
         if self._lock is None:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = ExitStack()
-            lock.enter_context(disk.locked(self.folder))
+            lock.enter_context(disk.locked(self.folder, self.shares_lock))
             self._lock = lock
 
-    def create(self, manifest: Manifest, overwrite: bool) -> None:
+    def create(self, manifest: Manifest, overwrite: bool) -> Manifest:
+        """Begin a job, and give the manifest that stands."""
         self._take_lock()
         if not overwrite and (self.folder / MANIFEST).exists():
             raise Refused(f"another process has just begun a job in {self.folder}")
@@ -97,6 +100,7 @@ class Store:
         self.ledger.start()
         self.save()
         disk.sync(self.folder.resolve().parent)
+        return manifest
 
     def _clear(self) -> None:
         """Delete what batchgen wrote, and nothing else. The manifest goes last, as shards need it."""

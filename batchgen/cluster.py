@@ -1,0 +1,159 @@
+"""All that knows of Ray: joining a cluster, sharing out its devices, and calling actors."""
+
+import logging
+import math
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+from ray._private import ray_constants
+from ray.exceptions import RayTaskError
+
+from batchgen.actor import Actor, Assignment
+from batchgen.coordinator import Died
+from batchgen.data.disk import describe
+from batchgen.errors import BatchgenError, Refused, Stopped
+from batchgen.options import EngineOptions
+from batchgen.private_ray import private_ray
+
+_CORES_PER_GPU = 4  # for the engine's loop, reading, tokenizing and writing
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """A connection that the caller's program has made is used, and left open."""
+    if ray.is_initialized():
+        if address is None:
+            raise Refused("this process is already connected to Ray: pass ray_address='auto' to use that")
+        yield
+        return
+    with ExitStack() as stack:
+        if address is None:
+            address = stack.enter_context(private_ray())
+            # Or Ray swaps the loopback address for an outward one; see `private_ray.ONE_MACHINE`.
+            stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+            ray_constants.ENABLE_RAY_CLUSTER = False
+        stack.callback(_disconnect)
+        try:
+            with _own_signals():
+                # The workers' output would garble the display. Their faults come back as answers.
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except Exception as error:
+            raise Refused(f"cannot join the Ray cluster at {address}: {describe(error)}") from error
+        yield
+
+
+def _disconnect() -> None:
+    with _own_signals():
+        ray.shutdown()
+
+
+@contextmanager
+def _own_signals() -> Iterator[None]:
+    """Ray puts in its own handler for SIGTERM, which would exit with rows unsaved."""
+    usual = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if usual is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, usual)
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one worker gets. Ray shows it only its own GPUs, and sets its threads to its cores."""
+
+    cores: float
+    gpus: int
+    kv_cache: int | None
+
+
+def share_of(nodes: list[dict[str, float]], workers: int, options: EngineOptions, may_grow: bool) -> Share:
+    """From the resources of each node. A worker's devices are all on one node."""
+    with_gpus, degree = [node for node in nodes if node.get("GPU")], options.tensor_parallel
+    if options.device == "cuda" or (options.device == "auto" and with_gpus):
+        room = sum(int(node["GPU"]) // degree for node in with_gpus)
+        if room < workers and not may_grow:
+            raise Refused(
+                f"--workers {workers} needs {workers * degree} GPUs, "
+                f"and Ray finds {sum(node['GPU'] for node in with_gpus):.0f}"
+            )
+        cores = min([_CORES_PER_GPU, *(node.get("CPU", 0) / node["GPU"] for node in with_gpus)]) * degree
+        return Share(_schedulable(cores), degree, options.kv_cache)
+    nodes = [node for node in nodes if node.get("CPU")]
+    if not nodes:
+        return Share(degree, 0, options.kv_cache)
+    # The largest equal share of which the nodes hold enough.
+    splits = sorted(node["CPU"] / count for node in nodes for count in range(1, workers + 1))
+    cores = _schedulable(splits[-workers])
+    # An engine takes a quarter of the memory that it sees, and these would all see the same.
+    kv_cache = int(min(node["memory"] / node["CPU"] for node in nodes) * cores / 4)
+    return Share(cores, 0, options.kv_cache or kv_cache)
+
+
+def _schedulable(cores: float) -> float:
+    """Ray has fractions only below 1."""
+    return math.floor(cores) if cores >= 1 else math.floor(cores * 10_000) / 10_000
+
+
+class Spawner:
+    """Makes actors, each with its share of the cluster."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        job = assignment.job
+        options = job.options
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        share = share_of(nodes, assignment.workers, options.engine, options.scale.ray_address is not None)
+        engine = replace(options.engine, kv_cache=share.kv_cache, device="cuda" if share.gpus else "cpu")
+        self._assignment = replace(assignment, job=replace(job, options=replace(options, engine=engine)))
+        self._actors = ray.remote(num_cpus=share.cores, num_gpus=share.gpus, max_restarts=0)(_RayActor)
+
+    def __call__(self) -> "_Remote":
+        try:
+            return _Remote(self._actors.remote(self._assignment))
+        except TypeError as error:
+            raise Refused(f"this job cannot be sent to workers: {describe(error)}") from error
+
+
+class _RayActor(Actor):
+    def __init__(self, assignment: Assignment) -> None:
+        # Ray limits torch's threads, but not the tokenizer's.
+        os.environ.setdefault("RAYON_NUM_THREADS", os.environ.get("OMP_NUM_THREADS", "0"))
+        super().__init__(assignment)
+
+
+class _Remote:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        """Waiting on a plain future leaves signals to Python, where `ray.get` would swallow some."""
+        answer: Future[Any] = Future()
+
+        def pass_on(done: Future[Any]) -> None:
+            error = done.exception()
+            if error is None:
+                answer.set_result(done.result())
+            elif not isinstance(error, RayTaskError):
+                answer.set_exception(Died(_cause_of_death(error)))
+            elif isinstance(error.cause, BatchgenError):
+                answer.set_exception(error.cause)
+            else:
+                answer.set_exception(Stopped(f"{type(error.cause).__name__}: {describe(error.cause)}"))
+
+        getattr(self._handle, method).remote(*arguments).future().add_done_callback(pass_on)
+        return answer
+
+    def kill(self) -> None:
+        ray.kill(self._handle)
+
+
+def _cause_of_death(error: BaseException) -> str:
+    """The first sentence of Ray's last line, which follows many lines of identifiers."""
+    return str(error).strip().rpartition("\n")[2].partition(". ")[0][:200] or type(error).__name__
