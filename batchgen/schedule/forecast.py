@@ -8,7 +8,7 @@ from batchgen.schedule.running import Running
 HORIZONS = 20
 # Standard deviations of the forecast that are left free. Less fills the pool a little more, and soon
 # preempts far more.
-CAUTION = 1.8
+CAUTION = 2.0
 LIKELY = 0.25  # a group answers only for the horizons that it has this chance of reaching
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 BANDS_PER_DOUBLING = 4
 # Before any evidence, half of the lanes at age t are taken to last another t + PRIOR_LENGTH tokens.
-PRIOR_LENGTH = 512
+PRIOR_LENGTH = 256
 PRIOR_LANES = 4  # the weight of that guess
 MEMORY = 4000  # ends, after which older evidence has faded by a factor of e
 

@@ -20,14 +20,15 @@ LOWEST = tl.constexpr(-1e30)  # the running maximum before any key: -inf would m
 def _fold(
     q, top, mass, acc, keys_ptr, values_ptr, table, start, end, position, scale,
     BLOCK_STRIDE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
-    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, MASKED: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, INDEX: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Take keys [start, end) into each row's maximum score, sum of weights, and weighted sum of values."""
     dim = tl.arange(0, q.shape[1])[None, :]
     for first in range(start, end, KEYS):
         key = first + tl.arange(0, KEYS)
-        block = tl.load(table + key // BLOCK, key < end, 0) if MASKED else tl.load(table + key // BLOCK)
-        at = (block.to(tl.int64) * BLOCK_STRIDE + key % BLOCK * DIM)[:, None] + dim
+        place, offset = key.to(tl.uint32) // BLOCK, key.to(tl.uint32) % BLOCK  # a sign would cost here
+        block = tl.load(table + place, key < end, 0) if MASKED else tl.load(table + place)
+        at = (block.to(INDEX) * BLOCK_STRIDE + offset.to(tl.int32) * DIM)[:, None] + dim
         if MASKED or q.shape[1] > DIM:
             inside = (key < end)[:, None] & (dim < DIM)
             k, v = tl.load(keys_ptr + at, inside, 0.0), tl.load(values_ptr + at, inside, 0.0)
@@ -58,10 +59,11 @@ def attend_kernel(
     spans_ptr, count_ptr, cursor_ptr, scale,
     QUERY_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDE: tl.constexpr,
+    SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDE: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
     BLOCK_STRIDE: tl.constexpr = KV_HEADS * BLOCK * DIM
+    INDEX: tl.constexpr = tl.int64 if LARGE else tl.int32  # 64 bits make the loop a tenth longer
     items = tl.load(count_ptr) * KV_HEADS
     item = tl.program_id(0)
     while item < items:
@@ -89,12 +91,12 @@ def attend_kernel(
             whole = start + tl.maximum(tl.minimum(tl.min(position) + 1, end) - start, 0) // KEYS * KEYS
             top, mass, acc = _fold(
                 q, top, mass, acc, keys, values, table, start, whole, position, scale,
-                BLOCK_STRIDE, DIM, BLOCK, KEYS, WINDOW, SOFTCAP, False,
+                BLOCK_STRIDE, DIM, BLOCK, KEYS, WINDOW, SOFTCAP, INDEX, False,
             )  # fmt: skip
             start = whole
         top, mass, acc = _fold(
             q, top, mass, acc, keys, values, table, start, end, position, scale,
-            BLOCK_STRIDE, DIM, BLOCK, KEYS, WINDOW, SOFTCAP, True,
+            BLOCK_STRIDE, DIM, BLOCK, KEYS, WINDOW, SOFTCAP, INDEX, True,
         )  # fmt: skip
 
         mass = tl.where(mass == 0, 1, mass)  # it has seen no key
@@ -128,7 +130,7 @@ def attend(
             queries, *cache, out, batch.partial, batch.partial_lse, batch.positions, batch.tables,
             launch.spans, launch.count, cursor, scale,
             queries.stride(0), batch.tables.shape[1], heads, kv_heads, dim, padded_dim(dim), block_size,
-            window, float(softcap), tile.rows, tile.keys, launch.wide,
+            window, float(softcap), tile.rows, tile.keys, launch.wide, cache.keys.numel() >= 2**31,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
     return out
