@@ -6,16 +6,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from batchgen.api import Generator, run
     from batchgen.errors import BatchgenError
+    from batchgen.hf import generate_dataset
+    from batchgen.map_step import MapStep
     from batchgen.records import Completion, Result
 
 __version__ = "0.1.0"
-__all__ = ["BatchgenError", "Completion", "Generator", "Result", "run"]
+__all__ = ["BatchgenError", "Completion", "Generator", "MapStep", "Result", "generate_dataset", "run"]
 
 _HOMES = {
     "BatchgenError": "errors",
     "Completion": "records",
     "Generator": "api",
+    "MapStep": "map_step",
     "Result": "records",
+    "generate_dataset": "hf",
     "run": "api",
 }
 

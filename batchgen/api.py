@@ -4,12 +4,14 @@ import os
 from collections.abc import Generator as Stream
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import closing
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, Self
 
 from tqdm.auto import tqdm
 
+from batchgen.bars import Bar, is_watched
 from batchgen.errors import Refused
-from batchgen.options import Decoding, EngineOptions, Prompting
+from batchgen.options import Decoding, EngineOptions, Prompting, check_scoring
 from batchgen.parsing import parse
 from batchgen.records import Result, Row
 
@@ -53,10 +55,27 @@ class Generator:
         other samples unless `seed` is passed. `progress` shows a bar; by default, only to a person.
         """
         results = self.stream(prompts, row_options=row_options, turns=turns, **options)
-        total = len(prompts) if isinstance(prompts, Sized) else None
-        hidden = None if progress is None else not progress
-        with closing(results), tqdm(results, total=total, unit="row", disable=hidden, delay=1) as counted:
-            return sorted(counted, key=lambda result: result.row_index)
+        return _collected(results, prompts, progress)
+
+    def score(
+        self,
+        prompts: Iterable[Any],
+        continuations: Iterable[Any],
+        *,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> list[Result]:
+        """The log-probability of what follows each prompt: text or token ids, or a list of either.
+
+        Each continuation comes back as a completion, with `logprob` and `is_greedy`.
+        """
+        prompting, decoding = parse(options, Prompting, Decoding)
+        check_scoring(decoding)
+        rows = (
+            Row(index, prompt, continuations=() if following is None else following)
+            for index, (prompt, following) in enumerate(_paired(prompts, continuations, "continuations"))
+        )
+        return _collected(self._results(rows, Prompting(**prompting), decoding), prompts, progress)
 
     def stream(
         self,
@@ -70,23 +89,30 @@ class Generator:
 
         They are read by another thread, up to some 35,000 ahead. `result.row_index` is a prompt's position.
         """
-        if self._closed:
-            raise Refused("this generator is closed")
-        if isinstance(prompts, str | bytes | Mapping):
-            raise Refused("prompts must be a list; put a single prompt in one")
-        if isinstance(prompts, Sized) and isinstance(row_options, Sized) and len(prompts) != len(row_options):
-            raise Refused(f"there are {len(prompts)} prompts, but row_options for {len(row_options)}")
         prompting, decoding = parse(options, Prompting, Decoding)
+        if turns and decoding.get("choice"):
+            raise Refused("--choice cannot be used with --turns")
         decoding.setdefault("seed", self._calls << 32)
-        self._engine.resolve(Prompting(**prompting), decoding)
-        self._calls += 1
-        return _flattened(
-            self._engine.stream(_rows(prompts, row_options, turns), Prompting(**prompting), decoding)
+        rows = (
+            Row(index, prompt, own, is_conversation=turns)
+            for index, (prompt, own) in enumerate(_paired(prompts, row_options, "row_options"))
         )
+        results = self._results(rows, Prompting(**prompting), decoding)
+        self._calls += 1
+        return results
 
     def close(self) -> None:
         self._closed = True
         self._engine.close()
+
+    def _results(
+        self, rows: Iterable[Row], prompting: Prompting, decoding: Mapping[str, Any]
+    ) -> Stream[Result, None, None]:
+        """What can be refused is refused now, and not when the first result is asked for."""
+        if self._closed:
+            raise Refused("this generator is closed")
+        self._engine.resolve(prompting, decoding)
+        return _flattened(self._engine.stream(rows, prompting, decoding))
 
     def __enter__(self) -> Self:
         return self
@@ -95,24 +121,48 @@ class Generator:
         self.close()
 
 
-def run(inputs: "Inputs" = (), **options: Any) -> "Finished":
+def run(inputs: "Inputs" = (), *, progress: bool | None = None, **options: Any) -> "Finished":
     """The `batchgen run` command. `options` are its flags, such as `output="out", n=4` or `job="job.toml"`.
 
-    It returns the job's `stats` and its `output` folder. The same call again resumes the job.
+    It returns the job's `stats` and its `output` folder. The same call again resumes the job. `progress`
+    shows a bar, the notices and the summary; by default only to a person, and otherwise they are logged.
     """
-    from batchgen import pipeline
+    from batchgen import pipeline, report
+    from batchgen.data.output import Output
     from batchgen.protocols import Observer, text_engine
 
-    return pipeline.run(inputs, make_engine=text_engine, observer=Observer(), **options)
+    observer = Bar() if is_watched(progress) else Observer()
+    finished = pipeline.run(inputs, make_engine=text_engine, observer=observer, **options)
+    for line in report.summary(Output.read(finished.output)):
+        observer.notice(line)
+    return finished
 
 
-def _rows(prompts: Iterable[Any], row_options: RowOptions | None, turns: bool) -> Iterator[Row]:
-    overrides, missing = iter(row_options if row_options is not None else ()), object()
-    for index, prompt in enumerate(prompts):
-        options = None if row_options is None else next(overrides, missing)
-        if options is missing:
-            raise Refused(f"row_options ends before prompt {index}")
-        yield Row(index, prompt, options, is_conversation=turns)
+def _paired(prompts: Iterable[Any], others: Iterable[Any] | None, name: str) -> Iterator[tuple[Any, Any]]:
+    """Each prompt with its item of `others`, which must not end first."""
+    if isinstance(prompts, str | bytes | Mapping):
+        raise Refused("prompts must be a list; put a single prompt in one")
+    if isinstance(others, str | bytes | Mapping):
+        raise Refused(f"{name} must be a list, with an item for each prompt")
+    if isinstance(prompts, Sized) and isinstance(others, Sized) and len(prompts) != len(others):
+        raise Refused(f"there are {len(prompts)} prompts, but {name} for {len(others)}")
+
+    def pairs() -> Iterator[tuple[Any, Any]]:
+        items, missing = repeat(None) if others is None else iter(others), object()
+        for index, prompt in enumerate(prompts):
+            if (item := next(items, missing)) is missing:
+                raise Refused(f"{name} ends before prompt {index}")
+            yield prompt, item
+
+    return pairs()
+
+
+def _collected(
+    results: Stream[Result, None, None], prompts: Iterable[Any], progress: bool | None
+) -> list[Result]:
+    total, hidden = len(prompts) if isinstance(prompts, Sized) else None, not is_watched(progress)
+    with closing(results), tqdm(results, total=total, unit="row", disable=hidden, delay=1) as counted:
+        return sorted(counted, key=lambda result: result.row_index)
 
 
 def _flattened(steps: Stream[list[Result], None, None]) -> Stream[Result, None, None]:

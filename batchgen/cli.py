@@ -40,10 +40,28 @@ def run(context: typer.Context, **options: Any) -> None:
 
     An INPUT is a file, a folder, a glob or an fsspec URL.
     """
+    _run_job(context.obj, options)
+
+
+@app.command()
+@job_command
+def score(context: typer.Context, **options: Any) -> None:
+    """Log-probabilities of given text, as a job like any other.
+
+    --continuation names the column of text, or of lists of texts, that follows each prompt.
+    """
+    from batchgen.job import gather
+
+    if "continuation" not in options and not gather((), {"job": options.get("job")})[1].job.continuation:
+        raise Refused("score needs --continuation, the column of text to score")
+    _run_job(context.obj, options)
+
+
+def _run_job(make_engine: EngineFactory, options: dict[str, Any]) -> None:
     from batchgen import pipeline, report
     from batchgen.data.output import Output
 
-    finished = pipeline.run(make_engine=context.obj, observer=Display(), **options)
+    finished = pipeline.run(make_engine=make_engine, observer=Display(), **options)
     _print(report.summary(Output.read(finished.output)), stderr=True)
 
 
@@ -131,7 +149,9 @@ def execute(arguments: list[str], make_engine: EngineFactory = text_engine) -> i
             or 0
         )
     except _Signalled as signalled:
-        message = "interrupted" + ("; the same command resumes" if arguments[:1] == ["run"] else "")
+        message = "interrupted" + (
+            "; the same command resumes" if arguments[:1] in (["run"], ["score"]) else ""
+        )
         status = 128 + signalled.args[0]
     except typer.TyperException as error:
         message, status = f"error: {error.format_message()}", 2

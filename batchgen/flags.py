@@ -59,7 +59,11 @@ def _flag(group: type, name: str) -> inspect.Parameter:
         typed_as, metavar = kind, metavar or ("N" if kind is int else "X")
     metavar = metavar or (None if kind is bool else "TEXT")
     option = typer.Option(
-        *spellings, help=text, metavar=metavar, show_default=shown, rich_help_panel=HEADINGS[group]
+        *spellings,
+        help=text,
+        metavar=metavar,
+        show_default=shown,
+        rich_help_panel=about.heading or HEADINGS[group],
     )
     return _parameter(name, typed_as, option)
 

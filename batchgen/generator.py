@@ -19,6 +19,7 @@ from batchgen.model.checkpoint import Checkpoint
 from batchgen.options import Decoding, EngineOptions, Prompting
 from batchgen.records import Counters, Request, Result, Row
 from batchgen.stream import Stream
+from batchgen.text.constraints import Constraints
 from batchgen.text.settings import JobSettings
 from batchgen.text.tokenizer import Tokenizer
 from batchgen.text.translator import Translator
@@ -38,6 +39,8 @@ class TextEngine:
         check_degree(checkpoint.spec, self._machine, options)
         self.today = today or date.today()
         self._tokenizer = Tokenizer(checkpoint.tokenizer_folder, self.today, checkpoint.config)
+        self._eos = checkpoint.eos | ({self._tokenizer.eos} if self._tokenizer.eos is not None else set())
+        self._constraints = Constraints(self._tokenizer, checkpoint.spec.vocab, self._eos)
         self._runner: ModelRunner | None = None
         self._engine: Engine | None = None
         self._stream: Stream | None = None
@@ -49,6 +52,7 @@ class TextEngine:
         self.max_length = checkpoint.spec.max_length
         self.weight_bytes = self._precision.weight_bytes(checkpoint.spec)
         self.kv_bytes_per_token = self._precision.token_bytes(checkpoint.spec)
+        self.thinks = self._constraints.reasoning is not None
         self.counters = Counters()
 
     @property
@@ -82,9 +86,9 @@ class TextEngine:
 
     def load(self) -> None:
         if self._runner is None:
-            checkpoint = self._checkpoint
-            eos = checkpoint.eos | ({self._tokenizer.eos} if self._tokenizer.eos is not None else set())
-            self._runner = load_runner(checkpoint, eos, self._machine, self._precision, self._options)
+            self._runner = load_runner(
+                self._checkpoint, self._eos, self._machine, self._precision, self._options
+            )
 
     def stream(
         self,
@@ -123,7 +127,8 @@ class TextEngine:
                 torch.cuda.empty_cache()
 
     def _settings(self, prompting: Prompting, decoding: Mapping[str, Any]) -> JobSettings:
-        return JobSettings(self._tokenizer, self._checkpoint.decoding_defaults, prompting, decoding)
+        defaults = self._checkpoint.decoding_defaults
+        return JobSettings(self._tokenizer, self._constraints, defaults, prompting, decoding)
 
     def _translator(self, prompting: Prompting, decoding: Mapping[str, Any]) -> Translator:
         spec = self._checkpoint.spec

@@ -11,11 +11,12 @@ from typing import Any, Self
 import pyarrow as pa
 
 from batchgen import identity
+from batchgen.contents import is_inline
 from batchgen.data import files, names, openai_batch, shards
 from batchgen.data.disk import describe
 from batchgen.data.files import InputFile
 from batchgen.data.manifest import Manifest, ModelIdentity
-from batchgen.data.schema import no_rows, output_schema, result_schema
+from batchgen.data.schema import no_rows, output_schema
 from batchgen.data.shapes import Shape
 from batchgen.data.source import Source
 from batchgen.errors import Refused
@@ -24,6 +25,7 @@ from batchgen.parsing import parse
 from batchgen.protocols import Engine
 
 Inputs = str | PathLike[str] | Iterable[str | PathLike[str]]
+_READ_FROM_FILES = ("json_schema", "choices_file")  # like the inputs, they lie beside a job file
 _MOST_RANGE_ROWS = 16_384
 _MOST_RANGE_TOKENS = 1 << 25  # `export` holds one range at a time
 
@@ -49,6 +51,9 @@ def _read_job_file(path: Path) -> tuple[list[str], dict[str, Any]]:
             raise Refused("inputs must be a path or a list of paths")
         if "input" in stated:
             raise Refused("there is no option 'input'; did you mean 'inputs'?")
+        for key, value in stated.items():
+            if key.replace("-", "_") in _READ_FROM_FILES and isinstance(value, str) and not is_inline(value):
+                stated[key] = path.parent / Path(value).expanduser()
         options = {name: value for group in parse(stated, *GROUPS) for name, value in group.items()}
     except (OSError, ValueError) as error:
         raise Refused(f"the job file {path}: {describe(error)}") from None
@@ -81,7 +86,7 @@ class Job:
         else:
             source = Source.scan(found, explode, notify)
         shape = Shape(source.schema, options.job, notify)
-        kept = _kept_columns(source.schema.names, options.job.keep, options.job.drop)
+        kept = kept_columns(source.schema.names, options.job.keep, options.job.drop)
         if shape.kind == "openai":
             needed = [names.require(name, source.schema.names, "") for name in openai_batch.ECHOED]
             if any(names.match(name, options.job.drop) for name in needed):
@@ -109,17 +114,10 @@ class Job:
             inputs=self.source.scanned,
             range_rows=max(1, min(_MOST_RANGE_ROWS, _MOST_RANGE_TOKENS // tokens_per_row)),
             input_schema=self.source.stored_schema,
-            schema=self._schema(settings),
+            schema=self._schema(self.shape.result_schema(settings, engine.thinks)),
         )
 
-    def _schema(self, settings: Mapping[str, Any]) -> pa.Schema:
-        # The schema is fixed before any row is read, so it has room for what a row's own options may ask.
-        features = {
-            "beam": settings["beam"] > 1 or self.shape.has_row_options,
-            "logprobs": settings["logprobs"] is not None or self.shape.has_row_options,
-            "turns": self.shape.kind == "turns",
-        }
-        ours = result_schema([name for name, is_on in features.items() if is_on])
+    def _schema(self, ours: pa.Schema) -> pa.Schema:
         schema = output_schema([self.source.schema.field(name) for name in self.kept], ours)
         try:
             shards.encode(shards.name_of(0, 0, self.options.job.format), pa.table(no_rows(schema)), {})
@@ -128,7 +126,7 @@ class Job:
         return schema
 
 
-def _kept_columns(columns: list[str], keep: Iterable[str], drop: Iterable[str]) -> list[str]:
+def kept_columns(columns: list[str], keep: Iterable[str], drop: Iterable[str]) -> list[str]:
     wanted = {names.require(name, columns, "--keep") for name in keep} or set(columns)
     wanted -= {names.require(name, columns, "--drop") for name in drop}
     return [name for name in columns if name in wanted]

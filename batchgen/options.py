@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from batchgen.contents import Entries, parse_entries, parse_schema
 from batchgen.errors import Refused
 from batchgen.parsing import flag, option, parse, parse_size
 from batchgen.scale import ScaleOptions
@@ -28,6 +29,9 @@ class Prompting:
 
 SAMPLING_ONLY = ("temperature", "top_p", "top_k", "min_p")
 BEAMS_ONLY = ("length_penalty", "early_stopping")
+PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+CONSTRAINTS = ("choice", "choices_file", "regex", "json_schema")
+ENDINGS = ("stop", "min_tokens", "ignore_eos")  # a constraint decides these itself
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,26 @@ class Decoding:
         least=0,
         most=MAX_LOGPROBS,
     )
+    choice: tuple[str, ...] = option(
+        (), "Answer with one of these labels, and give each one's probability.", heading="Constraints"
+    )
+    choices_file: Entries | None = option(  # noqa: RUF009
+        None,
+        "Answer with a line of this file; with --beam, the best lines.",
+        parse=parse_entries,
+        in_job_file=("string", "array"),
+        metavar="FILE",
+        heading="Constraints",
+    )
+    regex: str | None = option(None, "The whole answer matches this pattern.", heading="Constraints")
+    json_schema: str | None = option(
+        None,
+        "The answer is JSON that fits this schema.",
+        parse=parse_schema,
+        in_job_file=("string", "object"),
+        metavar="FILE",
+        heading="Constraints",
+    )
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any], model_defaults: Mapping[str, Any] | None = None) -> Self:
@@ -74,6 +98,7 @@ class Decoding:
         return cls(**{**defaults, **given})
 
     def __post_init__(self) -> None:
+        self._check_constraints()
         if self.beam > 1:
             self._refuse_any(SAMPLING_ONLY, "is for sampling, and cannot be used with --beam")
             if self.n > self.beam:
@@ -86,6 +111,19 @@ class Decoding:
             raise Refused(f"--min-tokens {self.min_tokens} is above --max-tokens {self.max_tokens}")
         if "" in self.stop:
             raise Refused("--stop cannot be empty")
+
+    def _check_constraints(self) -> None:
+        used = [name for name in CONSTRAINTS if getattr(self, name) not in (None, ())]
+        if used:
+            self._refuse_any((*used[1:], *ENDINGS), f"cannot be used with {flag(used[0])}")
+        if self.choice:
+            self._refuse_any(("beam", "n"), "cannot be used with --choice; use --choices-file to get several")
+            if "" in self.choice:
+                raise Refused("--choice cannot be empty")
+            if len(set(self.choice)) < max(len(self.choice), 2):
+                raise Refused("--choice needs two or more labels, each given once: --choice yes --choice no")
+        if self.regex == "":
+            raise Refused("--regex cannot be empty")
 
     def _refuse_any(self, names: tuple[str, ...], reason: str) -> None:
         for name in names:
@@ -152,6 +190,9 @@ class JobOptions:
     column: str | None = option(None, "The column of prompts. Detected if left out.", metavar="COLUMN")
     template: str | None = option(None, "A prompt with columns in braces, such as 'Review: {text}'.")
     turns: str | None = option(None, "A column of user turns, to answer one by one.", metavar="COLUMN")
+    continuation: str | None = option(
+        None, "Score the text, or each of the texts, in this column. Nothing is generated.", metavar="COLUMN"
+    )
     row_options: str | None = option(
         None, "A column of objects that override decoding options row by row.", metavar="COLUMN"
     )
@@ -175,15 +216,26 @@ class JobOptions:
     )
 
     def __post_init__(self) -> None:
-        for rivals in (("column", "template", "turns"), ("keep", "drop"), ("overwrite", "retry_errors")):
+        for rivals in (
+            ("column", "template", "turns"),
+            ("continuation", "turns"),
+            ("continuation", "row_options"),
+            ("keep", "drop"),
+            ("overwrite", "retry_errors"),
+        ):
             used = [flag(name) for name in rivals if getattr(self, name) != getattr(JobOptions, name)]
             if len(used) > 1:
                 raise Refused(f"{used[0]} and {used[1]} cannot be used together")
-        for name in ("column", "output", "mirror"):
+        for name in ("column", "continuation", "output", "mirror"):
             if getattr(self, name) == "":
                 raise Refused(f"{flag(name)} cannot be empty")
         if "://" in (self.output or ""):
             raise Refused("--output must be a local folder; use --mirror to copy it to a URL")
+
+
+def check_scoring(decoding: Mapping[str, Any]) -> None:
+    if unused := [name for name in decoding if name != "logprobs"]:
+        raise Refused(f"{flag(unused[0])} cannot be used in scoring, which generates nothing")
 
 
 GROUPS = (JobOptions, Prompting, Decoding, EngineOptions, ScaleOptions)
@@ -203,7 +255,10 @@ class Options:
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """Check options given by name, each alone and all together, without touching the model."""
         job, prompting, decoding, engine, scale = parse(given, *GROUPS)
-        Decoding.resolve(decoding)
+        if "continuation" in job:
+            check_scoring(decoding)
+        if Decoding.resolve(decoding).choice and "turns" in job:
+            raise Refused("--choice cannot be used with --turns")
         return cls(
             JobOptions(**job),
             Prompting(**prompting),

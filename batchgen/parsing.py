@@ -31,6 +31,8 @@ class About:
     parse: Callable[[Any], Any] | None = None  # in place of the check that its type implies
     variable: str | None = None  # an environment variable that replaces the default
     metavar: str | None = None
+    heading: str | None = None  # in --help, in place of its group's
+    in_job_file: tuple[str, ...] = ()  # the JSON types that `parse` takes
 
 
 def option(default: Any, help: str, **about: Any) -> Any:
@@ -84,6 +86,8 @@ def parse(given: Mapping[str, Any], *groups: type) -> list[dict[str, Any]]:
         try:
             checked = about.parse(value) if about.parse else _convert(value, kind)
             _check_range(checked, about)
+        except Refused:
+            raise
         except ValueError as expected:
             raise Refused(f"{flag(str(spelling))} must be {expected}, not {value!r:.80}") from None
         if negated:

@@ -24,6 +24,7 @@ class Row:
     options: Any = None  # a mapping that overrides the job's decoding options
     is_conversation: bool = False  # `prompt` is a list of user turns, to answer one after another
     error: RowError | None = None  # the row could not be read
+    continuations: Any = None  # to score in place of generating: text or token ids, or a list of either
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,14 @@ class Completion:
     token_logprobs: list[float] | None = None
     top_logprobs: list[list[TokenLogprob]] | None = None
     turn: int | None = None
+    reasoning: str | None = None
+    is_greedy: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    label: str
+    probability: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +66,7 @@ class Result:
     completions: tuple[Completion, ...] = ()
     error: str | None = None
     error_code: str | None = None
+    choices: tuple[Choice, ...] | None = None
 
     @property
     def completion(self) -> str | None:

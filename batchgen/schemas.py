@@ -26,7 +26,17 @@ _SCALARS = {
     type(None): "null",
     pa.Schema: "string",
 }
-_NULLABLE = ("completion", "error", "error_code", "stop", "score", "token_logprobs", "top_logprobs")
+_NULLABLE = (
+    "completion",
+    "error",
+    "error_code",
+    "stop",
+    "score",
+    "token_logprobs",
+    "top_logprobs",
+    "reasoning",
+    "choices",
+)
 
 
 def generate() -> dict[str, str]:
@@ -70,12 +80,14 @@ def _job_file() -> Schema:
     properties = {"inputs": inputs}
     for group in GROUPS:
         for name, (kind, about) in declared(group).items():
-            schema = {"description": about.help, **_of_type(kind)}
-            if typing.get_origin(kind) is tuple:
-                schema = {"description": about.help, **_one_or_many()}
-            elif about.parse:
-                schema["type"] = [schema["type"], "string"]
-            elif "true" in schema.get("enum", ()):
+            schema: Schema = {"description": about.help}
+            if about.in_job_file:
+                schema["type"] = list(about.in_job_file)
+            else:
+                schema |= _one_or_many() if typing.get_origin(kind) is tuple else _of_type(kind)
+                if about.parse:
+                    schema["type"] = [schema["type"], "string"]
+            if "true" in schema.get("enum", ()):
                 schema["enum"] += [True, False]
             bounds = {"minimum": about.least, "exclusiveMinimum": about.above, "maximum": about.most}
             schema |= {word: bound for word, bound in bounds.items() if bound is not None}
@@ -94,7 +106,8 @@ def _one_or_many() -> Schema:
 
 def _shard_row() -> Schema:
     features = {needs for _, needs in COMPLETION_FIELDS.values() if needs}
-    row = _of_arrow(pa.struct(list(result_schema(features))))
+    row = _of_arrow(pa.struct(list(result_schema({*features, "choices"}))))
+    row["required"].remove("choices")
     completion = row["properties"]["completions"]["items"]
     completion["required"] = [name for name, (_, needs) in COMPLETION_FIELDS.items() if needs is None]
     return row

@@ -6,7 +6,7 @@ rows -> [read] -> [tokenize] -> engine, on the caller's thread -> [decode] -> re
 
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
 from queue import Empty, Full, Queue, SimpleQueue
 from typing import Any
@@ -17,6 +17,8 @@ from batchgen.text.translator import Translator
 
 # The look-ahead within which rows are reordered.
 WINDOW_ROWS, WINDOW_TOKENS = 32_768, 2**25
+# A row also holds what is not its prompt's tokens: text not yet tokenized, later turns, continuations.
+WINDOW_BYTES = 1 << 28
 BATCH = 128  # rows that are tokenized together
 BATCHES_A_STEP = 16
 PATIENCE = 0.1  # seconds that anything blocks before it looks up
@@ -25,6 +27,43 @@ STALLED = 0.5  # seconds without a row, after which the engine starts with what 
 
 class Closed(Exception):
     """The stream is over, and its threads are to end."""
+
+
+class HeldBytes:
+    """About how much the rows hold that have been read and have no result yet."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[int, int] = {}
+        self._total = 0
+        self._changed = threading.Condition()
+
+    def add(self, row: Row) -> None:
+        size = _size(row.prompt) + _size(row.options) + _size(row.continuations)
+        with self._changed:
+            self._sizes[row.index] = self._sizes.get(row.index, 0) + size
+            self._total += size
+
+    def remove(self, index: int) -> None:
+        with self._changed:
+            self._total -= self._sizes.pop(index, 0)
+            self._changed.notify()
+
+    def await_room(self) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: self._total < WINDOW_BYTES, PATIENCE)
+
+
+def _size(value: Any, levels: int = 8) -> int:
+    """Values are not checked yet, and may be anything: even a list that holds itself."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if not isinstance(value, list | tuple):
+        return size if isinstance(size := getattr(value, "nbytes", 0), int) else 0
+    if not (value and levels) or isinstance(value[0], int):
+        return 8 * len(value)
+    return sum(8 + _size(each, levels - 1) for each in value)
 
 
 class Stream:
@@ -38,6 +77,7 @@ class Stream:
         self._begun: Queue[list[Request | Result] | None] = Queue(BATCHES_A_STEP)
         self._answers: Queue[list[Answer]] = Queue(64)
         self._advanced: SimpleQueue[list[Request | Result]] = SimpleQueue()  # drained at every step
+        self._held = HeldBytes()
         self._news = threading.Event()
         self._closed = threading.Event()
         self._failure: BaseException | None = None
@@ -73,6 +113,8 @@ class Stream:
                 raise self._failure
         finally:
             self._closed.set()
+            with suppress(Full):
+                self._answers.put_nowait([])  # wakes the decoder, so that a short call ends at once
             for thread in threads:
                 thread.join(1.0)  # the reader may be blocked inside the caller's iterator
 
@@ -117,6 +159,7 @@ class Stream:
                 self._engine.submit(each)
             else:
                 self._results.append(each)
+                self._held.remove(each.row_index)
                 self._open_rows -= 1
 
     def _hand_off(self, answers: list[Answer]) -> None:
@@ -144,12 +187,17 @@ class Stream:
 
     def _read(self, rows: Iterable[Row]) -> None:
         for row in rows:
+            self._held.add(row)
             self._put(self._rows, row)
+            while not self._held.await_room():
+                if self._closed.is_set():
+                    raise Closed
         self._put(self._rows, None)
 
     def _tokenize(self) -> None:
         """Takes whatever has been read, without waiting for a full batch: the source may be slow."""
-        while True:
+        batch: list[Row | None] = []
+        while not batch or batch[-1] is not None:
             batch = [self._get(self._rows)]
             while len(batch) < BATCH and not self._rows.empty():
                 batch.append(self._rows.get())

@@ -27,7 +27,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "tool_choice": ("none",),
     "stop_token_ids": ([],),
-    "response_format": ({"type": "text"},),
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
     "skip_special_tokens": (True,),
@@ -50,6 +49,8 @@ def request(line: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     options["chat"] = url == _CHAT
     if "max_completion_tokens" in body:
         options["max_tokens"] = body.pop("max_completion_tokens")
+    if body.pop("response_format", None) is not None:
+        options |= _format(line["body"]["response_format"])  # a schema may have nulls of its own
     if body.pop("use_beam_search", False):
         options["beam"] = options.get("n", 1)
     logprobs = body.pop("logprobs", False)
@@ -59,6 +60,19 @@ def request(line: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         if name not in _BOOKKEEPING and value not in _NEUTRAL.get(name, ()):
             raise RowError("unsupported", f"the request's {name!r:.80} is not supported")
     return prompt, options
+
+
+def _format(asked: Any) -> dict[str, Any]:
+    kind = asked.get("type") if isinstance(asked, dict) else None
+    if kind == "text":
+        return {}
+    if kind == "json_object":
+        return {"json_schema": {"type": "object"}}
+    if kind != "json_schema":
+        raise RowError("unsupported", f"the request's 'response_format' {asked!r:.80} is not supported")
+    if not isinstance(named := asked.get("json_schema"), dict) or not isinstance(named.get("schema"), dict):
+        raise RowError("malformed", "the request's 'response_format' needs an object at json_schema.schema")
+    return {"json_schema": named["schema"]}
 
 
 def _without_nulls(value: Any) -> Any:
@@ -114,7 +128,12 @@ def result(row: Mapping[str, Any], model: str, created: int, text_of: TextOf) ->
 
 def _choice(index: int, completion: Mapping[str, Any], is_chat: bool, text_of: TextOf) -> dict[str, Any]:
     text = completion["text"]
-    answer = {"message": {"role": "assistant", "content": text}} if is_chat else {"text": text}
+    thought = {} if completion.get("reasoning") is None else {"reasoning": completion["reasoning"]}
+    answer = (
+        {"message": {"role": "assistant", "content": text, **thought}}
+        if is_chat
+        else {"text": text, **thought}
+    )
     logprobs = None if completion["token_logprobs"] is None else _logprobs(completion, is_chat, text_of)
     return {"index": index, **answer, "finish_reason": completion["finish_reason"], "logprobs": logprobs}
 

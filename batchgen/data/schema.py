@@ -10,6 +10,7 @@ import pyarrow as pa
 from batchgen.records import Result
 
 _TOP_TOKEN = pa.struct({"token_id": pa.int32(), "text": pa.string(), "logprob": pa.float32()})
+_CHOICES = pa.list_(pa.struct({"label": pa.string(), "probability": pa.float64()}))
 
 # A completion's fields: the type, and the feature that brings the field, if it is not always there.
 COMPLETION_FIELDS: dict[str, tuple[pa.DataType, str | None]] = {
@@ -22,6 +23,8 @@ COMPLETION_FIELDS: dict[str, tuple[pa.DataType, str | None]] = {
     "token_logprobs": (pa.list_(pa.float32()), "logprobs"),
     "top_logprobs": (pa.list_(pa.list_(_TOP_TOKEN)), "logprobs"),
     "turn": (pa.int32(), "turns"),
+    "reasoning": (pa.string(), "reasoning"),
+    "is_greedy": (pa.bool_(), "scores"),
 }
 
 
@@ -36,6 +39,7 @@ def result_schema(features: Collection[str]) -> pa.Schema:
             "prompt_tokens": pa.int32(),
             "completion": pa.string(),
             "completions": pa.list_(pa.struct(completion)),
+            **({"choices": _CHOICES} if "choices" in features else {}),
             "error": pa.string(),
             "error_code": pa.string(),
         }

@@ -9,6 +9,7 @@ import pyarrow as pa
 from batchgen.data import names, openai_batch
 from batchgen.data.chunks import Chunk
 from batchgen.data.column_types import is_json, is_list, is_text
+from batchgen.data.schema import result_schema
 from batchgen.data.template import Reference, Template
 from batchgen.errors import Refused, RowError
 from batchgen.options import JobOptions
@@ -27,7 +28,14 @@ class Shape:
         self._answer_dropped = False
         self.columns: list[str] = []  # all that a prompt needs
         self.column: str | None = None  # --column, given or detected
+        self._scored: Reference | None = None
+        if options.continuation is not None:
+            self._scored = Reference.parse(options.continuation, schema, "--continuation")
         self.kind, self.description = self._choose(options)
+        if self._scored:
+            if self.kind == "openai":
+                raise Refused("--continuation cannot be used with an OpenAI batch file")
+            self.columns.append(self._scored.column)
         self._options_column = None
         if options.row_options is not None:
             if self.kind == "openai":
@@ -37,9 +45,24 @@ class Shape:
             self._options_column = names.require(options.row_options, schema.names, "--row-options")
             self.columns.append(self._options_column)
 
-    @property
-    def has_row_options(self) -> bool:
-        return self.kind == "openai" or self._options_column is not None
+    def result_schema(self, decoding: Mapping[str, Any], thinks: bool) -> pa.Schema:
+        """Our own columns. They are fixed before any row is read, so they have room for rows' own options."""
+        by_row = self.kind == "openai" or self._options_column is not None
+        features = {
+            "beam": decoding.get("beam", 1) > 1 or by_row,
+            "logprobs": decoding.get("logprobs") is not None or by_row,
+            "turns": self.kind == "turns",
+            "choices": bool(decoding.get("choice")) or self._rows_may_choose(),
+            "reasoning": thinks and not self._scored,
+            "scores": self._scored is not None,
+        }
+        return result_schema([name for name, is_on in features.items() if is_on])
+
+    def _rows_may_choose(self) -> bool:
+        if self._options_column is None:
+            return False
+        kind = self._schema.field(self._options_column).type
+        return not pa.types.is_struct(kind) or kind.get_field_index("choice") >= 0
 
     def _choose(self, options: JobOptions) -> tuple[str, str]:
         self._prompt: Callable[[Values], Any]
@@ -78,6 +101,8 @@ class Shape:
         if prompt := self._has("prompt"):
             return prompt
         usual = {name: found for name in names.USUAL if (found := self._has(name))}
+        if self._scored:
+            usual = {name: found for name, found in usual.items() if found != self._scored.column}
         if "instruction" in usual and self._has("input") and self._has("output"):
             usual.pop("text", None)  # Alpaca's `text` is the other three joined, answer and all
         if len(usual) == 1:
@@ -113,6 +138,10 @@ class Shape:
         if self.kind == "openai":
             line = self._by_usual_name(values)
             return Row(index, *openai_batch.request({**line, "body": _from_cell(line["body"])}))
+        if self._scored:
+            if (continuations := self._scored.value(values)) is None:
+                raise RowError("empty", f"the continuation in {str(self._scored)!r} is null")
+            return Row(index, self._prompt(values), continuations=continuations)
         options = (values[self._options_column] or None) if self._options_column else None
         return Row(index, self._prompt(values), options, self.kind == "turns")
 

@@ -1,40 +1,76 @@
 """From an answer's token ids to text."""
 
-from batchgen.records import Answer, Completion, Sequence, TokenLogprob
+from collections.abc import Sequence as Many
+
+import numpy as np
+
+from batchgen.records import Completion, Sequence, TokenLogprob
+from batchgen.text.reasoning import Reasoning
 from batchgen.text.stops import Stops
-from batchgen.text.tokenizer import Tokenizer
+from batchgen.text.tokenizer import CONTEXT, Tokenizer
 
 
 class CompletionDecoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, reasoning: Reasoning | None) -> None:
+        self._tokenizer, self._reasoning = tokenizer, reasoning
         self._pieces: dict[int, str] = {}
 
-    def decode(self, answer: Answer, stops: Stops | None, turn: int | None) -> list[Completion]:
+    def decode(
+        self, prompt: np.ndarray, sequences: Many[Sequence], stops: Stops | None, turn: int | None
+    ) -> list[Completion]:
         """Each text comes from one decode of all its tokens, so no character is left in halves."""
         tokenizer = self._tokenizer
-        context = tokenizer.context(answer.request.prompt)
-        bodies = [each.tokens[:-1] if each.ended_by == "eos" else each.tokens for each in answer.sequences]
+        context = tokenizer.context(prompt)
+        bodies = [each.tokens[:-1] if each.ended_by == "eos" else each.tokens for each in sequences]
+        if self._reasoning:
+            phase = self._reasoning.phase_after(prompt)
+            splits = [self._reasoning.split(phase, body) for body in bodies]
+        else:
+            splits = [(None, 0)] * len(bodies)
+        unthinking = [body for body, (thought, _) in zip(bodies, splits, strict=True) if thought is None]
+        texts = iter(tokenizer.decode_after(context, unthinking))
+
         completions = []
-        for sequence, text in zip(answer.sequences, tokenizer.decode_after(context, bodies), strict=True):
-            stop = None
-            if stops and sequence.ended_by == "watcher" and (match := stops.find(context, sequence.tokens)):
+        for sequence, body, (thought, start) in zip(sequences, bodies, splits, strict=True):
+            before, answer, reasoning, stop = context, body[start:], None, None
+            if thought is None:
+                text = next(texts)
+            else:
+                reasoning = tokenizer.without_controls(tokenizer.decode(thought), thought).strip()
+                before = tokenizer.from_whole_character(body[:start][-CONTEXT:])
+                [text] = tokenizer.decode_after(before, [answer])
+            if stops and sequence.ended_by == "watcher" and (match := stops.find(before, answer)):
                 text, stop = match
-            details = sequence.details
             completions.append(
                 Completion(
-                    text=tokenizer.without_controls(text, sequence.tokens),
-                    token_ids=sequence.tokens,
-                    logprob=sequence.logprob,
-                    finish_reason="length" if sequence.ended_by == "length" else "stop",
+                    tokenizer.without_controls(text, answer),
+                    sequence.tokens,
+                    sequence.logprob,
+                    "length" if sequence.ended_by == "length" else "stop",
                     stop=stop,
                     score=sequence.score,
-                    token_logprobs=None if details is None else [each.logprob for each in details],
+                    token_logprobs=_own_logprobs(sequence),
                     top_logprobs=self._rivals(sequence),
                     turn=turn,
+                    reasoning=reasoning,
                 )
             )
         return completions
+
+    def given(self, prompt: np.ndarray, sequence: Sequence, text: str | None) -> Completion:
+        """A continuation that was scored. It keeps its own text, unless it came as token ids."""
+        if text is None:
+            [text] = self._tokenizer.decode_after(self._tokenizer.context(prompt), [sequence.tokens])
+            text = self._tokenizer.without_controls(text, sequence.tokens)
+        return Completion(
+            text,
+            sequence.tokens,
+            sequence.logprob,
+            "stop",
+            token_logprobs=_own_logprobs(sequence),
+            top_logprobs=self._rivals(sequence),
+            is_greedy=sequence.is_greedy,
+        )
 
     def _rivals(self, sequence: Sequence) -> list[list[TokenLogprob]] | None:
         if sequence.details is None:
@@ -53,3 +89,7 @@ class CompletionDecoder:
             [context] = self._tokenizer.encode_bare(["a"])
             [self._pieces[token]] = self._tokenizer.decode_after(context.tolist(), [[token]])
         return self._pieces[token]
+
+
+def _own_logprobs(sequence: Sequence) -> list[float] | None:
+    return None if sequence.details is None else [each.logprob for each in sequence.details]

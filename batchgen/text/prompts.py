@@ -20,11 +20,12 @@ class Draft:
     prompt: Prompt
     prompting: Prompting
     max_tokens: int
+    least_room: int = 1  # for the tokens that are sure to follow it
 
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, vocab: int, max_length: int) -> None:
-        self._tokenizer, self._vocab, self._max_length = tokenizer, vocab, max_length
+        self._tokenizer, self._vocab, self.max_length = tokenizer, vocab, max_length
 
     def encode(self, drafts: Sequence[Draft]) -> list[np.ndarray | RowError]:
         """Each prompt's tokens, or why it has none."""
@@ -54,6 +55,23 @@ class PromptEncoder:
                     found[place] = error
         return [found[place] for place in range(len(drafts))]
 
+    def encode_continuations(self, continuations: Sequence[str | np.ndarray]) -> tuple[np.ndarray, ...]:
+        """Each is tokenized apart from its prompt, so that all of them follow the same tokens."""
+        encoded = iter(self._tokenizer.encode_following([c for c in continuations if isinstance(c, str)]))
+        given = tuple(next(encoded) if isinstance(each, str) else each for each in continuations)
+        for tokens in given:
+            self._check(tokens, "a continuation")
+            if len(tokens) >= self.max_length:
+                reason = f"a continuation has {len(tokens)} tokens, and the model takes {self.max_length}"
+                raise RowError("too_long", reason)
+        return given
+
+    def _check(self, tokens: np.ndarray, what: str) -> None:
+        if not len(tokens):
+            raise RowError("empty", f"{what} has no tokens")
+        if tokens.max() >= self._vocab:
+            raise RowError("malformed", f"the tokenizer gave the id {tokens.max()}, which the model lacks")
+
     def _prepared(self, draft: Draft) -> Prompt:
         prompt, prompting = draft.prompt, draft.prompting
         if isinstance(prompt, np.ndarray):
@@ -73,11 +91,11 @@ class PromptEncoder:
 
     def _clipped(self, text: str, prompting: Prompting) -> str:
         """Spares the tokenizer a huge text, when a part of it is already too long."""
-        size = CHARACTERS_PER_TOKEN * self._max_length
+        size = CHARACTERS_PER_TOKEN * self.max_length
         if len(text) <= size:
             return text
         part = text[-size:] if prompting.truncate == "left" else text[:size]
-        if len(self._tokenizer.encode_bare([part])[0]) <= self._max_length:
+        if len(self._tokenizer.encode_bare([part])[0]) <= self.max_length:
             return text
         if not prompting.truncate:
             raise self._too_long(f"{len(text)} characters")
@@ -85,16 +103,13 @@ class PromptEncoder:
 
     def _fitted(self, tokens: np.ndarray, prompt: Prompt, draft: Draft) -> np.ndarray:
         side = draft.prompting.truncate
-        if not len(tokens):
-            raise RowError("empty", "the prompt has no tokens")
-        if tokens.max() >= self._vocab:
-            raise RowError("malformed", f"the tokenizer gave the id {tokens.max()}, which the model lacks")
-        if len(tokens) < self._max_length:
+        self._check(tokens, "the prompt")
+        if len(tokens) + draft.least_room <= self.max_length:
             return tokens
-        if not side:
+        if not side or draft.least_room >= self.max_length:
             raise self._too_long(f"{len(tokens)} tokens")
         # What is cut is cut far enough to leave room for an answer.
-        size = self._max_length - min(draft.max_tokens, self._max_length // 2)
+        size = self.max_length - max(min(draft.max_tokens, self.max_length // 2), draft.least_room)
         if isinstance(prompt, list):
             return self._cut_chat(tokens, prompt, size, draft.prompting)
         if side == "right":
@@ -126,6 +141,6 @@ class PromptEncoder:
     def _too_long(self, size: str) -> RowError:
         return RowError(
             "too_long",
-            f"the prompt has {size}, and must fit with its answer in {self._max_length} tokens; "
+            f"the prompt has {size}, and must fit with its answer in {self.max_length} tokens; "
             "see --truncate",
         )

@@ -6,9 +6,13 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from batchgen.contents import is_inline
 from batchgen.errors import Refused, RowError
-from batchgen.options import BEAMS_ONLY, SAMPLING_ONLY, Decoding, Prompting
+from batchgen.options import BEAMS_ONLY, CONSTRAINTS, ENDINGS, PENALTIES, SAMPLING_ONLY, Decoding, Prompting
 from batchgen.parsing import flag, parse
+from batchgen.records import Watcher
+from batchgen.text.constraints import Constraints
+from batchgen.text.labels import Labels
 from batchgen.text.stops import Stops
 from batchgen.text.tokenizer import Tokenizer
 
@@ -21,17 +25,21 @@ class Settings:
     prompting: Prompting
     decoding: Decoding
     stops: Stops | None
+    constraint: Watcher | None
+    labels: Labels | None
 
 
 class JobSettings:
     def __init__(
         self,
         tokenizer: Tokenizer,
+        constraints: Constraints,
         model_defaults: Mapping[str, Any],
         prompting: Prompting,
         given: Mapping[str, Any],
     ) -> None:
         self._tokenizer, self._model_defaults, self._given = tokenizer, model_defaults, given
+        self._constraints, self.reasoning = constraints, constraints.reasoning
         self._stops = lru_cache(256)(lambda strings: Stops(tokenizer, strings) if strings else None)
         self._overridden = lru_cache(4096)(self._override)
         self.job = self._settle(prompting, given)
@@ -59,11 +67,19 @@ class JobSettings:
         [switch] = parse({"chat": options.pop("chat", None)}, Prompting)
         if switch.get("chat") is False:
             prompting = replace(prompting, system=None, chat_option={})
+        for spelling, value in options.items():  # rows are data, which must not get to read files
+            name = spelling.replace("-", "_")
+            if value is not None and (
+                name == "choices_file" or (name == "json_schema" and not is_inline(value))
+            ):
+                raise Refused(f"{flag(name)} cannot name a file in a row")
         [own] = parse(options, Decoding)
 
         # A row that chooses another kind of decoding does not inherit the flags of the job's kind.
         beam = own.get("beam", self._given.get("beam", 1))
-        foreign = SAMPLING_ONLY if beam > 1 else BEAMS_ONLY
+        foreign: tuple[str, ...] = SAMPLING_ONLY if beam > 1 else BEAMS_ONLY
+        if any(own.get(name) for name in CONSTRAINTS):
+            foreign += (*CONSTRAINTS, *ENDINGS)
         inherited = {name: value for name, value in self._given.items() if name not in foreign}
         return self._settle(replace(prompting, **switch), inherited | own)
 
@@ -87,7 +103,22 @@ class JobSettings:
         except Refused as reason:
             raise Refused(f"the model's generation_config.json needs overriding: {reason}") from None
         decoding = Decoding.resolve(given, defaults)
-        return Settings(replace(prompting, chat=chat), decoding, self._stops(decoding.stop))
+        return Settings(
+            replace(prompting, chat=chat),
+            decoding,
+            self._stops(decoding.stop),
+            self._constraints.watcher(decoding, chat),
+            self._labels(decoding.choice, given) if decoding.choice else None,
+        )
+
+    def _labels(self, texts: tuple[str, ...], given: Mapping[str, Any]) -> Labels:
+        if self.reasoning is None:  # otherwise these apply to the thought
+            for name in (*SAMPLING_ONLY, *PENALTIES):
+                if name in given and given[name] != getattr(Decoding, name):
+                    raise Refused(
+                        f"{flag(name)} cannot be used with --choice, which takes the likeliest label"
+                    )
+        return Labels(texts, self._constraints.spell(texts, "--choice"))
 
 
 def _plain(value: Any) -> Any:

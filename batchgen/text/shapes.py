@@ -45,6 +45,25 @@ def read_turns(value: Any) -> list[str]:
     return [checked_text(turn, f"turn {number}") for number, turn in enumerate(turns)]
 
 
+def read_continuations(value: Any, vocab: int) -> list[str | np.ndarray]:
+    """Text or token ids to score, or a list of either."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    is_many = isinstance(value, list | tuple) and value and not isinstance(value[0], int | np.integer)
+    continuations: list[str | np.ndarray] = []
+    for number, each in enumerate(value if is_many else [value]):
+        what = f"continuation {number}" if is_many else "the continuation"
+        each = each.tolist() if hasattr(each, "tolist") else each
+        if each in (None, "", [], ()):
+            raise RowError("empty", f"{what} is empty")
+        if isinstance(each, str):
+            continuations.append(checked_text(each, what))
+        elif isinstance(each, list | tuple):
+            continuations.append(token_ids(each, vocab, what))
+        else:
+            raise RowError("malformed", f"{what} is {each!r:.40}, not text or token ids")
+    return continuations
+
+
 def checked_text(text: str, what: str) -> str:
     if not text.isascii():
         try:

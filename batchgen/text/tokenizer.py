@@ -46,6 +46,7 @@ class Tokenizer:
         self.bos: int | None = self._wrapper.bos_token_id
         self.eos: int | None = self._wrapper.eos_token_id
         self.has_chat_template = self._template is not None
+        self.controls = self._controls.keys()
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Plain text, with the tokens that the model expects around it, but never a second BOS."""
@@ -55,6 +56,17 @@ class Tokenizer:
     def encode_bare(self, texts: Sequence[str]) -> list[np.ndarray]:
         encoded = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(each.ids, np.int32) for each in encoded]
+
+    def encode_following(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Texts that come after other text, without the space that some tokenizers put at a beginning."""
+        [letter] = self.encode_bare(["a"])
+        if self.decode_after(letter.tolist(), [letter.tolist()]) == ["a"]:
+            return self.encode_bare(texts)
+        start, *joint = self.encode_bare(["\n", *(f"\n{text}" for text in texts)])
+        return [
+            ids[len(start) :] if np.array_equal(ids[: len(start)], start) else self.encode_bare([text])[0]
+            for text, ids in zip(texts, joint, strict=True)
+        ]
 
     def encode_rendered(self, texts: Sequence[str]) -> list[np.ndarray]:
         """What `render` made. A control token that came from a row's text stays text."""
@@ -83,6 +95,25 @@ class Tokenizer:
             )
         except Exception as error:  # templates raise whatever they like
             raise RowError("template", f"the chat template failed: {' '.join(str(error).split())}") from None
+
+    def after_answer(self) -> list[int]:
+        """The tokens with which the chat template closes the assistant's turn."""
+        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": REAL}]
+        try:
+            text = self._wrapper.apply_chat_template(chat, tokenize=False, chat_template=self._template)
+        except Exception:  # each row will say what is wrong with the template
+            return []
+        return self.encode_bare([text.partition(REAL)[2]])[0].tolist()
+
+    def token_id(self, spelling: str) -> int | None:
+        return self._backend.token_to_id(spelling)
+
+    @property
+    def size(self) -> int:
+        return max(self._backend.get_vocab().values()) + 1
+
+    def as_json(self) -> str:
+        return self._backend.to_str()
 
     def boundaries(self, text: str) -> list[int]:
         """Where each token of the text begins."""

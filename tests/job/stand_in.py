@@ -27,6 +27,7 @@ class StandIn:
 
     revision = "commit-1"
     device = "cpu"
+    thinks = False
     kv_used, kv_tokens = 0.5, 4096
     weight_bytes, kv_bytes_per_token = 1 << 20, 256
     window, per_step, pause = 64, 8, 0.0

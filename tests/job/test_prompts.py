@@ -142,7 +142,7 @@ def test_openai_lines_have_their_own_options():
     ("line", "words"),
     [
         (request("a", tools=[{"type": "function"}]), "'tools'"),
-        (request("a", response_format={"type": "json_object"}), "'response_format'"),
+        (request("a", response_format={"type": "grammar"}), "'response_format'"),
         (request("a", logit_bias={"5": 1}), "'logit_bias'"),
         (request("a", stream=True), "'stream'"),
         (request("a", never_heard_of=1), "'never_heard_of'"),

@@ -14,6 +14,7 @@ import tiny
 from batchgen.errors import Refused
 from batchgen.options import Prompting
 from batchgen.records import Answer, Row, Sequence
+from batchgen.text.constraints import Constraints
 from batchgen.text.settings import JobSettings
 from batchgen.text.tokenizer import Tokenizer
 from batchgen.text.translator import Translator
@@ -52,8 +53,9 @@ class Text:
         self.wrapper, self.tokenizer = wrapper, Tokenizer(folder, date(1999, 1, 2))
 
     def translator(self, prompting, max_length=4000, **decoding):
+        constraints = Constraints(self.tokenizer, 400, [self.tokenizer.eos])
         return Translator(
-            self.tokenizer, JobSettings(self.tokenizer, {}, prompting, decoding), 400, max_length
+            self.tokenizer, JobSettings(self.tokenizer, constraints, {}, prompting, decoding), 400, max_length
         )
 
     def prompt(self, value, max_length=4000, max_tokens=10, **prompting):

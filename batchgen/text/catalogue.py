@@ -1,0 +1,64 @@
+"""`--choices-file`: a trie over the tokens of many strings.
+
+It has no nodes. The entries are sorted, so those that share a beginning are a range, and a token narrows it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from batchgen.text.masks import mask_of
+
+
+class Branches(NamedTuple):
+    tokens: np.ndarray  # [branches] that may come next, in order
+    bounds: np.ndarray  # [branches + 1] of their ranges of entries
+    mask: np.ndarray
+
+
+class Catalogue:
+    """Each entry has one spelling in tokens, ending with `end`, so distinct beams are distinct entries."""
+
+    def __init__(self, entries: Sequence[np.ndarray], end: int, vocab: int) -> None:
+        # Big-endian bytes sort as their numbers do.
+        last = end.to_bytes(4, "big")
+        spellings = sorted({each.astype(">i4").tobytes() + last for each in entries})
+        lengths = np.array([len(each) // 4 for each in spellings])
+        self._tokens = np.frombuffer(b"".join(spellings), ">i4").astype(np.int32)
+        self._starts = np.cumsum(lengths) - lengths
+        self._vocab = vocab
+        self.longest = int(lengths.max())
+        self.branches = lru_cache(1024)(self._branches)
+
+    def watcher(self) -> "CatalogueWatcher":
+        return CatalogueWatcher(self, 0, len(self._starts), 0)
+
+    def _branches(self, low: int, high: int, depth: int) -> Branches:
+        tokens, firsts = np.unique(self._tokens[self._starts[low:high] + depth], return_index=True)
+        return Branches(tokens, np.append(low + firsts, high), mask_of(tokens, self._vocab))
+
+
+@dataclass(slots=True)
+class CatalogueWatcher:
+    """The entries from `low` up to `high` begin with the lane's `depth` tokens."""
+
+    catalogue: Catalogue
+    low: int
+    high: int
+    depth: int
+
+    def fork(self) -> "CatalogueWatcher":
+        return replace(self)
+
+    def push(self, token: int) -> bool:
+        branches = self.catalogue.branches(self.low, self.high, self.depth)
+        at = int(branches.tokens.searchsorted(token))
+        self.low, self.high = branches.bounds[at : at + 2].tolist()
+        self.depth += 1
+        return False
+
+    def mask(self) -> np.ndarray:
+        return self.catalogue.branches(self.low, self.high, self.depth).mask

@@ -1,0 +1,71 @@
+"""Makes the watcher that holds an answer to a schema, a pattern or a catalogue."""
+
+from collections.abc import Collection
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from batchgen.contents import Entries
+from batchgen.errors import Refused
+from batchgen.options import Decoding
+from batchgen.records import Watcher
+from batchgen.text.catalogue import Catalogue
+from batchgen.text.reasoning import Reasoning
+from batchgen.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from batchgen.text.grammars import Grammars
+
+
+class Constraints:
+    """It lasts as long as its model, so that what is compiled for one call serves the next."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab: int, eos: Collection[int]) -> None:
+        self._tokenizer, self._vocab = tokenizer, vocab
+        self._eos = sorted(token for token in eos if 0 <= token < vocab)
+        self._catalogue = lru_cache(2)(self._build_catalogue)
+        self._end = lru_cache(2)(self._find_end)
+        self.reasoning = Reasoning.of(tokenizer, vocab, self._eos)
+
+    def watcher(self, decoding: Decoding, chat: bool) -> Watcher | None:
+        """One at the start of an answer. It is only ever forked, so all rows may share it."""
+        if decoding.json_schema is not None:
+            end = self._end(chat)
+            return self._grammars.for_schema(decoding.json_schema, end)
+        if decoding.regex is not None:
+            end = self._end(chat)
+            return self._grammars.for_regex(decoding.regex, end)
+        if decoding.choices_file is None:
+            return None
+        catalogue = self._catalogue(decoding.choices_file, self._end(chat))
+        if catalogue.longest > decoding.max_tokens:
+            raise Refused(f"the longest entry of --choices-file needs --max-tokens {catalogue.longest}")
+        return catalogue.watcher()
+
+    def spell(self, texts: tuple[str, ...], flag: str) -> list[np.ndarray]:
+        """The tokens of texts that are to be whole answers."""
+        spellings = self._tokenizer.encode_following(texts)
+        reserved = {*self._eos, *self._tokenizer.controls}
+        for text, tokens in zip(texts, spellings, strict=True):
+            ids = tokens.tolist()
+            if not ids or max(ids) >= self._vocab or not reserved.isdisjoint(ids):
+                raise Refused(f"{flag} has {text!r:.80}, which this model cannot write as ordinary text")
+        return spellings
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from batchgen.text.grammars import Grammars
+
+        return Grammars(self._tokenizer, self._vocab, self._eos)
+
+    def _build_catalogue(self, entries: Entries, end: int) -> Catalogue:
+        return Catalogue(self.spell(entries.texts, "--choices-file"), end, self._vocab)
+
+    def _find_end(self, chat: bool) -> int:
+        """The EOS that the model itself would end an answer with."""
+        usual = self._tokenizer.after_answer() if chat else []
+        for token in (*usual, self._tokenizer.eos, *self._eos):
+            if token is not None and token in self._eos:
+                return token
+        raise Refused("a constrained answer ends with an end-of-sequence token, and this model has none")

@@ -1,0 +1,36 @@
+"""`--choice`: from the scores of some labels to the probability that each is the answer."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchgen.errors import Refused
+from batchgen.records import Choice
+
+
+class Labels:
+    """A label's weight is the probability that the answer begins with it, and not with a longer label.
+
+    So `good` does not get the credit for `good enough`, and no label is marked down because the model
+    would rather add a full stop than end there.
+    """
+
+    def __init__(self, texts: Sequence[str], tokens: Sequence[np.ndarray]) -> None:
+        self.texts, self.tokens = texts, tuple(tokens)
+        places: dict[tuple[int, ...], int] = {}
+        for place, each in enumerate(tokens):
+            if (other := places.setdefault(tuple(each.tolist()), place)) != place:
+                raise Refused(f"--choice {texts[other]!r} and {texts[place]!r} are the same to this model")
+        self._parents: dict[int, int] = {}  # of each label, the longest other one that it begins with
+        for spelling, place in places.items():
+            for length in range(1, len(spelling)):
+                if spelling[:length] in places:
+                    self._parents[place] = places[spelling[:length]]
+
+    def weigh(self, logprobs: Sequence[float]) -> tuple[Choice, ...]:
+        begins = np.exp(np.array(logprobs) - max(logprobs))
+        weights = begins.copy()
+        for place, parent in self._parents.items():
+            weights[parent] -= begins[place]
+        weights = weights.clip(min=0)  # rounding
+        return tuple(map(Choice, self.texts, (weights / weights.sum()).tolist()))
