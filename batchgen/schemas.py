@@ -85,7 +85,7 @@ def _job_file() -> Schema:
                 schema["type"] = list(about.in_job_file)
             else:
                 schema |= _one_or_many() if typing.get_origin(kind) is tuple else _of_type(kind)
-                if about.parse:
+                if about.parse and kind is not str:
                     schema["type"] = [schema["type"], "string"]
             if "true" in schema.get("enum", ()):
                 schema["enum"] += [True, False]

@@ -3,18 +3,19 @@
 import re
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
-from llguidance import JsonCompileOptions, LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from batchgen.errors import Refused
 from batchgen.text.masks import mask_of
 from batchgen.text.tokenizer import Tokenizer
 
 # Given a free choice of white space, a model may write nothing else until its tokens run out.
-_ONE_LINE: JsonCompileOptions = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Either of these would let through text that the schema rejects.
-_EXACT: JsonCompileOptions = {"lenient": False, "coerce_one_of": False}
+_EXACT: Any = {"lenient": False, "coerce_one_of": False}
 
 
 class Grammars:

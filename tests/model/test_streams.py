@@ -35,6 +35,19 @@ def test_an_endless_source_is_read_a_bounded_way_ahead(generator, monkeypatch):
     assert not stream_threads()
 
 
+@pytest.mark.parametrize("turns", [False, True])
+def test_large_rows_are_read_only_a_few_ahead(generator, monkeypatch, turns):
+    """Neither text that is cut off nor a later turn counts among the waiting tokens."""
+    monkeypatch.setattr("batchgen.stream.WINDOW_BYTES", 50_000)
+    read, large = itertools.count(), "one two " * 1250
+    prompts = (["one", large] if turns else large for _ in read)
+    results = generator.stream(prompts, turns=turns, max_tokens=1, truncate="left", chat=turns)
+    assert [result.error for result in itertools.islice(results, 7)] == [None] * 7
+    results.close()
+    assert next(read) <= 7 + 2 * 5  # five that are held, and five whose results are ready
+    assert not stream_threads()
+
+
 def test_a_source_may_wait_for_earlier_results(generator):
     answered = threading.Semaphore(1)
     prompts = (prompt for prompt in ["one", "two", "three"] if answered.acquire(timeout=60))

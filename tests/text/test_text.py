@@ -12,7 +12,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 import tiny
 from batchgen.errors import Refused
-from batchgen.options import Prompting
+from batchgen.options import Decoding, Prompting
 from batchgen.records import Answer, Row, Sequence
 from batchgen.text.constraints import Constraints
 from batchgen.text.settings import JobSettings
@@ -168,6 +168,36 @@ def test_options_that_need_a_template_are_refused_without_one(tmp_path):
 @pytest.mark.parametrize("answer", ["    return", "안녕하세요 🙂", " world"])
 def test_the_text_is_what_the_tokens_add_to_the_prompt(text, prompt, answer):
     assert text.complete(text.continuation(answer), prompt).text == answer
+
+
+@pytest.mark.parametrize("answer", ["hello", " hello", "\n세계"])
+def test_a_continuation_gains_no_space_and_loses_none(text, answer):
+    [request] = text.translator(Prompting(chat=False)).begin([Row(0, "so:", continuations=answer)])
+    assert (
+        text.wrapper.decode([*request.prompt, *request.given[0]], skip_special_tokens=True) == f"so:{answer}"
+    )
+
+
+@pytest.mark.parametrize("answer", ["hello", " hello 세계"])
+def test_a_pattern_holds_in_the_text_whatever_the_tokenizer(text, answer):
+    translator = text.translator(Prompting(chat=False), regex=answer)
+    [request] = translator.begin([Row(0, "so:")])
+    watcher, tokens = request.watcher.fork(), []
+    while tokens[-1:] != [text.tokenizer.eos]:
+        tokens.append(int(np.unpackbits(watcher.mask().view(np.uint8), bitorder="little").argmax()))
+        watcher.push(tokens[-1])
+    [result] = translator.advance(Answer(request, (Sequence(tokens, 0.0, "eos"),)))
+    assert result.completion == answer
+
+
+def test_a_constrained_answer_has_one_way_to_end_which_is_the_templates(tmp_path):
+    wrapper = tiny.tokenizer()
+    wrapper.eos_token = "<|begin|>"
+    constraints = Constraints(Text(wrapper, tmp_path).tokenizer, 400, [tiny.BOS, tiny.EOS])
+    for chat, end in [(True, tiny.EOS), (False, tiny.BOS)]:
+        watcher = constraints.watcher(Decoding(regex="x"), chat).fork()
+        watcher.push(*wrapper.encode("x"))
+        assert watcher.mask().tolist() == [1 << end] + [0] * 12
 
 
 @pytest.mark.parametrize(
