@@ -4,7 +4,6 @@ import ctypes
 import math
 import mmap
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -54,8 +53,8 @@ class Host:
         return available_memory() // 8 if asked_to_swap else 0
 
     def prepare(self, runner: ModelRunner) -> None:
-        """Attention leaps from block to block, and in ordinary pages each leap would miss the TLB."""
-        if sys.platform == "linux":
+        """Huge pages for the pool: far fewer faults as it fills, and fewer TLB misses between blocks."""
+        if hasattr(mmap, "MADV_HUGEPAGE"):
             pool = runner.cache.layers[0].keys.untyped_storage()
             start, size = pool.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, pool.nbytes()
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

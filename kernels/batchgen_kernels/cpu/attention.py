@@ -1,8 +1,8 @@
 """Paged attention. A task is one span for one KV head.
 
 Its rows are the span's queries times the query heads that share that KV head. It walks the keys a chunk
-at a time: the chunk goes from its blocks to the first-level cache, once, and every row is folded with it
-there by two small matrix products and an online softmax. Prompts, shared keys and single tokens differ
+at a time. The chunk comes from its blocks once, and while it is in the first-level cache every row is folded
+with it, by two small matrix products and an online softmax. Prompts, shared keys and single tokens differ
 only in the number of rows.
 """
 
@@ -109,19 +109,17 @@ def _attend(
             own = queries + (query + token) * stride + head * dim
             for at in range(0, width, LANES):
                 store(scaled + row * width + at, load_up_to(own + at, dim - at, 0) * scale)
-                store(
-                    sums + row * width + at,
-                    load_up_to(partial + earlier * dim + at, dim - at, 0) if source >= 0 else splat(0),
-                )
+                before = load_up_to(partial + earlier * dim + at, dim - at, 0) if source >= 0 else splat(0)
+                store(sums + row * width + at, before)
 
         if start < end:
             _locate(next_places, table, start, end, kv_heads, block_size, dim)
         for key in range(start, end, CHUNK):
             places, next_places = next_places, places
             _locate(next_places, table, min(key + CHUNK, end - 1), end, kv_heads, block_size, dim)
-            _turn_keys(turned, keys, values, places, min(CHUNK, end - key), dim)
+            _turn_keys(turned, keys, values, places, dim)
             for row in range(0, rows, HEIGHT):
-                # The first tile sends for the next keys. The others ask for what is there, which is free.
+                # The first tile prefetches the next keys. The others name what is cached, which is cheap.
                 ahead, ahead_places = (keys, next_places) if row == 0 else (values, places)
                 _fold(
                     sums + row * width, bases + row, masses + row * LANES, scaled + row * width,
@@ -159,11 +157,9 @@ def _locate(
 
 
 @routine
-def _turn_keys(
-    turned: Pointer, keys: Pointer, values: Pointer, places: Pointer, count: int, dim: int
-) -> None:
-    """Meanwhile their values set out from memory."""
-    for key in range(0, count, LANES):
+def _turn_keys(turned: Pointer, keys: Pointer, values: Pointer, places: Pointer, dim: int) -> None:
+    """Transpose a chunk's keys, so that a vector holds many keys' scores. Their values are prefetched."""
+    for key in range(0, CHUNK, LANES):
         for at in range(0, dim, LANES):
             transpose(turned + at * CHUNK + key, CHUNK, keys + at, places + key, dim - at)
             for lane in range(LANES):
@@ -185,9 +181,8 @@ def _fold(
     weights, products = scratch(HEIGHT * CHUNK), scratch(HEIGHT * CHUNK)
     tile = _zeros()
     for at in range(dim):
-        tile = add_outer(
-            tile, scaled + at, width, load(turned + at * CHUNK), load(turned + at * CHUNK + LANES)
-        )
+        left, right = load(turned + at * CHUNK), load(turned + at * CHUNK + LANES)
+        tile = add_outer(tile, scaled + at, width, left, right)
     store_tile(weights, tile)
 
     for row in range(HEIGHT):
@@ -213,10 +208,8 @@ def _fold(
         tile = _zeros()
         for at in range(count):
             value, wanted = values + places[at] + column, ahead + ahead_places[at] + column
-            left, right = (
-                load_up_to(value, dim - column, 0),
-                load_up_to(value + LANES, dim - column - LANES, 0),
-            )
+            left = load_up_to(value, dim - column, 0)
+            right = load_up_to(value + LANES, dim - column - LANES, 0)
             tile = add_outer(tile, weights + at, CHUNK, left, right)
             prefetch(wanted)
             prefetch(wanted + LANES)
