@@ -105,6 +105,7 @@ class Actor:
         return self._thread.submit(self._worker.load).result()
 
     def begin(self, manifest: Manifest, scratch: Path) -> None:
+        self.check(scratch)  # a replacement may be on another machine
         ledger = Ledger(self._assignment.folder, manifest, scratch)
         self._destination = Destination(manifest, ledger, self._note_flush, self._assignment.workers)
 

@@ -83,17 +83,17 @@ class Coordinator:
         for seat in self._seats:
             seat.ask(method, *arguments)
         while waiting := wait([seat.call for seat in self._seats], _PATIENCE).not_done:
-            self._answers(method)
+            self._answers()  # one refusal is enough
             if may_queue and time.monotonic() - self._seats[0].called > _WAITING_SECONDS:
                 self._notify(f"waiting for Ray to find room for {len(waiting)} of {self._count} workers")
                 may_queue = False
-        return self._answers(method)
+        return self._answers()
 
-    def _answers(self, method: str) -> list[Any]:
+    def _answers(self) -> list[Any]:
         try:
             return [seat.call.result() for seat in self._seats if seat.call.done()]
         except Died as death:
-            raise Refused(f"a worker died before the job began, in `{method}`: {death}") from None
+            raise Refused(f"a worker died before the job began: {death}") from None
 
     def generate(self, store: Store, span: range, stop: threading.Event) -> Generator[Advance, None, None]:
         run = _Run(self._seats, self._spawn, store, span, self._notify)
@@ -187,7 +187,7 @@ class _Run:
         seat.ask("exchange", partitions, self._dealer.undealt > 0, False)
 
     def _begin(self, seat: _Seat) -> None:
-        seat.state, seat.scratch = "running", disk.make_scratch(self._store.folder)
+        seat.state, seat.scratch = "running", disk.make_scratch(self._store.folder.resolve())
         seat.ask("begin", self._store.manifest, seat.scratch)
 
     def _retire(self, seat: _Seat) -> None:

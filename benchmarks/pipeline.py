@@ -33,6 +33,7 @@ class InstantEngine:
     """Reads as far ahead as the real engine does, and finishes rows in random order, 16 tokens each."""
 
     revision, fingerprint, dtype, device, max_length, kv_used = None, "instant", "float32", "cpu", 4096, 0.0
+    thinks = False
     READ_AHEAD, STEP = 32_768, 256
 
     def __init__(self, options, *, today=None):

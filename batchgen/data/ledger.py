@@ -88,26 +88,22 @@ class Ledger:
 
     def _add(self, shard: Shard, rows: np.ndarray) -> None:
         offsets = self._offsets(shard, rows)
-        done = self._done.get(shard.range, self._none).copy()  # the reader's thread may hold the old one
+        done = self._done.get(shard.range, self._none).copy()  # `missing` may hold the old one
         done[offsets] = True
         self._done[shard.range] = self._all if done.all() else done
         self.shards[shard.name] = shard
         self._sums.update(shard.figures)
         self._pass(shard)
 
-    def done(self, start: int, stop: int) -> np.ndarray:
-        """[stop - start] bool."""
-        first = start // self._size
-        ranges = range(first, max(stop - 1, start) // self._size + 1)
-        marks = np.concatenate([self._done.get(each, self._none) for each in ranges])
-        return marks[start - first * self._size :][: stop - start]
-
     def missing(self, span: range) -> Iterator[np.ndarray]:
-        """The indices of the rows that are not done, a range at a time."""
-        for range_ in self.ranges_of(span):
-            start, stop = max(span.start, range_ * self._size), min(span.stop, (range_ + 1) * self._size)
-            if len(offsets := np.flatnonzero(~self.done(start, stop))):
-                yield start + offsets
+        """The indices of the rows that are not done as of this call, a range at a time."""
+        done = dict(self._done)
+
+        def within(range_: int) -> np.ndarray:
+            rows = range_ * self._size + np.flatnonzero(~done.get(range_, self._none))
+            return rows[(span.start <= rows) & (rows < span.stop)]
+
+        return filter(len, (within(each) for each in self.ranges_of(span) if done.get(each) is not self._all))
 
     def count_missing(self, span: range) -> int:
         return sum(map(len, self.missing(span)))

@@ -1,0 +1,241 @@
+"""The coordinator and its actors with threads in place of Ray, so that a test decides when each one fails."""
+
+import pickle
+import shutil
+import signal
+import sys
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import pytest
+from job_helpers import assert_complete, command, jsonl, numbered, parquet, rows_of, run, shards_of, wait_for
+from stand_in import StandIn
+
+from batchgen import actor, cluster, coordinator, dealer, pipeline
+from batchgen.cluster import Share, share_of
+from batchgen.coordinator import Died
+from batchgen.errors import Refused, Stopped
+from batchgen.options import EngineOptions
+from batchgen.protocols import Observer
+
+
+class Threaded:
+    """An actor that cannot be killed: like one behind a broken network, it only stops answering."""
+
+    def __init__(self, assignment):
+        job, notices = pickle.loads(pickle.dumps((assignment.job, assignment.notices)))
+        self.actor = actor.Actor(replace(assignment, job=job, notices=notices))
+        self.calls, self.fate = ThreadPoolExecutor(1), None
+
+    def call(self, method, *arguments):
+        if self.fate is None:
+            return self.calls.submit(getattr(self.actor, method), *arguments)
+        answer = Future()
+        if self.fate == "dead":
+            answer.set_exception(Died("a test killed it"))
+        return answer
+
+    def kill(self):
+        self.fate = "dead"
+
+
+@pytest.fixture(autouse=True)
+def remotes(monkeypatch, small_shards):
+    made = []
+    monkeypatch.setattr(actor, "REPORT_SECONDS", 0.005)
+    monkeypatch.setattr(cluster, "connected", lambda address: nullcontext())
+    monkeypatch.setattr(cluster, "Spawner", lambda job: lambda: made.append(Threaded(job)) or made[-1])
+    yield made
+    for remote in made:
+        remote.actor._stop.set()
+        with remote.actor._changed:
+            remote.actor._changed.notify_all()
+
+
+def remote_of(engine, remotes):
+    return next(each for each in remotes if getattr(each.actor._worker, "_engine", None) is engine)
+
+
+def test_each_engine_gets_one_stream_and_each_row_one_engine(monkeypatch):
+    class Counting(StandIn):
+        streams = 0
+
+        def stream(self, *arguments):
+            self.streams += 1
+            return super().stream(*arguments)
+
+    monkeypatch.setattr(dealer, "FULL_ROWS", 100)
+    prompts = numbered(1500, bad_every=40)
+    job = run(jsonl([{"prompt": each} for each in prompts]), Counting, workers=3, mirror="mirror")
+    assert [engine.streams for engine in job.engines] == [1, 1, 1]
+    assert [row.index for row in job.rows] == [*range(1500)]
+    assert job.finished.stats["tokens_generated"] == job.finished.stats["output_tokens"]
+    assert_complete(prompts)
+    assert_complete(prompts, "mirror")
+
+
+def test_a_faster_worker_takes_more_rows(monkeypatch):
+    seats, engines = count(), []
+
+    class OneStalls(StandIn):
+        def stream(self, *arguments):
+            engines.append(self)
+            if next(seats) == 0:
+                wait_for(lambda: max(len(each.seen) for each in engines) > 1200)
+            return super().stream(*arguments)
+
+    monkeypatch.setattr(dealer, "FULL_ROWS", 100)
+    run(parquet({"prompt": numbered(2000)}), OneStalls, workers=2)
+    assert len(engines[0].seen) < 800
+    assert_complete(numbered(2000))
+
+
+@pytest.mark.parametrize("fate", ["dead", "silent"])
+def test_a_worker_that_comes_back_from_the_dead_cannot_publish(fate, remotes, monkeypatch):
+    seats, wake, fallen = count(), threading.Event(), []
+
+    class OneFreezes(StandIn):
+        def stream(self, *arguments):
+            freezes = next(seats) == 0
+            for step, results in enumerate(super().stream(*arguments)):
+                if freezes and step == 8:
+                    wait_for(lambda: len(shards_of()) > 1)
+                    fallen.append(remote_of(self, remotes))
+                    fallen[0].fate = fate
+                    wake.wait(60)
+                yield results
+
+    class Watching(Observer):
+        def advance(self, progress):
+            self.progress = progress
+            if fallen and fate == "silent" and len(remotes) == 2:
+                monkeypatch.setattr(coordinator, "SILENT_SECONDS", 1.0)
+            elif fate == "silent":
+                monkeypatch.setattr(coordinator, "SILENT_SECONDS", 120.0)
+
+    prompts, watching = numbered(600, bad_every=20), Watching()
+    name = parquet({"prompt": prompts})
+    pipeline.run(name, make_engine=OneFreezes, observer=watching, output="out", workers=2)
+    assert len(remotes) > 2
+    assert (watching.progress.rows, watching.progress.errors) == (600, 30)
+    assert_complete(prompts)
+
+    # Even into another job in the same folder, which lacks its rows and whose shards it has never read.
+    run(name, overwrite=True, limit=0)
+    wake.set()
+    assert isinstance(fallen[0].actor._stream.exception(60), Stopped)
+    assert rows_of() == []
+
+
+def test_workers_that_keep_dying_end_the_job():
+    class Doomed(Threaded):
+        def call(self, method, *arguments):
+            self.fate = "dead" if method == "exchange" else self.fate
+            return super().call(method, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped, match="worker 1 died 3 times"):
+        patch.setattr(cluster, "Spawner", lambda job: lambda: Doomed(job))
+        run(parquet({"prompt": numbered(100)}), workers=1)
+    run("in.parquet", workers=2)
+    assert_complete(numbered(100))
+
+
+def test_a_fault_of_one_engine_is_one_line_and_any_number_of_workers_resumes(capsys):
+    seats = count()
+
+    class OneFails(StandIn):
+        def stream(self, *arguments):
+            fails = next(seats) == 0
+            for step, results in enumerate(super().stream(*arguments)):
+                if fails and step == 3:
+                    raise RuntimeError("the device fell off")
+                yield results
+
+    prompts = numbered(800)
+    assert command("run", parquet({"prompt": prompts}), "-o", "out", "--workers", 2, engine=OneFails) == 1
+    assert capsys.readouterr().err.splitlines()[-1] == "error: RuntimeError: the device fell off"
+    saved = {row["row_index"] for row in rows_of()}
+    assert 24 <= len(saved) < 800
+    redone = [*run("in.parquet", workers=3, part="1/2").rows, *run("in.parquet", workers=1).rows]
+    assert sorted(row.index for row in redone) == sorted({*range(800)} - saved)
+    assert_complete(prompts)
+
+
+def test_a_signal_saves_every_finished_row():
+    engines = []
+
+    class Slow(StandIn):
+        pause = 0.02
+
+        def load(self):
+            super().load()
+            engines.append(self)
+
+    class Interrupting(Observer):
+        def advance(self, progress):
+            if progress.rows and not hasattr(self, "sent"):
+                self.sent = signal.raise_signal(signal.SIGINT)
+
+    name = parquet({"prompt": numbered(20_000)})
+    with pytest.raises(KeyboardInterrupt):
+        pipeline.run(name, make_engine=Slow, observer=Interrupting(), output="out", workers=2)
+    assert 0 < sum(len(each.seen) for each in engines) == len(rows_of()) < 20_000
+
+
+def test_a_flood_of_failures_stops_the_workers():
+    with pytest.raises(Stopped, match="of the first 300 rows failed"):
+        run(parquet({"prompt": [""] * 300}), workers=2)
+
+
+def test_workers_with_other_hardware_take_the_dtype_of_the_first():
+    kinds = iter(["float32", "bfloat16"])
+
+    def engine(options, *, today=None):
+        return StandIn(
+            replace(options, dtype=next(kinds)) if options.dtype == "auto" else options, today=today
+        )
+
+    job = run(parquet({"prompt": numbered(100)}), engine, workers=2)
+    assert len(job.engines) == 3
+    assert len({each.dtype for each in job.engines if each.loaded}) == 1
+
+
+@pytest.mark.parametrize("lacks", ["input", "same input", "output"])
+def test_a_worker_that_cannot_reach_the_files_is_refused_before_any_engine(lacks, monkeypatch, tmp_path):
+    name = parquet({"prompt": numbered(10)})
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    if lacks != "input":
+        shutil.copy(name, elsewhere) if lacks == "output" else parquet({"prompt": ["b"]}, elsewhere / name)
+
+    class Stranger(Threaded):
+        def call(self, method, *arguments):
+            monkeypatch.chdir(elsewhere)
+            return super().call(method, *arguments)
+
+    monkeypatch.setattr(cluster, "Spawner", lambda job: lambda: Stranger(job))
+    with pytest.raises(Refused, match=f"shared file system.*{'out$' if lacks == 'output' else name}"):
+        run(name, engine=None, workers=1)
+    assert not list(Path(tmp_path).rglob("out"))
+
+
+def test_without_ray_there_is_one_line(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert command("run", jsonl([{"prompt": "a"}]), "--workers", 2) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert "pip install 'batchgen[ray]'" in line
+
+
+def test_shares_of_a_cluster():
+    head, large = {"CPU": 4, "memory": 1600}, {"CPU": 16, "GPU": 8, "memory": 6400}
+    assert share_of([head], 2, EngineOptions(), False) == Share(2, 0, 200)
+    assert share_of([head], 8, EngineOptions(kv_cache=7), False) == Share(0.5, 0, 7)
+    assert share_of([head, large], 4, EngineOptions(device="cpu"), False) == Share(4, 0, 400)
+    assert share_of([head, large], 4, EngineOptions(tensor_parallel=2), False) == Share(4, 2, None)
+    with pytest.raises(Refused, match="needs 10 GPUs, and Ray finds 8"):
+        share_of([head, large], 5, EngineOptions(tensor_parallel=2), False)
+    assert share_of([head], 5, EngineOptions(device="cuda"), True) == Share(4, 1, None)
