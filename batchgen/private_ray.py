@@ -62,7 +62,7 @@ def _hold() -> None:
     if not hasattr(Node, "start_api_server"):
         sys.exit(f"Ray {ray.__version__} cannot be kept from contacting other machines; use --ray-address")
     Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
-    context = ray.init(
+    ray.init(
         "local",
         include_dashboard=False,
         resources={"TPU": 0},  # on finding one, Ray would ask Google's metadata server about it
@@ -71,7 +71,7 @@ def _hold() -> None:
         _system_config={"enable_metrics_collection": False},
     )
     try:
-        print(f"\n{_ADDRESS}{context.address_info['gcs_address']}", flush=True)
+        print(f"\n{_ADDRESS}{ray.get_runtime_context().gcs_address}", flush=True)
         sys.stdin.read()
     finally:
         ray.shutdown()

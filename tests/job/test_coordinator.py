@@ -105,6 +105,7 @@ def test_a_worker_that_comes_back_from_the_dead_cannot_publish(fate, remotes, mo
                 if freezes and step == 8:
                     wait_for(lambda: len(shards_of()) > 1)
                     fallen.append(remote_of(self, remotes))
+                    wait_for(lambda: not fallen[0].actor._report.rows)
                     fallen[0].fate = fate
                     wake.wait(60)
                 yield results
@@ -112,7 +113,7 @@ def test_a_worker_that_comes_back_from_the_dead_cannot_publish(fate, remotes, mo
     class Watching(Observer):
         def advance(self, progress):
             self.progress = progress
-            if fallen and fate == "silent" and len(remotes) == 2:
+            if fallen and fallen[0].fate == "silent":
                 monkeypatch.setattr(coordinator, "SILENT_SECONDS", 1.0)
             elif fate == "silent":
                 monkeypatch.setattr(coordinator, "SILENT_SECONDS", 120.0)

@@ -1,0 +1,37 @@
+"""Engines for Ray's workers, which import them by name."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+from batchgen import writer
+from batchgen.data.output import Output
+from batchgen.protocols import text_engine
+
+
+def dies_once(options, *, today=None):
+    """The real engine. The first to finish some rows is killed, once one of them is published."""
+    engine = text_engine(options, today=today)
+    stream = engine.stream
+
+    def mortal_stream(*arguments):
+        for results in stream(*arguments):
+            yield results[:1]
+            if results and _is_first():
+                row = results[0].row_index
+                while Output.read(Path("out")).ledger.count_missing(range(row, row + 1)):
+                    time.sleep(0.05)
+                os.kill(os.getpid(), signal.SIGKILL)
+            yield results[1:]
+
+    writer.FLUSH_SECONDS, engine.stream = (0.05, 0.05), mortal_stream
+    return engine
+
+
+def _is_first():
+    try:
+        Path("died").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True

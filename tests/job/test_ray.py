@@ -1,0 +1,123 @@
+"""A real Ray on loopback. However a job is spread, it has the rows and tokens of one engine."""
+
+import ipaddress
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import psutil
+import pytest
+from job_helpers import (
+    Watch,
+    assert_complete,
+    jsonl,
+    numbered,
+    parquet,
+    rows_of,
+    run,
+    shards_of,
+    spawn,
+    wait_for,
+)
+from mortal import dies_once
+from ray._private import ray_constants
+
+from batchgen import pipeline
+from batchgen.private_ray import private_ray
+
+
+@pytest.fixture(scope="module")
+def address():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)  # or joining looks for an outward address
+        patch.setenv("OMP_NUM_THREADS", "1")
+        with private_ray() as address:
+            yield address
+
+
+@pytest.fixture(scope="module")
+def job(tiny_model, tmp_path_factory):
+    """Sampled rows and beam searches in one job, so that each worker's start is paid for once."""
+    kinds = [{"n": 2, "temperature": 1.0}, {"n": 2, "beam": 3}]
+    rows = [{"prompt": f"count to {at % 5}", "how": kinds[at % 2]} for at in range(24)]
+    return {
+        "inputs": jsonl(rows, tmp_path_factory.mktemp("spread") / "in.jsonl"),
+        "output": "out",
+        "row_options": "how",
+        "model": tiny_model,
+        "device": "cpu",
+        "dtype": "float32",
+        "kv_cache": "8MiB",
+        "max_tokens": 6,
+    }
+
+
+def tokens_of(folder="out"):
+    return [(row["row_index"], [each["token_ids"] for each in row["completions"]]) for row in rows_of(folder)]
+
+
+@pytest.fixture(scope="module")
+def expected(job, tmp_path_factory):
+    tokens = tokens_of(pipeline.run(**{**job, "output": tmp_path_factory.mktemp("alone")}).output)
+    assert [len(completions) for _, completions in tokens] == [2] * 24
+    assert tokens[0][1] != tokens[10][1]  # one prompt, sampled in two rows
+    assert tokens[1][1] == tokens[11][1]  # and searched in two
+    return tokens
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_workers_give_the_same_tokens(workers, address, job, expected):
+    pipeline.run(**job, workers=workers, ray_address=address)
+    assert tokens_of() == expected
+
+
+def test_so_do_two_of_which_one_is_killed(address, job, expected):
+    watch = Watch()
+    pipeline.run(**job, workers=2, ray_address=address, make_engine=dies_once, observer=watch)
+    assert watch.said("and is replaced; 11 rows are dealt again"), watch.notices
+    assert tokens_of() == expected
+
+
+def test_so_do_three_parts_at_once(job, expected):
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(lambda part: pipeline.run(**job, part=f"{part}/3"), (1, 2, 3)))
+    assert tokens_of() == expected
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_a_private_ray_stays_on_loopback_and_ends_with_the_command():
+    prompts = numbered(20_000)
+    flags = ["run", parquet({"prompt": prompts}), "-o", "out", "--workers", 2]
+    with spawn(*flags, pause=0.1, start_new_session=True) as command:
+        try:
+            wait_for(lambda: len(shards_of()) > 2 or command.poll() is not None, 300)
+            started = psutil.Process(command.pid).children(recursive=True)
+            lines, hosts = [], set()
+            for process in [psutil.Process(command.pid), *started]:
+                with suppress(psutil.NoSuchProcess):
+                    lines.append(" ".join(process.cmdline()))
+                    hosts |= {
+                        end.ip
+                        for each in process.net_connections()
+                        for end in (each.laddr, each.raddr)
+                        if end
+                    }
+        finally:
+            os.killpg(command.pid, signal.SIGTERM)
+        said = command.communicate()[1]
+    assert command.returncode == 143, said
+    assert said.splitlines()[-1] == "interrupted; the same command resumes"
+    assert any("raylet" in line for line in lines)
+    assert not any("dashboard.py" in line for line in lines)
+    assert hosts
+    assert all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts), hosts
+    wait_for(lambda: not any(map(is_alive, started)))
+    assert sorted(os.listdir("out")) == [".lock", "_job.json", "data"]
+    run("in.parquet")
+    assert_complete(prompts)
