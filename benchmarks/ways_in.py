@@ -74,8 +74,9 @@ def compare(cases: dict[str, Case], rounds: int) -> None:
 
 
 def small_model(like: str, folder: Path) -> Path:
-    """A real tokenizer on two narrow layers of random weights: the quicker the model, the more all else shows."""
+    """Few tokens and narrow layers of random weights: the quicker the model, the more all else shows."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(like)
+    tokenizer = tokenizer.train_new_from_iterator([Path(__file__).read_text()], 1024, show_progress=False)
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 2}
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(

@@ -1,12 +1,13 @@
 """JSON Schemas and regular expressions as masks, through llguidance. Only a job that has one imports this."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask_par
 
 from batchgen.errors import Refused
 from batchgen.text.masks import mask_of
@@ -16,21 +17,28 @@ from batchgen.text.tokenizer import Tokenizer
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Either of these would let through text that the schema rejects.
 _EXACT: Any = {"lenient": False, "coerce_one_of": False}
+# Sets of tokens that llguidance can allow as a whole. Its own are too coarse for strings with a maxLength.
+_SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (3, 6, 10, 15, 20, 30)),
+    r'[^"\\\x00-\x1F\x7F]+',
+]
 
 
 class Grammars:
     """Compiles grammars for one vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, eos: list[int]) -> None:
-        self._vocab, self._eos = vocab, eos
         try:
             size = max(vocab, tokenizer.size)
-            self._tokenizer = LLTokenizer(tokenizer.as_json(), n_vocab=size, eos_token=eos)
+            self._tokenizer = LLTokenizer(tokenizer.as_json(), n_vocab=size, eos_token=eos, slices=_SLICES)
         except ValueError as error:
             raise Refused(f"this model's tokenizer cannot follow a grammar: {_reason(str(error))}") from None
         # Every row may bring a schema of its own, so a row that waits holds only the text of its grammar.
-        self.start = lru_cache(64)(self._compile)
+        self._start = lru_cache(64)(self._compile)
         self._allowed = lru_cache(4)(lambda end: ~mask_of([each for each in eos if each != end], vocab))
+        self._executor = LLExecutor()
+        self.behind: set[GrammarWatcher] = set()  # those with tokens that their matchers have not seen
 
     def for_schema(self, schema: str, end: int) -> "GrammarWatcher":
         try:
@@ -42,8 +50,24 @@ class Grammars:
     def for_regex(self, pattern: str, end: int) -> "GrammarWatcher":
         return self._watcher(LLMatcher.grammar_from_regex(pattern), end, "--regex")
 
+    def catch_up(self) -> None:
+        """Make the masks of all lanes at once, on several threads."""
+        watchers, self.behind = list(self.behind), set()
+        matchers = []
+        for watcher in watchers:
+            watcher.matcher = watcher.matcher or self._start(watcher.grammar).deep_copy()
+            watcher.matcher.consume_tokens(watcher.unread)
+            watcher.unread.clear()
+            matchers.append(watcher.matcher)
+        masks = np.empty((len(matchers), -(-self._tokenizer.vocab_size // 32)), np.int32)
+        fill_next_token_bitmask_par(self._executor, [(each, at) for at, each in enumerate(matchers)], masks)
+        for watcher, matcher, mask in zip(watchers, matchers, masks, strict=True):
+            # A matcher that gives up allows EOS, which would pass off an unfinished text as valid.
+            allowed = 0 if matcher.is_error() else watcher.allowed
+            watcher.bits = mask[: len(watcher.allowed)] & allowed
+
     def _watcher(self, grammar: str, end: int, flag: str) -> "GrammarWatcher":
-        matcher = self.start(grammar)
+        matcher = self._start(grammar)
         if complaint := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
             raise Refused(f"{flag} is not supported: {_reason(complaint)}")
         return GrammarWatcher(self, grammar, self._allowed(end))
@@ -54,7 +78,7 @@ class Grammars:
         return matcher
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class GrammarWatcher:
     """Its work is put off until a mask is wanted, which is while the forward pass runs."""
 
@@ -63,24 +87,22 @@ class GrammarWatcher:
     allowed: np.ndarray  # one EOS only, or beams that differ in nothing else would fill the set
     matcher: LLMatcher | None = None
     unread: list[int] = field(default_factory=list)
+    bits: np.ndarray | None = None
 
     def fork(self) -> "GrammarWatcher":
-        matcher = self.matcher and self.matcher.deep_copy()
-        return GrammarWatcher(self.grammars, self.grammar, self.allowed, matcher, self.unread.copy())
+        return replace(self, matcher=self.matcher and self.matcher.deep_copy(), unread=self.unread.copy())
 
     def push(self, token: int) -> bool:
         self.unread.append(token)
+        self.bits = None
+        self.grammars.behind.add(self)
         return False
 
-    def mask(self) -> np.ndarray:
-        if self.matcher is None:
-            self.matcher = self.grammars.start(self.grammar).deep_copy()
-        if self.unread:
-            self.matcher.consume_tokens(self.unread)
-            self.unread.clear()
-        bits = np.frombuffer(self.matcher.compute_bitmask(), np.int32, len(self.allowed))
-        # A matcher that gives up allows EOS, which would pass off an unfinished text as valid.
-        return np.zeros_like(bits) if self.matcher.is_error() else bits & self.allowed
+    def mask(self) -> np.ndarray | None:
+        if self.bits is None:
+            self.grammars.behind.add(self)
+            self.grammars.catch_up()
+        return self.bits
 
 
 def _reason(message: str) -> str:

@@ -55,14 +55,14 @@ def test_greedy_and_beam_rows_fit_it_too(generator, options):
         jsonschema.validate(json.loads(each.text), NESTED)
 
 
-def test_masks_survive_preemption_and_drafts(tiny_model, generator):
-    prompts, options = ["one two one two " * 3] * 6, {"json_schema": NESTED, "n": 2, "seed": 1}
+def test_masks_survive_preemption_and_drafts(tiny_model, generator, monkeypatch):
+    monkeypatch.setattr("batchgen.schedule.forecast.Forecast.add", lambda *_: True)  # admits too many
+    prompts, options = ["one two one two"] * 4, {"regex": "(one|two| ){40}", "n": 2, "seed": 1}
     with batchgen.Generator(tiny_model, device="cpu", kv_cache="100KiB", speculate=True) as cramped:
         found = completions(cramped.generate(prompts, **options))
-        assert cramped._engine.counters.preemptions
-    assert [each.text for each in found] == [
-        each.text for each in completions(generator.generate(prompts, **options))
-    ]
+        assert cramped._engine.counters.preemptions and cramped._engine.counters.drafts
+    wanted = completions(generator.generate(prompts, **options))
+    assert [each.text for each in found] == [each.text for each in wanted]
 
 
 @pytest.mark.parametrize("options", [{}, {"n": 20}, {"beam": 3, "n": 3}])
@@ -176,8 +176,8 @@ def test_a_search_of_100_000_entries_equals_that_of_transformers(generator, refe
     results = generator.generate(prompts, choices_file="entries.txt", beam=8, n=8)
     for prompt, result in zip([chat_tokens(tokenizer, each) for each in prompts], results, strict=True):
 
-        def allowed(_, ids, start=len(prompt)):
-            begun = ids[start:].tolist()
+        def allowed(_, ids, prompt=prompt):
+            begun = ids[len(prompt) :].tolist()
             alike = spellings[bisect(spellings, begun) : bisect(spellings, [*begun, tiny.VOCAB])]
             return list({each[len(begun)] for each in alike}) or [tiny.EOS]
 

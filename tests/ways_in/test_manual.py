@@ -1,6 +1,6 @@
 """Runs the examples of the README and of docs/, with a tiny model in place of the one that they name.
 
-Each block of commands gets a fresh folder of inputs, and a Python block goes on where the one before it ended.
+Each block of commands gets a fresh folder of inputs, and a Python block goes on from the one before.
 """
 
 import gzip
@@ -14,7 +14,10 @@ import pyarrow.parquet as pq
 import pytest
 from ways_in_helpers import ROOT, command, jsonl, make_commands
 
+import tiny
 from batchgen import map_step
+from batchgen.model import families
+from batchgen.model.config import Config
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODEL = r"(?<=--model )\S+|(?<=MODEL=)\S+|HuggingFaceTB/[\w.-]+|Qwen/[\w.-]+"
@@ -43,6 +46,15 @@ def enter_folder_of_inputs(folder, monkeypatch):
     Path("titles.txt").write_text("\n".join(f"title {number}" for number in range(20)))
 
 
+def check_family(source):
+    """The manual's example of a model family gives the same spec as the real one."""
+    names = dict(vars(families))
+    exec(source, names)
+    name = re.match(r"def (\w+)", source)[1]
+    config = tiny.build(name).config
+    assert names[name](Config(config)) == families.FAMILIES[name](Config(config))
+
+
 def run_line(line):
     """False for a line that is not ours to run, such as `pip install`."""
     program, *arguments = shlex.split(line, comments=True)
@@ -56,7 +68,8 @@ def run_line(line):
             del arguments[arguments.index(flag) : arguments.index(flag) + 2]
         assert command("plan", *arguments[1:], "--no-trial") == 0, line
     else:
-        assert command(*arguments) == 0, line
+        is_long = arguments[0] == "run" and not {"--job", "--max-tokens"} & set(arguments)
+        assert command(*arguments, *(["--max-tokens", 12] if is_long else [])) == 0, line  # noise never ends
     return True
 
 
@@ -69,8 +82,8 @@ def test_the_examples_work(page, roomy_model, tmp_path, monkeypatch):
     for number, (language, text) in enumerate(blocks(page)):
         for pattern, stand_in in {MODEL: str(roomy_model), **REMOTE}.items():
             text = re.sub(pattern, stand_in, text)
-        if language == "python" and text.startswith(("def ", "class ")):
-            assert any(text in path.read_text() for path in (ROOT / "batchgen").rglob("*.py")), text
+        if language == "python" and "-> Spec:" in text:
+            check_family(text)
         elif language == "python":
             if "OUTPUT" in text:
                 run_line("batchgen run prompts.parquet --max-tokens 2 -o OUTPUT")

@@ -49,7 +49,7 @@ def words(folder):
 
 
 def samples(thinker, prompt="hello", **options):
-    [result] = thinker.generate([prompt], **{"n": 100, "max_tokens": 30, "seed": 0} | options)
+    [result] = thinker.generate([prompt], **{"n": 200, "max_tokens": 30, "seed": 0} | options)
     return result.completions
 
 

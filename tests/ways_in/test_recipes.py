@@ -53,7 +53,7 @@ def test_a_recipe_runs_and_then_does_nothing(roomy_model, target, count, check, 
 
 
 def test_a_recipe_takes_an_input_and_resumes(roomy_model, monkeypatch, capsys):
-    source = jsonl([{"question": ""}, {"question": "why"}], "my questions.jsonl")
+    source = jsonl([{"question": None}, {"question": "why"}], "my questions.jsonl")
     variables = [f"INPUT={source}", f"MODEL={roomy_model}", "OUTPUT=my best"]
 
     def interrupt(self, progress):
