@@ -4,11 +4,13 @@ import logging
 import math
 import os
 import signal
+import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 import ray
@@ -22,6 +24,7 @@ from batchgen.errors import BatchgenError, Refused, Stopped
 from batchgen.options import EngineOptions
 from batchgen.private_ray import private_ray
 
+_CONNECT_SECONDS = 20
 _CORES_PER_GPU = 4  # for the engine's loop, reading, tokenizing and writing
 
 
@@ -37,8 +40,11 @@ def connected(address: str | None) -> Iterator[None]:
         if address is None:
             address = stack.enter_context(private_ray())
             # Or Ray swaps the loopback address for an outward one; see `private_ray.ONE_MACHINE`.
-            stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-            ray_constants.ENABLE_RAY_CLUSTER = False
+            _set_for_now(stack, ray_constants, "ENABLE_RAY_CLUSTER", False)
+        elif address != "auto":
+            _knock(address)
+        # Or each death is also told on stdout, in a paragraph of identifiers.
+        _set_for_now(stack, ray._private.worker, "_worker_logs_enabled", False)
         stack.callback(_disconnect)
         try:
             with _own_signals():
@@ -47,6 +53,20 @@ def connected(address: str | None) -> Iterator[None]:
         except Exception as error:
             raise Refused(f"cannot join the Ray cluster at {address}: {describe(error)}") from error
         yield
+
+
+def _set_for_now(stack: ExitStack, module: ModuleType, name: str, value: bool) -> None:
+    stack.callback(setattr, module, name, getattr(module, name, None))
+    setattr(module, name, value)
+
+
+def _knock(address: str) -> None:
+    """Given an address where nothing listens, Ray would try again and again for many minutes."""
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise Refused(f"cannot reach a Ray cluster at {address}: {error.strerror or error}") from None
 
 
 def _disconnect() -> None:

@@ -28,6 +28,7 @@ def private_ray() -> Iterator[str]:
         ONE_MACHINE: "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_worker_niceness": "0",  # at the default of 15, any other program starves the engines
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
     line, pipe = [sys.executable, "-m", __name__], subprocess.PIPE

@@ -42,7 +42,7 @@ class ScaleOptions:
             return
         if self.workers is None:
             raise Refused("--ray-address needs --workers")
-        if self.ray_address in ("", "local") or "://" in self.ray_address:
+        if not re.fullmatch(r"auto|([\w-]{1,63}(\.[\w-]{1,63})*|\[[\w:.]+\]):[0-9]{1,5}", self.ray_address):
             raise Refused(f"--ray-address must be HOST:PORT or auto, not {self.ray_address!r:.80}")
 
     def span(self, rows: int) -> range:

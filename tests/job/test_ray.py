@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ import pytest
 from job_helpers import (
     Watch,
     assert_complete,
+    command,
     jsonl,
     numbered,
     parquet,
@@ -72,10 +74,11 @@ def test_workers_give_the_same_tokens(workers, address, job, expected):
     assert tokens_of() == expected
 
 
-def test_so_do_two_of_which_one_is_killed(address, job, expected):
+def test_so_do_two_of_which_one_is_killed(address, job, expected, capsys):
     watch = Watch()
     pipeline.run(**job, workers=2, ray_address=address, make_engine=dies_once, observer=watch)
     assert watch.said("and is replaced; 11 rows are dealt again"), watch.notices
+    assert not capsys.readouterr().out
     assert tokens_of() == expected
 
 
@@ -83,6 +86,15 @@ def test_so_do_three_parts_at_once(job, expected):
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(lambda part: pipeline.run(**job, part=f"{part}/3"), (1, 2, 3)))
     assert tokens_of() == expected
+
+
+def test_an_address_where_nothing_listens_is_one_line(capsys):
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        flags = ["--workers", 1, "--ray-address", f"127.0.0.1:{ours.getsockname()[1]}"]
+        assert command("run", jsonl([{"prompt": "a"}]), *flags) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert "cannot reach a Ray cluster" in line
 
 
 def is_alive(process):
@@ -94,12 +106,12 @@ def is_alive(process):
 def test_a_private_ray_stays_on_loopback_and_ends_with_the_command():
     prompts = numbered(20_000)
     flags = ["run", parquet({"prompt": prompts}), "-o", "out", "--workers", 2]
-    with spawn(*flags, pause=0.1, start_new_session=True) as command:
+    with spawn(*flags, pause=0.1, start_new_session=True) as running:
         try:
-            wait_for(lambda: len(shards_of()) > 2 or command.poll() is not None, 300)
-            started = psutil.Process(command.pid).children(recursive=True)
+            wait_for(lambda: len(shards_of()) > 2 or running.poll() is not None, 300)
+            started = psutil.Process(running.pid).children(recursive=True)
             lines, hosts = [], set()
-            for process in [psutil.Process(command.pid), *started]:
+            for process in [psutil.Process(running.pid), *started]:
                 with suppress(psutil.NoSuchProcess):
                     lines.append(" ".join(process.cmdline()))
                     hosts |= {
@@ -109,9 +121,9 @@ def test_a_private_ray_stays_on_loopback_and_ends_with_the_command():
                         if end
                     }
         finally:
-            os.killpg(command.pid, signal.SIGTERM)
-        said = command.communicate()[1]
-    assert command.returncode == 143, said
+            os.killpg(running.pid, signal.SIGTERM)
+        said = running.communicate()[1]
+    assert running.returncode == 143, said
     assert said.splitlines()[-1] == "interrupted; the same command resumes"
     assert any("raylet" in line for line in lines)
     assert not any("dashboard.py" in line for line in lines)
