@@ -11,7 +11,9 @@ from pathlib import Path
 
 YARDSTICK = "benchmarks.yardstick --json {} --shapes"
 PARTS = {
-    "tests": "pytest -q -m gpu tests/kernels tests/model",
+    "kernel-tests": "pytest -q -m gpu tests/kernels",
+    "family-tests": "pytest -q -m gpu tests/model/test_families.py",
+    "engine-tests": "pytest -q -m gpu tests/model --ignore tests/model/test_families.py",
     "small": f"{YARDSTICK} qwen3-0.6b",
     "large": f"{YARDSTICK} llama-8b",
     "fp8": f"{YARDSTICK} qwen3-0.6b llama-8b --fp8",

@@ -1,5 +1,7 @@
 """An NVIDIA GPU as a device."""
 
+import gc
+
 import torch
 
 from batchgen.device.graphs import Graphs, bucket_sizes
@@ -33,6 +35,7 @@ class Card:
         return torch.cuda.get_device_capability(self.device) >= FIRST_CAPABILITY.get(dtype, (0, 0))
 
     def free_bytes(self) -> int:
+        gc.collect()  # a generator that was dropped unclosed may still hold the whole card
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 

@@ -1,7 +1,9 @@
 """One CUDA graph for each of some token counts. A step is padded up to the next."""
 
 import bisect
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -24,15 +26,19 @@ class Graphs:
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         replays: dict[int, Callable[[], None]] = {}
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            forward(sizes[0])  # compiles the kernels and makes cuBLAS's workspace, which a capture cannot
+        with torch.cuda.stream(stream), _no_collection():
+            # What a capture cannot do: compile the kernels, make cuBLAS's workspace, or fail cleanly.
+            forward(sizes[-1])
             torch.cuda.synchronize()
+            torch.cuda.empty_cache()
             for size in reversed(sizes):  # the largest first, so that the others fit in its memory
                 graph = torch.cuda.CUDAGraph()
-                # Other threads read and tokenize meanwhile, and must not be taken for part of the capture.
+                # Other threads may use the card meanwhile, and must not be taken for part of the capture.
                 graph.capture_begin(pool, capture_error_mode="thread_local")
-                forward(size)
-                graph.capture_end()
+                try:
+                    forward(size)
+                finally:
+                    graph.capture_end()
                 replays[size] = graph.replay
         torch.cuda.current_stream().wait_stream(stream)
         return cls(replays)
@@ -42,3 +48,15 @@ class Graphs:
 
     def replay(self, tokens: int) -> None:
         self._replays[tokens]()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting some earlier model's graph would spoil the capture in progress."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

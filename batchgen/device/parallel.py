@@ -101,6 +101,7 @@ def load_runner(
         for follower in followers:
             follower.send(None)
         decoder, limits, sums = _meet(decoder, 0, meeting_place, eos, machine, precision, options)
+        stack.callback(sums.abort)
         for follower in followers:
             follower.abort_on_death(sums)
         every = [limits, *(follower.receive() for follower in followers)]

@@ -37,13 +37,24 @@ class Sums:
     def __call__(self, x: Tensor) -> Tensor:
         try:
             self._group.allreduce([x]).wait()
-        except RuntimeError:
-            raise Stopped("a rank of --tensor-parallel has died or stopped answering") from None
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())
+            raise Stopped(
+                f"a rank of --tensor-parallel has died or cannot be reached: {cause:.300}"
+            ) from None
         return x
 
     def abort(self) -> None:
         """A GPU would otherwise wait for a dead rank for ever."""
-        self._group.abort()
+
+        def abort() -> None:
+            with suppress(RuntimeError):
+                self._group.abort()
+
+        # NCCL does not return while graphs that hold its sums are alive.
+        thread = threading.Thread(target=abort, daemon=True)
+        thread.start()
+        thread.join(10)
 
 
 class Follower:
@@ -51,6 +62,7 @@ class Follower:
 
     def __init__(self, rank: int, threads: int) -> None:
         self.rank = rank
+        self._closing = False
         ours, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
@@ -83,12 +95,13 @@ class Follower:
     def abort_on_death(self, sums: Sums) -> None:
         def watch() -> None:
             self.process.wait()
-            with suppress(RuntimeError):
+            if not self._closing:
                 sums.abort()
 
         threading.Thread(target=watch, daemon=True).start()
 
     def close(self) -> None:
+        self._closing = True
         self._connection.close()
         self.process.kill()
         self.process.wait()

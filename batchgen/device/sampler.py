@@ -31,7 +31,9 @@ class Sampler:
         candidates, rivals = (
             min(int(rules[name].max(initial=0)), vocab) for name in ("candidates", "rivals")
         )
-        widest = max(vocab, 4 * int(draws.length.max())) if is_penalized(rules) else vocab
+        # Histories and rankings take more bytes for each entry than logits do.
+        history = int(draws.length.max()) if is_penalized(rules) else 0
+        widest = max(vocab, 4 * history, 4 * min(int(rules["top_k"].max(initial=0)), vocab))
         size = max(self._most_logits // widest, 1)
         size -= size % 64 if size > 64 else 0
         outcomes = []

@@ -110,4 +110,7 @@ def read_spec(config: Any, max_length: int | None = None) -> Spec:
     reader.refuse_unread()
     if max_length and max_length > spec.max_length:
         raise Refused(f"--max-length {max_length} is above its {spec.max_length} positions")
-    return replace(spec, max_length=max_length or spec.max_length)
+    length = max_length or spec.max_length
+    # A window that no sequence outgrows would only cost time.
+    layers = [replace(layer, window=0) if layer.window >= length else layer for layer in spec.layers]
+    return replace(spec, max_length=length, layers=tuple(layers))

@@ -6,7 +6,7 @@ from typing import Literal
 
 from batchgen.errors import Refused
 from batchgen.model.config import Config
-from batchgen.model.rope import read_rope
+from batchgen.model.rope import read_rope, stretched_length
 from batchgen.model.spec import LayerSpec, Mixture, Names, Spec
 
 QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
@@ -43,7 +43,7 @@ def rotary(
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
-        max_length=config.max_position_embeddings,
+        max_length=max(config.max_position_embeddings, stretched_length(config.rope_parameters)),
         layers=tuple(layers[kind] for kind in kinds),
         tied=config.tie_word_embeddings,
         eps=config.rms_norm_eps,

@@ -19,7 +19,7 @@ def fp8_block(config: Mapping[str, Any] | None) -> tuple[int, int] | None:
     if not config:
         return None
     method = config.get("quant_method")
-    if method in ("fp8", "fbgemm_fp8"):
+    if method in ("fp8", "fbgemm_fp8") or (method, config.get("quant_algo")) == ("modelopt", "FP8"):
         block = config.get("weight_block_size")
     elif method == "compressed-tensors" and not config.get("transform_config"):
         schemes = [group.get("weights") or {} for group in (config.get("config_groups") or {}).values()]

@@ -41,6 +41,13 @@ def read_rope(parameters: Parameters, head_dim: int, max_length: int) -> Rope:
         raise Refused(f"its RoPE scaling {kind!r} lacks {missing}") from None
 
 
+def stretched_length(parameters: Parameters) -> int:
+    """YaRN is often added to a config that still states the length that the model was trained at."""
+    if parameters.get("rope_type") != "yarn":
+        return 0
+    return int((parameters.get("factor") or 1) * parameters["original_max_position_embeddings"])
+
+
 def _rope(frequencies: Tensor, magnitude: float = 1.0) -> Rope:
     return Rope(tuple(frequencies.tolist()), magnitude)
 

@@ -14,18 +14,23 @@ from batchgen.schedule.lanes import Lanes
 # (tokens that must match, tokens that are then guessed): a longer match is better evidence.
 MATCHES = ((6, 8), (3, 4), (2, 2))
 SIBLINGS = 4
+SEARCHES = 32  # in a step: the device waits for them
 
 
 def write_drafts(lanes: Lanes, at: np.ndarray, spare: int) -> np.ndarray:
     """Put guesses after these lanes' tokens, `spare` of them at most, and return how many each has."""
     counts = np.zeros(len(at), np.intp)
-    for place, lane in enumerate(at.tolist()):
-        most = min(spare, int(lanes.limit[lane] - lanes.made[lane]) - 1)
-        if most > 0 and lanes.width[lane] == 1 and not lanes.scoring[lane]:
-            draft = _look_up(lanes, lane)[:most]
-            lanes.write(lane, draft, start=lanes.made[lane])
-            counts[place] = len(draft)
-            spare -= len(draft)
+    made, room = lanes.made[at], lanes.limit[at] - lanes.made[at] - 1
+    due = (lanes.width[at] == 1) & ~lanes.scoring[at] & (room > 0) & (made >= lanes.next_draft[at])
+    for place in np.flatnonzero(due)[:SEARCHES]:
+        if not spare:
+            break
+        draft = _look_up(lanes, at[place])[: min(spare, room[place])]
+        lanes.write(at[place], draft, start=made[place])
+        counts[place] = len(draft)
+        spare -= len(draft)
+        if not len(draft):  # the others get their turn
+            lanes.next_draft[at[place]] = made[place] + 1 + len(at) // SEARCHES
     return counts
 
 

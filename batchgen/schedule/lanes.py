@@ -50,6 +50,7 @@ class Lanes:
         self.trail = np.full(limits.lanes, None, object)
 
         self.decoding = column(bool)  # takes part in every step
+        self.next_draft = column(np.intp)  # the tokens to make before guessing again
 
     def open(self, group: Group) -> np.ndarray:
         """A lane for each of the group's samples, at the state that was saved for it."""
@@ -71,7 +72,7 @@ class Lanes:
         self.detailed[at] = options.logprobs is not None
         self.is_long[at] = group.is_longer_than(self._limits.short_length)
         self.rule[at] = self._rule(options)
-        self.made[at] = self.computed[at] = self.logprob[at] = self.score[at] = 0
+        self.made[at] = self.computed[at] = self.next_draft[at] = self.logprob[at] = self.score[at] = 0
         self.is_greedy[at] = True
         self.sample[lanes] = samples
         self.noise[lanes] = row_noise(request) + ((samples + request.first_sample) << 32)

@@ -62,9 +62,14 @@ def test_float32_equals_transformers(variant, device, tmp_path, monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_half_types_are_as_close_to_float32_as_those_of_transformers(variant, device, dtype, tmp_path):
-    if device == "cpu" and variant not in ("llama", "gpt2"):
-        pytest.skip("on a CPU, two families cover the half types")
-    model = tiny.build(variant).to(getattr(torch, dtype))
+    if device == "cpu" and variant not in ("llama", "gpt2", "mixtral"):
+        pytest.skip("on a CPU, three families cover the half types")
+    # With every expert chosen, a near-tie in the router cannot send the two down different paths.
+    settings = tiny.VARIANTS[variant][1]
+    experts = settings.get("num_experts") or settings.get("num_local_experts")
+    model = tiny.build(variant, **({"num_experts_per_tok": experts} if experts else {})).to(
+        getattr(torch, dtype)
+    )
     tiny.save(model, tmp_path)
     common = np.random.default_rng(0).integers(3, tiny.VOCAB, 260).tolist()
     prompts = [[*common, 5], [*common, 6, 7], common[:9]]

@@ -38,6 +38,7 @@ def compressed(strategy, **more):
     ("config", "suffix", "block"),
     [
         ({"quant_method": "fp8", "activation_scheme": "static"}, "scale", (999, 999)),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "scale", (999, 999)),
         (compressed("channel"), "scale", (1, 999)),
         (compressed("block", block_structure=[32, 32]), "scale", (32, 32)),
         ({"quant_method": "fp8", "weight_block_size": [32, 32]}, "scale_inv", (32, 32)),

@@ -74,6 +74,12 @@ def test_old_config_spellings(tmp_path):
     assert_runs_like(tmp_path, model)
 
 
+def test_yarn_extends_the_length_that_the_config_states(folder):
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    edit_config(folder, rope_scaling=scaling)
+    assert TextEngine(EngineOptions(str(folder))).max_length == 2048
+
+
 def test_a_checkpoints_code_is_never_run(folder, tmp_path):
     marker = tmp_path / "ran"
     (folder / "custom.py").write_text(f"open({str(marker)!r}, 'w')")
