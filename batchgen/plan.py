@@ -111,7 +111,8 @@ def _sizes(lengths: list[int], good: int, settings: Mapping[str, Any], engine: E
     total = round(sum(lengths) * good / len(lengths))
     median = lengths[len(lengths) // 2]
     yield f"prompt tokens: {total:,} in all, {median:,} at the median, {lengths[-1]:,} at most"
-    yield f"output tokens: up to {good * settings['n'] * settings['max_tokens']:,}"
+    if not settings["continuation"] and (engine.thinks or not settings["choice"]):
+        yield f"output tokens: up to {good * settings['n'] * settings['max_tokens']:,}"
     longest = lengths[-1] + max(settings["n"], settings["beam"]) * settings["max_tokens"]
     yield (
         f"memory: {_size(engine.weight_bytes)} of weights, and {_size(engine.kv_bytes_per_token)} of KV "
