@@ -68,8 +68,8 @@ def run_line(line):
             del arguments[arguments.index(flag) : arguments.index(flag) + 2]
         assert command("plan", *arguments[1:], "--no-trial") == 0, line
     else:
-        is_long = arguments[0] == "run" and not {"--job", "--max-tokens"} & set(arguments)
-        assert command(*arguments, *(["--max-tokens", 12] if is_long else [])) == 0, line  # noise never ends
+        is_long = arguments[0] == "run" and not {"--json-schema", "--choices-file"} & set(arguments)
+        assert command(*arguments, *(["--max-tokens", 6] if is_long else [])) == 0, line  # noise never ends
     return True
 
 

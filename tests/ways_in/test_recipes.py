@@ -17,7 +17,8 @@ from batchgen.progress import Display
 
 
 def make(target, *variables):
-    return [command(*line[1:]) for line in make_commands(target, *variables)]
+    short = [] if target == "extract" else ["ARGS=--max-tokens 8"]  # noise never ends
+    return [command(*line[1:]) for line in make_commands(target, *variables, *short)]
 
 
 def has_a_label(row):
@@ -54,7 +55,7 @@ def test_a_recipe_runs_and_then_does_nothing(roomy_model, target, count, check, 
 
 def test_a_recipe_takes_an_input_and_resumes(roomy_model, monkeypatch, capsys):
     source = jsonl([{"question": None}, {"question": "why"}], "my questions.jsonl")
-    variables = [f"INPUT={source}", f"MODEL={roomy_model}", "OUTPUT=my best"]
+    variables = [f"INPUT={source}", f"MODEL={roomy_model}", "OUTPUT=my best", "ARGS=--max-tokens 8"]
 
     def interrupt(self, progress):
         if progress.rows:
@@ -73,7 +74,7 @@ def test_the_recipes_work_in_another_makefile(roomy_model):
     Path("Makefile").write_text("include mine/recipes.mk\n")
     assert make("label", f"MODEL={roomy_model}") == [0]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    line = shlex.split(f"make label MODEL={roomy_model}")
+    line = shlex.split(f"make label MODEL={roomy_model} 'ARGS=--max-tokens 8'")
     again = subprocess.run(line, capture_output=True, text=True, env=os.environ | {"PATH": path})
     assert again.returncode == 0 and "already finished" in again.stderr
 
