@@ -46,4 +46,4 @@ bench-cpu: $(INSTALLED) ## a real model on the CPU, beside transformers
 schemas: $(INSTALLED) ## write schemas/ again from the code
 	$(BIN)/python -m batchgen.schemas schemas
 
--include jobs/recipes.mk
+include jobs/recipes.mk

@@ -1,5 +1,6 @@
 """The `batchgen` command. Each subcommand imports what it needs when it runs, so `--help` is quick."""
 
+import gc
 import os
 import signal
 import sys
@@ -169,4 +170,9 @@ def execute(arguments: list[str], make_engine: EngineFactory = text_engine) -> i
 def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):  # a model writes any character, whatever the locale
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(execute(sys.argv[1:]))
+    # By default OpenMP's threads spin for milliseconds, waiting for one that has lost its core.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    gc.set_threshold(100_000)  # importing torch makes many objects and little garbage
+    status = execute(sys.argv[1:])
+    gc.freeze()  # spares the exit from searching them all
+    sys.exit(status)
