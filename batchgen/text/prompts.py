@@ -43,7 +43,7 @@ class PromptEncoder:
                 else:
                     rendered[place] = self._tokenizer.render(prompt, draft.prompting.chat_option)
             except RowError as error:
-                found[place] = error
+                found[place] = error.with_traceback(None)
         found.update(zip(plain, self._tokenizer.encode(list(plain.values())), strict=True))
         found.update(zip(rendered, self._tokenizer.encode_rendered(list(rendered.values())), strict=True))
 
@@ -52,7 +52,7 @@ class PromptEncoder:
                 try:
                     found[place] = self._fitted(tokens, prompts[place], drafts[place])
                 except RowError as error:
-                    found[place] = error
+                    found[place] = error.with_traceback(None)
         return [found[place] for place in range(len(drafts))]
 
     def encode_continuations(self, continuations: Sequence[str | np.ndarray]) -> tuple[np.ndarray, ...]:
