@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from batchgen.data import disk, shards
 from batchgen.data.manifest import Manifest
 from batchgen.data.schema import no_rows
 from batchgen.data.shards import DATA, Damaged, Shard
+from batchgen.errors import Refused
 from batchgen.records import Counters, kv_figures
 
 _FIGURES = ("rows", "errors", "prompt_tokens", "output_tokens", "completions", "ended_by_length", "seconds")
@@ -24,6 +25,28 @@ def shard_names(folder: Path) -> list[str]:
         return sorted(name for name in os.listdir(folder / DATA) if shards.NAME.fullmatch(name))
     except FileNotFoundError:
         return []
+
+
+def check_own(
+    names: Iterable[str], manifest: Manifest | None, footer_of: Callable[[str], bytes], place: object
+) -> None:
+    """Refuse a file that is only named like a shard, such as 20240101-120000.parquet, lest it be deleted.
+
+    A job's shards are known by name, since they may be damaged. Without a job, only their bytes tell.
+    """
+    rows = sum(each.rows for each in manifest.inputs) if manifest else 0
+    for name in names:
+        if manifest:
+            shard = Shard(name, {}, b"")
+            expected = shards.name_of(shard.range, shard.sequence, manifest.settings.get("format", "arrow"))
+            is_own = name == expected and shard.range * manifest.range_rows < max(rows, 1)
+        else:
+            is_own = shards.is_marked(footer_of(name))
+        if not is_own:
+            raise Refused(
+                f"{place}/{DATA}/{name} is named like a shard but is not one of this job's: "
+                "move it, or choose another folder"
+            )
 
 
 class Ledger:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from batchgen.data import shards
 from batchgen.data.disk import describe
-from batchgen.data.ledger import Ledger
+from batchgen.data.ledger import Ledger, check_own
 from batchgen.data.manifest import MANIFEST, Manifest
 from batchgen.errors import BatchgenError, Refused, Stopped
 
@@ -59,6 +59,17 @@ class Mirror:
             found = {posixpath.basename(each["name"]): each["size"] for each in entries}
             return {name: size for name, size in sorted(found.items()) if shards.NAME.fullmatch(name)}
         return {}
+
+    def check_own(self, manifest: Manifest | None) -> None:
+        sizes = self.sizes()
+
+        def footer_of(name: str) -> bytes:
+            with self._reaching():
+                return bytes(
+                    self._fs.cat_file(self._path(name), start=max(0, sizes[name] - shards.FOOTER_BYTES))
+                )
+
+        check_own(sizes, manifest, footer_of, self.url.rstrip("/"))
 
     def restore(self, ledger: Ledger) -> None:
         """Fetch the shards that only the mirror has. Where the two disagree, the local ones stand."""

@@ -19,6 +19,7 @@ NAME = re.compile(r"(\d{6,})-(\d{5,})\.(arrow|parquet)")
 _FIGURES, _CHECKSUM = b"batchgen.figures", b"batchgen.checksum"
 # The checksum is that of the file with this in its place.
 _BLANK = b"batchgen-crc32:________"
+FOOTER_BYTES = 16 << 20  # more than any shard's footer takes
 
 
 class Damaged(Exception):
@@ -79,6 +80,11 @@ def encode(name: str, table: pa.Table, figures: Mapping[str, float]) -> tuple[Sh
 
 def _checksum(blank_content: bytes) -> bytes:
     return _BLANK[:-8] + b"%08x" % zlib.crc32(blank_content)
+
+
+def is_marked(footer: bytes) -> bool:
+    """Whether a file's last bytes have a shard's checksum among them, right or wrong."""
+    return _BLANK[:-8] in footer
 
 
 def inspect(path: Path, verify: bool) -> tuple[Shard, np.ndarray]:

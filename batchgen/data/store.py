@@ -5,13 +5,13 @@ The steps of each change are ordered so that a crash between any two leaves a jo
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from batchgen.data import disk, files, shards
 from batchgen.data.files import InputFile
-from batchgen.data.ledger import Ledger, shard_names
+from batchgen.data.ledger import Ledger, check_own, shard_names
 from batchgen.data.manifest import MANIFEST, Manifest, State
 from batchgen.data.mirror import Mirror
 from batchgen.errors import Refused, Stopped
@@ -23,6 +23,12 @@ def writing(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise Stopped(f"cannot write to {folder}: {disk.describe(error)}") from error
+
+
+def _if_readable(read: Callable[[], Manifest | None]) -> Manifest | None:
+    with suppress(Refused):
+        return read()
+    return None
 
 
 class Store:
@@ -41,8 +47,9 @@ class Store:
         if (self.folder / MANIFEST).exists() or (self.folder / disk.LOCK).exists():
             self._take_lock()
         if overwrite:
+            self._check_own(_if_readable(lambda: Manifest.read(self.folder)))
             if self._mirror:
-                self._mirror.sizes()  # to learn now if it cannot be reached
+                self._mirror.check_own(_if_readable(self._mirror.manifest))
             return None
         is_vacant = self._is_vacant()  # first, since a part may begin the job at any moment
         local = Manifest.read(self.folder) if (self.folder / MANIFEST).exists() else None
@@ -50,13 +57,15 @@ class Store:
             raise Refused(
                 f"{self.folder} has other files in it: choose another --output, or pass --overwrite"
             )
+        self._check_own(local)
         if self._mirror is None:
             return local
         remote = self._mirror.manifest()
+        self._mirror.check_own(remote)
         if remote:
             is_foreign = local is not None and local.created != remote.created
         else:
-            is_foreign = local is None and bool(self._mirror.sizes())
+            is_foreign = bool(self._mirror.sizes())  # a job copies its manifest before any shard
         if is_foreign:
             raise Refused(
                 f"{self._mirror.url} holds another job: choose another --mirror, or pass --overwrite"
@@ -73,6 +82,17 @@ class Store:
             raise Refused(f"cannot make the output folder {self.folder}: {nearest} is a file")
         if not os.access(nearest, os.W_OK):
             raise Refused(f"cannot write to {self.folder}: {nearest} is read-only")
+
+    def _check_own(self, manifest: Manifest | None) -> None:
+        def footer_of(name: str) -> bytes:
+            path = self.folder / shards.DATA / name
+            if not path.is_file():
+                return b""
+            with open(path, "rb") as file:
+                file.seek(max(0, path.stat().st_size - shards.FOOTER_BYTES))
+                return file.read()
+
+        check_own(shard_names(self.folder), manifest, footer_of, self.folder)
 
     def _is_vacant(self) -> bool:
         """Whether there is no more than a job leaves that is killed before it writes its manifest."""
