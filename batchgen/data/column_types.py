@@ -8,6 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from batchgen.data.casting import cast
+
 MAX_COLUMNS = 10_000
 _MOST_FIELDS = 256  # objects with more keys between them are maps, not structs
 _MOST_LEVELS = 12  # well within what readers of Arrow and Parquet accept
@@ -177,4 +179,4 @@ def conform(array: pa.Array, source: pa.Field, target: pa.Field) -> pa.Array:
         import pyarrow.compute as pc
 
         array = pc.run_end_decode(array)
-    return array if array.type == target.type else array.cast(target.type)
+    return cast(array, target.type)

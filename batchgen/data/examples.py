@@ -10,6 +10,7 @@ from typing import Any, Self
 import pyarrow as pa
 
 from batchgen.data import names
+from batchgen.data.casting import cast
 from batchgen.data.chunks import Chunk
 from batchgen.data.column_types import json_field
 from batchgen.data.schema import output_schema
@@ -25,7 +26,7 @@ class TypedList(list[Any]):
         self._array = column.combine_chunks()
 
     def __arrow_array__(self, type: pa.DataType | None = None) -> pa.Array:
-        return self._array if type is None else self._array.cast(type)
+        return self._array if type is None else cast(self._array, type)
 
 
 @dataclass(frozen=True)

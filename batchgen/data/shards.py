@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from batchgen.data.casting import cast
 from batchgen.data.disk import describe
 
 DATA = "data"
@@ -120,6 +121,15 @@ def _inspect(name: str, stream: pa.NativeFile) -> tuple[Shard, np.ndarray]:
 
 def load(path: Path, schema: pa.Schema) -> pa.Table:
     with pa.memory_map(str(path)) as mapped:
-        if path.suffix == ".parquet":  # Parquet lacks some types, such as timestamps in seconds
-            return pq.ParquetFile(mapped).read().cast(schema)
-        return pa.ipc.open_file(mapped).read_all().replace_schema_metadata()
+        return read(path.name, mapped, schema)
+
+
+def read(name: str, stream: pa.NativeFile, schema: pa.Schema) -> pa.Table:
+    if not name.endswith(".parquet"):
+        return pa.ipc.open_file(stream).read_all().replace_schema_metadata()
+    # Parquet lacks some types, such as timestamps in seconds.
+    columns = [
+        pa.chunked_array([cast(chunk, kind) for chunk in column.chunks], kind)
+        for column, kind in zip(pq.ParquetFile(stream).read().columns, schema.types, strict=True)
+    ]
+    return pa.Table.from_arrays(columns, schema=schema)
