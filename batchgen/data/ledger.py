@@ -105,14 +105,16 @@ class Ledger:
         offsets = rows - shard.range * self._size
         if ((offsets < 0) | (offsets >= self._size)).any():
             raise Damaged("it holds rows of another range")
-        if self._done.get(shard.range, self._none)[offsets].any():
-            raise Damaged("it repeats rows of another shard")
         return offsets
 
+    def _repeats(self, shard: Shard, rows: np.ndarray) -> bool:
+        return bool(self._done.get(shard.range, self._none)[self._offsets(shard, rows)].any())
+
     def _add(self, shard: Shard, rows: np.ndarray) -> None:
-        offsets = self._offsets(shard, rows)
+        if self._repeats(shard, rows):
+            raise Damaged("it repeats rows of another shard")
         done = self._done.get(shard.range, self._none).copy()  # `missing` may hold the old one
-        done[offsets] = True
+        done[self._offsets(shard, rows)] = True
         self._done[shard.range] = self._all if done.all() else done
         self.shards[shard.name] = shard
         self._sums.update(shard.figures)
@@ -172,12 +174,22 @@ class Ledger:
         """Shards of failed rows do not count, as a retry deletes them."""
         return all(shard.failed for shard in self.shards.values())
 
-    def adopt(self, name: str, content: bytes) -> None:
-        """Publish a copy of a shard. Raises Damaged if it is, or if any of its rows is done."""
-        shard, rows = shards.decode(name, content)
-        self._offsets(shard, rows)
-        disk.publish(self.path(name), content, self._scratch)
-        self._add(shard, rows)
+    def superseded(self, shard: Shard, rows: np.ndarray) -> list[str]:
+        """The shards of failed rows for which a shard from elsewhere has answers."""
+        if not self._repeats(shard, rows) or shard.failed:
+            return []
+        failed = (each.name for each in self.shards.values() if each.failed and each.range == shard.range)
+        return [name for name in failed if np.isin(shards.inspect(self.path(name), False)[1], rows).any()]
+
+    def adopt(self, shard: Shard, rows: np.ndarray, content: bytes) -> bool:
+        """Publish a copy of a shard, and say so. If its name or a row is taken, only its new answers are."""
+        if shard.name not in self.shards and not self._repeats(shard, rows):
+            disk.publish(self.path(shard.name), content, self._scratch)
+            self._add(shard, rows)
+            return True
+        if not shard.failed:
+            self.publish(shards.read(shard.name, pa.BufferReader(content), self._schema), {})
+        return False
 
     def start(self) -> None:
         """Publish a shard of no rows, so that readers find the schema and never an empty folder."""

@@ -72,21 +72,27 @@ class Mirror:
         check_own(sizes, manifest, footer_of, self.url.rstrip("/"))
 
     def restore(self, ledger: Ledger) -> None:
-        """Fetch the shards that only the mirror has. Where the two disagree, the local ones stand."""
+        """Fetch what only the mirror has. An answer beats a failure, and otherwise the local row stands."""
         sizes, fetched = self.sizes(), 0
         self._copied = self._equal_to_local(ledger, sizes)
-        self.remove([name for name in sizes if name in ledger.shards and name not in self._copied])
-        for name in [name for name in sizes if name not in ledger.shards]:
+        for name in [name for name in sizes if name not in self._copied]:
             with self._reaching():
                 content = self._fs.cat_file(self._path(name))
             try:
-                ledger.adopt(name, content)
+                shard, rows = shards.decode(name, content)
+                superseded = ledger.superseded(shard, rows)
             except shards.Damaged as damage:
                 self._notify(f"the mirror's shard {name} is not used: {damage}")
                 self.remove([name])
-            else:
+                continue
+            if superseded:
+                self.remove(self._copied.intersection(superseded))
+                ledger.remove(superseded)
+            if ledger.adopt(shard, rows, content):
                 self._copied.add(name)
                 fetched += 1
+            else:
+                self.remove([name])
         if fetched:
             self._notify(f"fetched {fetched:,} shards from {self.url}")
 

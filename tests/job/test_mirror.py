@@ -119,3 +119,28 @@ def test_another_jobs_mirror_is_refused_unless_overwritten():
         run("in.parquet", mirror="out/copy")
     run("in.parquet", mirror="mirror", overwrite=True, limit=5)
     assert_complete(PROMPTS[:5], "mirror")
+
+
+@pytest.mark.parametrize("format", ["arrow", "parquet"])
+@pytest.mark.parametrize("limits", [(4,), (4, 6), (6,)])
+@pytest.mark.parametrize("last", ["f", ""])
+def test_an_answer_in_the_mirror_beats_a_local_failure(last, limits, format):
+    """The first machine may have gone on alone, so that names and good rows clash too."""
+    prompts = ["a", "b", "c", "x" * 3000, "e", last]
+    parquet({"prompt": prompts})
+    run("in.parquet", mirror="mirror", format=format, limit=2)
+    for limit in limits:
+        run("in.parquet", format=format, limit=limit)
+    run("in.parquet", mirror="mirror", format=format, output="other", retry_errors=True, truncate="left")
+    assert {row.index for row in run("in.parquet", mirror="mirror", format=format).rows} <= {5}
+    assert_complete(prompts, format=format)
+    assert_complete(prompts, "mirror", format)
+
+
+def test_a_retry_on_another_machine_is_kept():
+    prompts = ["a", "x" * 3000, ""]
+    run(parquet({"prompt": prompts}), mirror="mirror")
+    run("in.parquet", mirror="mirror", output="other", retry_errors=True, truncate="left")
+    assert run("in.parquet", mirror="mirror").engines == []
+    assert_complete(prompts)
+    assert_complete(prompts, "mirror")
