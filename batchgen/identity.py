@@ -1,5 +1,6 @@
 """A job's identity: the input's contents, the model's, and the options that change results."""
 
+import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,7 @@ from batchgen.protocols import Engine, EngineFactory
 
 _MAY_CHANGE_ON_RETRY = ("truncate", "max_length")
 _NAMES_THE_MODEL = ("model", "revision")  # the fingerprint stands for these, so a model may be moved
+_STAMP = "model_stamp"
 _ADVICE = "choose another --output, or pass --overwrite to start again"
 
 
@@ -39,7 +41,20 @@ def given(options: Options) -> dict[str, Any]:
     defaults = _defaults()
     stated = _as_stored({**asdict(options.job), **asdict(options.prompting), **asdict(options.engine)})
     changed = {name: value for name, value in stated.items() if value != defaults[name] or name == "model"}
-    return changed | _as_stored(options.decoding)
+    return changed | _as_stored(options.decoding) | _stamp(options.engine.model)
+
+
+def _stamp(model: str) -> dict[str, str]:
+    """A folder's name may come to mean other files, even older ones. This tells without reading them."""
+    try:
+        with os.scandir(os.path.expanduser(model)) as entries:
+            found = {entry.name: entry.stat() for entry in entries if entry.is_file()}
+    except (OSError, ValueError):
+        return {}
+    marks = sorted(
+        (name, at.st_ino, at.st_size, at.st_mtime_ns, at.st_ctime_ns) for name, at in found.items()
+    )
+    return {_STAMP: hashlib.sha256(json.dumps(marks).encode()).hexdigest()[:32]}
 
 
 def in_force(options: Options, column: str | None, engine: Engine) -> dict[str, Any]:
@@ -67,13 +82,9 @@ def token_texts(stored: Manifest, make_engine: EngineFactory) -> Callable[[int],
 
 def is_same_request(options: Options, stored: Manifest) -> bool:
     """True if the job is surely the stored one. This needs no model, so a finished job ends at once."""
-    folder = options.engine.model
-    touched = os.path.isdir(folder) and any(
-        max(entry.stat().st_mtime, entry.stat().st_ctime) > stored.created
-        for entry in os.scandir(folder)
-        if entry.is_file()
-    )
-    return given(options) == stored.given and not touched
+    now = given(options)
+    # A finished job outlives its model's folder.
+    return now == {name: value for name, value in stored.given.items() if name != _STAMP or _STAMP in now}
 
 
 def check_input(found: Sequence[InputFile], stored: Manifest, folder: Path) -> None:

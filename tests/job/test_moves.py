@@ -1,0 +1,39 @@
+"""Names that come to mean something else, and things that get another name."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from job_helpers import jsonl, run, write
+from stand_in import StandIn
+
+from batchgen.errors import Refused
+
+
+class Reading(StandIn):
+    def __init__(self, options, *, today=None):
+        super().__init__(options, today=today)
+        self.fingerprint = Path(options.model, "weights").expanduser().read_text()
+
+
+@pytest.mark.parametrize("model", ["best/final", "~/best/final"])
+@pytest.mark.parametrize("swapped", ["best", "best/final", "best/final/weights"])
+@pytest.mark.parametrize("put", [os.symlink, os.rename])
+def test_a_finished_job_notices_an_older_model_under_the_same_name(put, swapped, model, monkeypatch):
+    monkeypatch.setenv("HOME", os.getcwd())
+    write("older/final/weights", "one")
+    write("best/final/weights", "two")
+    run(jsonl([{"prompt": "a"}]), Reading, model=model)
+    assert run("in.jsonl", Reading, model=model).engines == []
+    os.rename(swapped, "aside")
+    put(os.path.abspath(swapped.replace("best", "older")), swapped)
+    with pytest.raises(Refused, match="began with the --model"):
+        run("in.jsonl", Reading, model=model)
+
+
+def test_a_finished_job_outlives_its_model():
+    write("model/weights", "one")
+    run(jsonl([{"prompt": "a"}]), Reading, model="model")
+    shutil.rmtree("model")
+    assert run("in.jsonl", Reading, model="model").said("already finished")
