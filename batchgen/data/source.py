@@ -117,7 +117,9 @@ class _Watch:
         file = self._file
         if rows_agree and file.kind != "job" and not files.is_url(file.path):
             modified = os.stat(file.path).st_mtime_ns
-            rows_agree = modified == self._modified or files.inspect(file.path) == file
+            if modified != self._modified:
+                now = files.inspect(file.path)  # its kind may differ, as that follows its name
+                rows_agree = (now.size, now.fingerprint) == (file.size, file.fingerprint)
             self._modified = modified
         if not rows_agree:
             raise Stopped(f"{file.path} changed while the job was reading it")

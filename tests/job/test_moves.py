@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from job_helpers import jsonl, run, write
+from job_helpers import assert_complete, jsonl, run, write
 from stand_in import StandIn
 
 from batchgen.errors import Refused
@@ -37,3 +37,13 @@ def test_a_finished_job_outlives_its_model():
     run(jsonl([{"prompt": "a"}]), Reading, model="model")
     shutil.rmtree("model")
     assert run("in.jsonl", Reading, model="model").said("already finished")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "text"), [("in.jsonl", "in.json", '"a"\n"b"\n'), ("in.csv", "in.txt", "prompt\na\nb\n")]
+)
+def test_an_input_may_get_another_suffix(old, new, text):
+    run(write(old, text), limit=1)
+    os.rename(old, new)
+    run(new)
+    assert_complete(["a", "b"])
