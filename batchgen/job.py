@@ -18,7 +18,7 @@ from batchgen.data.files import InputFile
 from batchgen.data.manifest import Manifest, ModelIdentity
 from batchgen.data.schema import no_rows, output_schema
 from batchgen.data.shapes import Shape
-from batchgen.data.source import Source
+from batchgen.data.source import Source, identify
 from batchgen.errors import Refused
 from batchgen.options import GROUPS, Options
 from batchgen.parsing import parse
@@ -64,6 +64,12 @@ def _read_job_file(path: Path) -> tuple[list[str], dict[str, Any]]:
 
 def output_folder(paths: list[str], options: Options) -> Path:
     return Path(options.job.output or f"{files.stem(paths[0])}-completions").expanduser()
+
+
+def find_inputs(paths: list[str], options: Options) -> list[InputFile]:
+    """The input's files, without the job's own output and mirror, which a glob may match."""
+    outputs = [str(output_folder(paths, options)), options.job.mirror] if paths else []
+    return identify(paths, [each for each in outputs if each])
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from typing import Any, Protocol
 from batchgen import identity
 from batchgen.actor import Assignment, Notices
 from batchgen.coordinator import Coordinator
-from batchgen.data import disk, source
+from batchgen.data import disk
 from batchgen.data.manifest import Manifest
 from batchgen.data.part_store import PartStore
 from batchgen.data.store import Store, writing
 from batchgen.errors import Refused, Stopped
 from batchgen.guards import Alarm, deferred_signals
-from batchgen.job import Inputs, Job, gather, output_folder
+from batchgen.job import Inputs, Job, find_inputs, gather, output_folder
 from batchgen.options import Options
 from batchgen.parsing import flag
 from batchgen.protocols import EngineFactory, Observer, Progress, text_engine
@@ -59,7 +59,7 @@ def run(
     observer = observer or Observer()
     paths, parsed = gather(inputs, options)
     _check_scale(parsed)
-    found = source.identify(paths)
+    found = find_inputs(paths, parsed)
     folder = output_folder(paths, parsed)
     with writing(folder), ExitStack() as stack:
         store = stack.enter_context(closing(_store(folder, parsed, observer)))

@@ -6,9 +6,10 @@ import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -79,14 +80,17 @@ def reading(path: str, fault: type[BatchgenError] = Refused) -> Iterator[None]:
         raise fault(f"cannot read {path}: {describe(error)}") from error
 
 
-def find(names: Sequence[str]) -> list[InputFile]:
-    """The files behind paths, folders, globs and URLs, in the order given and by name within each."""
+def find(names: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFile]:
+    """The files behind paths, folders, globs and URLs, in the order given and by name within each.
+
+    `outputs` are the folders that this job writes, which no glob takes.
+    """
     if not names:
         raise Refused("no input is given")
     files = []
     for name in names:
         with reading(name):
-            paths = _expand(name if is_url(name) else os.path.expanduser(name))
+            paths = _expand(name if is_url(name) else os.path.expanduser(name), outputs)
         files += [inspect(path) for path in paths]
     return files
 
@@ -108,11 +112,13 @@ def inspect(path: str) -> InputFile:
     return InputFile(path, kind, size, fingerprint, codec)
 
 
-def _expand(name: str) -> list[str]:
+def _expand(name: str, outputs: Sequence[str]) -> list[str]:
     fs, path = _file_system(name)
     is_pattern = glob.has_magic(path) and not name.startswith("http") and not fs.exists(path)
     if is_pattern:
         matches = [each for each in sorted(fs.glob(path)) if not posixpath.basename(each).startswith(".")]
+        if matches and not (matches := _outside_jobs(fs, path, matches, outputs)):
+            raise Refused(f"{name} matches only what jobs wrote: to read an earlier job, name its folder")
     else:
         matches = [path] if fs.exists(path) else []
     if not matches:
@@ -126,6 +132,24 @@ def _expand(name: str) -> list[str]:
     if not found:
         raise Refused(f"{name} holds no file that ends in {', '.join(SUFFIXES)}")
     return [fs.unstrip_protocol(each) if remote else _shortened(each) for each in found]
+
+
+def _outside_jobs(fs: Any, pattern: str, matches: list[str], outputs: Sequence[str]) -> list[str]:
+    """A wildcard may match an earlier job's folder, but does not reach into it, nor match this job's."""
+    fixed = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
+    real: Callable[[str], str] = os.path.realpath if "file" in fs.protocol else posixpath.normpath
+    own = {real(fs._strip_protocol(each)) for each in outputs}
+
+    def is_own(folder: str) -> bool:
+        return real(folder) in own and any(fs.exists(f"{folder}/{name}") for name in (MANIFEST, LOCK))
+
+    @cache
+    def is_in_job(folder: str) -> bool:
+        return len(folder) > len(fixed) and (
+            is_own(folder) or fs.exists(f"{folder}/{MANIFEST}") or is_in_job(posixpath.dirname(folder))
+        )
+
+    return [each for each in matches if not (is_own(each) or is_in_job(posixpath.dirname(each)))]
 
 
 def _folder(fs: Any, folder: str, remote: bool, top: bool = True) -> list[str]:

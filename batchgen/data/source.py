@@ -23,9 +23,9 @@ _DELIMITED = ("csv", "tsv")
 _SLOW_SCAN_BYTES = 50 << 20
 
 
-def identify(inputs: Sequence[str]) -> list[InputFile]:
+def identify(inputs: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFile]:
     """The input's files with their fingerprints. This is quick: it reads samples only."""
-    found = files.find(inputs)
+    found = files.find(inputs, outputs)
     for place, file in enumerate(found):
         if file.kind == "job":
             output = Output.read(Path(file.path), verify=True)

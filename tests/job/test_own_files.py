@@ -55,3 +55,22 @@ def test_shards_without_a_manifest_are_deleted_only_by_overwrite():
     write("out/_job.json", "torn")
     run("in.jsonl", mirror="mirror", overwrite=True)
     assert_complete(PROMPTS, "mirror")
+
+
+@pytest.mark.parametrize("pattern", ["*", "**/*.json*"])
+def test_a_glob_passes_over_the_jobs_output_and_mirror(pattern):
+    run(pattern, mirror="mirror", limit=3)
+    run(pattern, mirror="mirror")
+    assert run(pattern, mirror="mirror").said("already finished")
+    assert_complete(PROMPTS)
+
+
+def test_a_glob_reads_an_earlier_job_only_if_it_is_named():
+    run("in.jsonl", output="jobs/old", format="parquet")
+    with pytest.raises(Refused, match="name its folder"):
+        run("**/*.parquet")
+    parquet({"prompt": ["new"]})
+    assert run("**/*.parquet").prompts == ["new"]
+    assert run("jobs/old/data/*.parquet", output="shards").prompts == PROMPTS
+    assert run("jobs/*", output="jobs/new").prompts == PROMPTS
+    assert run("jobs/*", output="jobs/new").said("already finished")
