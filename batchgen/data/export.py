@@ -64,8 +64,9 @@ def _check(output: Output, target: Path, raw: bool, overwrite: bool) -> None:
         raise Refused(f"the name of the file to write must end in one of {', '.join(SUFFIXES)}")
     if raw and target.suffix.lower() != ".csv":
         raise Refused("--raw is only for a CSV file")
-    if target.resolve().is_relative_to((output.folder / DATA).resolve()):
-        raise Refused(f"{target} would be taken for a shard: write it somewhere else")
+    # Either folder may be a link. A target that is one is replaced, not followed.
+    if any(target.parent.resolve().is_relative_to((output.folder / each).resolve()) for each in ("", DATA)):
+        raise Refused(f"{target} would be taken for a shard: write it outside {output.folder}")
     if target.exists() and not overwrite:
         raise Refused(f"{target} exists: pass --overwrite to replace it")
 

@@ -82,6 +82,8 @@ def test_a_csv_export_runs_no_formula():
         (["a.jsonl", "--raw"], "only for a CSV"),
         (["in.jsonl"], "--overwrite"),
         (["out/data/a.arrow"], "shard"),
+        (["out/all.arrow"], "outside out"),
+        (["out/exports/all.csv"], "outside out"),
     ],
 )
 def test_an_export_that_is_refused(arguments, words, capsys):
