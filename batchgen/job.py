@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from os import PathLike, fspath
+from os.path import expanduser  # unlike Path's, it leaves ~name alone if there is no such user
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,17 +54,15 @@ def _read_job_file(path: Path) -> tuple[list[str], dict[str, Any]]:
             raise Refused("there is no option 'input'; did you mean 'inputs'?")
         for key, value in stated.items():
             if key.replace("-", "_") in _READ_FROM_FILES and isinstance(value, str) and not is_inline(value):
-                stated[key] = path.parent / Path(value).expanduser()
+                stated[key] = path.parent / expanduser(value)
         options = {name: value for group in parse(stated, *GROUPS) for name, value in group.items()}
     except (OSError, ValueError) as error:
         raise Refused(f"the job file {path}: {describe(error)}") from None
-    return [
-        each if files.is_url(each) else str(path.parent / Path(each).expanduser()) for each in inputs
-    ], options
+    return [each if files.is_url(each) else str(path.parent / expanduser(each)) for each in inputs], options
 
 
 def output_folder(paths: list[str], options: Options) -> Path:
-    return Path(options.job.output or f"{files.stem(paths[0])}-completions").expanduser()
+    return Path(expanduser(options.job.output or f"{files.stem(paths[0])}-completions"))
 
 
 def find_inputs(paths: list[str], options: Options) -> list[InputFile]:

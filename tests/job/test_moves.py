@@ -9,6 +9,7 @@ from job_helpers import assert_complete, jsonl, run, write
 from stand_in import StandIn
 
 from batchgen.errors import Refused
+from batchgen.job import gather
 
 
 class Reading(StandIn):
@@ -47,3 +48,12 @@ def test_an_input_may_get_another_suffix(old, new, text):
     os.rename(old, new)
     run(new)
     assert_complete(["a", "b"])
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name():
+    jsonl([{"prompt": "a"}], "jobs/~prompts.jsonl")
+    write("jobs/~labels.txt", "yes\nno\n")
+    write("jobs/job.toml", 'inputs = "~prompts.jsonl"\nchoices_file = "~labels.txt"\n')
+    assert gather((), {"job": "jobs/job.toml"})[0] == ["jobs/~prompts.jsonl"]
+    run("jobs/~prompts.jsonl", output="~results")
+    assert_complete(["a"], os.path.abspath("~results"))
