@@ -22,6 +22,7 @@ class Card:
         self.device = device
         large = torch.cuda.get_device_properties(device).total_memory > 30 * GIB
         self.lanes, self.tokens, self.logits = (4096, 8192, 2**27) if large else (1024, 4096, 2**25)
+        self.trims = False  # it takes launches outside the graph, whose cost has not been measured
 
     def kernels(self) -> Kernels:
         try:

@@ -29,6 +29,7 @@ class Host:
         self.tokens = 1024
         # In float32 this is under 32 MiB, above which glibc maps fresh pages for every allocation.
         self.logits = 8_000_000
+        self.trims = True
 
     def kernels(self) -> Kernels:
         """They run on torch's threads. Any more of those than cores would wait for each other's turns."""
@@ -53,7 +54,10 @@ class Host:
         return available_memory() // 8 if asked_to_swap else 0
 
     def prepare(self, runner: ModelRunner) -> None:
-        """Huge pages for the pool: far fewer faults as it fills, and fewer TLB misses between blocks."""
+        from batchgen_kernels.cpu.tapes import Tapes
+
+        runner.tapes = Tapes(runner.mix)
+        # Huge pages for the pool: far fewer faults as it fills, and fewer TLB misses between blocks.
         if hasattr(mmap, "MADV_HUGEPAGE"):
             pool = runner.cache.layers[0].keys.untyped_storage()
             start, size = pool.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, pool.nbytes()

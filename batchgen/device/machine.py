@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
-from batchgen.device.runner import ModelRunner
 from batchgen.model.spec import Spec
 from batchgen_kernels.interface import Kernels
+
+if TYPE_CHECKING:
+    from batchgen.device.runner import ModelRunner
 
 
 class Machine(Protocol):
@@ -16,6 +18,7 @@ class Machine(Protocol):
     lanes: int
     tokens: int  # in a step
     logits: int  # at a time
+    trims: bool  # the last layer is finished only for the tokens that yield logits
 
     def kernels(self) -> Kernels: ...
 
@@ -30,7 +33,7 @@ class Machine(Protocol):
     def swap_bytes(self, asked_to_swap: bool) -> int:
         """What to give the swap space, if the user named no size."""
 
-    def prepare(self, runner: ModelRunner) -> None:
+    def prepare(self, runner: "ModelRunner") -> None:
         """Whatever must be done once before the first step."""
 
     def synchronize(self) -> None: ...

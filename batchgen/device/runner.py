@@ -1,15 +1,18 @@
 """Carries out a Step on the device."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from batchgen.device.cache import Cache
 from batchgen.device.graphs import Graphs
+from batchgen.device.machine import Machine
 from batchgen.device.sampler import Sampler
 from batchgen.device.transfer import upload, upload_into
-from batchgen.model.decoder import Decoder
+from batchgen.model.decoder import Context, Decoder
 from batchgen.step import WIDE_LAUNCHES, Draws, Limits, Masks, Move, Step, StepResult
 from batchgen_kernels.interface import SPAN_FIELDS, Batch, Launch
 
@@ -18,23 +21,17 @@ ALIGNED = 4
 
 
 class ModelRunner:
-    """A step's inputs and outputs lie at fixed addresses, so a CUDA graph can replay any step."""
+    """A step's inputs and outputs lie at fixed addresses, so a CUDA graph or a tape can replay any step."""
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        limits: Limits,
-        device: torch.device,
-        cache_dtype: torch.dtype,
-        most_logits: int,
-    ) -> None:
-        spec = decoder.spec
+    def __init__(self, decoder: Decoder, limits: Limits, machine: Machine, cache_dtype: torch.dtype) -> None:
+        spec, device = decoder.spec, machine.device
         self.decoder, self.limits, self.device = decoder, limits, device
         self.cache = Cache(decoder, limits, device, cache_dtype)
         self.graphs: Graphs | None = None
-        self._sampler = Sampler(decoder, self.cache, limits.eos, most_logits)
+        self.tapes: Callable[[int], tuple[Tensor, Tensor]] | None = None
+        self._sampler = Sampler(decoder, self.cache, limits.eos, machine.logits)
 
-        def integers(*shape: int) -> torch.Tensor:
+        def integers(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
 
         self._inputs = [integers(limits.tokens) for _ in range(4)]  # tokens, positions, rows of angles, slots
@@ -47,6 +44,8 @@ class ModelRunner:
         self._partial = torch.empty(limits.lanes, spec.heads, spec.head_dim, device=device)
         self._partial_lse = torch.empty(limits.lanes, spec.heads, device=device)
         self._hidden = torch.empty(limits.tokens, spec.hidden, dtype=decoder.dtype, device=device)
+        # The last layer's attention, where the rest of that layer is left to the tokens that yield logits.
+        self._attended = self._hidden.new_empty(limits.tokens, spec.qkv_widths[0]) if machine.trims else None
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
@@ -71,6 +70,7 @@ class ModelRunner:
             if len(spans):
                 upload_into(launch.spans, spans)
         self.compute(count)
+        self._finish(step.draws.source)
 
     def compute(self, count: int) -> None:
         if self.graphs:
@@ -81,18 +81,35 @@ class ModelRunner:
     @torch.inference_mode()
     def run_model(self, count: int) -> None:
         """What a graph captures."""
-        tokens, positions, angle_rows, slots = (each[:count] for each in self._inputs)
-        batch = Batch(positions, slots, self.cache.tables, self._launches, self._partial, self._partial_lse)
+        tokens, positions, _, slots = (each[:count] for each in self._inputs)
         self.cache.token_ids.view(-1).index_copy_(0, slots.long(), tokens)
-        self._hidden[:count] = self.decoder.forward(
-            tokens, batch, replace(batch, positions=angle_rows), self.cache.layers
+        self._hidden[:count] = self.decoder.embed(tokens, positions)
+        x, attended = self.tapes(count) if self.tapes else self.mix(count)
+        if self._attended is None:
+            self._hidden[:count] = self.decoder.finish(x, attended)
+        else:
+            self._hidden[:count], self._attended[:count] = x, attended
+
+    def mix(self, count: int) -> tuple[Tensor, Tensor]:
+        """What a tape records."""
+        _, positions, angle_rows, slots = (each[:count] for each in self._inputs)
+        batch = Batch(positions, slots, self.cache.tables, self._launches, self._partial, self._partial_lse)
+        rotation = replace(batch, positions=angle_rows)
+        return self.decoder.mix(
+            self._hidden[:count], [Context(batch, rotation, kv) for kv in self.cache.layers]
         )
+
+    def _finish(self, sources: np.ndarray) -> None:
+        if self._attended is not None and len(sources):
+            rows = upload(np.unique(sources), torch.int64, self.device)
+            self._hidden[rows] = self.decoder.finish(self._hidden[rows], self._attended[rows])
 
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Run every kernel once, on the scratch block."""
         self.cache.move(Move("copy", np.zeros((1, 2))))
         self.compute(1)
+        self._finish(np.zeros(1))
         if self.decoder.head:
             self._sampler.warm_up(self._hidden)
 
@@ -105,4 +122,4 @@ class ModelRunner:
         return self._sampler.wait()
 
     def close(self) -> None:
-        self.graphs = None
+        self.graphs = self.tapes = None

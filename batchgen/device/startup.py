@@ -17,6 +17,7 @@ from batchgen.device.runner import ModelRunner
 from batchgen.errors import Refused
 from batchgen.model.assembly import Assembly
 from batchgen.model.decoder import Decoder
+from batchgen.model.fusion import fused
 from batchgen.model.spec import Spec
 from batchgen.model.weights import Weights
 from batchgen.options import EngineOptions
@@ -72,7 +73,8 @@ def load_decoder(
         )
     with _within_memory(machine), torch.inference_mode():
         linear = precision.layer_linear(kernels)
-        return Assembly(spec, weights(), kernels, linear, machine.device, precision.dtype).decoder(with_head)
+        assembly = Assembly(spec, weights(), kernels, linear, machine.device, precision.dtype)
+        return fused(assembly.decoder(with_head))
 
 
 def make_runner(
@@ -84,7 +86,7 @@ def make_runner(
     options: EngineOptions,
 ) -> SomeRunner:
     with _within_memory(machine):
-        runner = kind(decoder, limits, machine.device, precision.cache_dtype, machine.logits)
+        runner = kind(decoder, limits, machine, precision.cache_dtype)
         machine.prepare(runner)
         if limits.swap_blocks and options.preemption == "auto":
             runner.limits = replace(limits, swap_cost=_swap_cost(runner, machine))

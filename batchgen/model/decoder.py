@@ -12,7 +12,7 @@ from batchgen_kernels.interface import Batch, Experts, Kernels, Linear, Norm, Pa
 
 
 class Context(NamedTuple):
-    """What a layer needs besides its input."""
+    """What attention needs besides its input."""
 
     batch: Batch
     rotation: Batch  # the same, but its positions are rows of the table of angles
@@ -48,7 +48,7 @@ class Mlp:
     spec: Spec
     up: Linear
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         return self.kernels.activate(self.up(x), self.spec.activation, self.spec.gated)
 
 
@@ -58,7 +58,7 @@ class MixtureMlp:
     router: Linear
     experts: Experts
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         shares, chosen = self.router(x).softmax(1, dtype=torch.float32).topk(self.mixture.chosen)
         if self.mixture.renormalize:
             shares = shares / shares.sum(1, keepdim=True)
@@ -80,15 +80,20 @@ class Branch:
     """x = norm_sum(x + norm_out(out(body(norm_in(x))))), where a family has only some of the norms."""
 
     kernels: Kernels
-    body: Callable[[Tensor, Context], Tensor]
+    body: Callable[..., Tensor]  # of the input, and for attention of its context too
     out: Linear
     norm_in: Norm | None
     norm_out: Norm | None
     norm_sum: Norm | None
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Tensor, *context: Context) -> Tensor:
+        return self.end(x, self.begin(x, *context))
+
+    def begin(self, x: Tensor, *context: Context) -> Tensor:
+        return self.body(self.kernels.normalize(x, self.norm_in) if self.norm_in else x, *context)
+
+    def end(self, x: Tensor, inner: Tensor) -> Tensor:
         normalize = self.kernels.normalize
-        inner = self.body(normalize(x, self.norm_in) if self.norm_in else x, context)
         x = x + normalize(self.out(inner), self.norm_out) if self.norm_out else self.out.add_to(x, inner)
         return normalize(x, self.norm_sum) if self.norm_sum else x
 
@@ -106,19 +111,27 @@ class Decoder:
     project_out: Linear | None
     head: Linear | None  # of a split model, only the first rank has it
 
-    def forward(self, tokens: Tensor, batch: Batch, rotation: Batch, caches: Sequence[PagedKV]) -> Tensor:
-        """[tokens] -> [tokens, hidden]. It stores the tokens' keys and values on the way."""
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """[tokens] -> [tokens, hidden]"""
         x = self.embedding.index_select(0, tokens).to(self.dtype)
         if self.spec.embedding_scale != 1:
             x *= self.spec.embedding_scale
         if self.project_in:
             x = self.project_in(x)
         if self.positions is not None:
-            x += self.positions.index_select(0, batch.positions)
-        for (attention, mlp), cache in zip(self.layers, caches, strict=True):
-            context = Context(batch, rotation, cache)
-            x = mlp(attention(x, context), context)
+            x += self.positions.index_select(0, positions)
         return x
+
+    def mix(self, x: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor]:
+        """The layers up to the last one's attention: its input and its output. It stores keys and values."""
+        for (attention, mlp), context in zip(self.layers[:-1], contexts, strict=False):
+            x = mlp(attention(x, context))
+        return x, self.layers[-1][0].begin(x, contexts[-1])
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        """The rest of the last layer. No token looks at another here, so only those with logits need it."""
+        attention, mlp = self.layers[-1]
+        return mlp(attention.end(x, attended))
 
     def logits(self, x: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, vocab]"""

@@ -1,7 +1,7 @@
 """What every set of kernels offers, and the records that the operations take."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -62,6 +62,13 @@ class Norm:
     centered: bool = False  # LayerNorm, which subtracts the mean; otherwise RMSNorm
 
 
+class Activate(NamedTuple):
+    """The arguments of `Kernels.activate`."""
+
+    activation: Activation
+    gated: bool
+
+
 @dataclass(frozen=True)
 class Filters:
     """How to make each of some draws. All are [draws]."""
@@ -82,6 +89,14 @@ class Linear(Protocol):
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         """residual + self(x). It may overwrite `residual`."""
+
+
+@runtime_checkable
+class Fusing(Protocol):
+    """A Linear that makes a pass over its input anyway, to pack or to quantize it."""
+
+    def after(self, first: Norm | Activate) -> Linear | None:
+        """One that normalises or activates its input in that pass, or None if it cannot."""
 
 
 class Experts(Protocol):

@@ -11,6 +11,7 @@ import batchgen
 import tiny
 from batchgen.model.assembly import Assembly
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.decoder import Context
 from batchgen.model.split import SplitWeights, joined, share_of
 from batchgen_kernels import reference
 from batchgen_kernels.interface import Batch, Launch, PagedKV
@@ -28,7 +29,8 @@ def hidden_states(decoder):
         positions, positions, torch.zeros(1, 1, dtype=torch.int32), (spans,), torch.empty(0), torch.empty(0)
     )
     caches = [PagedKV(*torch.zeros(2, 1, spec.kv_heads, count, spec.head_dim)) for _ in spec.layers]
-    return decoder.forward(torch.tensor(COMMON), batch, batch, caches)
+    x = decoder.embed(torch.tensor(COMMON), positions)
+    return decoder.finish(*decoder.mix(x, [Context(batch, batch, cache) for cache in caches]))
 
 
 @pytest.mark.parametrize(

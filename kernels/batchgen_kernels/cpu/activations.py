@@ -1,10 +1,10 @@
 import math
 
-import torch
 from torch import Tensor
 
 from batchgen_kernels import reference
-from batchgen_kernels.cpu.launch import Kernel, dense_rows, rows_per_task
+from batchgen_kernels.cpu.compiler import routine
+from batchgen_kernels.cpu.launch import Kernel, dense_rows, empty, rows_per_task
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import exp, load_up_to, store_up_to
 from batchgen_kernels.cpu.values import Pointer
@@ -19,7 +19,7 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
         return reference.activate(x, activation, gated)
     x = dense_rows(x)
     rows, width = x.shape[0], x.shape[1] // (2 if gated else 1)
-    out = torch.empty(rows, width, dtype=x.dtype)
+    out = empty(rows, width, dtype=x.dtype)
     each = rows_per_task(width)
     _activate(-(-rows // each), each, rows, width, x, x.stride(0), out, *SIGMOIDS[activation], gated)
     return out
@@ -39,10 +39,14 @@ def _activate(
     gated: int,
 ) -> None:
     for row in range(task * each, min(rows, (task + 1) * each)):
-        for at in range(0, width, LANES):
-            source, left = x + row * stride + at, width - at
-            gate = load_up_to(source, left, 0)
-            result = gate / (1 + exp(gate * (-a - b * gate * gate)))
-            if gated:
-                result *= load_up_to(source + width, left, 0)
-            store_up_to(out + row * width + at, left, result)
+        activate_row(out + row * width, x + row * stride, width, a, b, gated)
+
+
+@routine
+def activate_row(out: Pointer, x: Pointer, width: int, a: float, b: float, gated: int) -> None:
+    for at in range(0, width, LANES):
+        gate = load_up_to(x + at, width - at, 0)
+        result = gate / (1 + exp(gate * (-a - b * gate * gate)))
+        if gated:
+            result *= load_up_to(x + width + at, width - at, 0)
+        store_up_to(out + at, width - at, result)

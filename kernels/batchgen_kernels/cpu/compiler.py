@@ -124,7 +124,7 @@ def _compile(kernel: Callable, kinds: tuple[str, ...]) -> bytes:
 
 
 def _task_loop(name: str, kinds: tuple[str, ...]) -> ir.Module:
-    """while (task := atomically(frame.next++)) < frame.count: kernel(task, *frame.arguments)"""
+    """while (task := atomically(frame.next++)) < frame.count and not kernel(task, *frame.arguments): pass"""
     module = ir.Module()
     module.triple = processor.TRIPLE
     fields = [NUMBERS[kind][1] if kind in NUMBERS else STORED[kind].as_pointer() for kind in kinds]
@@ -137,14 +137,15 @@ def _task_loop(name: str, kinds: tuple[str, ...]) -> ir.Module:
     builder = ir.IRBuilder(start)
     counter, *others = (builder.gep(work.args[0], [I32(0), I32(at)]) for at in range(len(frame)))
     count, *arguments = (builder.load(field) for field in others)
-    unused = builder.alloca(I64)
+    result, unused = builder.alloca(I64), builder.alloca(I64)
     builder.branch(claim)
     builder.position_at_end(claim)
     task = builder.atomic_rmw("add", counter, I64(1), "monotonic")
     builder.cbranch(builder.icmp_signed("<", task, count), run, done)
     builder.position_at_end(run)
-    builder.call(kernel, [unused, unused, task, *arguments])
-    builder.branch(claim)
+    builder.store(I64(0), result)
+    builder.call(kernel, [result, unused, task, *arguments])
+    builder.cbranch(builder.icmp_signed("==", builder.load(result), I64(0)), claim, done)
     builder.position_at_end(done)
     builder.ret_void()
     return module

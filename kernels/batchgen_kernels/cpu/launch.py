@@ -4,7 +4,8 @@ import ctypes
 import inspect
 import struct
 from collections.abc import Callable
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -23,6 +24,18 @@ def _find_openmp() -> Any:
 
 
 IN_PARALLEL = _find_openmp()
+UNTIL_DONE = 2**62  # a count of tasks, for a kernel that finds out by itself how many there are
+
+
+class Recorder(Protocol):
+    """Takes the place of running and of allocating, while a tape is made."""
+
+    def note(self, address: int, frame: bytes) -> None: ...
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
+
+
+RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 
 class Kernel:
@@ -30,10 +43,11 @@ class Kernel:
 
     `kernel(count, *arguments)` runs tasks 0 to count - 1, each on whichever thread is free next. The
     function's annotations say how an argument arrives: as an int64, as a float32, or as a Pointer to a
-    tensor's first element, which is null for None.
+    tensor's first element, which is null for None. A task that returns 1 says that it and all later ones
+    are spare.
     """
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., int | None]) -> None:
         _, *parameters = inspect.signature(function).parameters.values()
         self._function = function
         self._kinds = [
@@ -51,6 +65,9 @@ class Kernel:
             values[at] = 0 if tensor is None else tensor.data_ptr()
             dtypes.append(torch.float32 if tensor is None else tensor.dtype)
         worker = self._workers.get(tuple(dtypes)) or self._load(tuple(dtypes))
+        if recorder := RECORDER.get():
+            recorder.note(worker.address, self._layout.pack(0, count, *values))
+            return
         frame = self._frame()
         self._layout.pack_into(frame, 0, 0, count, *values)
         if count > 1 and IN_PARALLEL is not None:
@@ -63,6 +80,12 @@ class Kernel:
         elements = (str(dtype).removeprefix("torch.") for dtype in dtypes)
         kinds = tuple(next(elements) if kind == "pointer" else kind for kind in self._kinds)
         return self._workers.setdefault(dtypes, Worker(self._function, kinds))
+
+
+def empty(*shape: int, dtype: torch.dtype) -> Tensor:
+    """For a kernel's output."""
+    recorder = RECORDER.get()
+    return recorder.empty(shape, dtype) if recorder else torch.empty(shape, dtype=dtype)
 
 
 def dense_rows(x: Tensor) -> Tensor:

@@ -1,10 +1,9 @@
 import math
 
-import torch
 from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import routine
-from batchgen_kernels.cpu.launch import Kernel, dense_rows, rows_per_task
+from batchgen_kernels.cpu.launch import Kernel, dense_rows, empty, rows_per_task
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import load_up_to, splat, store_up_to, total
 from batchgen_kernels.cpu.values import Pointer
@@ -14,7 +13,7 @@ from batchgen_kernels.interface import Norm
 def normalize(x: Tensor, norm: Norm) -> Tensor:
     x = dense_rows(x)
     rows, width = x.shape
-    out = torch.empty(rows, width, dtype=x.dtype)
+    out = empty(rows, width, dtype=x.dtype)
     each = rows_per_task(width)
     _normalize(
         -(-rows // each),

@@ -6,8 +6,7 @@ works on one piece of a panel it prefetches the next, which hides the trip to me
 Each output is summed in one fixed order, whatever the other tokens and the number of threads.
 """
 
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -15,10 +14,11 @@ import torch
 from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import inlined, routine
-from batchgen_kernels.cpu.launch import Kernel, dense_rows
-from batchgen_kernels.cpu.processor import LANES, REGISTERS
+from batchgen_kernels.cpu.launch import Kernel, dense_rows, empty
+from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
     add_outer,
+    claim,
     integer_scratch,
     line_length,
     load,
@@ -33,14 +33,17 @@ from batchgen_kernels.cpu.simd import (
     transpose,
     zero_tile,
 )
+from batchgen_kernels.cpu.strips import HEAD, HEIGHT, can_pack_after, pack_strips, strip_size
 from batchgen_kernels.cpu.values import Pointer, Tile
+from batchgen_kernels.interface import Activate, Norm
 
 WIDTH = 2 * LANES
-HEIGHT = REGISTERS * 3 // 8  # the tile takes three quarters of the registers
 THIRD = HEIGHT // 3  # the last strip may use a lower tile
 UNROLL = 4
-# The most that a task takes at a time. Its strips stay in the second-level cache, and are worth packing.
-TOKENS, DEPTH, PANELS = 72, 768, 96
+# The most in a unit of work, and in a piece of its inputs. A piece's strips stay in the second-level cache.
+STRIPS, PANELS, DEPTH = 72 // HEIGHT, 16, 768
+# Units for each thread. Cores differ, by design or by what else they run, so equal shares would wait.
+UNITS = 16
 
 _third, _two_thirds, _whole = zero_tile(THIRD), zero_tile(2 * THIRD), zero_tile(HEIGHT)
 
@@ -51,6 +54,7 @@ class PanelLinear:
     bias: Tensor | None  # [outputs] float32
     outputs: int
     inputs: int
+    first: Norm | Activate | None = None
 
     @classmethod
     def pack(cls, weight: Tensor, bias: Tensor | None) -> Self:
@@ -62,22 +66,21 @@ class PanelLinear:
         _pack_panel(count, panels, length, weight, weight.stride(0), outputs, inputs)
         return cls(panels, None if bias is None else bias.float().contiguous(), outputs, inputs)
 
+    def after(self, first: Norm | Activate) -> Self | None:
+        return replace(self, first=first) if can_pack_after(first) else None
+
     def __call__(self, x: Tensor) -> Tensor:
-        return self._multiply(torch.empty(x.shape[0], self.outputs, dtype=torch.float32), x, False)
+        return self._multiply(empty(x.shape[0], self.outputs, dtype=torch.float32), x, False)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         assert residual.shape == (x.shape[0], self.outputs)
         return self._multiply(residual.float().contiguous(), x, True)
 
     def _multiply(self, out: Tensor, x: Tensor, adds: bool) -> Tensor:
-        x = dense_rows(x)
-        tokens, inputs = x.shape
-        assert inputs == self.inputs
-        down, across = _grid(tokens, self.outputs, torch.get_num_threads())
+        strips, threads = pack_strips(x, self.inputs, self.first), torch.get_num_threads()
         _multiply(
-            down * across, down, across, out, x, x.stride(0), self.panels, self.bias,
-            adds, tokens, inputs, self.outputs,
-        )  # fmt: skip
+            threads, threads, out, strips, self.panels, self.bias, adds, len(x), self.inputs, self.outputs
+        )
         return out if x.dtype == torch.float32 else out.to(x.dtype)
 
 
@@ -86,15 +89,6 @@ def _fits_bfloat16(weight: Tensor) -> bool:
     if weight.dtype != torch.float32:
         return False
     return not np.bitwise_or.reduce(weight.view(torch.int32).numpy(), axis=None) & 0xFFFF
-
-
-def _grid(tokens: int, outputs: int, threads: int) -> tuple[int, int]:
-    """Into how many parts to cut the tokens and the panels, so that the threads get equal shares."""
-    down, panels = -(-tokens // TOKENS), -(-outputs // WIDTH)
-    if down > threads and tokens >= (down + threads) * TOKENS // 2:
-        down += -down % threads
-    least = threads // math.gcd(down, threads)
-    return down, min(panels, -(-panels // (least * PANELS)) * least)
 
 
 @Kernel
@@ -114,57 +108,62 @@ def _pack_panel(
 
 @Kernel
 def _multiply(
-    task: int, down: int, across: int, out: Pointer, x: Pointer, stride: int, panels: Pointer, bias: Pointer,
+    task: int, tasks: int, out: Pointer, strips: Pointer, panels: Pointer, bias: Pointer,
     adds: int, tokens: int, inputs: int, outputs: int,
 ) -> None:  # fmt: skip
-    # Tasks that run at the same time have the same panels, which then come from memory once.
-    top, bottom = _share(tokens, THIRD, task % down, down)
-    left, right = _share(outputs, WIDTH, task // down, across)
+    """A task does the unit of its own number, and then whichever are left. It claims each a little early,
+    to prefetch it. Units that run at the same time have the same panels, which come from memory once."""
     length, pieces = (inputs + LANES - 1) // LANES * LANES, (inputs + DEPTH - 1) // DEPTH
-    count = (bottom - top + HEIGHT - 1) // HEIGHT
-    strips, sums = scratch(count * (DEPTH + LANES) * HEIGHT), scratch(HEIGHT * WIDTH)
-    pace = (WIDTH + count - 1) // count  # the strips share the prefetching of a piece
-    # Widening 16-bit weights costs a twelfth of the arithmetic, so the first strip keeps them for the rest.
-    widened, reuses = scratch(DEPTH * WIDTH), count > 2 and line_length(panels) > line_length(sums)
-
-    for piece in range(pieces):
-        start, end = _share(length, LANES, piece, pieces)
-        depth, size = end - start, (end - start + LANES) * HEIGHT
-        for strip in range(count):
-            row = top + strip * HEIGHT
-            source, rows = x + row * stride + start, min(HEIGHT, bottom - row)
-            _pack_strip(strips + strip * size, source, stride, rows, min(end, inputs) - start)
-
-        for column in range(left, right, WIDTH):
-            weights = panels + column * length + start * WIDTH
-            ahead = (
-                weights + length * WIDTH if column + WIDTH < right else panels + left * length + end * WIDTH
-            )
-            for strip in range(count):
-                row = top + strip * HEIGHT
-                rows, corner = min(HEIGHT, bottom - row), out + row * outputs + column
-                for at in range(rows):
-                    prefetch(corner + at * outputs)
-                    prefetch(corner + at * outputs + LANES)
-                if not reuses:
-                    _sum_strip(sums, rows, strips + strip * size, weights, depth, ahead, pace, True)
-                elif strip == 0:
-                    _sum_tile(_whole(), sums, strips, weights, depth, ahead, pace, False, widened)
+    down, all_panels = (tokens + STRIPS * HEIGHT - 1) // (STRIPS * HEIGHT), (outputs + WIDTH - 1) // WIDTH
+    # Strips of many pieces leave the cache between units, so those units are larger.
+    each = max(1, min(PANELS, all_panels * down * min(max(pieces - 1, 1), 4) // (tasks * UNITS)))
+    sums, widened = scratch(HEIGHT * WIDTH), scratch(DEPTH * WIDTH)
+    unit = task
+    while unit < down * ((all_panels + each - 1) // each):
+        top, bottom = _share(tokens, HEIGHT, unit % down, down)
+        left = unit // down * each * WIDTH
+        right = min(outputs, left + each * WIDTH)
+        for piece in range(pieces):
+            start, end = _share(length, LANES, piece, pieces)
+            first = strips + HEAD + top // HEIGHT * strip_size(inputs) + start * HEIGHT
+            for column in range(left, right, WIDTH):
+                if column + WIDTH < right:
+                    ahead = (column + WIDTH) * length + start * WIDTH
+                elif end < length:
+                    ahead = left * length + end * WIDTH
                 else:
-                    _sum_strip(sums, rows, strips + strip * size, widened, depth, ahead, pace, False)
-                ahead = ahead + pace * depth
-                biased = bool(bias) and piece == 0
-                _write(corner, outputs, sums, rows, outputs - column, bias + column, biased, adds + piece > 0)
+                    unit = tasks + claim(strips)
+                    ahead = unit // down * each * WIDTH * length
+                _multiply_piece(
+                    out + top * outputs + column, outputs, bottom - top, outputs - column,
+                    first, strip_size(inputs), panels + column * length + start * WIDTH, end - start,
+                    panels + ahead, bias + column, bool(bias) and piece == 0, adds + piece > 0, sums, widened,
+                )  # fmt: skip
 
 
 @routine
-def _pack_strip(strip: Pointer, x: Pointer, stride: int, rows: int, inputs: int) -> None:
-    starts = integer_scratch(LANES)
-    for row in range(LANES):
-        starts[row] = min(row, rows - 1) * stride
-    for at in range(0, inputs, LANES):
-        # A vector is longer than HEIGHT. Each covers the excess of the one before, and the last has room.
-        transpose(strip + at * HEIGHT, HEIGHT, x + at, starts, inputs - at)
+def _multiply_piece(
+    out: Pointer, stride: int, tokens: int, columns: int,
+    strips: Pointer, size: int, weights: Pointer, depth: int,
+    ahead: Pointer, bias: Pointer, biased: bool, adds: bool, sums: Pointer, widened: Pointer,
+) -> None:  # fmt: skip
+    count = (tokens + HEIGHT - 1) // HEIGHT
+    pace = (WIDTH + count - 1) // count  # the strips share the prefetching of the next piece
+    # Widening 16-bit weights costs a twelfth of the arithmetic, so the first strip keeps them for the rest.
+    reuses = count > 2 and line_length(weights) > line_length(sums)
+    for strip in range(count):
+        rows, corner = min(HEIGHT, tokens - strip * HEIGHT), out + strip * HEIGHT * stride
+        for at in range(rows):
+            prefetch(corner + at * stride)
+            prefetch(corner + at * stride + LANES)
+        if not reuses:
+            _sum_strip(sums, rows, strips + strip * size, weights, depth, ahead, pace, True)
+        elif strip == 0:
+            _sum_tile(_whole(), sums, strips, weights, depth, ahead, pace, False, widened)
+        else:
+            _sum_strip(sums, rows, strips + strip * size, widened, depth, ahead, pace, False)
+        ahead = ahead + pace * depth
+        _write(corner, stride, sums, rows, columns, bias, biased, adds)
 
 
 @inlined

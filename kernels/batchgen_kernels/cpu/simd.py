@@ -193,9 +193,26 @@ def prefetch(builder: Builder, source: Address) -> None:
 
 
 @instruction(types.int64, PointerType)
+def claim(builder: Builder, cursor: Address) -> Value:
+    """Count up the 32 bits there, and give their old value, which no other thread gets."""
+    count = builder.atomic_rmw("add", builder.bitcast(cursor[0], I32.as_pointer()), I32(1), "monotonic")
+    return builder.zext(count, I64)
+
+
+@instruction(types.int64, PointerType)
 def line_length(builder: Builder, source: Address) -> Value:
     """The elements that one prefetch brings."""
     return builder.udiv(I64(64), builder.ptrtoint(builder.gep(source[0].type(None), [I64(1)]), I64))
+
+
+@instruction(types.none, types.int64, types.int64, PointerType, types.int64, types.int64)
+def call_address(
+    builder: Builder, function: Value, first: Value, second: Address, third: Value, fourth: Value
+) -> None:
+    """A C function `void (int64, pointer, uint32, uint32)`."""
+    arguments = [first, second[0], builder.trunc(third, I32), builder.trunc(fourth, I32)]
+    kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+    builder.call(builder.inttoptr(function, kind.as_pointer()), arguments)
 
 
 # Lane by lane
@@ -326,3 +343,29 @@ def store_tile(builder: Builder, target: Address, tile: list[Value]) -> None:
     """Write the rows one after another, as float32s."""
     for at, vector in enumerate(tile):
         builder.store(vector, _vector_at(builder, builder.gep(target[0], [I64(at * LANES)])), align=1)
+
+
+@instruction(lambda tile, *others: tile, tuple, VECTOR, PointerType, PointerType)
+def add_gathered(
+    builder: Builder, tile: list[Value], factor: Value, source: Address, starts: Address
+) -> list[Value]:
+    """Vector v of the tile gains factor * load(source + starts[v])."""
+    sums = []
+    for at, earlier in enumerate(tile):
+        start = builder.gep(source[0], [builder.load(builder.gep(starts[0], [I64(at)]))])
+        vector = _load(builder, (start, source[1]))
+        sums.append(call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, factor, vector, earlier))
+    return sums
+
+
+@instruction(VECTOR, tuple)
+def totals(builder: Builder, tile: list[Value]) -> Value:
+    """Lane v is the total of vector v, of LANES. Each round merges pairs of vectors."""
+    for gap in (1 << bit for bit in range(LANES.bit_length() - 1)):
+        own = [lane + LANES * bool(lane & gap) for lane in range(LANES)]
+        other = [lane ^ gap for lane in own]
+        tile = [
+            builder.fadd(shuffle(builder, *pair, own), shuffle(builder, *pair, other))
+            for pair in zip(tile[::2], tile[1::2], strict=True)
+        ]
+    return tile[0]

@@ -1,0 +1,30 @@
+"""Folds norms and activations into the products that follow them, where a product offers that.
+
+Like tensor parallelism it is applied from outside, so the decoder reads as the plain architecture.
+"""
+
+from dataclasses import replace
+
+from batchgen.model.decoder import Attention, Branch, Decoder, Mlp
+from batchgen_kernels.interface import Activate, Fusing, Linear, Norm
+
+
+def fused(decoder: Decoder) -> Decoder:
+    return replace(decoder, layers=tuple((_fuse(first), _fuse(second)) for first, second in decoder.layers))
+
+
+def _fuse(branch: Branch) -> Branch:
+    body = branch.body
+    if isinstance(body, Attention) and (qkv := _after(branch.norm_in, body.qkv)):
+        return replace(branch, norm_in=None, body=replace(body, qkv=qkv))
+    if isinstance(body, Mlp):
+        if up := _after(branch.norm_in, body.up):
+            body = replace(body, up=up)
+            branch = replace(branch, norm_in=None, body=body)
+        if out := _after(Activate(body.spec.activation, body.spec.gated), branch.out):
+            branch = replace(branch, body=body.up, out=out)
+    return branch
+
+
+def _after(first: Norm | Activate | None, product: Linear) -> Linear | None:
+    return product.after(first) if first and isinstance(product, Fusing) else None

@@ -1,0 +1,119 @@
+"""What a CUDA graph is to a GPU: a pass's launches, noted once and then played with no Python between them.
+
+Each product pushes the interpreter out of the processor's caches, which makes the next launch several
+times as slow as it would be in a loop.
+"""
+
+import ctypes
+import functools
+import itertools
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from batchgen_kernels.cpu.launch import IN_PARALLEL, RECORDER, Kernel
+from batchgen_kernels.cpu.simd import call_address
+from batchgen_kernels.cpu.values import Pointer
+
+Result = TypeVar("Result")
+KEPT = 256  # tapes
+AT_ONCE = 16  # launches; in between, Python can handle a signal
+LINE = 64  # bytes
+# What torch may be asked during a recording, as long as that makes no copy.
+HARMLESS = {"__get__", "__getitem__", "__len__", "contiguous", "data_ptr", "float", "stride", "view"}
+
+
+class Tapes(Generic[Result]):
+    """Stands for `work`, whose launches depend on its argument alone and whose inputs never move.
+
+    A result holds until the next call. If `work` computes anything with torch, it simply runs each time.
+    """
+
+    def __init__(self, work: Callable[[int], Result]) -> None:
+        self._work = work
+        self._memory: dict[tuple[int, int], np.ndarray] = {}  # for all tapes, since one plays at a time
+        self._tape = functools.lru_cache(KEPT)(self._record)
+
+    @functools.cached_property
+    def possible(self) -> bool:
+        try:
+            with _NoArithmetic():
+                self._record(1)
+        except _NotRecordable:
+            return False
+        return IN_PARALLEL is not None
+
+    def __call__(self, size: int) -> Result:
+        if not self.possible:
+            return self._work(size)
+        pieces, result = self._tape(size)
+        in_parallel = ctypes.cast(IN_PARALLEL, ctypes.c_void_p).value
+        for piece in pieces:
+            _play(1, piece, len(piece), in_parallel, torch.get_num_threads())
+        return result
+
+    def _record(self, size: int) -> tuple[list[Tensor], Result]:
+        recording = _Recording(self._memory)
+        before = RECORDER.set(recording)
+        try:
+            result = self._work(size)
+        finally:
+            RECORDER.reset(before)
+        launches = recording.launches
+        pieces = (bytearray().join(launches[at : at + AT_ONCE]) for at in range(0, len(launches), AT_ONCE))
+        return [torch.from_numpy(np.frombuffer(piece, np.int64)) for piece in pieces], result
+
+
+class _Recording:
+    def __init__(self, memory: dict[tuple[int, int], np.ndarray]) -> None:
+        self.launches: list[bytes] = []  # each is int64s: how many, a worker's address, and its frame
+        self._memory = memory
+        self._lent: dict[int, list[weakref.ref[np.ndarray]]] = defaultdict(list)
+
+    def note(self, address: int, frame: bytes) -> None:
+        words = 2 + -(-len(frame) // 8)
+        self.launches.append((np.array([words, address]).tobytes() + frame).ljust(8 * words))
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Launches run in order, so a buffer can be lent again as soon as Python has let go of it."""
+        size = math.prod(shape) * dtype.itemsize
+        room = 1 << size.bit_length()
+        lent = self._lent[room]
+        number = next(at for at in itertools.count() if at == len(lent) or lent[at]() is None)
+        if (room, number) not in self._memory:
+            whole = np.empty(room + LINE, np.uint8)
+            self._memory[room, number] = whole[-whole.ctypes.data % LINE :]
+        part = self._memory[room, number][:size]  # which lives as long as the tensor and its views do
+        lent[number : number + 1] = [weakref.ref(part)]
+        return torch.from_numpy(part).view(dtype).view(shape)
+
+
+class _NotRecordable(Exception):
+    pass
+
+
+class _NoArithmetic(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function.__name__ not in HARMLESS:
+            raise _NotRecordable
+        result = function(*arguments, **options or {})
+        if isinstance(result, Tensor) and result.untyped_storage() is not arguments[0].untyped_storage():
+            raise _NotRecordable
+        return result
+
+
+@Kernel
+def _play(task: int, launches: Pointer, length: int, in_parallel: int, threads: int) -> None:
+    at = 0
+    while at < length:
+        frame = launches + at + 2
+        frame[0] = 0  # the next task
+        call_address(in_parallel, launches[at + 1], frame, threads, 0)
+        at += launches[at]
