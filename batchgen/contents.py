@@ -87,7 +87,7 @@ def _without_gaps(schema: Any, keys_are_names: bool = False) -> Any:
 
 def _read(path: str | os.PathLike[str], flag: str) -> str:
     try:
-        content = Path(path).expanduser().read_bytes()
+        content = Path(os.path.expanduser(path)).read_bytes()
         is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return content.decode("utf-16" if is_wide else "utf-8-sig")
     except UnicodeDecodeError as error:

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from batchgen import __version__, api, identity
 from batchgen.data import disk, names
+from batchgen.data.casting import cast
 from batchgen.data.output import Output
 from batchgen.data.schema import input_names
 from batchgen.data.store import writing
@@ -97,7 +98,10 @@ def _in_order(output: Output, features: datasets.Features, cache: Path, split: A
         with disk.unfinished(cache) as draft:
             with pa.ipc.new_stream(str(draft), schema) as writer:
                 for table in output.in_order():
-                    writer.write_table(table.cast(schema))
+                    for batch in table.to_batches():
+                        writer.write_batch(
+                            pa.record_batch(list(map(cast, batch, schema.types)), schema=schema)
+                        )
             disk.sync(draft)
             draft.replace(path)
     return datasets.Dataset.from_file(str(path), split=split)

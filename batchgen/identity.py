@@ -41,7 +41,11 @@ def given(options: Options) -> dict[str, Any]:
     defaults = _defaults()
     stated = _as_stored({**asdict(options.job), **asdict(options.prompting), **asdict(options.engine)})
     changed = {name: value for name, value in stated.items() if value != defaults[name] or name == "model"}
-    return changed | _as_stored(options.decoding) | _stamp(options.engine.model)
+    return changed | _as_stored(options.decoding)
+
+
+def stamped(options: Options) -> dict[str, Any]:
+    return given(options) | _stamp(options.engine.model)
 
 
 def _stamp(model: str) -> dict[str, str]:
@@ -82,7 +86,7 @@ def token_texts(stored: Manifest, make_engine: EngineFactory) -> Callable[[int],
 
 def is_same_request(options: Options, stored: Manifest) -> bool:
     """True if the job is surely the stored one. This needs no model, so a finished job ends at once."""
-    now = given(options)
+    now = stamped(options)
     # A finished job outlives its model's folder.
     return now == {name: value for name, value in stored.given.items() if name != _STAMP or _STAMP in now}
 

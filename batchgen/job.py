@@ -111,7 +111,7 @@ class Job:
         return Manifest(
             rows=self.rows,
             settings=settings,
-            given=identity.given(self.options),
+            given=identity.stamped(self.options),
             model=ModelIdentity(self.options.engine.model, engine.revision, engine.fingerprint),
             created=time.time(),
             today=engine.today.isoformat(),

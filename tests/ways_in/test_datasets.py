@@ -230,3 +230,9 @@ def test_generate_dataset_says_what_to_do_with_other_kinds(dataset):
     ]:
         with pytest.raises(Refused, match=words):
             batchgen.generate_dataset(other)
+
+
+def test_a_field_that_is_always_null_survives(tiny_model):
+    chat = [{"role": "system", "content": "s", "name": None}, {"role": "user", "content": "u", "name": None}]
+    dataset = datasets.Dataset.from_dict({"messages": [chat] * 5})
+    assert list(batchgen.generate_dataset(dataset, model=tiny_model, max_tokens=1)["messages"]) == [chat] * 5
