@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -13,8 +14,9 @@ import typer
 from batchgen import __version__
 from batchgen.errors import BatchgenError, Refused
 from batchgen.flags import job_command
+from batchgen.options import EngineOptions
 from batchgen.progress import Display, plain_console, printable
-from batchgen.protocols import EngineFactory, text_engine
+from batchgen.protocols import Engine, EngineFactory, text_engine
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
@@ -167,12 +169,31 @@ def execute(arguments: list[str], make_engine: EngineFactory = text_engine) -> i
     return int(status)
 
 
+def _engine_of_the_command(options: EngineOptions, *, today: date | None = None) -> Engine:
+    import_transformers_without_torch()
+    return text_engine(options, today=today)
+
+
+def import_transformers_without_torch() -> None:
+    """It supplies only configs and tokenizers, yet with torch at hand it imports for a second or two more.
+
+    It looks once and remembers, so this is only for a process that no other code shares.
+    """
+    if "torch" not in sys.modules:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import transformers  # noqa: F401
+        finally:
+            del sys.modules["torch"]
+
+
 def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):  # a model writes any character, whatever the locale
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # By default OpenMP's threads spin for milliseconds, waiting for one that has lost its core.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     gc.set_threshold(100_000)  # importing torch makes many objects and little garbage
-    status = execute(sys.argv[1:])
+    status = execute(sys.argv[1:], _engine_of_the_command)
     gc.freeze()  # spares the exit from searching them all
     sys.exit(status)

@@ -16,6 +16,7 @@ from batchgen.device.startup import find_machine
 from batchgen.engine import Engine
 from batchgen.errors import Refused, RowError, Stopped
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.files import ModelFiles
 from batchgen.options import Decoding, EngineOptions, Prompting
 from batchgen.records import Counters, Request, Result, Row
 from batchgen.stream import Stream
@@ -31,10 +32,14 @@ HEAD_START = {"cpu": 10.0, "cuda": 0.25}
 class TextEngine:
     """Reads the config and the tokenizer at once, and the weights on `load`."""
 
-    def __init__(self, options: EngineOptions, *, today: date | None = None) -> None:
+    def __init__(
+        self, options: EngineOptions, *, today: date | None = None, files: ModelFiles | None = None
+    ) -> None:
         self._options = options
         self._machine = find_machine(options.device)
-        self._checkpoint = checkpoint = Checkpoint(options.model, options.revision, options.max_length)
+        self._checkpoint = checkpoint = Checkpoint(
+            files or options.model, options.revision, options.max_length
+        )
         self._precision = Precision.choose(checkpoint.spec, checkpoint.dtype, self._machine, options)
         check_degree(checkpoint.spec, self._machine, options)
         self.today = today or date.today()

@@ -72,9 +72,13 @@ class EngineFactory(Protocol):
 
 
 def text_engine(options: EngineOptions, *, today: date | None = None) -> Engine:
-    from batchgen.generator import TextEngine  # imports torch, which takes seconds
+    """Importing torch takes seconds, and the hub is asked meanwhile."""
+    from batchgen.model.files import find_in_background
 
-    return TextEngine(options, today=today)
+    files = find_in_background(options.model, options.revision)
+    from batchgen.generator import TextEngine
+
+    return TextEngine(options, today=today, files=files.result())
 
 
 @dataclass(slots=True)

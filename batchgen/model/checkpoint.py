@@ -21,8 +21,11 @@ SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": None, "top_k": None, "min_p": 
 
 
 class Checkpoint:
-    def __init__(self, model: str, revision: str | None = None, max_length: int | None = None) -> None:
-        self.files = own = ModelFiles(model, revision)
+    def __init__(
+        self, source: str | ModelFiles, revision: str | None = None, max_length: int | None = None
+    ) -> None:
+        self.files = own = ModelFiles(source, revision) if isinstance(source, str) else source
+        model = own.name
         self.revision = own.revision
         self._own = own
         self._adapter = own.read_json("adapter_config.json")
@@ -45,7 +48,8 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.config.dtype or torch.float32
+        """transformers leaves it a name when it runs without torch."""
+        return getattr(torch, str(self.config.dtype).removeprefix("torch."), torch.float32)
 
     @property
     def eos(self) -> set[int]:

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import os
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,7 +38,7 @@ class ModelFiles:
     def __init__(self, model: str, revision: str | None) -> None:
         self.name = model
         self.revision: str | None = None  # the commit, for a model from the hub
-        self.folder = Path(model).expanduser()
+        self.folder = Path(os.path.expanduser(model))
         if self.folder.is_dir():
             if revision:
                 raise Refused(f"--revision is for models on the hub, and {model} is a folder")
@@ -136,6 +139,20 @@ class ModelFiles:
             Exception
         ) as error:  # a broken transfer or a full disk, in the words of whichever client is in use
             raise Refused(f"{name} could not be downloaded: {error}") from None
+
+
+def find_in_background(model: str, revision: str | None) -> Future[ModelFiles]:
+    """On a daemon thread, so that a hub which does not answer cannot hold up an interrupt."""
+    found: Future[ModelFiles] = Future()
+
+    def find() -> None:
+        try:
+            found.set_result(ModelFiles(model, revision))
+        except Exception as error:
+            found.set_exception(error)
+
+    threading.Thread(target=find, daemon=True).start()
+    return found
 
 
 class _Silent(tqdm):

@@ -19,8 +19,10 @@ def engine_flags(tiny_model):
 
 def test_the_main_job_in_a_process_of_its_own(engine_flags):
     script = (
-        "import sys; from batchgen import cli; status = cli.execute(sys.argv[1:]); "
-        "print(*{'torch', 'datasets', 'ray', 'llguidance', 'pydantic'} & set(sys.modules)); sys.exit(status)"
+        "import atexit, sys; from batchgen import cli; "
+        "heavy = {'torch', 'datasets', 'ray', 'llguidance', 'pydantic'}; "
+        "atexit.register(lambda: print(*heavy & set(sys.modules))); "
+        "cli.main()"
     )
     arguments = ["run", ROOT / "jobs/sample.parquet", "--n", 4, "--beam", 4, "--max-tokens", 6, *engine_flags]
     for imported in (["torch"], []):  # the second time, the job is finished
