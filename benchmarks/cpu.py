@@ -3,23 +3,24 @@
     python -m benchmarks.cpu
     python -m benchmarks.cpu --openvino MODEL_FOLDER --openvino-python PYTHON
 
-Each measurement is a fresh process, and a round takes the engines in turn, so that a busy neighbour hits
-them alike. Loading, tokenizing the prompts and a warm-up are outside the timer. docs/cpu.md has the set-up.
+Each measurement is a fresh process. Those of a round take turns of a second, so that a busy neighbour hits
+them alike. Loading, tokenizing the prompts and a warm-up are outside the timer. docs/performance.md has the
+set-up.
 """
 
 import argparse
 import json
-import os
 import random
 import re
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from benchmarks.turns import Contender, serve, take_turns, timed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END = 2  # the token that ends its answers
@@ -164,45 +165,51 @@ def measure(trial: Trial) -> dict[str, Any]:
     """Only the tokens that a user gets are counted: no dead beams, no padding and no end token."""
     answer = ENGINES[trial.engine](trial)
     answer(replace(trial, prompts=[prompt[-8:] for prompt in trial.prompts[:2]], max_tokens=4))
-    began, cpu_began = time.perf_counter(), time.process_time()
-    texts = answer(trial)
-    seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - cpu_began
+    with timed():
+        cpu_began = time.process_time()
+        texts = answer(trial)
+        cpu_seconds = time.process_time() - cpu_began
     texts = [text[: [*text, END].index(END)] for text in texts]
-    return {
-        "seconds": seconds,
-        "cores": cpu_seconds / seconds,
-        "tokens": sum(map(len, texts)),
-        "texts": texts,
-    }
+    return {"cpu_seconds": cpu_seconds, "tokens": sum(map(len, texts)), "texts": texts}
 
 
-def measure_apart(trial: Trial, python: str) -> dict[str, Any]:
-    process = subprocess.run(
-        [python, "-m", "benchmarks.cpu", "--measure"],
-        input=json.dumps(asdict(trial)),
-        cwd=Path(__file__).parents[1],
-        env=os.environ | {"OMP_NUM_THREADS": str(trial.threads)},
-        capture_output=True,
-        text=True,
-    )
-    if process.returncode:
-        sys.exit(f"{trial.label} failed on {trial.job}:\n{process.stderr}")
-    return json.loads(process.stdout.splitlines()[-1])
+def measure_round(trials: list[Trial], openvino_python: str) -> list[dict[str, Any]]:
+    def contender(trial: Trial) -> Contender:
+        python = openvino_python if trial.engine == "openvino" else sys.executable
+        variables = {"OMP_NUM_THREADS": str(trial.threads)}
+        return Contender(trial.label, [python, "-m", "benchmarks.cpu", "--measure"], variables, asdict(trial))
+
+    return take_turns([contender(trial) for trial in trials])
 
 
-def report(job: str, runs: dict[str, list[dict[str, Any]]]) -> None:
-    """Each engine is held against batchgen in the same precision."""
+def summarize(job: str, runs: dict[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """Each peer is held against batchgen in the same precision and the same round."""
     rates = {label: [run["tokens"] / run["seconds"] for run in rounds] for label, rounds in runs.items()}
-    print(f"\n{job:<28}{'tokens/s':>9}{'range':>14}{'batchgen is':>13}  same texts")
+    print(f"\n{job:<28}{'tokens/s':>9}{'range':>14}{'batchgen is':>13}{'range':>11}  same texts")
+    rows = []
     for label, rounds in runs.items():
-        ours = f"batchgen {label.split()[1]}"
-        rate, spread = statistics.median(rates[label]), f"{min(rates[label]):.1f}-{max(rates[label]):.1f}"
-        line = f"{label:<28}{rate:>9.1f}{spread:>14}"
-        if ours != label and ours in runs:
-            line += f"{statistics.median(rates[ours]) / rate:>12.2f}x"
+        ours = next(
+            (name for name in (f"batchgen {label.split()[1]}", "batchgen float32") if name in runs), label
+        )
+        row = {"job": job, "engine": label, "tokens_per_s": rates[label]}
+        spread = f"{min(rates[label]):.1f}-{max(rates[label]):.1f}"
+        line = f"{label:<28}{statistics.median(rates[label]):>9.1f}{spread:>14}"
+        if ours != label:
+            row["ratios"] = ratios = [own / peer for own, peer in zip(rates[ours], rates[label], strict=True)]
+            line += f"{statistics.median(ratios):>12.2f}x{min(ratios):>6.2f}-{max(ratios):.2f}"
             pairs = list(zip(rounds[0]["texts"], runs[ours][0]["texts"], strict=True))
             line += "" if job == "sample" else f"  {sum(a == b for a, b in pairs)} of {len(pairs)}"
-        print(line)
+        print(line, flush=True)
+        rows.append(row)
+    return rows
+
+
+def default_is_float32() -> bool:
+    import torch
+
+    from batchgen.device.host import Host
+
+    return not Host().computes(torch.bfloat16)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -219,6 +226,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--openvino", type=Path, metavar="FOLDER", help="the model, as optimum-cli exports it")
     add("--openvino-python", default=sys.executable, help="a Python that has openvino-genai")
     add("--openvino-steps", type=int, nargs="+", default=[256], help="tokens in a step")
+    add("--json", type=Path, help="write the figures here too")
     add("--measure", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     arguments.engines = arguments.engines or [
@@ -232,7 +240,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     given = parse_arguments()
     if given.measure:
-        print(json.dumps(measure(Trial(**json.load(sys.stdin)))))
+        serve(lambda order: measure(Trial(**order)))
         return
 
     prompts = make_prompts(given.prompts)
@@ -241,22 +249,29 @@ def main() -> None:
     )
     steps = {"batchgen": [0], "transformers": given.transformers_batches, "openvino": given.openvino_steps}
     models = {"batchgen": MODEL, "transformers": MODEL, "openvino": str(Path(given.openvino or "").resolve())}
-    trials = [
-        Trial(engine, precision, step, models[engine], job, prompts, given.max_tokens, given.threads)
-        for job in given.jobs
-        for precision in given.precisions
-        for engine in given.engines
-        for step in steps[engine]
-        if engine != "transformers" or precision == "float32"
-    ]
-    runs: dict[str, dict[str, list[dict[str, Any]]]] = {job: {} for job in given.jobs}
-    for trial in trials * given.rounds:
-        run = measure_apart(trial, given.openvino_python if trial.engine == "openvino" else sys.executable)
-        runs[trial.job].setdefault(trial.label, []).append(run)
-        figures = "{tokens} tokens in {seconds:.1f} s, on {cores:.2f} cores".format(**run)
-        print(f"{trial.job:<7}{trial.label:<28}{figures}", flush=True)
-    for job, by_engine in runs.items():
-        report(job, by_engine)
+    in_float32_only = {"transformers"}
+    if "float32" in given.precisions and default_is_float32():
+        print("On this processor batchgen's default is float32.")
+        in_float32_only.add("batchgen")
+    rows = []
+    for job in given.jobs:
+        trials = [
+            Trial(engine, precision, step, models[engine], job, prompts, given.max_tokens, given.threads)
+            for precision in given.precisions
+            for engine in given.engines
+            for step in steps[engine]
+            if engine not in in_float32_only or precision == "float32"
+        ]
+        runs: dict[str, list[dict[str, Any]]] = {trial.label: [] for trial in trials}
+        for _ in range(given.rounds):
+            for trial, run in zip(trials, measure_round(trials, given.openvino_python), strict=True):
+                runs[trial.label].append(run)
+                figures = f"{run['tokens']} tokens in {run['seconds']:.1f} s"
+                cores = run["cpu_seconds"] / run["seconds"]
+                print(f"{job:<7}{trial.label:<28}{figures}, on {cores:.2f} cores", flush=True)
+        rows += summarize(job, runs)
+        if given.json:
+            given.json.write_text(json.dumps(rows, indent=1))
 
 
 if __name__ == "__main__":
