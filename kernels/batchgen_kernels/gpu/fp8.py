@@ -1,32 +1,51 @@
 """Matrix products in FP8, with a scale for each row of the weight and for each token. They need sm_89."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels.interface import Linear
+from batchgen_kernels.gpu.activations import activation_of
+from batchgen_kernels.gpu.norms import normalized
+from batchgen_kernels.interface import Activate, Linear, Norm
 from batchgen_kernels.reference import fp8 as reference
 from batchgen_kernels.reference.products import linear
 
 LARGEST, TINY = tl.constexpr(reference.LARGEST), tl.constexpr(reference.TINY)
+NO_NORM = None, None, 0.0, False
 
 
 @triton.jit
-def quantize_kernel(x_ptr, out_ptr, scale_ptr, WIDTH: tl.constexpr):
+def quantize_kernel(
+    x_ptr, out_ptr, scale_ptr, weight_ptr, bias_ptr, eps, CENTERED: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, triton.next_power_of_2(WIDTH))
-    x = tl.load(x_ptr + row * WIDTH + column, column < WIDTH, 0).to(tl.float32)
+    source = x_ptr + row * (2 * WIDTH if GATED else WIDTH) + column
+    x = tl.load(source, column < WIDTH, 0).to(tl.float32)
+    if weight_ptr is not None:
+        x = normalized(x, column, weight_ptr, bias_ptr, eps, WIDTH, CENTERED)
+    if ACTIVATION is not None:
+        x = activation_of(x, ACTIVATION)
+    if GATED:
+        x *= tl.load(source + WIDTH, column < WIDTH, 0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(x)), TINY) / LARGEST
     tl.store(out_ptr + row * WIDTH + column, (x / scale).to(tl.float8e4nv), column < WIDTH)
     tl.store(scale_ptr + row, scale)
 
 
-def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    values, scale = torch.empty_like(x, dtype=reference.FP8), torch.empty(len(x), 1, device=x.device)
-    quantize_kernel[(len(x),)](x, values, scale, x.shape[1], num_warps=4 if x.shape[1] <= 4096 else 16)
+def quantize_rows(x: Tensor, first: Norm | Activate | None = None) -> tuple[Tensor, Tensor]:
+    """A scale needs a whole row, as a norm does, so one program does both and the row is read once."""
+    norm = (first.weight, first.bias, first.eps, first.centered) if isinstance(first, Norm) else NO_NORM
+    activation, gated = first if isinstance(first, Activate) else (None, False)
+    width = x.shape[1] // (2 if gated else 1)
+    values, scale = x.new_empty(len(x), width, dtype=reference.FP8), torch.empty(len(x), 1, device=x.device)
+    quantize_kernel[(len(x),)](
+        x, values, scale, *norm, activation, gated, width, num_warps=4 if width <= 4096 else 16
+    )
     return values, scale
 
 
@@ -35,9 +54,13 @@ class Fp8Linear:
     weight: Tensor  # [inputs, outputs], column by column
     scale: Tensor  # [1, outputs]
     bias: Tensor | None
+    first: Norm | Activate | None = None
+
+    def after(self, first: Norm | Activate) -> Linear:
+        return replace(self, first=first)
 
     def __call__(self, x: Tensor) -> Tensor:
-        values, scale = quantize_rows(x)
+        values, scale = quantize_rows(x, self.first)
         return torch._scaled_mm(
             values, self.weight, scale, self.scale, self.bias, out_dtype=x.dtype, use_fast_accum=True
         )
