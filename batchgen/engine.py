@@ -42,10 +42,15 @@ class Engine:
         scheduler, runner = self.scheduler, self.runner
         while step := scheduler.plan():
             runner.forward(step)
-            runner.sample(step.draws, scheduler.masks())
-            yield scheduler.take_answers()
-            scheduler.admit()
-            scheduler.apply(runner.wait())
+            while step:
+                runner.sample(step.draws, scheduler.masks())
+                yield scheduler.take_answers()
+                scheduler.admit()
+                step = scheduler.plan_early()
+                result = runner.wait()
+                if step:  # the device goes on at once, and the books are kept meanwhile
+                    runner.forward(scheduler.feed(step, result))
+                scheduler.apply(result)
         yield scheduler.take_answers()
 
     def run(self, requests: Iterable[Request]) -> list[Answer]:

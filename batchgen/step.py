@@ -21,7 +21,8 @@ RULE = np.dtype(
 )
 
 # Attention takes three launches, each of which may continue the results of those before it.
-# The first two read keys that lanes share; the second also has the prompts; the last has single tokens.
+# The first two read keys that lanes share; the second also has the prompts, and the pieces of long
+# lanes; the last has single tokens.
 WIDE_LAUNCHES = (True, True, False)
 
 
@@ -41,6 +42,10 @@ class Limits:
     swap_blocks: int = 0  # in host memory
     swap_cost: float = 0.0  # tokens that can be computed while one block goes to the host and back
     draft_tokens: int = 0  # a step of fewer tokens is filled up to so many with guesses
+    copies_beginnings: bool = False  # prompts share even the part of a block that they have in common
+    plans_early: bool = False  # each step is planned while the one before it runs, where that can be done
+    pieces: int = 0  # long lanes' keys are cut up, so that a step has about this many spans; 0 is never
+    min_piece: int = 256
     # LongRoPE rotates all of a sequence's keys differently once it is longer than this. 0 is never.
     short_length: int = 0
 
@@ -89,7 +94,7 @@ class Step:
     positions: np.ndarray  # [tokens]
     is_long: np.ndarray  # [tokens] bool: its sequence is longer than `short_length`
     slots: np.ndarray  # [tokens]: block * block_size + offset
-    spans: tuple[np.ndarray, ...]  # for each launch, [count, 7]: see batchgen_kernels.interface
+    spans: tuple[np.ndarray, ...]  # for each launch, [count, 8]: see batchgen_kernels.interface
     draws: Draws
 
 

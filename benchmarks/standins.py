@@ -1,5 +1,6 @@
 """Stand-ins for what a benchmark does not measure: real weights, a real EOS, or the whole device."""
 
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -55,12 +56,15 @@ class ScriptedEnds:
 
     def __init__(self, runner: Runner, work: Workload) -> None:
         self.limits = replace(runner.limits, eos=(EOS,))
-        self._runner = runner
+        self.exposed = 0.0  # seconds between a step's result and the next step, in which a device is idle
+        self._runner, self._woken = runner, 0.0
         # A draw names no row, but its noise is the row's plus a small offset.
         noise = np.array([row_noise(request) for request in work.requests()])
         self._noise, self._lengths = np.sort(noise), work.lengths[noise.argsort()]
 
     def forward(self, step: Step) -> None:
+        self.exposed += time.perf_counter() - self._woken if self._woken else 0
+        step.tokens[step.tokens == EOS] = 0  # a step that was planned early is fed it
         self._runner.forward(step)
 
     def sample(self, draws: Draws, masks: Masks | None) -> None:
@@ -71,4 +75,5 @@ class ScriptedEnds:
     def wait(self) -> StepResult:
         result = self._runner.wait()
         result.tokens[self._ends] = EOS
+        self._woken = time.perf_counter()
         return result

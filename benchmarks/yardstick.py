@@ -3,13 +3,13 @@
 import argparse
 import json
 import time
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from batchgen.device.machine import Machine, fastest
+from batchgen.device.machine import Machine, Tricks, fastest
 from batchgen.device.precision import Precision
 from batchgen.device.startup import find_machine, start_runner
 from batchgen.engine import Engine
@@ -60,7 +60,7 @@ def time_workload(runner: Runner, work: Workload, on_gpu: bool) -> dict[str, Any
     assert made == work.decoding.n * work.lengths.sum()
     counters = engine.scheduler.counters
     figures = {"seconds": seconds, "tokens_per_s": work.output_tokens / seconds}
-    figures |= {"steps": counters.steps, "preemptions": counters.preemptions}
+    figures |= {"steps": counters.steps, "preemptions": counters.preemptions, "exposed": scripted.exposed}
     return figures | (
         {"idle": 1 - scripted.busy_seconds() / seconds} if isinstance(scripted, Watched) else {}
     )
@@ -78,8 +78,9 @@ def measure_rates(machine: Machine, dtype: torch.dtype) -> tuple[float, float]:
     )
 
 
-def run_shape(shape: str, names: list[str], times: int, fp8: bool) -> list[dict[str, Any]]:
+def run_shape(shape: str, names: list[str], times: int, fp8: bool, tricks: list[str]) -> list[dict[str, Any]]:
     machine, spec = find_machine("auto"), read_spec(read_config(SHAPES[shape]))
+    machine.tricks = replace(machine.tricks, **dict.fromkeys(tricks, True))
     on_gpu = machine.device.type == "cuda"
     card, dtype = (torch.cuda.get_device_name(), torch.bfloat16) if on_gpu else ("CPU", torch.float32)
     rates = next((rates for name, rates in RATES.items() if name in card), None) or measure_rates(
@@ -91,6 +92,7 @@ def run_shape(shape: str, names: list[str], times: int, fp8: bool) -> list[dict[
     runner = start_runner(spec, lambda: RandomWeights(machine.device, dtype), (), machine, precision, options)
     start_seconds = time.perf_counter() - began
     print(f"{shape} on {card}: started in {start_seconds:.1f} s with {runner.limits.blocks:,} blocks")
+    about = {"device": card, "shape": shape, "tricks": tricks, "start_seconds": start_seconds}
 
     rows = []
     for name in names:
@@ -106,21 +108,22 @@ def run_shape(shape: str, names: list[str], times: int, fp8: bool) -> list[dict[
             f"{row['over_floor']:6.2f}x the floor{idle}",
             flush=True,
         )
-        rows.append({"device": card, "shape": shape, "workload": name, "start_seconds": start_seconds} | row)
+        rows.append(about | {"workload": name} | row)
     return rows
 
 
 def run_scheduler(names: list[str], times: int) -> list[dict[str, Any]]:
-    """An upper bound on what the host adds to a GPU's time: some of it runs while the GPU does."""
-    print("the scheduler alone, with a pool of 480,000 tokens")
+    """A device waits for the exposed part of the host's time. The rest passes while it works."""
+    print("the scheduler alone, with a pool of 480,000 tokens: ms a step, and how many of them are exposed")
     rows = []
     for name in names:
-        row = time_workload(NoDevice(480_000), build(name, times=times), on_gpu=False)
-        print(
-            f"  {name:8} {row['seconds']:7.2f} s {1000 * row['seconds'] / row['steps']:6.2f} ms a step",
-            flush=True,
-        )
-        rows.append({"shape": "scheduler", "workload": name} | row)
+        line = f"  {name:8}"
+        for early in (False, True):
+            row = time_workload(NoDevice(480_000, plans_early=early), build(name, times=times), on_gpu=False)
+            whole, exposed = (1000 * row[part] / row["steps"] for part in ("seconds", "exposed"))
+            line += f"{'    planning early' if early else ''}{whole:7.2f}{exposed:6.2f}"
+            rows.append({"shape": "scheduler", "tricks": ["plan_early"] * early, "workload": name} | row)
+        print(line, flush=True)
     return rows
 
 
@@ -130,6 +133,13 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=list(NAMES))
     parser.add_argument("--times", type=int, default=1, help="so many times the rows")
     parser.add_argument("--fp8", action="store_true", help="with --quantize fp8 --kv-dtype fp8")
+    parser.add_argument(
+        "--tricks",
+        nargs="+",
+        choices=[each.name for each in fields(Tricks)],
+        default=[],
+        help="turn on",
+    )
     parser.add_argument("--json", type=Path, help="write the figures here too")
     options = parser.parse_args()
     shapes = options.shapes or ["qwen3-0.6b", "llama-8b"]
@@ -141,7 +151,7 @@ def main() -> None:
         rows += (
             run_scheduler(options.workloads, options.times)
             if shape == "scheduler"
-            else run_shape(shape, options.workloads, options.times, options.fp8)
+            else run_shape(shape, options.workloads, options.times, options.fp8, options.tricks)
         )
         if options.json:
             options.json.write_text(json.dumps(rows, indent=1))

@@ -6,6 +6,7 @@ import torch
 
 from batchgen.device.graphs import Graphs, bucket_sizes
 from batchgen.device.host import available_memory
+from batchgen.device.machine import Tricks
 from batchgen.device.runner import ModelRunner
 from batchgen.device.sampler import BYTES_PER_LOGIT
 from batchgen.errors import Refused
@@ -20,9 +21,10 @@ FIRST_CAPABILITY = {torch.bfloat16: (8, 0), torch.float8_e4m3fn: (8, 9)}
 class Card:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        large = torch.cuda.get_device_properties(device).total_memory > 30 * GIB
+        properties = torch.cuda.get_device_properties(device)
+        self.workers, large = 2 * properties.multi_processor_count, properties.total_memory > 30 * GIB
         self.lanes, self.tokens, self.logits = (4096, 8192, 2**27) if large else (1024, 4096, 2**25)
-        self.trims = False  # it takes launches outside the graph, whose cost has not been measured
+        self.tricks = Tricks()
 
     def kernels(self) -> Kernels:
         try:

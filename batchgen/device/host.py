@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from batchgen.device.machine import Tricks
 from batchgen.device.runner import ModelRunner
 from batchgen.model.spec import Spec
 from batchgen_kernels.interface import Kernels
@@ -26,10 +27,14 @@ class Host:
     def __init__(self) -> None:
         self.device = torch.device("cpu")
         self.lanes = 512
-        self.tokens = 1024
+        self.tokens = 512  # products gain nothing from more, and later steps can copy from earlier ones
         # In float32 this is under 32 MiB, above which glibc maps fresh pages for every allocation.
         self.logits = 8_000_000
-        self.trims = True
+        self.tricks = Tricks(trim_last_layer=True, copy_beginnings=True)
+
+    @property
+    def workers(self) -> int:
+        return torch.get_num_threads()
 
     def kernels(self) -> Kernels:
         """They run on torch's threads. Any more of those than cores would wait for each other's turns."""

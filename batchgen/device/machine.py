@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -13,12 +14,26 @@ if TYPE_CHECKING:
     from batchgen.device.runner import ModelRunner
 
 
+@dataclass(frozen=True)
+class Tricks:
+    """Savings that also cost something. A kind of device has those on that were measured to pay there."""
+
+    trim_last_layer: bool = False  # finish it only for tokens that yield logits, outside any graph
+    copy_beginnings: bool = False  # copy the part of a block that prompts share, with work on the host
+    split_keys: bool = False  # cut a long lane's keys into pieces, whose results must then be merged
+    plan_early: bool = False  # plan a step while the one before runs, at a token for each lane that ends
+
+
 class Machine(Protocol):
     device: torch.device
     lanes: int
     tokens: int  # in a step
     logits: int  # at a time
-    trims: bool  # the last layer is finished only for the tokens that yield logits
+    tricks: Tricks
+
+    @property
+    def workers(self) -> int:
+        """Spans of one KV head that it attends to at once."""
 
     def kernels(self) -> Kernels: ...
 

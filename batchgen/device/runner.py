@@ -37,15 +37,17 @@ class ModelRunner:
         self._inputs = [integers(limits.tokens) for _ in range(4)]  # tokens, positions, rows of angles, slots
         self._counts = integers(len(WIDE_LAUNCHES), ALIGNED)
         self._launches = tuple(
-            Launch(integers(limits.tokens, len(SPAN_FIELDS)), count[:1], wide)
+            Launch(integers(limits.tokens + limits.pieces, len(SPAN_FIELDS)), count[:1], wide)
             for count, wide in zip(self._counts, WIDE_LAUNCHES, strict=True)
         )
         # Only lanes with one token each have partial results, and they come first in a step.
-        self._partial = torch.empty(limits.lanes, spec.heads, spec.head_dim, device=device)
-        self._partial_lse = torch.empty(limits.lanes, spec.heads, device=device)
+        self._partial = torch.empty(limits.lanes + limits.pieces, spec.heads, spec.head_dim, device=device)
+        self._partial_lse = torch.empty(limits.lanes + limits.pieces, spec.heads, device=device)
         self._hidden = torch.empty(limits.tokens, spec.hidden, dtype=decoder.dtype, device=device)
         # The last layer's attention, where the rest of that layer is left to the tokens that yield logits.
-        self._attended = self._hidden.new_empty(limits.tokens, spec.qkv_widths[0]) if machine.trims else None
+        self._attended: Tensor | None = None
+        if machine.tricks.trim_last_layer:
+            self._attended = self._hidden.new_empty(limits.tokens, spec.qkv_widths[0])
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:

@@ -137,6 +137,9 @@ def limits_for(
         min_shared=shape.min_shared,
         swap_blocks=min(swap_bytes // block_bytes, usable),
         draft_tokens=machine.lanes // 8 if options.speculate else 0,
+        copies_beginnings=machine.tricks.copy_beginnings,
+        plans_early=machine.tricks.plan_early,
+        pieces=2 * -(-machine.workers // spec.kv_heads) if machine.tricks.split_keys else 0,
         short_length=spec.short_length,
     )
 

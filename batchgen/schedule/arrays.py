@@ -19,3 +19,9 @@ def columns(*values: np.ndarray | int) -> np.ndarray:
     for place, column in enumerate(values):
         table[:, place] = column
     return table
+
+
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """[1, 2, 3], [1, 2, 4, 5] -> 2"""
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())

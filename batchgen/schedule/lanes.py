@@ -51,6 +51,7 @@ class Lanes:
 
         self.decoding = column(bool)  # takes part in every step
         self.next_draft = column(np.intp)  # the tokens to make before guessing again
+        self.origin = np.full(limits.lanes, -1)  # if others drew from the same logits as it: whose those were
 
     def open(self, group: Group) -> np.ndarray:
         """A lane for each of the group's samples, at the state that was saved for it."""
@@ -92,6 +93,7 @@ class Lanes:
     def close(self, lanes: np.ndarray) -> None:
         self.decoding[lanes] = self.limit[lanes] = self.computed[lanes] = 0
         self.group[lanes] = self.watcher[lanes] = self.trail[lanes] = None
+        self.origin[lanes] = -1
         self.free.give(lanes)
 
     def append(self, lanes: np.ndarray, tokens: np.ndarray) -> None:

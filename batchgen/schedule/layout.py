@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from batchgen.schedule.arrays import common_length
 from batchgen.schedule.groups import Group, Progress
 from batchgen.schedule.prefixes import PrefixIndex
 from batchgen.step import Limits
@@ -51,7 +52,7 @@ def lay_out(group: Group, prefixes: PrefixIndex, limits: Limits) -> Layout:
     for sample, tokens in sequences:
         known = match(tokens[:-1])
         if previous is not None:
-            common = _common_length(tokens[:-1], previous[:-1]) // block_size
+            common = common_length(tokens[:-1], previous[:-1]) // block_size
             known = max(known, layout.tables[-1][:common], key=len)
         own = layout.new_entries(-(-len(tokens) // block_size) - len(known))
         layout.add(sample, known + own, len(known) * block_size)
@@ -82,8 +83,3 @@ def _sorted_sequences(prompt: np.ndarray, lanes: list[Progress]) -> Iterator[tup
     """In this order each has the most in common with the one before it."""
     for saved in sorted(lanes, key=lambda saved: saved.tokens.tobytes()):
         yield saved.sample, np.concatenate([prompt, saved.tokens])
-
-
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    return int(np.append(first[:length] != second[:length], True).argmax())

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from batchgen.schedule.arrays import common_length
+
 Key = tuple[int, bytes]  # the serial number of the block before, and this block's tokens
 ROOTS = {
     False: 0,
@@ -26,6 +28,7 @@ class PrefixIndex:
         self._entries: dict[Key, tuple[int, int]] = {}  # -> block, serial number
         self._keys: dict[int, Key] = {}
         self._serials = itertools.count(1)
+        self._latest: dict[int, int] = {}  # a serial number -> the block after it that was computed last
 
     def holds(self, blocks: np.ndarray | slice) -> np.ndarray:
         return self.depth[blocks] > 0
@@ -47,7 +50,8 @@ class PrefixIndex:
         for depth, (content, block) in enumerate(zip(self._contents(tokens), blocks, strict=False), 1):
             key = serial, content
             if key not in self._entries:
-                self._entries.pop(self._keys.get(block, key), None)  # listed under a forgotten parent
+                if block in self._keys:  # under a forgotten parent
+                    self._unlist(block)
                 self._entries[key] = block, next(self._serials)
                 self._keys[block] = key
                 self.depth[block] = depth
@@ -55,8 +59,26 @@ class PrefixIndex:
 
     def forget(self, blocks: np.ndarray) -> None:
         for block in np.unique(blocks[self.holds(blocks)]).tolist():
-            del self._entries[self._keys.pop(block)]
+            self._unlist(block)
         self.depth[blocks] = 0
+
+    def note_computed(self, blocks: np.ndarray) -> None:
+        self._latest.update((self._keys[block][0], block) for block in blocks[self.holds(blocks)].tolist())
+
+    def nearest(self, before: np.ndarray, tokens: np.ndarray, is_long: bool) -> tuple[int, int]:
+        """A computed block that follows the table `before`, and with how many of `tokens` it begins."""
+        if len(before) and not self.depth[before[-1]]:
+            return 0, 0
+        serial = self._entries[self._keys[before[-1]]][1] if len(before) else ROOTS[is_long]
+        if (block := self._latest.get(serial)) is None:
+            return 0, 0
+        return block, common_length(np.frombuffer(self._keys[block][1], np.int32), tokens)
+
+    def _unlist(self, block: int) -> None:
+        key = self._keys.pop(block)
+        del self._entries[key]
+        if self._latest.get(key[0]) == block:
+            del self._latest[key[0]]
 
     def _contents(self, tokens: np.ndarray) -> Iterator[bytes]:
         data = tokens.astype(np.int32, copy=False).tobytes() if self._enabled else b""

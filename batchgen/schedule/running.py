@@ -36,6 +36,25 @@ class Running:
         computed = self.lanes.sequence(lane)[: self.lanes.computed[lane]]
         self.pool.prefixes.add(computed, self.tables.of(lane).tolist(), self.lanes.is_long[lane])
 
+    def copy_beginning(self, lane: int) -> None:
+        """Common beginnings seldom end with a block. A copy of another's next block has the rest."""
+        lanes, table = self.lanes, self.tables.of(lane)
+        place, offset = divmod(int(lanes.computed[lane]), self.limits.block_size)
+        if offset or lanes.made[lane] or lanes.unfilled(lane) < 2:
+            return
+        rest = lanes.sequence(lane)[lanes.computed[lane] : -1]  # the last token has to yield logits
+        block, count = self.pool.prefixes.nearest(table[:place], rest, lanes.is_long[lane])
+        if count:
+            self.tables.move("copy", np.array([block]), table[place : place + 1])
+            lanes.computed[lane] += count
+
+    def note_computed(self, lane: int, first: int) -> None:
+        """The lane's tokens from `first` on are in a step, so later steps can copy them."""
+        size = self.limits.block_size
+        self.pool.prefixes.note_computed(
+            self.tables.of(lane)[first // size : self.lanes.computed[lane] // size]
+        )
+
     def release(self, lanes: np.ndarray) -> None:
         """Free lanes and their blocks. A group that has none left no longer runs."""
         for lane, group in zip(lanes.tolist(), self.lanes.group[lanes], strict=True):

@@ -6,6 +6,7 @@ import numpy as np
 
 from batchgen.records import Sequence, TokenDetail
 from batchgen.schedule.groups import Trail, unwind
+from batchgen.schedule.lanes import Lanes
 from batchgen.schedule.running import NO_TOKEN, NOT_FINITE, Running
 from batchgen.step import StepResult
 
@@ -17,6 +18,22 @@ def detail_of(result: StepResult, draw: int, logprob: float, rivals: int) -> Tok
     return TokenDetail(
         float(logprob), best.tokens[draw, :rivals].tolist(), best.logprobs[draw, :rivals].tolist()
     )
+
+
+def find_twins(lanes: Lanes, at: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Samples that drew the same token from the same logits are still one sequence, to be computed once.
+
+    Returns the lanes that compute, those that need not, and the lane that computes for each of the latter.
+    """
+    related = np.flatnonzero(lanes.origin[at] >= 0)
+    if not len(related):
+        return at, at[:0], at[:0]
+    kin = at[related]
+    history = lanes.origin[kin] << 32 | lanes.tokens[kin, lanes.made[kin] - 1]
+    _, first, kind = np.unique(history, return_index=True, return_inverse=True)
+    eldest = kin[first[kind]]
+    is_twin = eldest != kin
+    return np.delete(at, related[is_twin]), kin[is_twin], eldest[is_twin]
 
 
 def advance_samples(running: Running, at: np.ndarray, draws: np.ndarray, result: StepResult) -> None:

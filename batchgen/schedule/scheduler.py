@@ -13,10 +13,11 @@ from batchgen.schedule.admission import Admission
 from batchgen.schedule.arrays import ranks, starts
 from batchgen.schedule.beams import advance_beams
 from batchgen.schedule.drafts import write_drafts
+from batchgen.schedule.flight import DROPPED, Flight
 from batchgen.schedule.groups import Group
 from batchgen.schedule.preemption import Preemption
 from batchgen.schedule.running import Running
-from batchgen.schedule.samples import advance_samples
+from batchgen.schedule.samples import advance_samples, find_twins
 from batchgen.schedule.spans import all_spans, find_shared
 from batchgen.step import Draws, Limits, Masks, Step, StepResult
 
@@ -30,16 +31,6 @@ class Chunk:
     drawing: list[int]  # if it ends a prompt: the lanes that draw their first token from its logits
 
 
-@dataclass(frozen=True)
-class Flight:
-    """Whose draws those of the running step are. All are [draws]."""
-
-    lane: np.ndarray
-    table: np.ndarray  # another lane, if this one is yet to fork off it
-    ahead: np.ndarray  # 0 for a lane's next token, 1 for the one after, and so on
-    after: np.ndarray  # the token that it follows, which may be a guess; first tokens have none
-
-
 class Scheduler:
     def __init__(self, limits: Limits, prefix_sharing: bool, counters: Counters) -> None:
         self.limits = limits
@@ -48,7 +39,8 @@ class Scheduler:
         self.preemption = Preemption(self.running, counters)
         self.admission = Admission(self.running, self.preemption, by_prefix=prefix_sharing)
         self._share_reads = prefix_sharing
-        self._flight = Flight(*np.zeros((4, 0), np.intp))
+        self._flight = Flight(*np.zeros((5, 0), np.intp))  # of the step that was planned last
+        self._earlier: Flight | None = None  # of the one before, if its result is still to be applied
 
     def submit(self, request: Request) -> None:
         self.admission.submit(request)
@@ -74,6 +66,35 @@ class Scheduler:
             if len(decoding) or chunks:
                 return self._build(decoding, counts, chunks)
 
+    def plan_early(self) -> Step | None:
+        """The next step, planned while this one runs; or None, if it depends on more than tokens.
+
+        It takes every lane to go on to its limit, so one that ends sooner computes a token for nothing.
+        """
+        lanes, limits, flight = self.running.lanes, self.limits, self._flight
+        if not limits.plans_early or limits.draft_tokens or limits.short_length:
+            return None
+        if (lanes.scoring | (lanes.width > 1))[flight.lane[flight.ahead == 0]].any():
+            return None
+        self._fork()
+        self._start_decoding()
+        awaited = flight.first_draws(limits.lanes) >= 0
+        at = np.flatnonzero(lanes.decoding & (lanes.made + awaited < lanes.limit))
+        if not self.running.tables.make_writable(at, lanes.computed[at], lanes.computed[at] + 1):
+            return None
+        chunks = self._next_chunks(limits.tokens - len(at))
+        if not (len(at) or chunks):
+            return None
+        self._earlier, lanes.origin[:] = flight, -1  # without their tokens, twins cannot be told
+        return self._build(at, np.ones_like(at), chunks)
+
+    def feed(self, early: Step, result: StepResult) -> Step:
+        """Put in the tokens that it was planned without."""
+        assert self._earlier
+        draws = self._earlier.first_draws(self.limits.lanes)[self._flight.lane]
+        early.tokens[self._flight.source[draws >= 0]] = result.tokens[draws[draws >= 0]]
+        return early
+
     def masks(self) -> Masks | None:
         """What the watchers allow in the planned step's draws."""
         lanes, drawing = self.running.lanes, self._flight.lane
@@ -83,29 +104,40 @@ class Scheduler:
         return Masks(watched[masked], np.stack([masks[place] for place in masked])) if masked else None
 
     def apply(self, result: StepResult) -> None:
-        running, lanes, flight = self.running, self.running.lanes, self._flight
-        forking = flight.lane != flight.table
-        if forking.any():
-            running.tables.fork(flight.table[forking], flight.lane[forking])
-            lanes.computed[flight.lane[forking]] = lanes.computed[flight.table[forking]]
-        lanes.decoding[flight.lane] = True
-
-        width = lanes.width[flight.lane]
-        for beams in np.unique(width[width > 1]):
-            draws = np.flatnonzero(width == beams)
+        running, lanes, flight = self.running, self.running.lanes, self._earlier or self._flight
+        if not self._earlier:
+            self._fork()
+        is_next, width = flight.ahead == 0, lanes.width[flight.lane]
+        for beams in np.unique(width[is_next & (width > 1)]):
+            draws = np.flatnonzero(is_next & (width == beams))
             advance_beams(running, flight.lane[draws], draws, result)
             self.counters.tokens_generated += len(draws)
-        draws = np.flatnonzero((width == 1) & (flight.ahead == 0))
+        draws = np.flatnonzero(is_next & (width == 1))
         while len(draws):
             at = flight.lane[draws]
-            lanes.computed[at] = lanes.prompt_length[at] + lanes.made[at]  # any more rest on guesses
+            if not self._earlier:
+                lanes.computed[at] = lanes.prompt_length[at] + lanes.made[at]  # any more rest on guesses
             advance_samples(running, at, draws, result)
             self.counters.tokens_generated += len(draws)
-            draws = self._standing(draws[draws + 1 < len(width)] + 1)
+            draws = self._standing(flight, draws[draws + 1 < len(width)] + 1)
+        if self._earlier:
+            self._flight.ahead[lanes.limit[self._flight.lane] == 0] = DROPPED  # they have just ended
+            self._earlier = None
 
-    def _standing(self, draws: np.ndarray) -> np.ndarray:
-        """Those that go on from the token which their lane has just taken, and needed no mask."""
+    def _fork(self) -> None:
+        """What follows from the running step, whichever tokens it draws. Twice does no harm."""
         lanes, flight = self.running.lanes, self._flight
+        forking = flight.lane != flight.table
+        if forking.any():
+            parents, children = flight.table[forking], flight.lane[forking]
+            self.running.tables.fork(parents, children)
+            lanes.computed[children] = lanes.computed[parents]
+            lanes.origin[children] = lanes.origin[parents] = parents
+        lanes.decoding[flight.lane[flight.ahead == 0]] = True
+
+    def _standing(self, flight: Flight, draws: np.ndarray) -> np.ndarray:
+        """Those that go on from the token which their lane has just taken, and needed no mask."""
+        lanes = self.running.lanes
         draws = draws[(flight.ahead[draws] > 0) & lanes.decoding[flight.lane[draws]]]
         at = flight.lane[draws]
         stands = lanes.tokens[at, lanes.made[at] - 1] == flight.after[draws]
@@ -166,6 +198,8 @@ class Scheduler:
         chunks: list[Chunk] = []
         for group in self.running.filling:
             for lane in group.filling:
+                if budget and self.limits.copies_beginnings:
+                    self.running.copy_beginning(lane)
                 first, unfilled = int(lanes.computed[lane]), lanes.unfilled(lane)
                 if unfilled and not budget:
                     return chunks
@@ -183,12 +217,14 @@ class Scheduler:
     def _build(self, decoding: np.ndarray, counts: np.ndarray, chunks: list[Chunk]) -> Step:
         """The step's tokens are those of lanes with one, then of other decoding lanes, then the chunks."""
         lanes, tables = self.running.lanes, self.running.tables
-        single = decoding[counts == 1]
+        single, twins, eldest = find_twins(lanes, decoding[counts == 1])
+        lanes.computed[twins] += 1
+        lanes.origin[:] = -1
         sharing = single if self._share_reads else single[:0]
         order, shared, covered = find_shared(tables, sharing, lanes.computed[sharing], self.limits)
         single[: len(order)] = single[order]
         decoding = np.concatenate([single, decoding[counts > 1]])
-        counts = np.concatenate([counts[counts == 1], counts[counts > 1]])
+        counts = np.concatenate([np.ones_like(single), counts[counts > 1]])
         drawing, ahead = decoding.repeat(counts), ranks(counts)
         fed = lanes.tokens[drawing, lanes.made[drawing] - 1 + ahead]
 
@@ -198,16 +234,22 @@ class Scheduler:
         first = lanes.computed[at]
         positions = first.repeat(counts) + ranks(counts)
         lanes.computed[at] += counts
+        if self.limits.copies_beginnings:
+            for lane, start in zip(filling, first[len(decoding) :], strict=True):
+                self.running.note_computed(lane, start)
 
         starters = np.array([lane for chunk in chunks for lane in chunk.drawing], np.intp)
         per_chunk = np.array([len(chunk.drawing) for chunk in chunks], np.intp)
         source = np.concatenate([np.arange(len(fed)), (len(fed) + sizes.cumsum() - 1).repeat(per_chunk)])
         self._flight = Flight(
+            source=source,
             lane=np.concatenate([drawing, starters]),
             table=np.concatenate([drawing, filling.repeat(per_chunk)]),
             ahead=np.concatenate([ahead, np.zeros_like(starters)]),
-            after=fed,
+            after=np.concatenate([fed, np.zeros_like(starters)]),
         )
+        if len(twins):
+            self._flight = self._flight.with_twins(twins, self._flight.first_draws(self.limits.lanes)[eldest])
         self._count_memory()
         return Step(
             *tables.flush(),
@@ -216,16 +258,18 @@ class Scheduler:
             is_long=lanes.is_long[at].repeat(counts),
             slots=tables.slots(at.repeat(counts), positions),
             spans=all_spans(at, first, counts, shared, covered, self.limits),
-            draws=self._draws(source),
+            draws=self._draws(),
         )
 
-    def _draws(self, source: np.ndarray) -> Draws:
+    def _draws(self) -> Draws:
         lanes, at = self.running.lanes, self._flight.lane
         made, prompt_length = lanes.made[at] + self._flight.ahead, lanes.prompt_length[at]
+        if self._earlier:
+            made += self._earlier.first_draws(self.limits.lanes)[at] >= 0
         target, scoring = np.full(len(at), -1), lanes.scoring[at]
         target[scoring] = lanes.tokens[at[scoring], made[scoring]]
         return Draws(
-            source=source,
+            source=self._flight.source,
             table=self._flight.table,
             length=prompt_length + made,
             prompt_length=prompt_length,

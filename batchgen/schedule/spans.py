@@ -8,6 +8,7 @@ from batchgen.step import Limits
 
 LEVELS = 2  # say, the job's instructions, and then a prompt under its samples
 NONE = -1
+NO_SPANS = np.zeros((0, 8), np.int32)
 
 
 def find_shared(
@@ -53,7 +54,7 @@ def find_shared(
         covered, family = end.repeat(size), np.arange(len(first)).repeat(size)
 
     levels = [_shared_spans(*runs, limits) for runs in found]
-    levels += [np.zeros((0, 7), np.int32)] * (LEVELS - len(levels))
+    levels += [NO_SPANS] * (LEVELS - len(levels))
     return order, levels, covered * limits.block_size
 
 
@@ -74,7 +75,7 @@ def _shared_spans(
     run, offset, count = _tiles(size, limits.wide_span)
     query = first[run] + offset
     start, end = start[run] * limits.block_size, end[run] * limits.block_size
-    return columns(query, count, lane[run], start, end, np.where(start > 0, query, NONE), query)
+    return columns(query, count, lane[run], start, end, np.where(start > 0, query, NONE), query, 0)
 
 
 def _tiles(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -101,13 +102,36 @@ def all_spans(
     run, offset, count = _tiles(counts, limits.wide_span)
     query, start = starts(counts)[run] + offset, start[run]
     end = first[run] + offset + count
-    own = columns(query, count, lanes[run], start, end, np.where(start > 0, query, NONE), NONE)
+    own = columns(query, count, lanes[run], start, end, np.where(start > 0, query, NONE), NONE, 0)
     narrow = count <= limits.narrow_span
+    pieces = _split_keys(own, np.flatnonzero(count == 1), limits) if limits.pieces else NO_SPANS
     return (
         _longest_first(shared[0]),
-        _longest_first(np.concatenate([shared[1], own[~narrow]])),
+        _longest_first(np.concatenate([shared[1], own[~narrow], pieces])),
         _longest_first(own[narrow]),
     )
+
+
+def _split_keys(spans: np.ndarray, single: np.ndarray, limits: Limits) -> np.ndarray:
+    """A span with much of the step's keys would run on alone. Its pieces run side by side, a launch earlier.
+
+    Returns the pieces, and leaves the span to merge them. They take in its shared keys too, if those are few.
+    """
+    query, _, table, start, end, *_ = spans[single].T
+    is_own = end >= 2 * start
+    keys = np.where(is_own, end, end - start)
+    parts = is_own * keys // max(limits.min_piece, -(-int(keys.sum()) // limits.pieces))
+    cut = parts > 1
+    query, table, end, parts = query[cut], table[cut], end[cut], parts[cut]
+    rows = limits.lanes + starts(parts)  # those below are for shared keys
+    spans[single[cut]] = columns(query, 1, table, end, end, rows, NONE, parts - 1)
+
+    part, query, table, end, parts = (
+        ranks(parts),
+        *(each.repeat(parts) for each in (query, table, end, parts)),
+    )
+    target = limits.lanes + np.arange(len(part))
+    return columns(query, 1, table, end * part // parts, end * (part + 1) // parts, NONE, target, 0)
 
 
 def _longest_first(spans: np.ndarray) -> np.ndarray:

@@ -11,11 +11,12 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 # The number is part of what a seed means: another would give other samples.
 COLUMNS = 1024
 
-# A span is seven int32s. It folds keys [start, end) of block table `table` into the results of the
+# A span is eight int32s. It folds keys [start, end) of block table `table` into the results of the
 # `count` consecutive tokens of the step that begin at `query`. Those results continue the partial
 # rows that begin at `source`, or start afresh if it is -1. They go to the partial rows that begin
-# at `target`, or to the output if it is -1.
-SPAN_FIELDS = ("query", "count", "table", "start", "end", "source", "target")
+# at `target`, or to the output if it is -1. A single token in a narrow launch may also merge
+# `more` partial rows after its source, which hold other pieces of its keys.
+SPAN_FIELDS = ("query", "count", "table", "start", "end", "source", "target", "more")
 
 
 class SpanShape(NamedTuple):
@@ -30,7 +31,7 @@ class SpanShape(NamedTuple):
 class Launch:
     """Spans that do not depend on each other, the costliest first."""
 
-    spans: Tensor  # [count or more, 7] int32
+    spans: Tensor  # [count or more, 8] int32
     count: Tensor  # [1] int32; on the device, so that one CUDA graph serves any number
     wide: bool
 

@@ -97,17 +97,20 @@ class FakeRunner:
         limits, partial, output = self.limits, {}, {}
         for spans, wide in zip(step.spans, WIDE_LAUNCHES, strict=True):
             before = dict(partial)  # a launch sees only what earlier ones left
-            for query, count, table, start, end, source, target in spans.tolist():
+            for query, count, table, start, end, source, target, more in spans.tolist():
                 assert 0 < count <= (limits.wide_span if wide else limits.narrow_span)
-                assert target + count <= limits.lanes or target < 0
+                assert target + count <= limits.lanes + limits.pieces or target < 0
+                assert not more or (count == 1 and not wide)
                 keys = np.arange(start, end)
                 stored = self.cache[
                     self.tables[table, keys // limits.block_size], keys % limits.block_size, layer
                 ]
                 sums = scramble(stored, keys).cumsum().tolist()
                 for row in range(count):
-                    total = sums[min(step.positions[query + row], end - 1) - start]
-                    total += before[source + row] if source >= 0 else 0
+                    total = sums[min(step.positions[query + row], end - 1) - start] if sums else 0
+                    total += (
+                        sum(before[source + row + part] for part in range(1 + more)) if source >= 0 else 0
+                    )
                     if target >= 0:
                         partial[target + row] = total
                     else:

@@ -72,13 +72,51 @@ def test_a_block_is_shared_only_under_the_same_tokens_and_the_same_parent():
     assert counters.prompt_tokens_computed == 9 + 9 + 5 + 5
 
 
+@pytest.mark.parametrize(("copies", "computed"), [(False, 13 + 9 + 4 + 3), (True, 13 + 6 + 2 + 1)])
+def test_the_part_of_a_block_that_prompts_share_is_copied(copies, computed):
+    """With one lane, each prompt is in a step of its own."""
+    prompts = [[2] * 13, [2] * 7 + [3] * 6, [2] * 6 + [4] * 2, [2] * 6 + [5]]
+    requests = [request(row, prompt) for row, prompt in enumerate(prompts)]
+    assert run(requests, lanes=1, copies_beginnings=copies)[0].prompt_tokens_computed == computed
+
+
 def test_common_keys_are_read_once_at_each_of_two_levels():
     instructions = [2, 3, 4, 5] * 5
     requests = [request(row, instructions + [6 + row] * 13, n=4, temperature=1) for row in range(3)]
     _, steps = run(requests, tokens=128, wide_span=16)
-    assert keys_read(steps[1]) == 20 + 3 * 12 + 12 * 2
+    distinct = sum(
+        len({tokens[0] for tokens, _, _ in fake.expected(each, fake.limits())}) for each in requests
+    )
+    assert keys_read(steps[1]) == 20 + 3 * 12 + distinct * 2
     for options in ({"min_shared": 40}, {"sharing": False}):
-        assert keys_read(run(requests, tokens=128, wide_span=16, **options)[1][1]) == 12 * 34
+        assert keys_read(run(requests, tokens=128, wide_span=16, **options)[1][1]) == distinct * 34
+
+
+def test_samples_are_computed_once_for_as_long_as_they_are_the_same():
+    samples = request(0, [2, 3, 4, 5, 6], n=40, temperature=1)
+    _, steps = run([samples], lanes=80, tokens=80, blocks=400)
+    texts = [tuple(tokens) for tokens, _, _ in fake.expected(samples, fake.limits())]
+    distinct = [len({text[:length] for text in texts}) for length in range(1, 6)]
+    assert [len(step.tokens) for step in steps[1:]] == distinct
+    assert distinct[0] < distinct[1] < 40
+
+
+def test_a_long_lane_among_short_ones_has_its_keys_cut_up():
+    requests = [request(0, [2] * 99), request(1, [3] * 9), request(2, [4] * 9)]
+    step = run(requests, tokens=128, pieces=6, min_piece=8)[1][1]
+    assert step.spans[1][:, 3:5].tolist() == [[start, start + 20] for start in range(0, 100, 20)]
+    assert keys_read(step) == 120
+
+
+def test_planning_early_costs_a_token_only_for_a_lane_that_ends_before_its_limit():
+    requests = [request(row, [2 + row] * 3, ignore_eos=False, max_tokens=9) for row in range(8)]
+    ends = [fake.expected(each, fake.limits())[0][0] for each in requests]
+    sooner = sum(len(tokens) < 9 for tokens in ends)
+    usual, early = (
+        sum(len(step.tokens) for step in run(requests, plans_early=way)[1]) for way in (False, True)
+    )
+    assert 0 < sooner < 8
+    assert early == usual + sooner
 
 
 def test_a_long_prompt_is_cut_into_chunks_that_ride_with_decoding():

@@ -1,5 +1,7 @@
 """Whatever the pool, the step and the mix of requests: right tokens, no leaked block, no stall."""
 
+from dataclasses import replace
+
 import fake
 import numpy as np
 import pytest
@@ -10,8 +12,10 @@ from batchgen.engine import Engine
 from batchgen.options import Decoding
 from batchgen.records import Request
 
+KINDS = {"greedy": 0.2, "samples": 0.35, "beams": 0.35, "scores": 0.1}
 
-def random_request(row, rng, prefixes):
+
+def random_request(row, rng, prefixes, kinds):
     prompt = [*prefixes[rng.integers(len(prefixes))], *rng.integers(2, fake.VOCAB, rng.integers(0, 6))] or [5]
     if rng.random() < 0.05:
         prompt.append(fake.POISON)
@@ -23,7 +27,7 @@ def random_request(row, rng, prefixes):
         "ignore_eos": rng.random() < 0.3,
         "logprobs": [None, 0, 2][rng.integers(3)],
     }
-    kind = rng.choice(["greedy", "samples", "beams", "scores"], p=[0.2, 0.35, 0.35, 0.1])
+    kind = rng.choice(list(kinds), p=list(kinds.values()))
     if kind == "scores":
         continuations = [rng.integers(0, fake.VOCAB, rng.integers(1, 14)) for _ in range(rng.integers(1, 5))]
         return Request(row, prompt, Decoding(logprobs=options["logprobs"]), given=tuple(continuations))
@@ -71,11 +75,11 @@ def check(answer, limits):
                 assert {len(each.top_tokens) for each in sequence.details} == {request.decoding.logprobs}
 
 
-def run(seed, limits, sharing):
+def run(seed, limits, sharing, kinds=KINDS):
     rng = np.random.default_rng(seed)
     root = rng.integers(2, fake.VOCAB, rng.integers(0, 12)).tolist()
     prefixes = [[], root, *(root + rng.integers(2, fake.VOCAB, rng.integers(14)).tolist() for _ in range(2))]
-    requests = [random_request(row, rng, prefixes) for row in range(rng.integers(1, 16))]
+    requests = [random_request(row, rng, prefixes, kinds) for row in range(rng.integers(1, 16))]
 
     engine, pending, answers, steps = (
         Engine(fake.FakeRunner(limits), prefix_sharing=sharing),
@@ -120,6 +124,10 @@ def machines(draw):
         swap_blocks=draw(st.sampled_from([0, 6, 500])),
         draft_tokens=draw(st.sampled_from([0, 12, 60])),
         short_length=draw(st.sampled_from([0, 0, 0, 17])),
+        copies_beginnings=draw(st.booleans()),
+        plans_early=draw(st.booleans()),
+        pieces=draw(st.sampled_from([0, 3, 40])),
+        min_piece=draw(st.sampled_from([1, 6])),
         swap_cost=draw(st.sampled_from([0, 0.6 * block_size])),
     )
 
@@ -132,6 +140,15 @@ def test_any_job_on_any_machine(reckless, seed, limits, sharing):
         if reckless:  # the forecast makes preemption rare, and preemption is what needs testing
             patch.setattr("batchgen.schedule.forecast.CAUTION", -1000)
         run(seed, limits, sharing)
+
+
+@settings(max_examples=50)
+@given(seed=st.integers(0, 2**32), limits=machines(), sharing=st.booleans())
+def test_any_job_that_is_mostly_planned_early(seed, limits, sharing):
+    limits = replace(limits, plans_early=True, draft_tokens=0, short_length=0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("batchgen.schedule.forecast.CAUTION", -1000)
+        run(seed, limits, sharing, {"greedy": 0.3, "samples": 0.6, "beams": 0.05, "scores": 0.05})
 
 
 @pytest.mark.parametrize("swap_blocks", [0, 100])

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from batchgen_kernels import gpu
 from batchgen_kernels.gpu import attention, fp8, tiles
-from batchgen_kernels.interface import Batch, Filters, Launch, Norm, PagedKV
+from batchgen_kernels.interface import Activate, Batch, Filters, Launch, Norm, PagedKV
 
 compiled = []
 
@@ -43,7 +43,7 @@ def integers(*shape):
 def attention_layer(dtype, heads, kv_heads, dim, rotated, window=0, softcap=0.0, cache_dtype=None):
     qkv = torch.zeros(8, heads + 2 * kv_heads, dim, dtype=dtype)
     cache = PagedKV(*torch.zeros(2, 4, kv_heads, 16, dim, dtype=cache_dtype or dtype))
-    launches = tuple(Launch(integers(8, 7), integers(1), wide) for wide in (True, False))
+    launches = tuple(Launch(integers(8, 8), integers(1), wide) for wide in (True, False))
     batch = Batch(
         integers(8),
         integers(8),
@@ -78,7 +78,8 @@ def other_kernels(dtype):
 
 def in_fp8():
     attention_layer(torch.bfloat16, 32, 8, 128, 128, cache_dtype=torch.float8_e4m3fn)
-    fp8.quantize_rows(torch.zeros(8, 14336, dtype=torch.bfloat16))
+    for width, first in (4096, None), (4096, Norm(torch.ones(4096), 1e-6)), (28672, Activate("silu", True)):
+        fp8.quantize_rows(torch.zeros(8, width, dtype=torch.bfloat16), first)
 
 
 CASES = {

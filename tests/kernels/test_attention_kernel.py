@@ -45,11 +45,20 @@ class Scene:
         """Each run is (query, count, table, start, end, continues, goes on)."""
         most = self.limits.wide if wide else self.limits.narrow
         spans = [
-            [at, min(most, query + count - at), table, start, end, at if old else NONE, at if more else NONE]
+            [
+                at,
+                min(most, query + count - at),
+                table,
+                start,
+                end,
+                at if old else NONE,
+                at if more else NONE,
+                0,
+            ]
             for query, count, table, start, end, old, more in runs
             for at in range(query, query + count, most)
         ]
-        stale = [[0, 1, 0, 0, 1, NONE, NONE]]  # past the count: running it would change token 0
+        stale = [[0, 1, 0, 0, 1, NONE, NONE, 0]]  # past the count: running it would change token 0
         return Launch(ints(spans + stale), ints([len(spans)]), wide)
 
     def own_launches(self, start=0, continues=False):
@@ -107,9 +116,24 @@ def test_keys_split_off_a_block_boundary(backend, wide):
 
 def test_partial_results_may_move_to_other_rows(backend):
     scene = Scene(backend, SHAPES[0], [(40, 1), (50, 1)])
-    first = Launch(ints([[0, 1, 0, 0, 9, NONE, 1], [1, 1, 1, 0, 33, NONE, 0]]), ints([2]), wide=False)
-    second = Launch(ints([[0, 1, 0, 9, 40, 1, NONE], [1, 1, 1, 33, 50, 0, NONE]]), ints([2]), wide=False)
+    first = Launch(ints([[0, 1, 0, 0, 9, NONE, 1, 0], [1, 1, 1, 0, 33, NONE, 0, 0]]), ints([2]), wide=False)
+    second = Launch(
+        ints([[0, 1, 0, 9, 40, 1, NONE, 0], [1, 1, 1, 33, 50, 0, NONE, 0]]), ints([2]), wide=False
+    )
     scene.check([first, second])
+
+
+@pytest.mark.parametrize(("window", "spoiled"), [(0, False), (25, False), (0, True)])
+@pytest.mark.parametrize("shape", SHAPES[:2])
+def test_pieces_of_the_keys_are_merged(backend, shape, window, spoiled):
+    """With the window, the first piece holds no key that is seen."""
+    scene = Scene(backend, shape, [(90, 1), (20, 4)])
+    if spoiled:
+        scene.cache.keys[scene.slots(0, 40)], scene.cache.values[scene.slots(0, 40)] = torch.nan, 0
+    pieces = [[0, 1, 0, start, start + 30, NONE, 2 + start // 30, 0] for start in (0, 30, 60)]
+    merge = Launch(ints([[0, 1, 0, 90, 90, 2, NONE, 2]]), ints([1]), wide=False)
+    result = scene.check([Launch(ints(pieces), ints([3]), wide=True), scene.own_launches()[0], merge], window)
+    assert result[0].isnan().all() == spoiled
 
 
 @pytest.mark.interpreted_in_float16

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernel_backends import batch_of, ints
+from kernel_backends import batch_of, ints, step_before_product
 from torch.nn import functional
 
 from batchgen_kernels.interface import Launch, PagedKV
@@ -13,7 +13,7 @@ HEADS, KV_HEADS, DIM, BLOCK, TOKENS = 4, 2, 64, 16, 7
 
 def store_and_attend(backend, cache, qkv, written, read):
     """Store a prompt in one block, copy that to another, and attend through the copy."""
-    launch = Launch(ints([[0, TOKENS, 0, 0, TOKENS, -1, -1]]), ints([1]), wide=True)
+    launch = Launch(ints([[0, TOKENS, 0, 0, TOKENS, -1, -1, 0]]), ints([1]), wide=True)
     slots = range(written * BLOCK, written * BLOCK + TOKENS)
     batch = backend.copy(batch_of(list(range(TOKENS)), list(slots), [[read]], [launch], HEADS, DIM))
     qkv = qkv.to(backend.device)
@@ -66,3 +66,18 @@ def test_rows_are_scaled_to_the_range_of_fp8(backend):
     values, scale = (each.cpu() for each in quantize_rows(x.to(backend.device)))
     assert torch.equal(values.float(), exact)
     torch.testing.assert_close(scale, fp8.quantize_rows(x)[1])
+
+
+@pytest.mark.parametrize("kind", ["rms", "layer", "gate", "relu"])
+def test_a_norm_or_activation_is_folded_into_the_scaling(backend, kind):
+    needs_fp8(backend)
+    from batchgen_kernels.gpu.fp8 import quantize_rows
+
+    x = backend.randn(3, 200, scale=2) + 1
+    first, wanted = step_before_product(kind, x)
+    values, scale = (each.cpu() for each in quantize_rows(*backend.copy((x, first))))
+    torch.testing.assert_close(scale, fp8.quantize_rows(wanted)[1])
+    # The interpreter drops the carry when it rounds up to a power of two, so those are left to a card.
+    wanted /= scale
+    sound = (wanted.frexp().mantissa.abs() < 0.96) | (backend.device == "cuda")
+    torch.testing.assert_close(values.float()[sound], wanted[sound], rtol=2**-4, atol=2**-6)

@@ -1,5 +1,6 @@
 """What only the CPU's kernels have: routes for products, threads, a compiler and its cache."""
 
+import functools
 import os
 import platform
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from kernel_backends import step_before_product
 from torch.nn import functional
 
 from batchgen_kernels import cpu, reference
@@ -18,6 +20,7 @@ from batchgen_kernels.cpu.panels import PanelLinear
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.products import OneDnnLinear
 from batchgen_kernels.cpu.simd import exp, load, load_up_to, store, store_up_to
+from batchgen_kernels.cpu.tapes import Tapes
 from batchgen_kernels.cpu.values import Pointer
 
 
@@ -130,6 +133,47 @@ def test_a_product_does_not_depend_on_the_batch_or_the_threads(threads):
         assert torch.equal(layer(x[-rows:]), together[-rows:])
 
 
+@pytest.mark.parametrize("kind", ["rms", "layer", "gate", "gelu_tanh"])
+def test_a_norm_or_activation_is_folded_into_the_packing(kind):
+    x = torch.randn(29, 210)[:, 4:] + 1
+    first, between = step_before_product(kind, x)
+    weight = torch.randn(50, between.shape[1]) / 10
+    torch.testing.assert_close(PanelLinear.pack(weight, None).after(first)(x), between @ weight.T)
+
+
+def test_a_tape_plays_on_new_inputs_with_no_python_and_few_buffers():
+    layers, x, calls = (
+        [PanelLinear.pack(torch.randn(40, 40) / 6, None) for _ in range(20)],
+        torch.empty(9, 40),
+        [],
+    )
+
+    def work(count):
+        calls.append(count)
+        result = x[:count]
+        for layer in layers:
+            result = layer(result)
+        return result
+
+    tapes = Tapes(work)
+    for count in (9, 2, 9, 2):
+        x.normal_()
+        assert torch.equal(tapes(count), functools.reduce(lambda y, layer: layer(y), layers, x[:count]))
+    assert calls == [1, 9, 2]  # the first finds out whether it can be recorded
+    assert len(tapes._memory) < 10
+
+
+@pytest.mark.parametrize(
+    "operation", [torch.neg, lambda x: x[[0]], lambda x: x.T.contiguous().T, lambda x: x.mul_(1)]
+)
+def test_work_that_computes_with_torch_is_not_taped(operation):
+    layer, x = PanelLinear.pack(torch.randn(8, 8), None), torch.empty(3, 8)
+    tapes = Tapes(lambda count: layer(operation(layer(x))))
+    for _ in range(2):
+        x.normal_()
+        assert torch.equal(tapes(3), layer(operation(layer(x))))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_onednn_route(dtype):
     if not OneDnnLinear.works(dtype):
@@ -162,14 +206,20 @@ def test_the_cpu_kernels_never_import_triton():
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(cpu.__file__).parents[2]).returncode == 0
 
 
-@pytest.mark.skipif(LANES == 8, reason="the other tests already run on short vectors")
-def test_short_vectors_as_on_avx2_and_arm():
-    """For the two kernels whose tiles follow the length of a vector."""
+def test_vectors_of_the_other_length(tmp_path):
+    """For the kernels whose tiles follow it. LLVM makes a long vector of whatever short ones there are."""
+    program = f"""
+import runpy, sys, types, pytest
+processor = types.ModuleType("batchgen_kernels.cpu.processor")
+vars(processor).update(runpy.run_path({processor.__file__!r}), LANES={24 - LANES}, REGISTERS={48 - 2 * LANES})
+sys.modules[processor.__name__] = processor
+sys.exit(pytest.main())
+"""
     here = Path(__file__).parent
     tests = [here / "test_attention_kernel.py", f"{here / 'test_row_kernels.py'}::test_linear"]
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cpu-float32", *tests],
-        env=os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"},
+        [sys.executable, "-c", program, "-q", "-p", "no:cacheprovider", "-k", "cpu-float32", *tests],
+        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
         capture_output=True,
         text=True,
     )

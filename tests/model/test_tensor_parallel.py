@@ -24,7 +24,7 @@ KINDS = [{"n": 3, "top_p": 0.9}, {"beam": 3, "n": 3}, {"repetition_penalty": 1.3
 def hidden_states(decoder):
     spec, count = decoder.spec, len(COMMON)
     positions = torch.arange(count, dtype=torch.int32)
-    spans = Launch(torch.tensor([[0, count, 0, 0, count, -1, -1]]), torch.tensor([1]), wide=True)
+    spans = Launch(torch.tensor([[0, count, 0, 0, count, -1, -1, 0]]), torch.tensor([1]), wide=True)
     batch = Batch(
         positions, positions, torch.zeros(1, 1, dtype=torch.int32), (spans,), torch.empty(0), torch.empty(0)
     )

@@ -10,11 +10,12 @@ import math
 
 from torch import Tensor
 
-from batchgen_kernels.cpu.compiler import routine
+from batchgen_kernels.cpu.compiler import inlined, routine
 from batchgen_kernels.cpu.folds import CHUNK, HEIGHT, RUN, fetch, fold_row, fold_tile, turn_keys
 from batchgen_kernels.cpu.launch import UNTIL_DONE, Kernel, empty
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
+    exp,
     integer_scratch,
     load,
     load_up_to,
@@ -84,16 +85,14 @@ def _attend(
             lowest[row] = max(span[3], position - window + 1 if window else 0)
             highest[row] = min(span[4] - 1, position)
             start, end = min(start, lowest[row]), max(end, highest[row] + 1)
-            # An earlier result counts as one more key, whose score is its logsumexp.
-            earlier = (source + token) * heads + head
-            lse = partial_lse[earlier] if source >= 0 else LOWEST
-            bases[row] = max(lse, LOWEST)
-            store(masses + row * LANES, 1 / LANES if lse > LOWEST else 0)
             own = queries + (query + token) * stride + head * dim
             for at in range(0, width, LANES):
                 store(scaled + row * width + at, load_up_to(own + at, dim - at, 0) * scale)
-                before = load_up_to(partial + earlier * dim + at, dim - at, 0) if source >= 0 else splat(0)
-                store(sums + row * width + at, before)
+            earlier = (source + token) * heads + head
+            bases[row] = _resume(
+                sums + row * width, masses + row * LANES, partial + earlier * dim, partial_lse + earlier,
+                1 + span[7] if source >= 0 else 0, heads, dim, width,
+            )  # fmt: skip
 
         if start < end:
             _locate(next_places, table, start, end, kv_heads, block_size, dim)
@@ -132,6 +131,25 @@ def _attend(
                 else:
                     store_up_to(out + ((query + token) * heads + head) * dim + at, dim - at, result)
     return 0
+
+
+@inlined
+def _resume(
+    sums: Pointer, mass: Pointer, partial: Pointer, lse: Pointer, parts: int, heads: int, dim: int, width: int
+) -> float:
+    """Start a row, and give its base. Each earlier result counts as a key whose score is its logsumexp."""
+    base, weights = LOWEST, splat(0)
+    for part in range(parts):
+        base = max(base, lse[part * heads])
+    for at in range(0, width, LANES):
+        store(sums + at, 0)
+    for part in range(parts):
+        weight, result = exp(lse[part * heads] - base), partial + part * heads * dim
+        weights += weight
+        for at in range(0, dim, LANES):
+            store(sums + at, load(sums + at) + weight * load_up_to(result + at, dim - at, 0))
+    store(mass, weights * (1 / LANES))
+    return base
 
 
 @routine

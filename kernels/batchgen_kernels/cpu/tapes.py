@@ -27,7 +27,17 @@ KEPT = 256  # tapes
 AT_ONCE = 16  # launches; in between, Python can handle a signal
 LINE = 64  # bytes
 # What torch may be asked during a recording, as long as that makes no copy.
-HARMLESS = {"__get__", "__getitem__", "__len__", "contiguous", "data_ptr", "float", "stride", "view"}
+HARMLESS = {
+    "__get__",
+    "__getitem__",
+    "__len__",
+    "contiguous",
+    "data_ptr",
+    "float",
+    "is_contiguous",
+    "stride",
+    "view",
+}
 
 
 class Tapes(Generic[Result]):

@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from batchgen_kernels.gpu.tiles import NARROW, WIDE, card_of, fit_tile, padded_dim, rows_for
-from batchgen_kernels.interface import Batch, PagedKV, SpanShape
+from batchgen_kernels.interface import SPAN_FIELDS, Batch, PagedKV, SpanShape
 
+FIELDS = tl.constexpr(len(SPAN_FIELDS))
 LOG2E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)  # the running maximum before any key: -inf would make NaN of -inf - -inf
 
@@ -67,7 +68,7 @@ def attend_kernel(
     items = tl.load(count_ptr) * KV_HEADS
     item = tl.program_id(0)
     while item < items:
-        span, kv_head = spans_ptr + item // KV_HEADS * 7, item % KV_HEADS
+        span, kv_head = spans_ptr + item // KV_HEADS * FIELDS, item % KV_HEADS
         query, count, start, end = tl.load(span), tl.load(span + 1), tl.load(span + 3), tl.load(span + 4)
         table = tables_ptr + tl.load(span + 2).to(tl.int64) * TABLE_WIDTH
         source, target = tl.load(span + 5), tl.load(span + 6)
@@ -83,6 +84,14 @@ def attend_kernel(
         resumed = row < tl.where(source >= 0, ROWS, 0)
         top, mass = tl.load(lse_ptr + earlier, resumed, LOWEST), resumed.to(tl.float32)
         acc = tl.load(partial_ptr + earlier[:, None] * DIM + dim, resumed[:, None] & (dim < DIM), 0)
+        if not WIDE:
+            for more in range(tl.load(span + 7)):
+                piece = earlier + (more + 1) * HEADS
+                lse = tl.load(lse_ptr + piece)
+                new_top = tl.maximum(top, lse)
+                fade, weight = tl.exp2(top - new_top), tl.exp2(lse - new_top)
+                part = tl.load(partial_ptr + piece[:, None] * DIM + dim, dim < DIM, 0)
+                top, mass, acc = new_top, mass * fade + weight, acc * fade[:, None] + part * weight[:, None]
 
         keys, values = keys_ptr + kv_head * BLOCK * DIM, values_ptr + kv_head * BLOCK * DIM
         if WINDOW:

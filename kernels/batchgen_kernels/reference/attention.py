@@ -22,7 +22,8 @@ def attend(
     _, kv_heads, block_size, _ = cache.keys.shape
     output = queries.new_zeros(tokens, heads, dim)
     for launch in batch.launches:
-        for query, count, table, start, end, source, target in launch.spans[: int(launch.count)].tolist():
+        for span in launch.spans[: int(launch.count)].tolist():
+            query, count, table, start, end, source, target, more = span
             key = torch.arange(start, end, device=queries.device)
             block, offset = batch.tables[table, key // block_size], key % block_size
             keys, values = (
@@ -36,15 +37,15 @@ def attend(
             hidden = (behind < 0) | (behind >= window) if window else behind < 0
             scores = scores.masked_fill(hidden, -torch.inf)
 
+            earlier = [slice(row, row + count) for row in range(source, source + 1 + more) if source >= 0]
             lse = scores.logsumexp(2)
-            if source >= 0:
-                earlier_lse = batch.partial_lse[source : source + count]
-                lse = torch.logaddexp(lse, earlier_lse)
+            for rows in earlier:
+                lse = torch.logaddexp(lse, batch.partial_lse[rows])
             # A query that has seen no key yet has weights of 0, where -inf - -inf would be NaN.
             base = lse.masked_fill(lse == -torch.inf, 0)
             result = torch.einsum("qhk,khd->qhd", (scores - base[..., None]).exp(), values)
-            if source >= 0:
-                result += (earlier_lse - base).exp()[..., None] * batch.partial[source : source + count]
+            for rows in earlier:
+                result += (batch.partial_lse[rows] - base).exp()[..., None] * batch.partial[rows]
 
             if target >= 0:
                 batch.partial[target : target + count] = result

@@ -1,0 +1,74 @@
+"""Each saving that a device may have on or off leaves the results alone."""
+
+import subprocess
+import sys
+from dataclasses import fields
+
+import numpy as np
+import pytest
+
+import batchgen
+import oracle
+import tiny
+from batchgen.device.machine import Tricks
+from batchgen.device.startup import find_machine
+from batchgen.model.checkpoint import Checkpoint
+
+NAMES = [each.name for each in fields(Tricks)]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("names", [[], *([name] for name in NAMES), NAMES], ids="+".join)
+def test_any_tricks_give_the_scores_of_transformers(names, device, tmp_path, monkeypatch):
+    model = tiny.build("llama", max_position_embeddings=2048)
+    machine = find_machine(device)
+    machine.tricks, machine.lanes, machine.tokens = Tricks(**dict.fromkeys(names, True)), 8, 128
+    monkeypatch.setattr("batchgen.generator.find_machine", lambda name: machine)
+    long = np.random.default_rng(0).integers(3, tiny.VOCAB, 1300).tolist()
+    prompts = [long, *([*long[:22], 3 + row, 9] for row in range(6))]
+    kinds = [{}, {"n": 3, "temperature": 0.3}, {"beam": 2}, {"repetition_penalty": 1.3}, {}, {}, {}]
+    with batchgen.Generator(tiny.save(model, tmp_path), dtype="float32", kv_cache="8MiB") as generator:
+        results = generator.generate(prompts, row_options=kinds, max_tokens=12, logprobs=0)
+    assert results[0].completions[0].token_ids == oracle.greedy(model, long, tiny.EOS, 12)
+    for prompt, result in zip(prompts, results, strict=True):
+        for each in result.completions:
+            wanted = oracle.own_logprobs(model, prompt, each.token_ids)
+            assert each.token_logprobs == pytest.approx(wanted.tolist(), abs=2e-4)
+
+
+def test_a_prompt_of_32000_tokens(tmp_path):
+    model = tiny.build("llama", max_position_embeddings=32768, num_hidden_layers=1, num_attention_heads=2)
+    prompt = np.random.default_rng(0).integers(3, tiny.VOCAB, 32_000).tolist()
+    generator = batchgen.Generator(tiny.save(model, tmp_path), device="cpu", dtype="float32")
+    [[found]] = (each.completions for each in generator.generate([prompt], max_tokens=3, logprobs=0))
+    model.set_attn_implementation("sdpa")  # which never holds all the scores
+    wanted = oracle.own_logprobs(model, prompt, found.token_ids)
+    assert found.token_logprobs == pytest.approx(wanted.tolist(), abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("variant", "taped"), [("llama", True), ("qwen3", True), ("gpt2", True), ("mixtral", False)]
+)
+def test_dense_layers_are_played_from_tapes(variant, taped, tmp_path):
+    from batchgen_kernels.cpu.panels import PanelLinear
+
+    generator = batchgen.Generator(tiny.save(variant, tmp_path), device="cpu", dtype="float32")
+    runner = generator._engine._runner
+    assert runner.tapes.possible == (taped and isinstance(runner.decoder.head, PanelLinear))
+
+
+def test_transformers_reads_every_config_alike_without_torch(tmp_path):
+    folders = [str(tiny.save(tiny.build(name).bfloat16(), tmp_path / name)) for name in tiny.VARIANTS]
+    program = """
+import sys
+from batchgen.cli import import_transformers_without_torch
+import_transformers_without_torch()
+from batchgen.model.checkpoint import Checkpoint
+for checkpoint in map(Checkpoint, sys.argv[1:]):
+    print(checkpoint.spec, checkpoint.dtype)
+print("transformers.activations" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", program, *folders], capture_output=True, text=True)
+    wanted = [f"{each.spec} torch.bfloat16" for each in map(Checkpoint, folders)]
+    assert done.stdout.splitlines() == [*wanted, "False"]
+    assert "PyTorch" not in done.stderr
