@@ -227,6 +227,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--openvino-python", default=sys.executable, help="a Python that has openvino-genai")
     add("--openvino-steps", type=int, nargs="+", default=[256], help="tokens in a step")
     add("--json", type=Path, help="write the figures here too")
+    add("--chart", type=Path, help="draw them, as a PNG file")
     add("--measure", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     arguments.engines = arguments.engines or [
@@ -272,6 +273,10 @@ def main() -> None:
         rows += summarize(job, runs)
         if given.json:
             given.json.write_text(json.dumps(rows, indent=1))
+    if given.chart:
+        from benchmarks.plots import plot_cpu
+
+        plot_cpu(rows, given.chart)
 
 
 if __name__ == "__main__":

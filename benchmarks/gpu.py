@@ -19,6 +19,7 @@ PARTS = {
     "plan-early": f"{YARDSTICK} qwen3-0.6b llama-8b --tricks plan_early",
     "trim": f"{YARDSTICK} qwen3-0.6b llama-8b --tricks trim_last_layer --workloads label short",
     "split": f"{YARDSTICK} qwen3-0.6b llama-8b --tricks split_keys --workloads chat",
+    "copy": f"{YARDSTICK} qwen3-0.6b llama-8b --tricks copy_beginnings --workloads label prefix",
     "fp8": f"{YARDSTICK} qwen3-0.6b llama-8b --fp8",
     "overflow": f"{YARDSTICK} qwen3-0.6b llama-8b --workloads chat --times 10",
     "mixture": f"{YARDSTICK} qwen3-30b-a3b --workloads label chat",

@@ -1,4 +1,4 @@
-"""Draws the figures of benchmarks/paper.py beside the paper's own."""
+"""The charts in the docs."""
 
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,21 @@ def plot_paper(figures: dict[str, Any], path: Path) -> None:
         way: {size: each[way] for size, each in figures["recovery"].items()} for way in ("swap", "recompute")
     }
     lines("Milliseconds to recover 512 tokens", ways, logarithmic=True)
+    figure.savefig(path, dpi=90)
+
+
+def plot_cpu(rows: list[dict[str, Any]], path: Path) -> None:
+    """A bar is the median of the rounds, and a dot is one of them."""
+    jobs = list(dict.fromkeys(row["job"] for row in rows))
+    figure = Figure(figsize=(4 * len(jobs), 2), layout="constrained")
+    for job, panel in zip(jobs, figure.subplots(1, len(jobs), sharey=True, squeeze=False)[0], strict=True):
+        for row in (row for row in rows if row["job"] == job):
+            name, rates = " ".join(row["engine"].split()[:2]), row["tokens_per_s"]
+            panel.barh(name, np.median(rates), color=OURS if name.startswith("batchgen") else THEIRS)
+            panel.plot(rates, [name] * len(rates), "k.", markersize=4)
+        panel.set(title=job, xlabel="tokens/s")
+        panel.spines[["top", "right"]].set_visible(False)
+    panel.invert_yaxis()
     figure.savefig(path, dpi=90)
 
 

@@ -30,7 +30,7 @@ class Host:
         self.tokens = 512  # products gain nothing from more, and later steps can copy from earlier ones
         # In float32 this is under 32 MiB, above which glibc maps fresh pages for every allocation.
         self.logits = 8_000_000
-        self.tricks = Tricks(trim_last_layer=True, copy_beginnings=True)
+        self.tricks = Tricks(trim_last_layer=True, copy_beginnings=True, split_keys=True)
 
     @property
     def workers(self) -> int:
@@ -61,7 +61,7 @@ class Host:
     def prepare(self, runner: ModelRunner) -> None:
         from batchgen_kernels.cpu.tapes import Tapes
 
-        runner.tapes = Tapes(runner.mix)
+        runner.tapes = Tapes()
         # Huge pages for the pool: far fewer faults as it fills, and fewer TLB misses between blocks.
         if hasattr(mmap, "MADV_HUGEPAGE"):
             pool = runner.cache.layers[0].keys.untyped_storage()

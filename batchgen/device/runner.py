@@ -1,7 +1,7 @@
 """Carries out a Step on the device."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from batchgen.model.decoder import Context, Decoder
 from batchgen.step import WIDE_LAUNCHES, Draws, Limits, Masks, Move, Step, StepResult
 from batchgen_kernels.interface import SPAN_FIELDS, Batch, Launch
 
+if TYPE_CHECKING:
+    from batchgen_kernels.cpu.tapes import Tapes
+
 # Every row of inputs begins on a multiple of 16 bytes, so that one compiled kernel serves them all.
 ALIGNED = 4
 
@@ -28,7 +31,7 @@ class ModelRunner:
         self.decoder, self.limits, self.device = decoder, limits, device
         self.cache = Cache(decoder, limits, device, cache_dtype)
         self.graphs: Graphs | None = None
-        self.tapes: Callable[[int], tuple[Tensor, Tensor]] | None = None
+        self.tapes: Tapes | None = None
         self._sampler = Sampler(decoder, self.cache, limits.eos, machine.logits)
 
         def integers(*shape: int) -> Tensor:
@@ -86,13 +89,13 @@ class ModelRunner:
         tokens, positions, _, slots = (each[:count] for each in self._inputs)
         self.cache.token_ids.view(-1).index_copy_(0, slots.long(), tokens)
         self._hidden[:count] = self.decoder.embed(tokens, positions)
-        x, attended = self.tapes(count) if self.tapes else self.mix(count)
+        x, attended = self.tapes.play(self._mix, count) if self.tapes else self._mix(count)
         if self._attended is None:
             self._hidden[:count] = self.decoder.finish(x, attended)
         else:
             self._hidden[:count], self._attended[:count] = x, attended
 
-    def mix(self, count: int) -> tuple[Tensor, Tensor]:
+    def _mix(self, count: int) -> tuple[Tensor, Tensor]:
         """What a tape records."""
         _, positions, angle_rows, slots = (each[:count] for each in self._inputs)
         batch = Batch(positions, slots, self.cache.tables, self._launches, self._partial, self._partial_lse)

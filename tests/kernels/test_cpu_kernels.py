@@ -22,6 +22,7 @@ from batchgen_kernels.cpu.products import OneDnnLinear
 from batchgen_kernels.cpu.simd import exp, load, load_up_to, store, store_up_to
 from batchgen_kernels.cpu.tapes import Tapes
 from batchgen_kernels.cpu.values import Pointer
+from batchgen_kernels.interface import Activate
 
 
 @pytest.fixture(autouse=True)
@@ -141,6 +142,10 @@ def test_a_norm_or_activation_is_folded_into_the_packing(kind):
     torch.testing.assert_close(PanelLinear.pack(weight, None).after(first)(x), between @ weight.T)
 
 
+def test_a_strip_too_wide_for_a_small_stack_is_not_folded():
+    assert PanelLinear.pack(torch.ones(1, 28672), None).after(Activate("silu", True)) is None
+
+
 def test_a_tape_plays_on_new_inputs_with_no_python_and_few_buffers():
     layers, x, calls = (
         [PanelLinear.pack(torch.randn(40, 40) / 6, None) for _ in range(20)],
@@ -155,10 +160,12 @@ def test_a_tape_plays_on_new_inputs_with_no_python_and_few_buffers():
             result = layer(result)
         return result
 
-    tapes = Tapes(work)
+    tapes = Tapes()
     for count in (9, 2, 9, 2):
         x.normal_()
-        assert torch.equal(tapes(count), functools.reduce(lambda y, layer: layer(y), layers, x[:count]))
+        assert torch.equal(
+            tapes.play(work, count), functools.reduce(lambda y, layer: layer(y), layers, x[:count])
+        )
     assert calls == [1, 9, 2]  # the first finds out whether it can be recorded
     assert len(tapes._memory) < 10
 
@@ -168,10 +175,12 @@ def test_a_tape_plays_on_new_inputs_with_no_python_and_few_buffers():
 )
 def test_work_that_computes_with_torch_is_not_taped(operation):
     layer, x = PanelLinear.pack(torch.randn(8, 8), None), torch.empty(3, 8)
-    tapes = Tapes(lambda count: layer(operation(layer(x))))
+    tapes = Tapes()
     for _ in range(2):
         x.normal_()
-        assert torch.equal(tapes(3), layer(operation(layer(x))))
+        assert torch.equal(
+            tapes.play(lambda count: layer(operation(layer(x))), 3), layer(operation(layer(x)))
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

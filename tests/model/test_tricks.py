@@ -1,7 +1,9 @@
 """Each saving that a device may have on or off leaves the results alone."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from dataclasses import fields
 
 import numpy as np
@@ -37,7 +39,9 @@ def test_any_tricks_give_the_scores_of_transformers(names, device, tmp_path, mon
 
 
 def test_a_prompt_of_32000_tokens(tmp_path):
-    model = tiny.build("llama", max_position_embeddings=32768, num_hidden_layers=1, num_attention_heads=2)
+    model = tiny.build(
+        "llama", max_position_embeddings=32768, num_hidden_layers=1, num_attention_heads=2, head_dim=16
+    )
     prompt = np.random.default_rng(0).integers(3, tiny.VOCAB, 32_000).tolist()
     generator = batchgen.Generator(tiny.save(model, tmp_path), device="cpu", dtype="float32")
     [[found]] = (each.completions for each in generator.generate([prompt], max_tokens=3, logprobs=0))
@@ -53,8 +57,21 @@ def test_dense_layers_are_played_from_tapes(variant, taped, tmp_path):
     from batchgen_kernels.cpu.panels import PanelLinear
 
     generator = batchgen.Generator(tiny.save(variant, tmp_path), device="cpu", dtype="float32")
+    generator.generate([[5, 6]], max_tokens=2)
     runner = generator._engine._runner
     assert runner.tapes.possible == (taped and isinstance(runner.decoder.head, PanelLinear))
+
+
+def test_a_dropped_generator_frees_its_model_without_a_collection(tiny_model):
+    generator = batchgen.Generator(tiny_model, device="cpu")
+    generator.generate([[5, 6]], max_tokens=2)
+    runner = weakref.ref(generator._engine._runner)
+    gc.disable()
+    try:
+        del generator
+        assert runner() is None
+    finally:
+        gc.enable()
 
 
 def test_transformers_reads_every_config_alike_without_torch(tmp_path):

@@ -67,7 +67,7 @@ class PanelLinear:
         return cls(panels, None if bias is None else bias.float().contiguous(), outputs, inputs)
 
     def after(self, first: Norm | Activate) -> Self | None:
-        return replace(self, first=first) if can_pack_after(first) else None
+        return replace(self, first=first) if can_pack_after(first, self.inputs) else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._multiply(empty(x.shape[0], self.outputs, dtype=torch.float32), x, False)

@@ -14,10 +14,11 @@ from batchgen_kernels.interface import Activate, Norm
 
 HEIGHT = REGISTERS * 3 // 8  # a tile of sums takes three quarters of the registers
 HEAD = 32  # floats before the first strip: the product's cursor, away from all else in the processor's cache
+MOST_SCRATCH = 2**16  # floats, on a thread's stack, which may be small
 
 
-def can_pack_after(first: Norm | Activate) -> bool:
-    return isinstance(first, Norm) or first.activation in SIGMOIDS
+def can_pack_after(first: Norm | Activate, inputs: int) -> bool:
+    return HEIGHT * inputs <= MOST_SCRATCH and (isinstance(first, Norm) or first.activation in SIGMOIDS)
 
 
 def pack_strips(x: Tensor, inputs: int, first: Norm | Activate | None) -> Tensor:

@@ -5,13 +5,12 @@ times as slow as it would be in a loop.
 """
 
 import ctypes
-import functools
 import itertools
 import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -40,40 +39,41 @@ HARMLESS = {
 }
 
 
-class Tapes(Generic[Result]):
-    """Stands for `work`, whose launches depend on its argument alone and whose inputs never move.
+class Tapes:
+    """Of one piece of work, whose launches depend on its size alone and whose inputs never move."""
 
-    A result holds until the next call. If `work` computes anything with torch, it simply runs each time.
-    """
-
-    def __init__(self, work: Callable[[int], Result]) -> None:
-        self._work = work
+    def __init__(self) -> None:
+        self.possible: bool | None = None  # not if the work computes anything with torch
         self._memory: dict[tuple[int, int], np.ndarray] = {}  # for all tapes, since one plays at a time
-        self._tape = functools.lru_cache(KEPT)(self._record)
+        self._tapes: dict[int, tuple[list[Tensor], Any]] = {}  # the one played longest ago first
 
-    @functools.cached_property
-    def possible(self) -> bool:
-        try:
-            with _NoArithmetic():
-                self._record(1)
-        except _NotRecordable:
-            return False
-        return IN_PARALLEL is not None
-
-    def __call__(self, size: int) -> Result:
+    def play(self, work: Callable[[int], Result], size: int) -> Result:
+        """`work(size)`. The result holds until the next call."""
+        if self.possible is None:
+            self.possible = IN_PARALLEL is not None and self._can_record(work)
         if not self.possible:
-            return self._work(size)
-        pieces, result = self._tape(size)
+            return work(size)
+        pieces, result = self._tapes[size] = self._tapes.pop(size, None) or self._record(work, size)
+        if len(self._tapes) > KEPT:
+            del self._tapes[next(iter(self._tapes))]
         in_parallel = ctypes.cast(IN_PARALLEL, ctypes.c_void_p).value
         for piece in pieces:
             _play(1, piece, len(piece), in_parallel, torch.get_num_threads())
         return result
 
-    def _record(self, size: int) -> tuple[list[Tensor], Result]:
+    def _can_record(self, work: Callable[[int], object]) -> bool:
+        try:
+            with _NoArithmetic():
+                self._record(work, 1)
+        except _NotRecordable:
+            return False
+        return True
+
+    def _record(self, work: Callable[[int], Result], size: int) -> tuple[list[Tensor], Result]:
         recording = _Recording(self._memory)
         before = RECORDER.set(recording)
         try:
-            result = self._work(size)
+            result = work(size)
         finally:
             RECORDER.reset(before)
         launches = recording.launches
