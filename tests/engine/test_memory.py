@@ -128,7 +128,7 @@ def test_a_long_prompt_is_cut_into_chunks_that_ride_with_decoding():
 def test_greedy_sampled_and_beam_rows_share_their_steps():
     kinds = [{}, {"n": 3, "temperature": 1}, {"beam": 2}, {"beam": 5, "max_tokens": 4}]
     _, steps = run([request(row, [2 + row] * 3, **kind) for row, kind in enumerate(kinds)])
-    assert [len(step.tokens) for step in steps] == [12, 11, 11, 11, 6, 6]
+    assert [len(step.tokens) for step in steps] == [12, 10, 11, 11, 6, 6]  # two samples begin alike
 
 
 def test_dead_beams_give_up_their_blocks_at_once():

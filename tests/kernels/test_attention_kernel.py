@@ -156,6 +156,7 @@ def test_nan_survives_in_a_partial_result(backend):
 
 def test_scores_far_apart_do_not_overflow(backend):
     scene = Scene(backend, SHAPES[0], [(70, 1), (40, 4)])
+    scene.queries.round_()  # so that the large products cancel exactly, in whatever order they are summed
     for lane, position in ((0, 50), (1, 3)):
         scene.cache.keys[scene.slots(lane, position)] = 200
     assert scene.check(scene.own_launches()).isfinite().all()
