@@ -53,7 +53,8 @@ class Tapes:
             self.possible = IN_PARALLEL is not None and self._can_record(work)
         if not self.possible:
             return work(size)
-        pieces, result = self._tapes[size] = self._tapes.pop(size, None) or self._record(work, size)
+        pieces, result = self._tapes.pop(size) if size in self._tapes else self._record(work, size)
+        self._tapes[size] = pieces, result
         if len(self._tapes) > KEPT:
             del self._tapes[next(iter(self._tapes))]
         in_parallel = ctypes.cast(IN_PARALLEL, ctypes.c_void_p).value
