@@ -6,6 +6,7 @@ import json
 import os
 import random
 import zipfile
+from functools import partial
 
 import fsspec
 import pyarrow as pa
@@ -15,6 +16,8 @@ from stand_in import StandIn
 
 from batchgen.data import json_rows, lines, source, tables
 from batchgen.errors import Refused, Stopped
+
+gzipped = partial(gzip.compress, mtime=0)  # a time would differ between the test ids of two workers
 
 ROWS = [
     {"id": 1, "prompt": 'Say "hi", José'},
@@ -54,7 +57,7 @@ SAVED = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n\n")).encode(),
     "no last line end": lambda text: text.rstrip("\n").encode(),
-    "gzip": lambda text: gzip.compress(text[:9].encode()) + gzip.compress(text[9:].encode()),
+    "gzip": lambda text: gzipped(text[:9].encode()) + gzipped(text[9:].encode()),
     "zstd": lambda text: pa.compress(text.encode(), "zstd", asbytes=True),
 }
 
@@ -196,7 +199,7 @@ def test_an_array_item_past_the_limit_is_refused(monkeypatch):
         ("a.jsonl", "just words\nand more\n", "no row can be read; a.jsonl, line 1"),
         ("a.parquet", "PAR1 and no more", "cannot read a.parquet"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode() * 9)[:-20], "cannot read a.jsonl.gz"),
+        ("a.jsonl.gz", gzipped(JSONL.encode() * 9)[:-20], "cannot read a.jsonl.gz"),
         ("a.xlsx", b"PK\x03\x04", "save its table as CSV"),
         ("a.dat", "words", "cannot tell what kind"),
         ("a.csv", "What is it?\nWhy so?\n", "--column"),
@@ -315,7 +318,7 @@ def test_folders_and_globs():
 def test_urls(tmp_path):
     memory = fsspec.filesystem("memory")
     root = f"memory://{tmp_path.name}"
-    memory.pipe(f"{root}/a.jsonl.gz", gzip.compress(JSONL.encode()))
+    memory.pipe(f"{root}/a.jsonl.gz", gzipped(JSONL.encode()))
     memory.put(parquet(pa.Table.from_pylist(ROWS)), f"{root}/b.parquet")
     for at, url in enumerate([root, f"{root}/*.*"]):
         run(url, output=f"out{at}")
