@@ -2,8 +2,8 @@
 
 import gc
 import threading
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from datetime import date
 from typing import Any
 
@@ -49,6 +49,8 @@ class TextEngine:
         self._runner: ModelRunner | None = None
         self._engine: Engine | None = None
         self._stream: Stream | None = None
+        self._latest_call = object()
+        self._stepping = threading.RLock()
 
         self.revision = checkpoint.revision
         self.fingerprint = checkpoint.fingerprint()
@@ -104,32 +106,45 @@ class TextEngine:
     ) -> Generator[list[Result], None, None]:
         """One result for each row, in order of finishing. A new stream ends the one before it."""
         translator = self._translator(prompting, decoding)
-        self.load()
-        assert self._runner is not None
-        # An engine that ran dry is kept, with its cached prefixes and the lengths that it has learned.
-        if self._engine is None or (self._stream and not self._stream.finished):
-            self._engine = Engine(
-                self._runner, prefix_sharing=self._options.prefix_sharing, counters=self.counters
-            )
         head_start = HEAD_START[self._machine.device.type] if self._options.prefix_sharing else 0.0
-        self._stream = stream = Stream(self._engine, translator, stop or threading.Event(), head_start)
+        self._latest_call = call = object()
+        with self._runner_for(call):
+            self.load()
+            assert self._runner is not None
+            # An engine that ran dry is kept, with its cached prefixes and the lengths that it has learned.
+            if self._engine is None or (self._stream and not self._stream.finished):
+                self._engine = Engine(
+                    self._runner, prefix_sharing=self._options.prefix_sharing, counters=self.counters
+                )
+            self._stream = stream = Stream(self._engine, translator, stop or threading.Event(), head_start)
         try:
             with closing(stream.run(rows)) as steps:
-                for results in steps:
+                while True:
+                    with self._runner_for(call):
+                        if (results := next(steps, None)) is None:
+                            return
                     yield results
-                    if self._stream is not stream:
-                        raise Stopped("this stream was given up: its generator has been closed or used again")
         except torch.OutOfMemoryError:
             raise Stopped(f"{self.device} ran out of memory; run again with a smaller --kv-cache") from None
 
     def close(self) -> None:
         """Free the weights and the cache."""
-        if self._runner is not None:
-            self._runner.close()
-            self._runner = self._engine = self._stream = None
-            gc.collect()
-            if self._machine.device.type == "cuda":
-                torch.cuda.empty_cache()
+        self._latest_call = object()
+        with self._stepping:
+            if self._runner is not None:
+                self._runner.close()
+                self._runner = self._engine = self._stream = None
+                gc.collect()
+                if self._machine.device.type == "cuda":
+                    torch.cuda.empty_cache()
+
+    @contextmanager
+    def _runner_for(self, call: object) -> Iterator[None]:
+        """A call on another thread must leave its step before the next call writes to the same cache."""
+        with self._stepping:
+            if self._latest_call is not call:
+                raise Stopped("this stream was given up: its generator has been closed or used again")
+            yield
 
     def _settings(self, prompting: Prompting, decoding: Mapping[str, Any]) -> JobSettings:
         defaults = self._checkpoint.decoding_defaults
