@@ -109,10 +109,19 @@ class Generator:
         self, rows: Iterable[Row], prompting: Prompting, decoding: Mapping[str, Any]
     ) -> Stream[Result, None, None]:
         """What can be refused is refused now, and not when the first result is asked for."""
+        self._check_open()
+        self._engine.resolve(prompting, decoding)
+        return self._flattened(self._engine.stream(rows, prompting, decoding))
+
+    def _flattened(self, steps: Stream[list[Result], None, None]) -> Stream[Result, None, None]:
+        self._check_open()  # or a stream that is first read after `close` would load the model again
+        with closing(steps):
+            for results in steps:
+                yield from results
+
+    def _check_open(self) -> None:
         if self._closed:
             raise Refused("this generator is closed")
-        self._engine.resolve(prompting, decoding)
-        return _flattened(self._engine.stream(rows, prompting, decoding))
 
     def __enter__(self) -> Self:
         return self
@@ -144,6 +153,9 @@ def _paired(prompts: Iterable[Any], others: Iterable[Any] | None, name: str) -> 
         raise Refused("prompts must be a list; put a single prompt in one")
     if isinstance(others, str | bytes | Mapping):
         raise Refused(f"{name} must be a list, with an item for each prompt")
+    _check_list(prompts, "prompts")
+    if others is not None:
+        _check_list(others, name)
     if isinstance(prompts, Sized) and isinstance(others, Sized) and len(prompts) != len(others):
         raise Refused(f"there are {len(prompts)} prompts, but {name} for {len(others)}")
 
@@ -157,15 +169,17 @@ def _paired(prompts: Iterable[Any], others: Iterable[Any] | None, name: str) -> 
     return pairs()
 
 
+def _check_list(items: object, name: str) -> None:
+    kind = type(items)
+    if hasattr(kind, "columns"):  # iterating a table gives its columns, or their names
+        raise Refused(f"{name} must be a list, not a {kind.__name__}: pass one of its columns")
+    if not (isinstance(items, Iterable) or hasattr(kind, "__getitem__")):
+        raise Refused(f"{name} must be a list, not {items!r:.40}")
+
+
 def _collected(
     results: Stream[Result, None, None], prompts: Iterable[Any], progress: bool | None
 ) -> list[Result]:
     total, hidden = len(prompts) if isinstance(prompts, Sized) else None, not is_watched(progress)
     with closing(results), tqdm(results, total=total, unit="row", disable=hidden, delay=1) as counted:
         return sorted(counted, key=lambda result: result.row_index)
-
-
-def _flattened(steps: Stream[list[Result], None, None]) -> Stream[Result, None, None]:
-    with closing(steps):
-        for results in steps:
-            yield from results

@@ -3,9 +3,11 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pandas as pd
 import pytest
 
-from batchgen.errors import Stopped
+import batchgen
+from batchgen.errors import Refused, Stopped
 
 
 def test_a_call_waits_until_another_thread_has_left_its_step(generator, monkeypatch):
@@ -30,3 +32,20 @@ def test_a_call_waits_until_another_thread_has_left_its_step(generator, monkeypa
             earlier.result()
     assert overlapped == [False]
     assert later.completion == wanted.completion
+
+
+def test_a_stream_that_is_first_read_after_close_loads_nothing(tiny_model, loads):
+    with batchgen.Generator(tiny_model, device="cpu") as generator:
+        results = generator.stream(["one"], max_tokens=1)
+    with pytest.raises(Refused, match="closed"):
+        next(results)
+    assert len(loads) == 1
+
+
+def test_what_is_not_a_list_of_rows_is_refused(generator):
+    with pytest.raises(Refused, match="one of its columns"):
+        generator.generate(pd.DataFrame({"prompt": ["one", "two"]}))
+    with pytest.raises(Refused, match="prompts must be a list"):
+        generator.generate(None)
+    with pytest.raises(Refused, match="continuations must be a list"):
+        generator.score(["one"], 7)
