@@ -1,5 +1,6 @@
 """Makes the watcher that holds an answer to a schema, a pattern or a catalogue."""
 
+import re
 from collections.abc import Collection
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
@@ -45,6 +46,8 @@ class Constraints:
 
     def spell(self, texts: tuple[str, ...], flag: str) -> list[np.ndarray]:
         """The tokens of texts that are to be whole answers."""
+        if broken := next(filter(re.compile("[\ud800-\udfff]").search, texts), None):
+            raise Refused(f"{flag} has {broken!r:.80}, with half of a surrogate pair")
         spellings = self._tokenizer.encode_following(texts)
         reserved = {*self._eos, *self._tokenizer.controls}
         for text, tokens in zip(texts, spellings, strict=True):

@@ -7,7 +7,7 @@ import numpy as np
 
 from batchgen.errors import RowError
 from batchgen.options import Prompting
-from batchgen.text.shapes import Prompt
+from batchgen.text.shapes import Prompt, checked_text
 from batchgen.text.tokenizer import Message, Tokenizer
 
 CHARACTERS_PER_TOKEN = 16  # far more than real text has
@@ -41,7 +41,9 @@ class PromptEncoder:
                 elif isinstance(prompt, str):
                     plain[place] = prompt
                 else:
-                    rendered[place] = self._tokenizer.render(prompt, draft.prompting.chat_option)
+                    # The template may write any field of a message, and its own variables.
+                    text = self._tokenizer.render(prompt, draft.prompting.chat_option)
+                    rendered[place] = checked_text(text, "the chat in its template")
             except RowError as error:
                 found[place] = error.with_traceback(None)
         found.update(zip(plain, self._tokenizer.encode(list(plain.values())), strict=True))

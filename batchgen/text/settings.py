@@ -51,7 +51,7 @@ class JobSettings:
             if not isinstance(options, str):
                 options = json.dumps(options, default=_plain)
             return self._overridden(options)
-        except (Refused, TypeError) as reason:
+        except (ValueError, TypeError, RecursionError) as reason:
             raise RowError("bad_options", f"the row's options cannot be used: {reason}") from None
 
     def _override(self, text: str) -> Settings:

@@ -35,7 +35,7 @@ def read_prompt(value: Any, vocab: int) -> Prompt:
 def read_turns(value: Any) -> list[str]:
     """The user's side of a conversation."""
     turns = [value] if isinstance(value, str) else value.tolist() if hasattr(value, "tolist") else value
-    if turns is None or turns == []:
+    if _is_empty(turns):
         raise RowError("empty", "the row has no turns")
     if not isinstance(turns, list | tuple) or not all(isinstance(turn, str) for turn in turns):
         raise RowError("malformed", f"the turns are {turns!r:.40}, not a list of texts")
@@ -53,7 +53,7 @@ def read_continuations(value: Any, vocab: int) -> list[str | np.ndarray]:
     for number, each in enumerate(value if is_many else [value]):
         what = f"continuation {number}" if is_many else "the continuation"
         each = each.tolist() if hasattr(each, "tolist") else each
-        if each in (None, "", [], ()):
+        if _is_empty(each):
             raise RowError("empty", f"{what} is empty")
         if isinstance(each, str):
             continuations.append(checked_text(each, what))
@@ -87,6 +87,11 @@ def token_ids(value: list[Any] | tuple[Any, ...], vocab: int, what: str) -> np.n
     return np.array(value, np.int32)
 
 
+def _is_empty(value: Any) -> bool:
+    """Without comparing, which a table's own null may not allow."""
+    return value is None or (isinstance(value, str | list | tuple) and not value)
+
+
 def _message(value: Any, number: int) -> Message:
     what = f"message {number}"
     if not isinstance(value, Mapping) or not isinstance(value.get("role"), str):
@@ -94,7 +99,11 @@ def _message(value: Any, number: int) -> Message:
     if not value["role"].isidentifier():
         raise RowError("malformed", f"{what} has the role {value['role']!r:.40}, which is not a word")
     # Parquet gives every struct in a column all the fields that any of them has.
-    message = {key: item for key, item in value.items() if item is not None}
+    message = {
+        key: item.tolist() if hasattr(item, "tolist") else item
+        for key, item in value.items()
+        if item is not None
+    }
     content = message.get("content")
     if isinstance(content, list | tuple):
         if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):

@@ -3,6 +3,7 @@
 from datetime import date
 
 import numpy as np
+import pandas as pd
 import pytest
 import transformers
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, processors
 
 import tiny
+from batchgen.contents import Entries
 from batchgen.errors import Refused
 from batchgen.options import Decoding, Prompting
 from batchgen.records import Answer, Row, Sequence
@@ -23,6 +25,8 @@ PIECES_TEMPLATE = (
     "{{ bos_token }}{{ strftime_now('%Y') if dated }}"
     "{% for message in messages %}{{ message.role }}: {{ message.content }}</s>{% endfor %}assistant:"
 )
+
+TOOLS = {"chat_template": "{% for m in messages %}{{ m.content or m.tool_calls | tojson }}{% endfor %}"}
 
 
 def pieces():
@@ -244,3 +248,24 @@ def test_stray_bytes_neither_raise_nor_grow_the_window(text, monkeypatch):
     monkeypatch.setattr(text.tokenizer, "decode", lambda ids: longest.append(len(ids)) or decode(ids))
     assert text.complete(tokens, stop=(" here",)).text.endswith("a stop")
     assert max(longest) < 20
+
+
+def calling(arguments):
+    return [{"role": "assistant", "tool_calls": [{"arguments": arguments}]}, {"role": "user", "content": "a"}]
+
+
+def test_an_odd_value_fails_its_own_row_only(bytes_text):
+    endless = {}
+    endless["stop"] = endless
+    rows = [
+        Row(0, calling("\ud83d")),
+        Row(1, (), is_conversation=True),
+        Row(2, "a", continuations=pd.NA),
+        Row(3, "a", options=endless),
+        Row(4, [{"role": "assistant", "tool_calls": np.array([{}, {}])}, {"role": "user", "content": "a"}]),
+    ]
+    *failed, request = bytes_text.translator(Prompting(chat_option=TOOLS)).begin(rows)
+    assert [each.error_code for each in failed] == ["malformed", "empty", "malformed", "bad_options"]
+    assert bytes_text.wrapper.decode(request.prompt).startswith("[{}, {}]")
+    with pytest.raises(Refused, match="surrogate"):
+        bytes_text.translator(Prompting(), choices_file=Entries(["a\ud83d"]))
