@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchgen.errors import RowError
-from batchgen.text.tokenizer import REAL, Message
+from batchgen.text.tokenizer import Message
 
 Prompt = str | list[Message] | np.ndarray
 
@@ -113,4 +113,4 @@ def _message(value: Any, number: int) -> Message:
         return message
     if not isinstance(content, str):
         raise RowError("malformed", f"{what} has no text as its content")
-    return message | {"content": checked_text(content, what).replace(REAL, "")}
+    return message | {"content": checked_text(content, what)}

@@ -78,16 +78,10 @@ class Tokenizer:
 
     def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         """The chat, up to where the answer begins; or, if its last message is the assistant's, goes on."""
-        quoted = [
-            message | {"content": self._control.sub(_quote, message["content"])}
-            if "content" in message
-            else message
-            for message in messages
-        ]
         continues = messages[-1]["role"] == "assistant"
         try:
             return self._wrapper.apply_chat_template(
-                quoted,
+                self._quoted(messages),
                 tokenize=False,
                 add_generation_prompt=not continues,
                 continue_final_message=continues,
@@ -149,6 +143,14 @@ class Tokenizer:
     @cached_property
     def _added_bos(self) -> int | None:
         return self.bos if self._backend.encode("a").ids[0] == self.bos else None
+
+    def _quoted(self, value: Any) -> Any:
+        """All of a row's text, since templates write names and tool calls too."""
+        if isinstance(value, str):
+            return self._control.sub(_quote, value.replace(REAL, ""))
+        if isinstance(value, Mapping):
+            return {self._quoted(key): self._quoted(each) for key, each in value.items()}
+        return [self._quoted(each) for each in value] if isinstance(value, list | tuple) else value
 
     def _encode_quoted(self, text: str) -> np.ndarray:
         backend, originals = self._renamed

@@ -269,3 +269,10 @@ def test_an_odd_value_fails_its_own_row_only(bytes_text):
     assert bytes_text.wrapper.decode(request.prompt).startswith("[{}, {}]")
     with pytest.raises(Refused, match="surrogate"):
         bytes_text.translator(Prompting(), choices_file=Entries(["a\ud83d"]))
+
+
+def test_no_part_of_a_chat_can_write_a_control_token(text):
+    eos, token = text.wrapper.eos_token, text.wrapper.eos_token_id
+    tokens = text.prompt(calling({eos: [eos]}), chat_option=TOOLS)
+    assert token not in tokens and text.wrapper.decode(tokens).count(eos) == 2
+    assert text.prompt(f"\ufdd1{token}\ufdd1{eos}").count(token) == 1
