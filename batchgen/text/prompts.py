@@ -131,10 +131,11 @@ class PromptEncoder:
             if len(starts) < 2 or len(text) < 2:
                 raise RowError("too_long", f"the chat has more than {size} tokens even without its text")
             cut = min(len(tokens) - size, len(starts) // 2)
+            # A character goes at least: some tokenizers place a space's token after the space.
             if prompting.truncate == "left":
                 longest["content"] = text[max(starts[cut], 1) :]
             else:
-                longest["content"] = text[: starts[-cut]]
+                longest["content"] = text[: min(starts[-cut], len(text) - 1)]
             [tokens] = self._tokenizer.encode_rendered(
                 [self._tokenizer.render(messages, prompting.chat_option)]
             )

@@ -276,3 +276,12 @@ def test_no_part_of_a_chat_can_write_a_control_token(text):
     tokens = text.prompt(calling({eos: [eos]}), chat_option=TOOLS)
     assert token not in tokens and text.wrapper.decode(tokens).count(eos) == 2
     assert text.prompt(f"\ufdd1{token}\ufdd1{eos}").count(token) == 1
+
+
+def test_truncation_ends_where_offsets_leave_out_spaces(tmp_path, monkeypatch):
+    wrapper = tiny.tokenizer()
+    wrapper.backend_tokenizer.post_processor = processors.ByteLevel(trim_offsets=True)
+    text = Text(wrapper, tmp_path)
+    rounds, boundaries = iter(range(100)), text.tokenizer.boundaries
+    monkeypatch.setattr(text.tokenizer, "boundaries", lambda each: (next(rounds), boundaries(each))[1])
+    assert len(text.prompt("hello" + " " * 100, max_length=80, truncate="right")) == 70
