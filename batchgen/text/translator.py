@@ -67,6 +67,8 @@ class Translator:
             return Scoring(row.index, settings, codec, texts, given), Draft(prompt, prompting, room, room)
         if labels := settings.labels:
             room = max(map(len, labels.tokens))
+            if codec.reasoning and prompting.truncate:  # for a thought of one token, and for closing it
+                room += 2 + len(codec.reasoning.gap)
             draft = Draft(prompt, prompting, max_tokens if codec.reasoning else room, room)
             return Choosing(row.index, settings, codec, labels), draft
         return Generation(row.index, settings, codec, None), Draft(prompt, prompting, max_tokens)

@@ -127,3 +127,9 @@ def test_a_job_stores_the_reasoning_and_warns_when_thoughts_are_cut_off(folder, 
     assert (completion["text"], completion["finish_reason"]) == ("", "length")
     assert completion["reasoning"] == words.decode(completion["token_ids"]).strip() != ""
     assert "--max-tokens" in capsys.readouterr().err
+
+
+def test_truncation_leaves_room_to_close_a_thought_before_a_label(thinker, words):
+    prompts = [[5] * length + words.encode("<think>") for length in range(505, 512)]
+    results = thinker.generate(prompts, choice=["xa", "yb"], truncate="left", max_tokens=2)
+    assert [each.error for each in results] == [None] * 7
