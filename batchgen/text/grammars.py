@@ -1,5 +1,6 @@
 """JSON Schemas and regular expressions as masks, through llguidance. Only a job that has one imports this."""
 
+import json
 import re
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -11,7 +12,7 @@ from llguidance.numpy import fill_next_token_bitmask_par
 
 from batchgen.errors import Refused
 from batchgen.text.masks import mask_of
-from batchgen.text.tokenizer import Tokenizer
+from batchgen.text.tokenizer import REAL, Tokenizer
 
 # Given a free choice of white space, a model may write nothing else until its tokens run out.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -31,7 +32,9 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab: int, eos: list[int]) -> None:
         try:
             size = max(vocab, tokenizer.size)
-            self._tokenizer = LLTokenizer(tokenizer.as_json(), n_vocab=size, eos_token=eos, slices=_SLICES)
+            self._tokenizer = LLTokenizer(
+                _literal(tokenizer.as_json()), n_vocab=size, eos_token=eos, slices=_SLICES
+            )
         except ValueError as error:
             raise Refused(f"this model's tokenizer cannot follow a grammar: {_reason(str(error))}") from None
         # Every row may bring a schema of its own, so a row that waits holds only the text of its grammar.
@@ -103,6 +106,37 @@ class GrammarWatcher:
             self.grammars.behind.add(self)
             self.grammars.catch_up()
         return self.bits
+
+
+def _literal(tokenizer: str) -> str:
+    """A tokenizer that spells any text as it is written, in tokens that llguidance counts as text.
+
+    llguidance tokenizes the text that a grammar forces, and allows those tokens only. But it counts no
+    control token as text, and no added token in angle brackets, such as `<tool_call>` or `<b>`.
+    """
+    parts = json.loads(tokenizer)
+    names = {}
+    for token in parts["added_tokens"]:
+        if token["special"] or (token["content"].startswith("<") and token["content"].endswith(">")):
+            names[token["content"]] = name = f"<{REAL}{token['id']}>"
+            token["content"] = name
+    model = parts["model"]
+    if isinstance(vocab := model["vocab"], dict):
+        model["vocab"] = {names.get(piece, piece): token for piece, token in vocab.items()}
+    else:
+        model["vocab"] = [[names.get(piece, piece), score] for piece, score in vocab]
+    if "merges" in model:
+        model["merges"] = [
+            pair for pair in model["merges"] if names.keys().isdisjoint((*pair, "".join(pair)))
+        ]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    if normalizer := parts["normalizer"]:
+        steps = normalizer.get("normalizers", [normalizer])
+        kept = [step for step in steps if step["type"] not in ("NFC", "NFD", "NFKC", "NFKD")]
+        if kept != steps:
+            parts["normalizer"] = {"type": "Sequence", "normalizers": kept} if kept else None
+    return json.dumps(parts)
 
 
 def _reason(message: str) -> str:

@@ -1,5 +1,7 @@
 """Prompts, stop strings and decoding, with a byte-level tokenizer and one in the style of SentencePiece."""
 
+import json
+import re
 from datetime import date
 
 import numpy as np
@@ -9,7 +11,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, pre_tokenizers, processors
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 import tiny
 from batchgen.contents import Entries
@@ -285,3 +287,31 @@ def test_truncation_ends_where_offsets_leave_out_spaces(tmp_path, monkeypatch):
     rounds, boundaries = iter(range(100)), text.tokenizer.boundaries
     monkeypatch.setattr(text.tokenizer, "boundaries", lambda each: (next(rounds), boundaries(each))[1])
     assert len(text.prompt("hello" + " " * 100, max_length=80, truncate="right")) == 70
+
+
+@pytest.fixture(scope="module", params=[tiny.tokenizer, pieces])
+def marked_text(request, tmp_path_factory):
+    """Like Qwen's, it composes accents, and has tokens in angle brackets that are not special."""
+    wrapper = request.param()
+    wrapper.add_tokens(["<tool_call>", "[X]"])
+    wrapper.backend_tokenizer.normalizer = normalizers.NFC()
+    return Text(wrapper, tmp_path_factory.mktemp("marked"))
+
+
+def forced(text, **constraint):
+    """The answer of a model that takes the first token that it may."""
+    translator = text.translator(Prompting(chat=False), **constraint)
+    [request] = translator.begin([Row(0, "so:")])
+    watcher, tokens = request.watcher.fork(), []
+    while True:
+        [token, *_] = np.flatnonzero(np.unpackbits(watcher.mask().view(np.uint8), bitorder="little")).tolist()
+        tokens.append(token)
+        if token == text.tokenizer.eos:
+            return translator.advance(Answer(request, (Sequence(tokens, 0.0, "eos"),)))[0].completion
+        watcher.push(token)
+
+
+@pytest.mark.parametrize("answer", ["<tool_call>a[X]", "a<|end|></s><unk>b", "cafe\u0301 \u09df"])
+def test_a_grammar_may_force_any_text(marked_text, answer):
+    assert forced(marked_text, regex=re.escape(answer)) == answer
+    assert json.loads(forced(marked_text, json_schema=json.dumps({"const": answer}))) == answer
