@@ -3,7 +3,7 @@
 It has no nodes. The entries are sorted, so those that share a beginning are a range, and a token narrows it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -22,7 +22,10 @@ class Branches(NamedTuple):
 class Catalogue:
     """Each entry has one spelling in tokens, ending with `end`, so distinct beams are distinct entries."""
 
-    def __init__(self, entries: Sequence[np.ndarray], end: int, vocab: int) -> None:
+    def __init__(
+        self, entries: Sequence[np.ndarray], end: int, vocab: int, originals: Mapping[str, str]
+    ) -> None:
+        self.originals = originals  # the entries whose tokens decode to another text, by that text
         # Big-endian bytes sort as their numbers do.
         last = end.to_bytes(4, "big")
         spellings = sorted({each.astype(">i4").tobytes() + last for each in entries})

@@ -63,7 +63,20 @@ class Constraints:
         return Grammars(self._tokenizer, self._vocab, self._eos)
 
     def _build_catalogue(self, entries: Entries, end: int) -> Catalogue:
-        return Catalogue(self.spell(entries.texts, "--choices-file"), end, self._vocab)
+        spellings = self.spell(entries.texts, "--choices-file")
+        [context] = self._tokenizer.encode_bare(["a"])
+        # A tokenizer may normalize text, as by joining a letter and its accent.
+        at_risk = [
+            (text, ids.tolist())
+            for text, ids in zip(entries.texts, spellings, strict=True)
+            if not text.isascii()
+        ]
+        decoded = self._tokenizer.decode_after(context.tolist(), [ids for _, ids in at_risk])
+        known = set(entries.texts)
+        originals = {
+            seen: text for seen, (text, _) in zip(decoded, at_risk, strict=True) if seen not in known
+        }
+        return Catalogue(spellings, end, self._vocab, originals)
 
     def _find_end(self, chat: bool) -> int:
         """The EOS that the model itself would end an answer with."""

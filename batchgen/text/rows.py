@@ -11,6 +11,7 @@ import numpy as np
 from batchgen.errors import RowError
 from batchgen.options import Decoding
 from batchgen.records import Answer, Choice, Completion, Request, Result, Sequence, Watcher
+from batchgen.text.catalogue import CatalogueWatcher
 from batchgen.text.completions import CompletionDecoder
 from batchgen.text.labels import Labels
 from batchgen.text.prompts import Draft, PromptEncoder
@@ -93,6 +94,9 @@ class Generation(OpenRow):
         completions = self.codec.decoder.decode(
             request.prompt, answer.sequences, self.settings.stops, turn if self.turns else None
         )
+        if isinstance(constraint := self.settings.constraint, CatalogueWatcher):
+            originals = constraint.catalogue.originals
+            completions = [replace(each, text=originals.get(each.text, each.text)) for each in completions]
         if self._searches_catalogue:  # where the template opens a thought, several may lead to one entry
             best: dict[str, Completion] = {}
             completions = [each for each in completions if best.setdefault(each.text, each) is each]

@@ -315,3 +315,7 @@ def forced(text, **constraint):
 def test_a_grammar_may_force_any_text(marked_text, answer):
     assert forced(marked_text, regex=re.escape(answer)) == answer
     assert json.loads(forced(marked_text, json_schema=json.dumps({"const": answer}))) == answer
+
+
+def test_an_entry_comes_back_as_it_was_written(marked_text):
+    assert forced(marked_text, choices_file=Entries(["cafe\u0301"])) == "cafe\u0301"
