@@ -1,6 +1,7 @@
 """JSON Schemas and regular expressions as masks, through llguidance. Only a job that has one imports this."""
 
 import json
+import math
 import re
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -48,7 +49,9 @@ class Grammars:
             grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_ONE_LINE, overrides=_EXACT)
         except ValueError as error:
             raise Refused(f"--json-schema is not supported: {_reason(str(error))}") from None
-        return self._watcher(grammar, end, "--json-schema")
+        watcher = self._watcher(grammar, end, "--json-schema")
+        json.loads(schema, object_hook=_check_exact)
+        return watcher
 
     def for_regex(self, pattern: str, end: int) -> "GrammarWatcher":
         return self._watcher(LLMatcher.grammar_from_regex(pattern), end, "--regex")
@@ -108,6 +111,35 @@ class GrammarWatcher:
         return self.bits
 
 
+def _check_exact(schema: dict[str, Any]) -> dict[str, Any]:
+    """Refuses what llguidance takes without complaint, and then lets invalid text through."""
+
+    def number(*names: str, default: float) -> float:
+        return next((each for name in names if isinstance(each := schema.get(name), int | float)), default)
+
+    low = number("exclusiveMinimum", "minimum", default=-math.inf)
+    high = number("exclusiveMaximum", "maximum", default=math.inf)
+    required = schema.get("required")
+    if huge := _huge([schema.get("const"), schema.get("enum"), low, high]):
+        reason = f"{huge} would be rounded, as would any whole number beyond 2**53; use a string"
+    elif "exclusiveMinimum" in schema and low >= 0 and low % 1 == 0 and high < low + 1:
+        reason = f"exclusiveMinimum {low} fails in a range this narrow; use a minimum just above it"
+    elif "exclusiveMaximum" in schema and high <= 0 and high % 1 == 0 and low > high - 1:
+        reason = f"exclusiveMaximum {high} fails in a range this narrow; use a maximum just below it"
+    elif number("minProperties", default=0) > 1 + (len(required) if isinstance(required, list) else 0):
+        reason = "minProperties could be met by repeating a key; list the keys in required"
+    else:
+        return schema
+    raise Refused(f"--json-schema is not supported: {reason}")
+
+
+def _huge(value: Any) -> int | None:
+    """A whole number in it that a float may not hold."""
+    if isinstance(value, list | dict):
+        return next(filter(None, map(_huge, value.values() if isinstance(value, dict) else value)), None)
+    return value if isinstance(value, int) and abs(value) > 2**53 else None
+
+
 def _literal(tokenizer: str) -> str:
     """A tokenizer that spells any text as it is written, in tokens that llguidance counts as text.
 
@@ -141,4 +173,7 @@ def _literal(tokenizer: str) -> str:
 
 def _reason(message: str) -> str:
     """llguidance goes on to print the grammar and the parser's state."""
+    if message.startswith("NoExtensionBias"):
+        return "no text can match it"
+    message = message.replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf")
     return " ".join(re.split(r"\n\s*(?:\d+ \||<state>)", message)[0].split())[:300]

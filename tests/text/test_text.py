@@ -319,3 +319,26 @@ def test_a_grammar_may_force_any_text(marked_text, answer):
 
 def test_an_entry_comes_back_as_it_was_written(marked_text):
     assert forced(marked_text, choices_file=Entries(["cafe\u0301"])) == "cafe\u0301"
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({"properties": {"id": {"enum": [1, 2**53 + 1]}}}, "rounded"),
+        ({"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 3}, "rounded"),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "minimum just above"),
+        ({"type": "number", "minimum": -1.5, "exclusiveMaximum": -1}, "maximum just below"),
+        ({"type": "object", "minProperties": 2}, "repeating a key"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "Use anyOf"),
+        ({"$ref": "#"}, "no text can match"),
+    ],
+)
+def test_a_schema_that_would_not_hold_is_refused_with_a_reason(bytes_text, schema, words):
+    with pytest.raises(Refused, match=words):
+        bytes_text.translator(Prompting(), json_schema=json.dumps(schema))
+
+
+def test_a_schema_near_those_is_taken(bytes_text):
+    share = {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}
+    names = {"exclusiveMinimum": share, "minProperties": {"const": 2**53}, "required": {"minProperties": 1}}
+    bytes_text.translator(Prompting(), json_schema=json.dumps({"properties": names}))
