@@ -38,6 +38,11 @@ def generate_dataset(
     if not isinstance(dataset, datasets.Dataset):
         advice = "pass one split of it" if isinstance(dataset, dict) else "use map with a MapStep"
         raise Refused(f"generate_dataset needs a Dataset, not a {type(dataset).__name__}: {advice}")
+    if dataset.format["type"] == "custom":
+        raise Refused(
+            "generate_dataset reads the stored rows, and would ignore this dataset's transform: "
+            "apply it with map, or drop it with with_format(None)"
+        )
     if options.get("part") is not None:
         raise Refused("generate_dataset returns every row, so it cannot run a --part; use batchgen.run")
     options["model"] = model
@@ -49,7 +54,13 @@ def generate_dataset(
             key = _digest(_save(dataset, draft), parsed.job.output or _request(parsed))
             source = draft.replace(cache / f"dataset-{key}.arrow")
     options["output"] = parsed.job.output or cache / key
-    output = Output.read(api.run(source, progress=progress, **options).output)
+    try:
+        output = Output.read(api.run(source, progress=progress, **options).output)
+    except Refused:
+        # The copy is as large as the dataset, and a call with mended options makes another.
+        if not disk.is_locked(Path(os.path.expanduser(options["output"]))):  # its holder reads this copy
+            source.unlink(missing_ok=True)
+        raise
     with writing(cache):
         source.unlink(missing_ok=True)
         return _in_order(output, _features(dataset, parsed, output.manifest.schema), cache, dataset.split)

@@ -236,3 +236,14 @@ def test_a_field_that_is_always_null_survives(tiny_model):
     chat = [{"role": "system", "content": "s", "name": None}, {"role": "user", "content": "u", "name": None}]
     dataset = datasets.Dataset.from_dict({"messages": [chat] * 5})
     assert list(batchgen.generate_dataset(dataset, model=tiny_model, max_tokens=1)["messages"]) == [chat] * 5
+
+
+def test_generate_dataset_does_not_ignore_a_transform(tiny_model, dataset):
+    with pytest.raises(Refused, match="transform"):
+        batchgen.generate_dataset(dataset.with_transform(lambda rows: rows), tiny_model, max_tokens=1)
+
+
+def test_a_refused_call_leaves_no_copy_of_the_dataset(tiny_model, dataset):
+    with pytest.raises(Refused, match="absent"):
+        batchgen.generate_dataset(dataset, tiny_model, column="absent")
+    assert not list(Path().rglob("*.arrow"))
