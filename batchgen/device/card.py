@@ -5,7 +5,7 @@ import gc
 import torch
 
 from batchgen.device.graphs import Graphs, bucket_sizes
-from batchgen.device.host import available_memory
+from batchgen.device.host import available_memory, usable_cores
 from batchgen.device.machine import Tricks
 from batchgen.device.runner import ModelRunner
 from batchgen.device.sampler import BYTES_PER_LOGIT
@@ -53,6 +53,9 @@ class Card:
         return min(4 * GIB, available_memory() // 4)
 
     def prepare(self, runner: ModelRunner) -> None:
+        from batchgen_kernels.gpu.rehearsal import compile_for
+
+        compile_for(runner.warm_up, usable_cores())
         runner.graphs = Graphs.capture(runner.run_model, bucket_sizes(self.tokens))
         runner.warm_up()
 

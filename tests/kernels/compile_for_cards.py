@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from batchgen_kernels import gpu
 from batchgen_kernels.gpu import attention, fp8, tiles
+from batchgen_kernels.gpu.rehearsal import compile_for
 from batchgen_kernels.interface import Activate, Batch, Filters, Launch, Norm, PagedKV
 
 compiled = []
@@ -30,8 +31,8 @@ def pretend(capability, shared_memory):
     run = triton.JITFunction.run
 
     def compile_only(kernel, *args, **options):
-        result = run(kernel, *args, **options | {"warmup": True})
-        compiled.append({"name": result.name, "shared": result.metadata.shared, "ptx": result.asm["ptx"]})
+        if (result := run(kernel, *args, **options | {"warmup": True})) is not None:
+            compiled.append({"name": result.name, "shared": result.metadata.shared, "ptx": result.asm["ptx"]})
 
     triton.JITFunction.run = compile_only
 
@@ -95,8 +96,15 @@ CASES = {
 
 if __name__ == "__main__":
     pretend(int(sys.argv[1]), int(sys.argv[2]))
-    for case in sys.argv[3:]:
-        CASES[case]()
+
+    def run_cases():
+        for case in sys.argv[3:]:
+            CASES[case]()
+
+    compile_for(run_cases, threads=2)
+    assert not compiled
+    triton.knobs.runtime.jit_cache_hook = lambda **about: sys.exit(f"the rehearsal missed {about['repr']}")
+    run_cases()
     for kernel in compiled:
         ptx = kernel.pop("ptx")
         kernel["uses"] = [word for word in ("wgmma", "mma.sync", "cp.async", "tf32") if word in ptx]

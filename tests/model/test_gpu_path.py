@@ -88,6 +88,23 @@ def test_interpreted_kernels_give_the_tokens_of_the_cpu_and_are_all_warmed_up(tm
     assert len({each[0] for each in seen}) == 7
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter stands in for a GPU")
+@pytest.mark.parametrize("family", ["qwen3", "qwen3-moe"])
+def test_the_warm_up_can_be_rehearsed_with_no_kernel_launched(family, tmp_path, monkeypatch):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    skipped = set()
+    monkeypatch.setattr(InterpretedFunction, "run", lambda kernel, *_, **__: skipped.add(kernel.fn.__name__))
+    monkeypatch.setattr("batchgen.generator.find_machine", lambda name: PretendCard())
+    folder = tiny.save(family, tmp_path)
+    torch.use_deterministic_algorithms(True)  # which fills new tensors with NaN, or the largest integer
+    try:
+        generate(folder)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert {"attend_kernel", "draw_kernel"} < skipped
+
+
 @pytest.mark.gpu
 def test_a_gpu_replays_graphs_and_compiles_nothing_in_mid_run(tmp_path, monkeypatch):
     folder = tiny.save("qwen3", tmp_path)

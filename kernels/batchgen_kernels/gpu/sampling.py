@@ -109,7 +109,7 @@ def draw_kernel(
 
 def draw(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
     count = len(filters.rows)
-    tokens = torch.empty(count, dtype=torch.int32, device=logits.device)
+    tokens = torch.zeros(count, dtype=torch.int32, device=logits.device)  # valid ids in a rehearsal too
     lse = torch.empty(count, device=logits.device)
     settings = filters.rows, filters.noise, filters.temperature, filters.floor, filters.top_p, filters.min_p
     draw_kernel[(count,)](
