@@ -113,7 +113,7 @@ class StepResult:
 
     tokens: np.ndarray  # [draws]; of no use for a beam
     logprobs: np.ndarray  # [draws], under the model itself; NaN if its logits were not finite
-    stuck: np.ndarray  # [draws] bool: masks left no token
+    stuck: np.ndarray  # [draws] bool: no token has a finite score, as when masks left none
     candidates: Ranking | None = None  # by score, if any draw is a beam's
     rivals: Ranking | None = None  # by log-probability, if any draw asked
 

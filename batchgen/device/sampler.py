@@ -118,7 +118,7 @@ class Sampler:
             scored = torch.where(target >= 0, target, tokens)
         # x - x is 0 for a finite x, and NaN for any other.
         logprobs = logits[rows, scored].float() - total + (total - total)
-        return outcome | {"tokens": tokens, "logprobs": logprobs, "stuck": score_total == -torch.inf}
+        return outcome | {"tokens": tokens, "logprobs": logprobs, "stuck": ~score_total.isfinite()}
 
     def _edited(self, scores: Tensor, total: Tensor, draws: Draws, masks: Masks | None) -> Tensor:
         """As in transformers, a beam's penalties act on log-probabilities, and a sample's on logits."""

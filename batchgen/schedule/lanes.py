@@ -65,7 +65,7 @@ class Lanes:
         self.width[at] = options.beam
         self.prompt_length[at] = len(request.prompt)
         self.limit[at] = group.ticket.limit
-        self.min_tokens[at] = options.min_tokens
+        self.min_tokens[at] = min(options.min_tokens, group.ticket.limit)
         self.earliest_end[at] = group.ticket.earliest_end
         self.heeds_eos[at] = not (options.ignore_eos or request.given)
         self.scoring[at] = bool(request.given)

@@ -1,10 +1,14 @@
 """A row that cannot be answered gets an error, and its neighbours get what they would have had anyway."""
 
+import numpy as np
 import pytest
 import torch
 
 import batchgen
 import tiny
+from batchgen.engine import Engine
+from batchgen.options import Decoding
+from batchgen.records import Request
 
 GOOD = ["hello world", "one two three"]
 
@@ -76,6 +80,36 @@ def test_a_prompt_with_little_room_ends_at_the_models_length(generator, options)
         (1, "length"),
         (4, "length"),
     ]
+
+
+def test_huge_limits_end_at_the_models_length(generator):
+    [result] = generator.generate([[5] * 60], row_options=[{"min_tokens": 2**63, "max_tokens": 2**64}])
+    assert len(result.completions[0].token_ids) == 4
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_mask_that_leaves_no_token_fails_its_row_alone(device, tiny_model):
+    class Impossible:
+        def fork(self):
+            return self
+
+        def push(self, token):
+            return False
+
+        def mask(self):
+            return np.zeros(1, np.int32)
+
+    kinds = [{}, {"temperature": 1, "top_p": 0.5}, {"temperature": 1, "top_k": 3}, {"beam": 2}]
+    with batchgen.Generator(tiny_model, device=device, kv_cache="1MiB") as generator:
+        generator.generate([[5]], max_tokens=1)
+        for kind in kinds:
+            prompt, decoding = np.array([5, 6], np.int32), Decoding(max_tokens=3, **kind)
+            requests = [Request(0, prompt, decoding, watcher=Impossible()), Request(1, prompt, decoding)]
+            answers = Engine(generator._engine._runner).run(requests)
+            assert {each.request.row: each.error and each.error.code for each in answers} == {
+                0: "no_token",
+                1: None,
+            }
 
 
 def test_a_row_that_outgrows_the_pool_fails_alone(tiny_model, generator):
