@@ -3,6 +3,11 @@
 import torch
 
 
+def uses_cache(model):
+    """Where Phi-3 changes to its long angles, transformers 5.17 drops its cache and never fills it again."""
+    return model.config.model_type != "phi3"
+
+
 def greedy(model, prompt, eos, max_tokens, **options):
     ids = torch.tensor([prompt])
     output = model.generate(
@@ -12,6 +17,7 @@ def greedy(model, prompt, eos, max_tokens, **options):
         do_sample=False,
         eos_token_id=eos,
         pad_token_id=0,
+        use_cache=uses_cache(model),
         **options,
     )
     return output[0, len(prompt) :].tolist()
@@ -26,6 +32,7 @@ def beams(model, prompt, eos, max_tokens, beam, n, **options):
         max_new_tokens=max_tokens,
         do_sample=False,
         num_beams=beam,
+        use_cache=uses_cache(model),
         num_return_sequences=n,
         eos_token_id=eos,
         pad_token_id=0,
