@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchgen.data.column_types import is_json
+from batchgen.data.column_types import holds_json_type, is_json, parse_json_types
 from batchgen.errors import RowError
 
 
@@ -30,6 +30,8 @@ class Chunk:
             values = [self._value(name, offset) for offset in range(len(column))]
         if is_json(self.batch.schema.field(name)):
             return [None if text is None else json.loads(text) for text in values]
+        if holds_json_type(column.type):
+            return [parse_json_types(value, column.type) for value in values]
         return values
 
     def _value(self, name: str, offset: int) -> Any:

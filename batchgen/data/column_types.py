@@ -4,6 +4,7 @@ import base64
 import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -98,6 +99,28 @@ def json_field(name: str) -> pa.Field:
 
 def is_json(field: pa.Field) -> bool:
     return bool(field.metadata == _JSON_MARK)
+
+
+def holds_json_type(kind: pa.DataType) -> bool:
+    """Arrow's own JSON type, in which `datasets` stores messages whose fields differ."""
+    inner = (kind.field(place).type for place in range(kind.num_fields))
+    return isinstance(kind, pa.JsonType) or any(map(holds_json_type, inner))
+
+
+def parse_json_types(value: Any, kind: pa.DataType) -> Any:
+    """Arrow gives those parts of a value as text, which it never checks."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    elif is_list(kind):
+        return [parse_json_types(item, kind.value_type) for item in value]
+    elif pa.types.is_struct(kind):
+        return {each.name: parse_json_types(value[each.name], each.type) for each in kind}
+    elif pa.types.is_map(kind):
+        return [(key, parse_json_types(item, kind.item_type)) for key, item in value]
+    return value
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from batchgen.data import names
 from batchgen.data.casting import cast
 from batchgen.data.chunks import Chunk
-from batchgen.data.column_types import json_field
+from batchgen.data.column_types import is_text, json_field
 from batchgen.data.schema import output_schema
 from batchgen.errors import Refused
 from batchgen.options import JobOptions
@@ -85,9 +85,21 @@ class Examples:
                 name: TypedList(each) if self.is_batch else each[0].as_py() for name, each in ours.items()
             }
             return {new: self.given[old] for new, old in moved.items()} | added
+        if self.is_batch:
+            for name in moved.values():
+                _check_replaceable(self.table.schema.field(name), ours[name].type if name in ours else None)
         columns = {new: self.table[old] for new, old in moved.items()} | ours
         # A single row keeps its types as arrays of one value.
         return {name: TypedList(each) for name, each in columns.items()} if self.is_batch else columns
+
+
+def _check_replaceable(field: pa.Field, ours: pa.DataType | None) -> None:
+    """`datasets` casts a batch to the type that a column of its name had: the answer "007" would become 7."""
+    if ours is not None and is_text(ours) and not (is_text(field.type) or pa.types.is_null(field.type)):
+        raise Refused(
+            f"the dataset's column {field.name!r} is not text, and the step's own would take its type: "
+            "rename it with rename_column"
+        )
 
 
 def _plain(value: Any) -> Any:

@@ -32,7 +32,7 @@ class Reference:
         kind = field.type
         for at, step in enumerate(steps):
             reached = ".".join([field.name, *steps[:at]])
-            if is_json(field) or pa.types.is_map(kind):  # only the row can tell
+            if is_json(field) or isinstance(kind, pa.MapType | pa.JsonType):  # only the row can tell
                 break
             if pa.types.is_struct(kind):
                 steps[at] = names.require(step, [each.name for each in kind], f"{asked_by}, in {reached!r}")

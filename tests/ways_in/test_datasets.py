@@ -105,6 +105,26 @@ def test_one_step_feeds_the_next(tiny_model, dataset, batched):
     assert isinstance(second[0]["completions"][0]["is_greedy"], bool)
 
 
+def test_an_answer_is_never_cast_to_the_type_of_an_input_column(tiny_model):
+    dataset = datasets.Dataset.from_dict({"prompt": ["a"], "completion": [1]})
+    step = batchgen.MapStep(tiny_model, regex="007")
+    assert dataset.map(step)["completion"][:] == ["007"]
+    with pytest.raises(Refused, match="'completion' is not text"):
+        dataset.map(step, batched=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"template": "{messages.0.content} {about.topic}"}])
+def test_values_stored_as_json_are_read_as_plain_ones_are(tiny_model, options):
+    rows = [{"messages": [{"role": "user", "content": "hello"}], "about": {"topic": "one"}}]
+    as_json = datasets.Features(messages=datasets.List(datasets.Json()), about=datasets.Json())
+    plain, stored = (
+        batchgen.generate_dataset(datasets.Dataset.from_list(rows, each), tiny_model, max_tokens=3, **options)
+        for each in (None, as_json)
+    )
+    assert stored[0]["error"] is None
+    assert stored.to_list() == plain.to_list()
+
+
 def test_a_second_map_hits_the_cache_and_loads_nothing(tiny_model, dataset, loads):
     dataset.save_to_disk("saved")
     step = batchgen.MapStep(tiny_model, **SAMPLING)
