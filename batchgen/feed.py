@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from batchgen.data.chunks import Chunk
+from batchgen.data.chunks import Chunk, bytes_of
 from batchgen.errors import Stopped
 from batchgen.job import Job
 from batchgen.records import Row
@@ -39,7 +39,7 @@ class Feed:
         job = self._job
         for start, chunk, offsets in self._chunks(partitions):
             batch = chunk.batch.select(job.kept)
-            held = _Held(start, batch, batch.nbytes // len(chunk))
+            held = _Held(start, batch, bytes_of(batch) // len(chunk))
             with self._room:
                 # The engine reads ahead by rows, which may carry images. The wait has an end because
                 # the engine may want more rows before it starts on these.

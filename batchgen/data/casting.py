@@ -28,7 +28,8 @@ def _has_null_field(kind: pa.DataType) -> bool:
 def _cast_struct(array: pa.Array, kind: pa.DataType) -> pa.Array:
     own = {field.name: array.field(place) for place, field in enumerate(array.type)}
     children = [cast(own.get(field.name, pa.nulls(len(array))), field.type) for field in kind]
-    return pa.StructArray.from_arrays(children, fields=list(kind), mask=array.is_null())
+    mask = array.is_null() if array.null_count else None  # pyarrow 21 aborts if a map's entries have one
+    return pa.StructArray.from_arrays(children, fields=list(kind), mask=mask)
 
 
 def _cast_list(array: pa.Array, kind: pa.DataType) -> pa.Array:

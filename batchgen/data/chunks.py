@@ -57,6 +57,13 @@ class Chunk:
         return Chunk(batch, errors)
 
 
+def bytes_of(rows: pa.RecordBatch | pa.Table) -> int:
+    try:
+        return int(rows.nbytes)
+    except pa.ArrowTypeError:  # older pyarrow cannot measure views, which polars writes
+        return int(rows.get_total_buffer_size())
+
+
 def spread(lists: pa.Array) -> tuple[np.ndarray, np.ndarray, pa.Array]:
     """For each item of each list: the list's offset, its place in the list, and itself.
 

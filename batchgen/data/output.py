@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchgen.data import disk, shards
+from batchgen.data.chunks import bytes_of
 from batchgen.data.ledger import Ledger
 from batchgen.data.manifest import Manifest
 
@@ -55,7 +56,7 @@ class Output:
             tables = [self._load(shard) for shard in group]
             indices = [table["row_index"].to_numpy() for table in tables]
             order = np.sort(np.concatenate(indices))
-            step = max(1, _WINDOW_BYTES * len(order) // sum(table.nbytes for table in tables))
+            step = max(1, _WINDOW_BYTES * len(order) // sum(map(bytes_of, tables)))
             for at in range(0, len(order), step):
                 window = order[at : at + step]
                 # A shard is sorted, so its share of a window is a slice.

@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from batchgen.data.chunks import bytes_of
 from batchgen.data.files import InputFile
 from batchgen.data.manifest import Manifest
 from batchgen.data.output import Output
@@ -71,7 +72,7 @@ def _cut(parts: Iterator[pa.RecordBatch], columns: list[str], skip: int) -> Iter
     for part in parts:
         if skip < len(part):
             chosen = part.select(columns)
-            rows = _rows_per_chunk(len(part), chosen.nbytes)
+            rows = _rows_per_chunk(len(part), bytes_of(chosen))
             for start in range(skip, len(part), rows):
                 yield chosen.slice(start, min(rows, len(part) - start))
         skip = max(0, skip - len(part))
