@@ -79,15 +79,18 @@ class Actor:
         self._expects_more = True
         self._report = Report()
 
-    def check(self, marker: Path) -> None:
-        """Refuse unless this process has the coordinator's input, and can publish beside its marker file."""
+    def check(self, folder: Path, marker: Path) -> None:
+        """Refuse unless this process has the coordinator's input and output.
+
+        `folder` is the output as the coordinator resolves it. The marker is in it, or where it will be made.
+        """
         try:
             for file in self._assignment.job.source.files:
                 if file.kind == "job":
                     Manifest.read(Path(file.path))
                 elif files.inspect(file.path).fingerprint != file.fingerprint:
                     raise Refused(f"its {file.path} is another file")
-            if not marker.exists() or disk.nearest(self._assignment.folder) != marker.parent:
+            if not marker.exists() or self._assignment.folder.resolve() != folder:
                 raise Refused(f"it does not see {self._assignment.folder}")
             if not disk.has_links(marker.parent):
                 raise Refused(f"it cannot make hard links in {marker.parent}")
@@ -105,7 +108,7 @@ class Actor:
         return self._thread.submit(self._worker.load).result()
 
     def begin(self, manifest: Manifest, scratch: Path) -> None:
-        self.check(scratch)  # a replacement may be on another machine
+        self.check(scratch.parent, scratch)  # a replacement may be on another machine
         ledger = Ledger(self._assignment.folder, manifest, scratch)
         self._destination = Destination(manifest, ledger, self._note_flush, self._assignment.workers)
 

@@ -72,7 +72,7 @@ class Coordinator:
             self._seats.extend(_Seat(number + 1, self._spawn()) for number in range(self._count))
             with disk.unfinished(disk.nearest(self._folder)) as marker:
                 marker.touch()
-                self._ask_all("check", marker, may_queue=True)
+                self._ask_all("check", self._folder.resolve(), marker, may_queue=True)
         self._manifest: Manifest = self._ask_all("prepare", stored)[0]
         return self._manifest
 

@@ -224,6 +224,18 @@ def test_a_worker_that_cannot_reach_the_files_is_refused_before_any_engine(lacks
     assert not list(Path(tmp_path).rglob("out"))
 
 
+def test_another_part_may_make_the_output_while_workers_start(monkeypatch):
+    class Late(Threaded):
+        def call(self, method, *arguments):
+            if method == "check":
+                run("in.parquet", part="1/2")
+            return super().call(method, *arguments)
+
+    monkeypatch.setattr(cluster, "Spawner", lambda job: lambda: Late(job))
+    run(parquet({"prompt": numbered(20)}), workers=1, part="2/2")
+    assert_complete(numbered(20))
+
+
 def test_without_ray_there_is_one_line(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "ray", None)
     assert command("run", jsonl([{"prompt": "a"}]), "--workers", 2) == 2
