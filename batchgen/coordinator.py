@@ -44,7 +44,7 @@ class _Seat:
     number: int
     remote: Remote
     call: Future[Any] = field(default_factory=Future)  # each worker has one call open at a time
-    called: float = 0.0
+    silent: float = 0.0  # seconds since that call
     state: Literal["loading", "running"] = "loading"
     scratch: Path | None = None
     hand: Hand = field(default_factory=Hand)
@@ -54,7 +54,7 @@ class _Seat:
     rows_at_death: int = -1
 
     def ask(self, method: str, *arguments: Any) -> None:
-        self.call, self.called = self.remote.call(method, *arguments), time.monotonic()
+        self.call, self.silent = self.remote.call(method, *arguments), 0.0
 
 
 class Coordinator:
@@ -80,11 +80,12 @@ class Coordinator:
         return "/".join(sorted(set(self._ask_all("load", self._manifest))))
 
     def _ask_all(self, method: str, *arguments: Any, may_queue: bool = False) -> list[Any]:
+        began = time.monotonic()
         for seat in self._seats:
             seat.ask(method, *arguments)
         while waiting := wait([seat.call for seat in self._seats], _PATIENCE).not_done:
             self._answers()  # one refusal is enough
-            if may_queue and time.monotonic() - self._seats[0].called > _WAITING_SECONDS:
+            if may_queue and time.monotonic() - began > _WAITING_SECONDS:
                 self._notify(f"waiting for Ray to find room for {len(waiting)} of {self._count} workers")
                 may_queue = False
         return self._answers()
@@ -131,6 +132,7 @@ class _Run:
         self._failed: set[int] = set()  # a row that is redone fails again
         self._told: set[str] = set()
         self._has_news, self._next_read = False, 0.0
+        self._looked = time.monotonic()
         for seat in seats:
             self._begin(seat)
 
@@ -139,13 +141,17 @@ class _Run:
 
     def step(self) -> Advance:
         wait([seat.call for seat in self._seats], _PATIENCE, FIRST_COMPLETED)
+        # While this process is suspended it hears nothing, and that time is not held against the workers.
+        now = time.monotonic()
+        passed, self._looked = min(now - self._looked, 5 * _PATIENCE), now
         heard, reports = [], []
         for seat in self._seats:
+            seat.silent += passed
             try:
                 if seat.call.done():
                     reports.append(self._hear(seat))
                     heard.append(seat)
-                elif seat.state == "running" and time.monotonic() - seat.called > SILENT_SECONDS:
+                elif seat.state == "running" and seat.silent > SILENT_SECONDS:
                     raise Died(f"no word for {SILENT_SECONDS:.0f} s")
             except Died as death:
                 self._replace(seat, death)

@@ -5,11 +5,13 @@ import shutil
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from job_helpers import assert_complete, command, jsonl, numbered, parquet, rows_of, run, shards_of, wait_for
@@ -130,6 +132,21 @@ def test_a_worker_that_comes_back_from_the_dead_cannot_publish(fate, remotes, mo
     wake.set()
     assert isinstance(fallen[0].actor._stream.exception(60), Stopped)
     assert rows_of() == []
+
+
+def test_the_time_that_the_command_is_suspended_is_not_a_workers_silence(remotes, monkeypatch):
+    class Suspended(Observer):
+        def advance(self, progress):
+            if not hasattr(self, "clock"):
+                self.clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
+                monkeypatch.setattr(coordinator, "time", self.clock)
+
+    class Slow(StandIn):
+        pause = 0.3
+
+    monkeypatch.setattr(actor, "REPORT_SECONDS", 0.25)
+    pipeline.run(parquet({"prompt": ["a"]}), make_engine=Slow, observer=Suspended(), output="out", workers=1)
+    assert len(remotes) == 1
 
 
 def test_workers_that_keep_dying_end_the_job():
