@@ -58,6 +58,7 @@ class Report:
     tokens: int = 0
     failed: list[Result] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    has_stepped: bool = False
     has_published: bool = False
     kv_used: float = 0.0
     is_idle: bool = False  # no stream is running, and every row that it finished is published
@@ -138,6 +139,7 @@ class Actor:
     def _run(self) -> None:
         for advance in self._worker.stream(self._pull(), self._destination, self._stop):
             with self._changed:
+                self._report.has_stepped = True
                 self._report.rows += advance.rows
                 self._report.tokens += advance.tokens
                 self._report.failed += advance.failed

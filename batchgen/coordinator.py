@@ -18,6 +18,7 @@ from batchgen.errors import BatchgenError, Refused, Stopped
 from batchgen.worker import Advance
 
 SILENT_SECONDS = 120.0  # without a report, after which a worker counts as dead
+STUCK_SECONDS = 600.0  # without a step of its engine, likewise; a first step may compile kernels
 MOST_DEATHS = 3  # in one seat, while the job gains no row
 _WAITING_SECONDS = 30.0
 _READ_SECONDS = 1.0
@@ -45,6 +46,7 @@ class _Seat:
     remote: Remote
     call: Future[Any] = field(default_factory=Future)  # each worker has one call open at a time
     silent: float = 0.0  # seconds since that call
+    stuck: float = 0.0  # seconds since its engine made a step, or had no rows
     state: Literal["loading", "running"] = "loading"
     scratch: Path | None = None
     hand: Hand = field(default_factory=Hand)
@@ -147,9 +149,12 @@ class _Run:
         heard, reports = [], []
         for seat in self._seats:
             seat.silent += passed
+            seat.stuck = 0.0 if seat.is_idle else seat.stuck + passed
             try:
                 if seat.call.done():
                     reports.append(self._hear(seat))
+                    if seat.stuck > STUCK_SECONDS:
+                        raise Died(f"its engine made no step for {STUCK_SECONDS:.0f} s")
                     heard.append(seat)
                 elif seat.state == "running" and seat.silent > SILENT_SECONDS:
                     raise Died(f"no word for {SILENT_SECONDS:.0f} s")
@@ -178,6 +183,8 @@ class _Run:
             return Report()
         seat.hand.unanswered -= answer.rows
         seat.is_idle, seat.kv_used = answer.is_idle, answer.kv_used
+        if answer.has_stepped or answer.is_idle:
+            seat.stuck = 0.0
         self._has_news |= answer.has_published
         for text in answer.notices:
             if text not in self._told:

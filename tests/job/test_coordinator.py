@@ -134,6 +134,24 @@ def test_a_worker_that_comes_back_from_the_dead_cannot_publish(fate, remotes, mo
     assert rows_of() == []
 
 
+def test_a_worker_that_reports_while_its_engine_hangs_is_replaced(monkeypatch):
+    seats, wake = count(), threading.Event()
+
+    class OneHangs(StandIn):
+        pause = 0.02
+
+        def stream(self, *arguments):
+            if next(seats) == 0:
+                wake.wait(10)
+            return super().stream(*arguments)
+
+    monkeypatch.setattr(coordinator, "STUCK_SECONDS", 0.5)
+    job = run(parquet({"prompt": numbered(240)}), OneHangs, workers=1)
+    wake.set()
+    assert job.said("its engine made no step")
+    assert_complete(numbered(240))
+
+
 def test_the_time_that_the_command_is_suspended_is_not_a_workers_silence(remotes, monkeypatch):
     class Suspended(Observer):
         def advance(self, progress):
