@@ -104,7 +104,10 @@ class Coordinator:
             while not (run.is_over() or stop.is_set()):
                 yield run.step()
         finally:
-            run.wind_down()
+            try:
+                run.wind_down()
+            finally:  # a second signal ends the wait
+                run.shut_out()
 
     def close(self) -> None:
         """An engine may have processes of its own, so those that are able to end get to do so in order."""
@@ -231,7 +234,7 @@ class _Run:
         self._has_news, self._next_read = False, now + max(_READ_SECONDS, 20 * (now - began))
 
     def wind_down(self) -> None:
-        """Have every worker publish the rows that it has finished, then shut them all out."""
+        """Have every worker publish the rows that it has finished."""
         busy = [seat for seat in self._seats if seat.state == "running" and not seat.is_idle]
         deadline = time.monotonic() + SILENT_SECONDS
         while busy and time.monotonic() < deadline:
@@ -242,6 +245,8 @@ class _Run:
                         seat.ask("exchange", [], False, True)
                         continue
                 busy.remove(seat)
+
+    def shut_out(self) -> None:
         for seat in self._seats:
             self._retire(seat)
         self._store.ledger.read(verify=False, only=self._ranges)

@@ -222,6 +222,22 @@ def test_a_signal_saves_every_finished_row():
     assert 0 < sum(len(each.seen) for each in engines) == len(rows_of()) < 20_000
 
 
+def test_a_second_signal_still_shuts_the_workers_out(monkeypatch):
+    class Impatient(Threaded):
+        def call(self, method, *arguments):
+            if method == "exchange":
+                signal.raise_signal(signal.SIGINT)
+            return super().call(method, *arguments)
+
+    class Slow(StandIn):
+        pause = 0.2
+
+    monkeypatch.setattr(cluster, "Spawner", lambda job: lambda: Impatient(job))
+    with pytest.raises(KeyboardInterrupt):
+        run(parquet({"prompt": numbered(8)}), Slow, workers=1)
+    assert not list(Path("out").glob(".unfinished*"))
+
+
 def test_a_flood_of_failures_stops_the_workers():
     with pytest.raises(Stopped, match="of the first 300 rows failed"):
         run(parquet({"prompt": [""] * 300}), workers=2)
