@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -16,6 +17,7 @@ from typing import Any
 import ray
 from ray._private import ray_constants
 from ray.exceptions import RayTaskError
+from ray.job_config import JobConfig
 
 from batchgen.actor import Actor, Assignment
 from batchgen.coordinator import Died
@@ -49,10 +51,21 @@ def connected(address: str | None) -> Iterator[None]:
         try:
             with _own_signals():
                 # The workers' output would garble the display. Their faults come back as answers.
-                ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+                ray.init(address, job_config=_SameImports(), log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:
             raise Refused(f"cannot join the Ray cluster at {address}: {describe(error)}") from error
         yield
+
+
+class _SameImports(JobConfig):
+    """Ray has workers import from the current folder first, where any script may be named like a library."""
+
+    def _serialize(self) -> Any:
+        ours = set(map(os.path.realpath, sys.path))
+        self._py_driver_sys_path = [
+            each for each in self._py_driver_sys_path if os.path.realpath(each) in ours
+        ]
+        return super()._serialize()
 
 
 def _set_for_now(stack: ExitStack, module: ModuleType, name: str, value: bool) -> None:

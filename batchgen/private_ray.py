@@ -31,7 +31,7 @@ def private_ray() -> Iterator[str]:
         "RAY_worker_niceness": "0",  # at the default of 15, any other program starves the engines
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
     }
-    line, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
+    line, pipe = [sys.executable, "-Pm", __name__], subprocess.PIPE
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(

@@ -21,6 +21,7 @@ from job_helpers import (
     shards_of,
     spawn,
     wait_for,
+    write,
 )
 from mortal import dies_once
 from ray._private import ray_constants
@@ -106,6 +107,8 @@ def is_alive(process):
 def test_a_private_ray_stays_on_loopback_and_ends_with_the_command():
     prompts = numbered(20_000)
     flags = ["run", parquet({"prompt": prompts}), "-o", "out", "--workers", 2]
+    for name in ("random.py", "pyarrow.py"):  # the command does not import from here, nor may Ray's processes
+        write(name, "raise RuntimeError('a script of the user')")
     with spawn(*flags, pause=0.1, start_new_session=True) as running:
         try:
             wait_for(lambda: len(shards_of()) > 2 or running.poll() is not None, 300)
