@@ -57,14 +57,19 @@ def private_ray() -> Iterator[str]:
 def _hold() -> None:
     import ray
     from ray._private.node import Node
+    from ray._private.utils import get_num_cpus
 
     # Even with the dashboard and usage reports off, Ray starts this server, which asks the metadata
     # addresses of three clouds where it is. There is no option against that.
     if not hasattr(Node, "start_api_server"):
         sys.exit(f"Ray {ray.__version__} cannot be kept from contacting other machines; use --ray-address")
     Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    cores = get_num_cpus()  # this heeds a container's quota, but not the cores that Slurm or taskset allows
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
     ray.init(
         "local",
+        num_cpus=int(cores),
         include_dashboard=False,
         resources={"TPU": 0},  # on finding one, Ray would ask Google's metadata server about it
         object_store_memory=80 << 20,  # about the least allowed: no rows pass through it

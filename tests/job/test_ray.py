@@ -27,7 +27,7 @@ from mortal import dies_once
 from ray._private import ray_constants
 
 from batchgen import pipeline
-from batchgen.private_ray import private_ray
+from batchgen.private_ray import _hold, private_ray
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +96,18 @@ def test_an_address_where_nothing_listens_is_one_line(capsys):
         assert command("run", jsonl([{"prompt": "a"}]), *flags) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert "cannot reach a Ray cluster" in line
+
+
+def test_a_private_ray_has_only_the_cores_that_the_command_may_use(monkeypatch):
+    def init(*arguments, **options):
+        raise SystemExit(options.get("num_cpus"))
+
+    monkeypatch.setattr("ray.init", init)
+    monkeypatch.setattr("ray._private.node.Node.start_api_server", None)  # `_hold` replaces it
+    monkeypatch.setattr("ray._private.utils.get_num_cpus", lambda: 128)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {4, 5, 6}, raising=False)
+    with pytest.raises(SystemExit, match=r"^3$"):
+        _hold()
 
 
 def is_alive(process):
