@@ -27,6 +27,10 @@ from batchgen.options import EngineOptions
 from batchgen.private_ray import private_ray
 
 _CONNECT_SECONDS = 20
+_HTTP2_PREFACE, _HTTP2_SETTINGS = (
+    b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
+    b"\0\0\0\4\0\0\0\0\0",
+)  # how gRPC begins
 _CORES_PER_GPU = 4  # for the engine's loop, reading, tokenizing and writing
 
 
@@ -43,8 +47,10 @@ def connected(address: str | None) -> Iterator[None]:
             address = stack.enter_context(private_ray())
             # Or Ray swaps the loopback address for an outward one; see `private_ray.ONE_MACHINE`.
             _set_for_now(stack, ray_constants, "ENABLE_RAY_CLUSTER", False)
-        elif address != "auto":
-            _knock(address)
+        else:
+            _set_for_now(stack, ray_constants, "NUM_REDIS_GET_RETRIES", 1)  # each try takes 40 s
+            if address != "auto":
+                _knock(address)
         # Or each death is also told on stdout, in a paragraph of identifiers.
         _set_for_now(stack, ray._private.worker, "_worker_logs_enabled", False)
         stack.callback(_disconnect)
@@ -68,16 +74,21 @@ class _SameImports(JobConfig):
         return super()._serialize()
 
 
-def _set_for_now(stack: ExitStack, module: ModuleType, name: str, value: bool) -> None:
+def _set_for_now(stack: ExitStack, module: ModuleType, name: str, value: object) -> None:
     stack.callback(setattr, module, name, getattr(module, name, None))
     setattr(module, name, value)
 
 
 def _knock(address: str) -> None:
-    """Given an address where nothing listens, Ray would try again and again for many minutes."""
+    """Given an address where no cluster listens, Ray would wait long, and be deaf to Ctrl-C meanwhile."""
     host, _, port = address.rpartition(":")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+        with socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS) as line:
+            if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+                return
+            line.sendall(_HTTP2_PREFACE + _HTTP2_SETTINGS)
+            if line.recv(4, socket.MSG_WAITALL)[3:] != _HTTP2_SETTINGS[3:4]:  # the type of the first frame
+                raise OSError("something else listens there; give the --port of `ray start --head`")
     except OSError as error:
         raise Refused(f"cannot reach a Ray cluster at {address}: {error.strerror or error}") from None
 

@@ -7,6 +7,8 @@ from typing import Any
 from batchgen.errors import Refused
 from batchgen.parsing import option
 
+_ADDRESS = re.compile(r"auto|([\w-]{1,63}(\.[\w-]{1,63})*|\[[\w:.]+\]):(?P<port>[0-9]{1,5})", re.ASCII)
+
 
 def _parse_part(value: Any) -> str:
     match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", str(value).strip())
@@ -42,7 +44,8 @@ class ScaleOptions:
             return
         if self.workers is None:
             raise Refused("--ray-address needs --workers")
-        if not re.fullmatch(r"auto|([\w-]{1,63}(\.[\w-]{1,63})*|\[[\w:.]+\]):[0-9]{1,5}", self.ray_address):
+        match = _ADDRESS.fullmatch(self.ray_address)
+        if not match or int(match["port"] or 0) > 65_535:
             raise Refused(f"--ray-address must be HOST:PORT or auto, not {self.ray_address!r:.80}")
 
     def span(self, rows: int) -> range:

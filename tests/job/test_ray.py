@@ -27,7 +27,9 @@ from mortal import dies_once
 from ray._private import ray_constants
 
 from batchgen import pipeline
+from batchgen.errors import Refused
 from batchgen.private_ray import _hold, private_ray
+from batchgen.scale import ScaleOptions
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +98,25 @@ def test_an_address_where_nothing_listens_is_one_line(capsys):
         assert command("run", jsonl([{"prompt": "a"}]), *flags) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert "cannot reach a Ray cluster" in line
+
+
+def test_so_is_one_where_something_else_listens(monkeypatch):
+    def answer():
+        with ours.accept()[0] as caller:
+            caller.recv(100)
+            caller.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    monkeypatch.setattr("ray.init", None)  # it would try for many minutes
+    with socket.create_server(("127.0.0.1", 0)) as ours, ThreadPoolExecutor(1) as thread:
+        thread.submit(answer)
+        with pytest.raises(Refused, match="something else listens"):
+            run(jsonl([{"prompt": "a"}]), workers=1, ray_address=f"127.0.0.1:{ours.getsockname()[1]}")
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1:65536", "é" * 63 + ":6379"], ids=["port", "host"])
+def test_an_impossible_address_is_refused(address):
+    with pytest.raises(Refused, match="HOST:PORT"):
+        ScaleOptions(workers=1, ray_address=address)
 
 
 def test_a_private_ray_has_only_the_cores_that_the_command_may_use(monkeypatch):
