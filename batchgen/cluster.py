@@ -152,13 +152,21 @@ class Spawner:
     def __init__(self, assignment: Assignment) -> None:
         job = assignment.job
         options = job.options
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        by_id = {node["NodeID"]: node for node in ray.nodes()}
+        here = by_id[ray.get_runtime_context().get_node_id()]
+        self._raylet = here["NodeManagerAddress"], here["NodeManagerPort"]
+        nodes = [node["Resources"] for node in by_id.values() if node["Alive"]]
         share = share_of(nodes, assignment.workers, options.engine, options.scale.ray_address is not None)
         engine = replace(options.engine, kv_cache=share.kv_cache, device="cuda" if share.gpus else "cpu")
         self._assignment = replace(assignment, job=replace(job, options=replace(options, engine=engine)))
         self._actors = ray.remote(num_cpus=share.cores, num_gpus=share.gpus, max_restarts=0)(_RayActor)
 
     def __call__(self) -> "_Remote":
+        # Every actor dies with its owner's node, and Ray would leave their replacements waiting for ever.
+        try:
+            socket.create_connection(self._raylet, _CONNECT_SECONDS).close()
+        except OSError as error:
+            raise Stopped(f"Ray has ended on this machine: {describe(error)}") from None
         try:
             return _Remote(self._actors.remote(self._assignment))
         except TypeError as error:

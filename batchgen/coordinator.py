@@ -103,6 +103,9 @@ class Coordinator:
         try:
             while not (run.is_over() or stop.is_set()):
                 yield run.step()
+        except Stopped:
+            if not stop.is_set():  # or the signal has reached Ray's processes too
+                raise
         finally:
             try:
                 run.wind_down()
@@ -221,8 +224,8 @@ class _Run:
         seat.state, seat.hand, seat.is_idle = "loading", Hand(), True
         if seat.deaths == MOST_DEATHS:
             raise Stopped(f"worker {seat.number} died {MOST_DEATHS} times while no row was finished: {death}")
-        self._notify(f"worker {seat.number} died ({death}), and is replaced; {lost:,} rows are dealt again")
         seat.remote = self._spawn()
+        self._notify(f"worker {seat.number} died ({death}), and is replaced; {lost:,} rows are dealt again")
         seat.ask("load", self._store.manifest)
 
     def _read_shards(self) -> None:

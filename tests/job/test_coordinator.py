@@ -238,6 +238,25 @@ def test_a_second_signal_still_shuts_the_workers_out(monkeypatch):
     assert not list(Path("out").glob(".unfinished*"))
 
 
+def test_a_signal_that_also_ends_ray_is_still_an_interruption(monkeypatch):
+    class Signalled(Threaded):
+        def call(self, method, *arguments):
+            if method != "exchange":
+                return super().call(method, *arguments)
+            self.kill()
+            answer = super().call(method, *arguments)
+            answer.result = lambda: signal.raise_signal(signal.SIGINT) or Future.result(answer)
+            return answer
+
+    def spawner(job):
+        yield Signalled(job)
+        raise Stopped("Ray has ended on this machine")
+
+    monkeypatch.setattr(cluster, "Spawner", lambda job: spawner(job).__next__)
+    with pytest.raises(KeyboardInterrupt):
+        run(parquet({"prompt": ["a"]}), workers=1)
+
+
 def test_a_flood_of_failures_stops_the_workers():
     with pytest.raises(Stopped, match="of the first 300 rows failed"):
         run(parquet({"prompt": [""] * 300}), workers=2)

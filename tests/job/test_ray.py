@@ -5,7 +5,8 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -26,8 +27,8 @@ from job_helpers import (
 from mortal import dies_once
 from ray._private import ray_constants
 
-from batchgen import pipeline
-from batchgen.errors import Refused
+from batchgen import cluster, pipeline
+from batchgen.errors import Refused, Stopped
 from batchgen.private_ray import _hold, private_ray
 from batchgen.scale import ScaleOptions
 
@@ -117,6 +118,18 @@ def test_so_is_one_where_something_else_listens(monkeypatch):
 def test_an_impossible_address_is_refused(address):
     with pytest.raises(Refused, match="HOST:PORT"):
         ScaleOptions(workers=1, ray_address=address)
+
+
+def test_no_worker_is_waited_for_once_ray_has_ended_here(monkeypatch):
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        node = {"NodeID": "a", "Alive": True, "Resources": {}, "NodeManagerAddress": "127.0.0.1"}
+        monkeypatch.setattr("ray.nodes", lambda: [{**node, "NodeManagerPort": ours.getsockname()[1]}])
+        monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "a"))
+        monkeypatch.setattr("ray.remote", lambda **share: lambda actor: None)
+        monkeypatch.setattr(cluster, "connected", lambda address: nullcontext())
+        with pytest.raises(Stopped, match="Ray has ended on this machine"):
+            run(jsonl([{"prompt": "a"}]), workers=1)
 
 
 def test_a_private_ray_has_only_the_cores_that_the_command_may_use(monkeypatch):
