@@ -53,6 +53,8 @@ def connected(address: str | None) -> Iterator[None]:
                 _knock(address)
         # Or each death is also told on stdout, in a paragraph of identifiers.
         _set_for_now(stack, ray._private.worker, "_worker_logs_enabled", False)
+        # Or SIGTERM while joining exits with status 15, and without a word.
+        _set_for_now(stack, ray._private.utils, "set_sigterm_handler", lambda handler: None)
         stack.callback(_disconnect)
         try:
             with _own_signals():
@@ -100,7 +102,7 @@ def _disconnect() -> None:
 
 @contextmanager
 def _own_signals() -> Iterator[None]:
-    """Ray puts in its own handler for SIGTERM, which would exit with rows unsaved."""
+    """Ray's core puts in a handler for SIGTERM too, which would exit with rows unsaved."""
     usual = signal.getsignal(signal.SIGTERM)
     try:
         yield

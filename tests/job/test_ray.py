@@ -4,6 +4,7 @@ import ipaddress
 import os
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from types import SimpleNamespace
@@ -26,6 +27,7 @@ from job_helpers import (
 )
 from mortal import dies_once
 from ray._private import ray_constants
+from ray._private import utils as ray_utils
 
 from batchgen import cluster, pipeline
 from batchgen.errors import Refused, Stopped
@@ -118,6 +120,15 @@ def test_so_is_one_where_something_else_listens(monkeypatch):
 def test_an_impossible_address_is_refused(address):
     with pytest.raises(Refused, match="HOST:PORT"):
         ScaleOptions(workers=1, ray_address=address)
+
+
+def test_sigterm_while_ray_is_joined_is_an_interruption(monkeypatch):
+    def init(*arguments, **options):
+        ray_utils.set_sigterm_handler(lambda number, frame: sys.exit(number))  # as `ray.init` begins
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("ray.init", init)
+    assert command("run", jsonl([{"prompt": "a"}]), "--workers", 1, "--ray-address", "auto") == 143
 
 
 def test_no_worker_is_waited_for_once_ray_has_ended_here(monkeypatch):
