@@ -196,10 +196,12 @@ class _Remote:
                 answer.set_result(done.result())
             elif not isinstance(error, RayTaskError):
                 answer.set_exception(Died(_cause_of_death(error)))
-            elif isinstance(error.cause, BatchgenError):
-                answer.set_exception(error.cause)
             else:
-                answer.set_exception(Stopped(f"{type(error.cause).__name__}: {describe(error.cause)}"))
+                fault = error.cause
+                if not isinstance(fault, BatchgenError):
+                    fault = Stopped(f"{type(fault).__name__}: {describe(fault)}")
+                fault.__cause__ = Exception(str(error))  # the worker's own traceback
+                answer.set_exception(fault)
 
         getattr(self._handle, method).remote(*arguments).future().add_done_callback(pass_on)
         return answer

@@ -184,7 +184,7 @@ class _Run:
         try:
             answer = seat.call.result()
         except Refused as refusal:  # of a replacement; by now there is work to resume
-            raise Stopped(str(refusal)) from None
+            raise Stopped(str(refusal)) from refusal
         if not isinstance(answer, Report):
             return Report()
         seat.hand.unanswered -= answer.rows

@@ -5,7 +5,8 @@ import os
 import signal
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import traceback
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
@@ -28,6 +29,7 @@ from job_helpers import (
 from mortal import dies_once
 from ray._private import ray_constants
 from ray._private import utils as ray_utils
+from ray.exceptions import RayTaskError
 
 from batchgen import cluster, pipeline
 from batchgen.errors import Refused, Stopped
@@ -129,6 +131,16 @@ def test_sigterm_while_ray_is_joined_is_an_interruption(monkeypatch):
 
     monkeypatch.setattr("ray.init", init)
     assert command("run", jsonl([{"prompt": "a"}]), "--workers", 1, "--ray-address", "auto") == 143
+
+
+def test_a_workers_fault_keeps_its_traceback_for_whoever_asks():
+    failed = Future()
+    error = RayTaskError("load", 'File "weights.py", line 7', Refused("no weights"))
+    failed.set_exception(error.as_instanceof_cause())
+    method = SimpleNamespace(remote=lambda: SimpleNamespace(future=lambda: failed))
+    fault = cluster._Remote(SimpleNamespace(load=method)).call("load").exception(1)
+    assert str(fault) == "no weights"
+    assert "weights.py" in "".join(traceback.format_exception(fault))
 
 
 def test_no_worker_is_waited_for_once_ray_has_ended_here(monkeypatch):
