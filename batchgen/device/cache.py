@@ -42,7 +42,9 @@ class Cache:
     def host_memory(self, blocks: int) -> list[Tensor]:
         pinned = self._device.type == "cuda"
         return [
-            torch.empty(len(store), blocks, store.shape[2], dtype=store.dtype, pin_memory=pinned)
+            torch.empty(
+                len(store), blocks, store.shape[2], dtype=store.dtype, device="cpu", pin_memory=pinned
+            )
             for store in self._stores
         ]
 

@@ -137,7 +137,8 @@ def _meet(
     options: EngineOptions,
 ) -> tuple[Decoder, Limits, Sums]:
     sums = Sums(place, rank, options.tensor_parallel, machine.device)
-    sums(torch.zeros(1, device=machine.device))  # NCCL takes its memory now, before the pool is sized
+    # NCCL takes its memory now, before the pool is sized.
+    sums(torch.zeros(1, dtype=torch.float32, device=machine.device))
     return (
         joined(decoder, options.tensor_parallel, sums),
         limits_for(decoder, eos, machine, precision, options),

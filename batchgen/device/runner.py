@@ -44,8 +44,9 @@ class ModelRunner:
             for count, wide in zip(self._counts, WIDE_LAUNCHES, strict=True)
         )
         # Only lanes with one token each have partial results, and they come first in a step.
-        self._partial = torch.empty(limits.lanes + limits.pieces, spec.heads, spec.head_dim, device=device)
-        self._partial_lse = torch.empty(limits.lanes + limits.pieces, spec.heads, device=device)
+        rows = limits.lanes + limits.pieces
+        self._partial = torch.empty(rows, spec.heads, spec.head_dim, dtype=torch.float32, device=device)
+        self._partial_lse = self._partial.new_empty(rows, spec.heads)
         self._hidden = torch.empty(limits.tokens, spec.hidden, dtype=decoder.dtype, device=device)
         # The last layer's attention, where the rest of that layer is left to the tokens that yield logits.
         self._attended: Tensor | None = None

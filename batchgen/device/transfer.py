@@ -7,7 +7,7 @@ from torch import Tensor
 
 def _staged(array: np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A snapshot in pinned memory, which torch's allocator does not reuse until the copy has passed."""
-    staged = torch.empty(array.shape, dtype=dtype, pin_memory=device.type == "cuda")
+    staged = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
     staged.numpy()[...] = array
     return staged
 

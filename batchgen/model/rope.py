@@ -25,7 +25,7 @@ class Rope:
         """[length, rotated] float32: cosines, then sines. As many rows for long sequences may follow."""
         positions = torch.arange(length, dtype=torch.float32)
         tables = [each for each in (self.frequencies, self.long_frequencies) if each]
-        turns = torch.cat([torch.outer(positions, torch.tensor(each)) for each in tables])
+        turns = torch.cat([torch.outer(positions, positions.new_tensor(each)) for each in tables])
         return torch.cat([turns.cos(), turns.sin()], dim=1) * self.magnitude
 
 
@@ -86,7 +86,7 @@ def _yarn(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
     if parameters.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, rotated - 1)
-    stretched = ((torch.arange(len(plain)) - low) / ((high - low) or 0.001)).clamp(0, 1)
+    stretched = ((torch.arange(len(plain), dtype=torch.float32) - low) / ((high - low) or 0.001)).clamp(0, 1)
 
     own, overall = parameters.get("mscale"), parameters.get("mscale_all_dim")
     magnitude = parameters.get("attention_factor") or (
@@ -100,7 +100,7 @@ def _longrope(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
     factor = parameters.get("factor") or max_length / original
     gain = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
     short, long = (
-        (plain / torch.tensor(parameters[name])).tolist() for name in ("short_factor", "long_factor")
+        (plain / plain.new_tensor(parameters[name])).tolist() for name in ("short_factor", "long_factor")
     )
     return Rope(tuple(short), parameters.get("attention_factor") or gain, tuple(long), original)
 

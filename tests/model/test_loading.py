@@ -273,3 +273,20 @@ def test_each_refusal_by_the_hub_says_what_to_do(tmp_path):
     assert private.startswith("Refused 'a/RepoNotFound' is neither") and "HF_TOKEN" in private
     assert revision == "Refused a/RevisionNotFound has no revision 'v2'"
     assert offline.startswith("Refused a/offline is not in the cache, and the hub cannot be reached")
+
+
+@pytest.mark.parametrize("variant", ["qwen3", "phi3"])
+def test_the_callers_default_type_changes_nothing(variant, tmp_path):
+    folder, common = tiny.save(variant, tmp_path), list(range(5, 305))
+
+    def completions():
+        with batchgen.Generator(folder, device="cpu", dtype="float32", kv_cache="1MiB") as generator:
+            results = generator.generate([[*common, 3], [*common, 4]], max_tokens=3)
+        return [(each.token_ids, each.logprob) for result in results for each in result.completions]
+
+    wanted = completions()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert completions() == wanted
+    finally:
+        torch.set_default_dtype(torch.float32)

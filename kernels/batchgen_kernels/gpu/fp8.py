@@ -42,7 +42,8 @@ def quantize_rows(x: Tensor, first: Norm | Activate | None = None) -> tuple[Tens
     norm = (first.weight, first.bias, first.eps, first.centered) if isinstance(first, Norm) else NO_NORM
     activation, gated = first if isinstance(first, Activate) else (None, False)
     width = x.shape[1] // (2 if gated else 1)
-    values, scale = x.new_empty(len(x), width, dtype=reference.FP8), torch.empty(len(x), 1, device=x.device)
+    values = x.new_empty(len(x), width, dtype=reference.FP8)
+    scale = x.new_empty(len(x), 1, dtype=torch.float32)
     quantize_kernel[(len(x),)](
         x, values, scale, *norm, activation, gated, width, num_warps=4 if width <= 4096 else 16
     )

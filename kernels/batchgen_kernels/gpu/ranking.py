@@ -34,7 +34,7 @@ def chunk_kernel(
 def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     rows, vocab = logits.shape
     chunks = triton.cdiv(vocab, CHUNK)
-    top, lse = (torch.empty(rows, chunks, device=logits.device) for _ in range(2))
+    top, lse = (torch.empty(rows, chunks, dtype=torch.float32, device=logits.device) for _ in range(2))
     chunk_kernel[rows, triton.cdiv(chunks, CHUNKS_A_PROGRAM)](
         logits, top, lse, logits.stride(0), vocab, CHUNK, CHUNKS_A_PROGRAM
     )

@@ -110,7 +110,7 @@ def draw_kernel(
 def draw(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
     count = len(filters.rows)
     tokens = torch.zeros(count, dtype=torch.int32, device=logits.device)  # valid ids in a rehearsal too
-    lse = torch.empty(count, device=logits.device)
+    lse = torch.empty(count, dtype=torch.float32, device=logits.device)
     settings = filters.rows, filters.noise, filters.temperature, filters.floor, filters.top_p, filters.min_p
     draw_kernel[(count,)](
         logits, *settings, tokens, lse, logits.stride(0), logits.shape[1], COLUMNS, num_warps=4
