@@ -50,9 +50,8 @@ class LeadingRunner(ModelRunner):
         self._in_step = False
 
     def wait(self) -> StepResult:
-        done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
         while True:
-            finished = done is None or done.query()
+            finished = self._sampled is None or self._sampled.query()
             for follower in self.followers:
                 if follower.process.returncode is not None:
                     raise follower.death()
