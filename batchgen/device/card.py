@@ -1,6 +1,7 @@
 """An NVIDIA GPU as a device."""
 
 import gc
+from subprocess import CalledProcessError
 
 import torch
 
@@ -29,9 +30,17 @@ class Card:
     def kernels(self) -> Kernels:
         try:
             from batchgen_kernels import gpu
+            from batchgen_kernels.gpu.tiles import card_of
         except ImportError as error:
             raise Refused(f"a GPU needs Triton, which is for Linux ({error}); use --device cpu") from None
         torch.cuda.set_device(self.device)  # Triton launches on the current device, whatever its arguments'
+        try:
+            card_of(self.device)  # the first use of Triton's driver, which it builds from C
+        except (RuntimeError, AssertionError, OSError, CalledProcessError) as error:
+            raise Refused(
+                "Triton cannot start: it needs a C compiler, Python's headers and libcuda.so.1 "
+                f"({' '.join(str(error).split()):.200})"
+            ) from None
         return gpu
 
     def computes(self, dtype: torch.dtype) -> bool:

@@ -1,6 +1,7 @@
 """The GPU's own path, as far as a CPU can follow it: Triton's kernels, padded steps, and the warm-up."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import batchgen
 import tiny
+from batchgen.device.card import Card
 from batchgen.device.graphs import Graphs, bucket_sizes
 from batchgen.device.host import Host
 
@@ -139,3 +141,15 @@ def test_a_gpu_fills_its_memory_and_survives_the_costliest_step(tmp_path):
         )
     assert [each.error for each in results] == [None] * len(prompts)
     assert torch.cuda.memory_allocated() - before < 2**28
+
+
+def test_a_card_is_refused_where_triton_cannot_build_its_driver(monkeypatch):
+    def card_of(device):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr("batchgen_kernels.gpu.tiles.card_of", card_of)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    properties = SimpleNamespace(multi_processor_count=1, total_memory=1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    with pytest.raises(batchgen.BatchgenError, match="needs a C compiler"):
+        Card(torch.device("cuda", 0)).kernels()
