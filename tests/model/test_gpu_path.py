@@ -153,3 +153,16 @@ def test_a_card_is_refused_where_triton_cannot_build_its_driver(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
     with pytest.raises(batchgen.BatchgenError, match="needs a C compiler"):
         Card(torch.device("cuda", 0)).kernels()
+
+
+def test_compiling_can_be_tried_again_after_an_interrupt(monkeypatch):
+    from batchgen_kernels.gpu.rehearsal import compile_for
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("triton.runtime._async_compile.as_completed", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            compile_for(lambda: None, 1)
+    compile_for(lambda: None, 1)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any
 
 import triton
@@ -28,6 +29,11 @@ def compile_for(work: Callable[[], object], threads: int) -> None:
         work()
     finally:
         knobs.runtime.jit_cache_hook = earlier
+    # After an error or an interrupt, Triton 3.6 leaves its mode set in the context, and refuses another.
+    copy_context().run(_compile, wanted, threads)
+
+
+def _compile(wanted: dict[str, triton.JITFunction], threads: int) -> None:
     with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool):
         for variant, kernel in wanted.items():
             kernel.preload(variant)
