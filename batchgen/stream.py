@@ -21,6 +21,7 @@ WINDOW_ROWS, WINDOW_TOKENS = 32_768, 2**25
 WINDOW_BYTES = 1 << 28
 BATCH = 128  # rows that are tokenized together
 BATCHES_A_STEP = 16
+UNDECODED_STEPS = 64  # by which the engine may be ahead of the decoder
 PATIENCE = 0.1  # seconds that anything blocks before it looks up
 STALLED = 0.5  # seconds without a row, after which the engine starts with what it has
 
@@ -75,7 +76,7 @@ class Stream:
         self._engine, self._translator, self._stop, self._head_start = engine, translator, stop, head_start
         self._rows: Queue[Row | None] = Queue(8 * BATCH)  # None ends each of these queues
         self._begun: Queue[list[Request | Result] | None] = Queue(BATCHES_A_STEP)
-        self._answers: Queue[list[Answer]] = Queue(64)
+        self._answers: Queue[list[Answer]] = Queue(UNDECODED_STEPS)
         self._advanced: SimpleQueue[list[Request | Result]] = SimpleQueue()  # drained at every step
         self._held = HeldBytes()
         self._news = threading.Event()

@@ -51,7 +51,7 @@ class Sampler:
 
     def wait(self) -> StepResult:
         if self._cache.tables.is_cuda:
-            torch.cuda.current_stream().synchronize()
+            torch.cuda.current_stream(self._cache.tables.device).synchronize()
         if not self._arriving:
             return StepResult(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, bool))
         host = {name: tensor.numpy() for name, tensor in self._arriving.items()}
@@ -93,7 +93,7 @@ class Sampler:
             score_rows = torch.arange(len(rows), dtype=torch.int32, device=device)
 
         top_k = np.where((rules["top_k"] < logits.shape[1]) & (rules["temperature"] > 0), rules["top_k"], 0)
-        floor = torch.full((len(rows),), -torch.inf, device=device)
+        floor = torch.full((len(rows),), -torch.inf, dtype=torch.float32, device=device)
         if k := max(int(top_k.max()), candidates):
             values, ids, score_total = (each[score_rows] for each in kernels.top_k(scores, k))
             total = score_total if total is None else total

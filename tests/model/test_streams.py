@@ -25,6 +25,7 @@ def stream_threads():
 def test_an_endless_source_is_read_a_bounded_way_ahead(generator, monkeypatch):
     monkeypatch.setattr("batchgen.stream.WINDOW_ROWS", 200)
     monkeypatch.setattr("batchgen.stream.BATCH", 8)
+    monkeypatch.setattr("batchgen.stream.UNDECODED_STEPS", 1)
     read = itertools.count()
     results = generator.stream(([5 + row % 300] for row in read), max_tokens=1)
     seen = [result.row_index for result in itertools.islice(results, 1500)]
