@@ -5,7 +5,7 @@ import torch
 from kernel_backends import Backend, batch_of, ints, unwritten_cache
 from torch.nn import functional
 
-from batchgen_kernels import reference
+from batchgen_kernels import cpu, reference
 from batchgen_kernels.interface import Launch
 
 NONE = -1
@@ -84,6 +84,21 @@ class Scene:
 def test_prompts_chunks_and_single_tokens(backend, shape):
     scene = Scene(backend, shape, [(37, 37), (70, 3), (1, 1), (64, 1), (97, 1), (2, 2)])
     assert scene.check(scene.own_launches()).isfinite().all()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_so_many_spans_that_a_cpu_takes_several_in_a_task(shape, monkeypatch):
+    """Some are empty, and the last task is not full."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    lanes = [(3 + lane * 7 % 75, 3 if lane % 9 == 0 else 1) for lane in range(227)]
+    scene = Scene(Backend(cpu, "cpu", torch.float32), shape, lanes)
+    runs = [
+        (scene.owners.index(lane), count, lane, 0, 2 * (lane % 2), False, True)
+        for lane, (_, count) in enumerate(lanes)
+    ]
+    rests = [(*run[:3], run[4], length, True, False) for run, (length, _) in zip(runs, lanes, strict=True)]
+    assert scene.check([scene.launch(runs, wide=True), scene.launch(rests, wide=True)]).isfinite().all()
 
 
 @pytest.mark.parametrize(("window", "softcap"), [(1, 0.0), (20, 0.0), (0, 1.5), (33, 30.0)])

@@ -30,7 +30,6 @@ OPTIONS = {
     "no_cfunc_wrapper": True,
     "_nrt": False,
 }
-NUMBERS = {"int": (types.int64, I64), "float": (types.float32, F32)}
 DIGEST_SIZE = hashlib.sha256().digest_size
 
 
@@ -48,7 +47,7 @@ class Worker:
     """A C function, `void work(frame)`, that any number of threads may run at once.
 
     A frame is a struct of the next task's number, the number of tasks, and the kernel's arguments. `kinds`
-    has "int", "float" or a pointer's element type for each of those.
+    has "int", "float", a constant's digits or a pointer's element type for each of those.
     """
 
     def __init__(self, kernel: Callable, kinds: tuple[str, ...]) -> None:
@@ -114,8 +113,17 @@ def _machine() -> Any:
     return target.create_target_machine(cpu=processor.NAME, features=processor.FEATURES, opt=3, jit=True)
 
 
+def _types_of(kind: str) -> tuple[types.Type, ir.Type]:
+    """Numba's, and LLVM's."""
+    if kind in STORED:
+        return PointerType(kind), STORED[kind].as_pointer()
+    if kind == "float":
+        return types.float32, F32
+    return types.int64 if kind == "int" else types.IntegerLiteral(int(kind)), I64
+
+
 def _compile(kernel: Callable, kinds: tuple[str, ...]) -> bytes:
-    signature = (types.int64, *(NUMBERS[kind][0] if kind in NUMBERS else PointerType(kind) for kind in kinds))
+    signature = (types.int64, *(_types_of(kind)[0] for kind in kinds))
     task = numba.njit(**OPTIONS)(kernel)
     task.compile(signature)
     module = llvm.parse_assembly(task.inspect_llvm(signature))
@@ -127,7 +135,7 @@ def _task_loop(name: str, kinds: tuple[str, ...]) -> ir.Module:
     """while (task := atomically(frame.next++)) < frame.count and not kernel(task, *frame.arguments): pass"""
     module = ir.Module()
     module.triple = processor.TRIPLE
-    fields = [NUMBERS[kind][1] if kind in NUMBERS else STORED[kind].as_pointer() for kind in kinds]
+    fields = [_types_of(kind)[1] for kind in kinds]
     # A function of Numba's first takes where to put its result and its exception.
     kernel = ir.Function(module, ir.FunctionType(I32, [I64.as_pointer()] * 2 + [I64, *fields]), name)
     frame = ir.LiteralStructType([I64, I64, *fields])

@@ -9,7 +9,7 @@ each of the chunk's keys and values begin, and `ahead` the same of the next chun
 
 import math
 
-from batchgen_kernels.cpu.compiler import inlined, routine
+from batchgen_kernels.cpu.compiler import inlined
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
     add_gathered,
@@ -45,13 +45,7 @@ HEADROOM = 8.0
 _tile_of_zeros, _lanes_of_zeros = zero_tile(HEIGHT), zero_tile(LANES // 2)
 
 
-@routine
-def fetch(plane: Pointer, places: Pointer, dim: int) -> None:
-    for key in range(CHUNK):
-        _fetch_run(plane + places[key], dim)
-
-
-@routine
+@inlined
 def fold_row(
     sums: Pointer, base: Pointer, mass: Pointer, query: Pointer, first: int, last: int,
     keys: Pointer, values: Pointer, places: Pointer, ahead: Pointer, fetches_keys: bool, fetches_values: bool,
@@ -81,7 +75,7 @@ def fold_row(
             store(place, load(place) + vector)
 
 
-@routine
+@inlined
 def turn_keys(turned: Pointer, keys: Pointer, values: Pointer, places: Pointer, dim: int) -> None:
     """Transpose a chunk's keys, so that a vector holds many keys' scores. Their values are prefetched."""
     for key in range(0, CHUNK, LANES):
@@ -91,7 +85,7 @@ def turn_keys(turned: Pointer, keys: Pointer, values: Pointer, places: Pointer, 
                 prefetch(values + places[key + lane] + at)
 
 
-@routine
+@inlined
 def fold_tile(
     sums: Pointer, bases: Pointer, masses: Pointer, queries: Pointer, lowest: Pointer, highest: Pointer,
     start: int, turned: Pointer, keys: Pointer, values: Pointer, places: Pointer, ahead: Pointer,

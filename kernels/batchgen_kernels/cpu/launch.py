@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import Worker
-from batchgen_kernels.cpu.values import Pointer
+from batchgen_kernels.cpu.values import Constant, Pointer
 
 
 def _find_openmp() -> Any:
@@ -39,24 +39,24 @@ RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 
 class Kernel:
-    """A function of a task's number and some arguments, compiled for each set of its tensors' types.
+    """A function of a task's number and some arguments, compiled for each set of types and constants.
 
     `kernel(count, *arguments)` runs tasks 0 to count - 1, each on whichever thread is free next. The
-    function's annotations say how an argument arrives: as an int64, as a float32, or as a Pointer to a
-    tensor's first element, which is null for None. A task that returns 1 says that it and all later ones
-    are spare.
+    function's annotations say how an argument arrives: as an int64, as a float32, as a Constant in the
+    code, or as a Pointer to a tensor's first element, which is null for None. A task that returns 1 says
+    that it and all later ones are spare.
     """
 
     def __init__(self, function: Callable[..., int | None]) -> None:
         _, *parameters = inspect.signature(function).parameters.values()
         self._function = function
-        self._kinds = [
-            {int: "int", float: "float", Pointer: "pointer"}[each.annotation] for each in parameters
-        ]
+        names = {int: "int", float: "float", Constant: "constant", Pointer: "pointer"}
+        self._kinds = [names[each.annotation] for each in parameters]
+        self._constants = [at for at, kind in enumerate(self._kinds) if kind == "constant"]
         self._pointers = [at for at, kind in enumerate(self._kinds) if kind == "pointer"]
         self._layout = struct.Struct("qq" + "".join("f" if kind == "float" else "q" for kind in self._kinds))
         self._frame = ctypes.c_int64 * (2 + len(parameters))
-        self._workers: dict[tuple[torch.dtype, ...], Worker] = {}
+        self._workers: dict[tuple[Any, ...], Worker] = {}
 
     def __call__(self, count: int, *arguments: Any) -> None:
         values, dtypes = list(arguments), []
@@ -64,7 +64,8 @@ class Kernel:
             tensor = values[at]
             values[at] = 0 if tensor is None else tensor.data_ptr()
             dtypes.append(torch.float32 if tensor is None else tensor.dtype)
-        worker = self._workers.get(tuple(dtypes)) or self._load(tuple(dtypes))
+        variant = (*dtypes, *[values[at] for at in self._constants])
+        worker = self._workers.get(variant) or self._load(variant)
         if recorder := RECORDER.get():
             recorder.note(worker.address, self._layout.pack(0, count, *values))
             return
@@ -76,10 +77,11 @@ class Kernel:
         else:
             worker.run(frame)
 
-    def _load(self, dtypes: tuple[torch.dtype, ...]) -> Worker:
-        elements = (str(dtype).removeprefix("torch.") for dtype in dtypes)
-        kinds = tuple(next(elements) if kind == "pointer" else kind for kind in self._kinds)
-        return self._workers.setdefault(dtypes, Worker(self._function, kinds))
+    def _load(self, variant: tuple[Any, ...]) -> Worker:
+        kinds = list(self._kinds)
+        for at, value in zip(self._pointers + self._constants, variant, strict=True):
+            kinds[at] = str(value).removeprefix("torch.")
+        return self._workers.setdefault(variant, Worker(self._function, tuple(kinds)))
 
 
 def empty(*shape: int, dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ Arithmetic works lane by lane, a number stands for a vector full of it, and a co
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -22,6 +22,7 @@ Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
 Mask: TypeAlias = Any
 Tile: TypeAlias = Any  # a tuple of vectors
+Constant: TypeAlias = Annotated[int, "a kernel is compiled again for each value of it"]
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32 = ir.FloatType()
