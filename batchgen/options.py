@@ -145,7 +145,9 @@ class EngineOptions:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto", "auto is the checkpoint's type where the hardware has it, else float32."
     )
-    quantize: Literal["fp8"] | None = option(None, "Compute the layers' matrix products in this type.")
+    quantize: Literal["fp8", "int8"] | None = option(
+        None, "Compute the layers' matrix products in this type: fp8 on a GPU, int8 on a CPU with VNNI."
+    )
     kv_dtype: Literal["auto", "fp8"] = option("auto", "The type of the KV cache; auto is that of --dtype.")
     kv_cache: int | None = option(
         None,

@@ -27,6 +27,7 @@ END = 2  # the token that ends its answers
 WAYS = 4  # samples, or beams
 TEMPERATURE, TOP_P = 0.8, 0.95
 JOBS = ("greedy", "sample", "beam")
+PRECISIONS: dict[str, Any] = {"float32": {"dtype": "float32"}, "default": {}, "int8": {"quantize": "int8"}}
 INSTRUCTIONS = (
     "Is this text about classes? Answer yes or no.",
     "Summarize in one sentence:",
@@ -42,7 +43,7 @@ class Trial:
     """All that a measuring process is told."""
 
     engine: str
-    precision: str  # float32, or default: the engine's own choice for this processor
+    precision: str  # float32; default, the engine's own choice for this processor; or batchgen's int8
     step: int  # tokens in a step of OpenVINO, or prompts in a batch of transformers
     model: str
     job: str
@@ -81,9 +82,7 @@ def make_prompts(count: int) -> Texts:
 def start_batchgen(setup: Trial) -> Callable[[Trial], Texts]:
     import batchgen
 
-    generator = batchgen.Generator(
-        setup.model, device="cpu", dtype=setup.precision.replace("default", "auto")
-    )
+    generator = batchgen.Generator(setup.model, device="cpu", **PRECISIONS[setup.precision])
     settings: dict[str, Any] = {"temperature": 0}
     if setup.job == "sample":
         settings = {"n": WAYS, "temperature": TEMPERATURE, "top_p": TOP_P, "seed": 0}
@@ -183,14 +182,13 @@ def measure_round(trials: list[Trial], openvino_python: str) -> list[dict[str, A
 
 
 def summarize(job: str, runs: dict[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
-    """Each peer is held against batchgen in the same precision and the same round."""
+    """Each peer is held against batchgen in the same precision and round, and int8 against float32."""
     rates = {label: [run["tokens"] / run["seconds"] for run in rounds] for label, rounds in runs.items()}
     print(f"\n{job:<28}{'tokens/s':>9}{'range':>14}{'batchgen is':>13}{'range':>11}  same texts")
     rows = []
     for label, rounds in runs.items():
-        ours = next(
-            (name for name in (f"batchgen {label.split()[1]}", "batchgen float32") if name in runs), label
-        )
+        precision = label.split()[1].replace("int8", "float32")
+        ours = next((name for name in (f"batchgen {precision}", "batchgen float32") if name in runs), label)
         row = {"job": job, "engine": label, "tokens_per_s": rates[label]}
         spread = f"{min(rates[label]):.1f}-{max(rates[label]):.1f}"
         line = f"{label:<28}{statistics.median(rates[label]):>9.1f}{spread:>14}"
@@ -217,7 +215,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--jobs", nargs="+", choices=JOBS, default=JOBS)
     add("--engines", nargs="+", choices=list(ENGINES), help="by default, all that are set up")
-    add("--precisions", nargs="+", choices=["float32", "default"], default=["float32", "default"])
+    add("--precisions", nargs="+", choices=list(PRECISIONS), default=["float32", "default"])
     add("--prompts", type=int, default=64)
     add("--max-tokens", type=int, default=96)
     add("--rounds", type=int, default=3)
@@ -250,10 +248,10 @@ def main() -> None:
     )
     steps = {"batchgen": [0], "transformers": given.transformers_batches, "openvino": given.openvino_steps}
     models = {"batchgen": MODEL, "transformers": MODEL, "openvino": str(Path(given.openvino or "").resolve())}
-    in_float32_only = {"transformers"}
+    has_precision = {"float32": set(ENGINES), "default": {"batchgen", "openvino"}, "int8": {"batchgen"}}
     if "float32" in given.precisions and default_is_float32():
         print("On this processor batchgen's default is float32.")
-        in_float32_only.add("batchgen")
+        has_precision["default"].remove("batchgen")
     rows = []
     for job in given.jobs:
         trials = [
@@ -261,7 +259,7 @@ def main() -> None:
             for precision in given.precisions
             for engine in given.engines
             for step in steps[engine]
-            if engine not in in_float32_only or precision == "float32"
+            if engine in has_precision[precision]
         ]
         runs: dict[str, list[dict[str, Any]]] = {trial.label: [] for trial in trials}
         for _ in range(given.rounds):

@@ -1,4 +1,4 @@
-"""What FP8 costs in perplexity, on a real model. A CPU imitates the rounding."""
+"""What FP8 and int8 cost in perplexity, on a real model. A CPU that lacks a type imitates its rounding."""
 
 import argparse
 import math
@@ -13,7 +13,13 @@ from batchgen.options import Decoding
 from batchgen.records import Request
 from benchmarks.paper import load
 
-SETTINGS = [{}, {"quantize": "fp8"}, {"kv_dtype": "fp8"}, {"quantize": "fp8", "kv_dtype": "fp8"}]
+SETTINGS = [
+    {},
+    {"quantize": "fp8"},
+    {"kv_dtype": "fp8"},
+    {"quantize": "fp8", "kv_dtype": "fp8"},
+    {"quantize": "int8", "device": "cpu"},
+]
 LENGTH = 512
 
 

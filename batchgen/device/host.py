@@ -45,6 +45,10 @@ class Host:
         return cpu
 
     def computes(self, dtype: torch.dtype) -> bool:
+        if dtype == torch.int8:
+            from batchgen_kernels.cpu import int8
+
+            return int8.is_supported()
         return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
 
     def free_bytes(self) -> int:

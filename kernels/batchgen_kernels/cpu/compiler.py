@@ -76,9 +76,8 @@ def cache_folder() -> Path:
 @functools.cache
 def _environment() -> tuple[str, ...]:
     here = Path(__file__).parent
-    sources = b"".join(
-        path.read_bytes() for path in [here.parent / "interface.py", *sorted(here.glob("*.py"))]
-    )
+    constants = here.parent / "interface.py", here.parent / "reference" / "int8.py"
+    sources = b"".join(path.read_bytes() for path in [*constants, *sorted(here.glob("*.py"))])
     return (
         hashlib.sha256(sources).hexdigest(),
         numba.__version__,

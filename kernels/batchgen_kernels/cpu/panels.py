@@ -120,11 +120,11 @@ def _multiply(
     sums, widened = scratch(HEIGHT * WIDTH), scratch(DEPTH * WIDTH)
     unit = task
     while unit < down * ((all_panels + each - 1) // each):
-        top, bottom = _share(tokens, HEIGHT, unit % down, down)
+        top, bottom = share(tokens, HEIGHT, unit % down, down)
         left = unit // down * each * WIDTH
         right = min(outputs, left + each * WIDTH)
         for piece in range(pieces):
-            start, end = _share(length, LANES, piece, pieces)
+            start, end = share(length, LANES, piece, pieces)
             first = strips + HEAD + top // HEIGHT * strip_size(inputs) + start * HEIGHT
             for column in range(left, right, WIDTH):
                 if column + WIDTH < right:
@@ -163,7 +163,7 @@ def _multiply_piece(
         else:
             _sum_strip(sums, rows, strips + strip * size, widened, depth, ahead, pace, False)
         ahead = ahead + pace * depth
-        _write(corner, stride, sums, rows, columns, bias, biased, adds)
+        write_tile(corner, stride, sums, rows, columns, bias, biased, adds)
 
 
 @inlined
@@ -205,7 +205,7 @@ def _sum_tile(
 
 
 @routine
-def _write(
+def write_tile(
     out: Pointer, stride: int, sums: Pointer, rows: int, columns: int, bias: Pointer, biased: bool, adds: bool
 ) -> None:
     for half in range(0, WIDTH, LANES):
@@ -217,7 +217,7 @@ def _write(
 
 
 @inlined
-def _share(size: int, unit: int, part: int, parts: int) -> tuple[int, int]:
+def share(size: int, unit: int, part: int, parts: int) -> tuple[int, int]:
     """The start and end of one of some nearly equal parts of a range, cut at multiples of `unit`."""
     units = (size + unit - 1) // unit
     return units * part // parts * unit, min(size, units * (part + 1) // parts * unit)

@@ -12,6 +12,7 @@ from batchgen_kernels.gpu.norms import normalized
 from batchgen_kernels.interface import Activate, Linear, Norm
 from batchgen_kernels.reference import fp8 as reference
 from batchgen_kernels.reference.products import linear
+from batchgen_kernels.reference.rounding import rounding
 
 LARGEST, TINY = tl.constexpr(reference.LARGEST), tl.constexpr(reference.TINY)
 NO_NORM = None, None, 0.0, False
@@ -72,6 +73,6 @@ class Fp8Linear:
 
 def fp8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     if weight.shape[0] % 16 or weight.shape[1] % 16:  # the FP8 products take no other sizes
-        return reference.rounding_linear(linear, weight, bias)
+        return rounding(linear, reference.rounded_rows, reference.rounded_rows)(weight, bias)
     values, scale = quantize_rows(weight)
     return Fp8Linear(values.T, scale.view(1, -1), bias)

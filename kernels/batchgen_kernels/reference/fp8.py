@@ -1,12 +1,9 @@
-"""The rounding of FP8 (e4m3), for hardware that lacks the type. It saves neither time nor memory."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+"""The rounding of FP8 (e4m3), for hardware that lacks the type."""
 
 import torch
 from torch import Tensor
 
-from batchgen_kernels.interface import Linear, PagedKV
+from batchgen_kernels.interface import PagedKV
 
 FP8 = torch.float8_e4m3fn
 LARGEST, TINY = 448.0, 1e-12
@@ -22,23 +19,6 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 def rounded_rows(x: Tensor) -> Tensor:
     values, scale = quantize_rows(x)
     return (values.float() * scale).to(x.dtype)
-
-
-@dataclass(frozen=True)
-class RoundingLinear:
-    inner: Linear
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.inner(rounded_rows(x))
-
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        return self.inner.add_to(residual, rounded_rows(x))
-
-
-def rounding_linear(
-    linear: Callable[[Tensor, Tensor | None], Linear], weight: Tensor, bias: Tensor | None
-) -> Linear:
-    return RoundingLinear(linear(rounded_rows(weight), bias))
 
 
 def round_slots(cache: PagedKV, slots: Tensor) -> None:

@@ -1,0 +1,216 @@
+"""A matrix product in 8-bit integers, for processors with VNNI, which do four of those for one float.
+
+It has the panels, strips and tiles of the float32 product, but an element is a word of four inputs. A tile
+sums one group of inputs exactly, and is then scaled into floats. The instruction needs one side unsigned, so
+the weights are stored 128 too high, and each sum starts from the offset that makes up for that.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from batchgen_kernels.cpu import processor
+from batchgen_kernels.cpu.activations import SIGMOIDS, activate_row
+from batchgen_kernels.cpu.compiler import inlined, routine
+from batchgen_kernels.cpu.dots import add_dots, add_scaled, fill_rows, store_integer, store_rounded
+from batchgen_kernels.cpu.launch import IN_PARALLEL, Kernel, dense_rows, empty
+from batchgen_kernels.cpu.norms import normalize_row
+from batchgen_kernels.cpu.panels import PANELS, STRIPS, THIRD, UNITS, WIDTH, share, write_tile
+from batchgen_kernels.cpu.processor import LANES
+from batchgen_kernels.cpu.simd import (
+    claim,
+    largest,
+    load,
+    load_pair,
+    load_up_to,
+    maximum,
+    prefetch,
+    scratch,
+    splat,
+    store,
+    total,
+    zero_tile,
+)
+from batchgen_kernels.cpu.strips import HEAD, HEIGHT, MOST_SCRATCH
+from batchgen_kernels.cpu.values import Pointer, Tile
+from batchgen_kernels.interface import Activate, Norm
+from batchgen_kernels.reference.int8 import GROUP, LARGEST, TINY, quantize_rows
+
+DEPTH = GROUP // 4  # words in a group
+SCALE, OFFSET, RECORD = DEPTH, DEPTH + 1, DEPTH + 2  # a token's record of a group is its words and these two
+
+_third, _two_thirds, _whole = zero_tile(THIRD), zero_tile(2 * THIRD), zero_tile(HEIGHT)
+
+
+def is_supported() -> bool:
+    return processor.has("avx512vnni" if LANES == 16 else "avxvnni") and IN_PARALLEL is not None
+
+
+@dataclass(frozen=True)
+class Int8Linear:
+    panels: Tensor  # [panels, words, WIDTH]; float32 only in name
+    scales: Tensor  # [panels * WIDTH] float32
+    bias: Tensor | None  # [outputs] float32
+    outputs: int
+    inputs: int
+    first: Norm | Activate | None = None
+
+    @classmethod
+    def pack(cls, weight: Tensor, bias: Tensor | None) -> Self:
+        outputs, inputs = weight.shape
+        values, scales = quantize_rows(weight)
+        raised = functional.pad(values.add_(128).to(torch.uint8), (0, -inputs % 4, 0, -outputs % WIDTH))
+        words = raised.contiguous().view(torch.int32).unflatten(0, (-1, WIDTH)).transpose(1, 2)
+        scales = functional.pad(scales[:, 0], (0, -outputs % WIDTH))
+        bias = None if bias is None else bias.float().contiguous()
+        return cls(words.contiguous().view(torch.float32), scales, bias, outputs, inputs)
+
+    def after(self, first: Norm | Activate) -> Self | None:
+        known = isinstance(first, Norm) or first.activation in SIGMOIDS
+        return replace(self, first=first) if known and self.inputs <= MOST_SCRATCH else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._multiply(empty(x.shape[0], self.outputs, dtype=torch.float32), x, False)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        assert residual.shape == (x.shape[0], self.outputs)
+        return self._multiply(residual.float().contiguous(), x, True)
+
+    def _multiply(self, out: Tensor, x: Tensor, adds: bool) -> Tensor:
+        strips, threads = _round_strips(x, self.inputs, self.first), torch.get_num_threads()
+        _multiply_words(
+            threads, threads, out, strips, self.panels, self.scales, self.bias,
+            adds, len(x), self.inputs, self.outputs,
+        )  # fmt: skip
+        return out if x.dtype == torch.float32 else out.to(x.dtype)
+
+
+def _round_strips(x: Tensor, inputs: int, first: Norm | Activate | None) -> Tensor:
+    """[tokens, inputs, or twice that for a gate] -> a cursor at 0, then [strips, groups, HEIGHT, RECORD]."""
+    x = dense_rows(x)
+    tokens, width = x.shape
+    assert width == inputs * (2 if isinstance(first, Activate) and first.gated else 1)
+    count = -(-tokens // HEIGHT)
+    strips = empty(HEAD + count * _strip_size(inputs), dtype=torch.float32)
+    usual = count, strips, x, x.stride(0), tokens, inputs
+    if first is None:
+        _round(*usual)
+    elif isinstance(first, Norm):
+        _round_normalized(*usual, first.weight, first.bias, first.eps, first.centered)
+    else:
+        _round_activated(*usual, *SIGMOIDS[first.activation], first.gated)
+    return strips
+
+
+@inlined
+def _strip_size(inputs: int) -> int:
+    return (inputs + GROUP - 1) // GROUP * HEIGHT * RECORD
+
+
+@Kernel
+def _round(task: int, strips: Pointer, x: Pointer, stride: int, tokens: int, inputs: int) -> None:
+    for token in range(task * HEIGHT, min(tokens, (task + 1) * HEIGHT)):
+        _round_row(strips, token, tokens, x + token * stride, inputs)
+
+
+@Kernel
+def _round_normalized(
+    task: int, strips: Pointer, x: Pointer, stride: int, tokens: int, inputs: int,
+    weight: Pointer, bias: Pointer, eps: float, centered: int,
+) -> None:  # fmt: skip
+    row = scratch(inputs)
+    for token in range(task * HEIGHT, min(tokens, (task + 1) * HEIGHT)):
+        normalize_row(row, x + token * stride, inputs, weight, bias, eps, centered)
+        _round_row(strips, token, tokens, row, inputs)
+
+
+@Kernel
+def _round_activated(
+    task: int, strips: Pointer, x: Pointer, stride: int, tokens: int, inputs: int,
+    a: float, b: float, gated: int,
+) -> None:  # fmt: skip
+    row = scratch(inputs)
+    for token in range(task * HEIGHT, min(tokens, (task + 1) * HEIGHT)):
+        activate_row(row, x + token * stride, inputs, a, b, gated)
+        _round_row(strips, token, tokens, row, inputs)
+
+
+@routine
+def _round_row(strips: Pointer, token: int, tokens: int, row: Pointer, inputs: int) -> None:
+    if token == 0:
+        strips[0] = 0
+    record = strips + HEAD + token // HEIGHT * _strip_size(inputs) + token % HEIGHT * RECORD
+    spare = HEIGHT - 1 - token % HEIGHT if token == tokens - 1 else 0
+    for start in range(0, inputs, GROUP):
+        peaks, spoiled, sums = splat(TINY), splat(0), splat(0)
+        for at in range(start, start + GROUP, LANES):
+            x = load_up_to(row + at, inputs - at, 0)
+            peaks, spoiled = maximum(x, maximum(0 - x, peaks)), spoiled + x * 0
+        peak = largest(peaks) + total(spoiled)  # an integer cannot carry NaN or infinity on, so this does
+        for at in range(0, GROUP, LANES):
+            x = load_up_to(row + start + at, inputs - start - at, 0)
+            sums += store_rounded(record + at // 4, x * (LARGEST / peak))
+        record[SCALE] = peak / LARGEST
+        store_integer(record + OFFSET, -128 * total(sums) if peak == peak else 0)
+        for other in range(1, 1 + spare):
+            record[other * RECORD + SCALE] = 0  # whatever was there may be subnormal, which is slow
+        record = record + HEIGHT * RECORD
+
+
+@Kernel
+def _multiply_words(
+    task: int, tasks: int, out: Pointer, strips: Pointer, panels: Pointer, scales: Pointer, bias: Pointer,
+    adds: int, tokens: int, inputs: int, outputs: int,
+) -> None:  # fmt: skip
+    """Tasks claim units as in the float32 product. Strips are a quarter as long here, so need no pieces."""
+    words = (inputs + 3) // 4
+    down, all_panels = (tokens + STRIPS * HEIGHT - 1) // (STRIPS * HEIGHT), (outputs + WIDTH - 1) // WIDTH
+    each = max(1, min(PANELS, all_panels * down // (tasks * UNITS)))
+    sums, unit = scratch(HEIGHT * WIDTH), task
+    while unit < down * ((all_panels + each - 1) // each):
+        top, bottom = share(tokens, HEIGHT, unit % down, down)
+        left = unit // down * each * WIDTH
+        right, count = min(outputs, left + each * WIDTH), (bottom - top + HEIGHT - 1) // HEIGHT
+        pace = (WIDTH + count - 1) // count  # the strips share the prefetching of the next panel
+        for column in range(left, right, WIDTH):
+            panel = panels + column * words
+            ahead = panel + WIDTH * words
+            if column + WIDTH >= right:
+                unit = tasks + claim(strips)
+                ahead = panels + unit // down * each * WIDTH * words
+            for first in range(top, bottom, HEIGHT):
+                rows, corner = min(HEIGHT, bottom - first), out + first * outputs + column
+                strip = strips + HEAD + first // HEIGHT * _strip_size(inputs)
+                for row in range(rows):
+                    prefetch(corner + row * outputs)
+                    prefetch(corner + row * outputs + LANES)
+                if rows <= THIRD:
+                    _sum_tile(_third(), sums, strip, panel, scales + column, words, ahead, pace)
+                elif rows <= 2 * THIRD:
+                    _sum_tile(_two_thirds(), sums, strip, panel, scales + column, words, ahead, pace)
+                else:
+                    _sum_tile(_whole(), sums, strip, panel, scales + column, words, ahead, pace)
+                write_tile(corner, outputs, sums, rows, outputs - column, bias + column, bool(bias), adds > 0)
+                ahead = ahead + pace * words
+
+
+@inlined
+def _sum_tile(
+    tile: Tile, sums: Pointer, strip: Pointer, panel: Pointer, scales: Pointer, words: int,
+    ahead: Pointer, pace: int,
+) -> None:  # fmt: skip
+    for at in range(len(tile)):
+        store(sums + at * LANES, 0)
+    for start in range(0, words, DEPTH):
+        tile = fill_rows(tile, strip + OFFSET, RECORD)
+        for at in range(start, min(words, start + DEPTH)):
+            prefetch(ahead + at * pace)
+            left, right = load_pair(panel + at * WIDTH)
+            tile = add_dots(tile, strip + (at - start), RECORD, left, right)
+        add_scaled(sums, tile, strip + SCALE, RECORD)
+        strip = strip + HEIGHT * RECORD
+    for at in range(len(tile)):
+        store(sums + at * LANES, load(sums + at * LANES) * load(scales + at % 2 * LANES))

@@ -1,0 +1,28 @@
+"""Imitates a product in a narrow type, on hardware that lacks it. That saves neither time nor memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from batchgen_kernels.interface import Linear
+
+Rounding = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class RoundingLinear:
+    inner: Linear
+    rounded: Rounding
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.inner(self.rounded(x))
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        return self.inner.add_to(residual, self.rounded(x))
+
+
+def rounding(
+    linear: Callable[[Tensor, Tensor | None], Linear], of_weights: Rounding, of_inputs: Rounding
+) -> Callable[[Tensor, Tensor | None], Linear]:
+    return lambda weight, bias: RoundingLinear(linear(of_weights(weight), bias), of_inputs)

@@ -1,0 +1,60 @@
+"""`--quantize int8`: natively where this processor has VNNI, and as others imitate it."""
+
+import pytest
+import torch
+
+import batchgen
+import oracle
+import tiny
+from batchgen.device.host import Host
+from batchgen.device.precision import Precision
+from batchgen.errors import Refused
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.options import EngineOptions
+from batchgen_kernels.cpu import int8
+from batchgen_kernels.reference.int8 import rounded_groups, rounded_rows
+
+PROMPT = list(range(10, 70))
+
+
+def choose(folder, machine, **options):
+    options = EngineOptions(quantize="int8", **options)
+    return Precision.choose(Checkpoint(str(folder)).spec, torch.bfloat16, machine, options)
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("family", ["llama", "opt"])
+def test_it_costs_what_the_same_rounding_costs_in_transformers(family, native, tmp_path, monkeypatch):
+    """A last bit may tip a rounding, so the two agree in size, not value for value."""
+    if native and not int8.is_supported():
+        pytest.skip("this processor has no VNNI")
+    monkeypatch.setattr(int8, "is_supported", lambda: native)
+    with batchgen.Generator(tiny.save(family, tmp_path), device="cpu", quantize="int8") as generator:
+        [result] = generator.generate([PROMPT], max_tokens=24, logprobs=0, ignore_eos=True)
+    model, tokens = tiny.build(family), result.completions[0].token_ids
+    exact = oracle.own_logprobs(model, PROMPT, tokens)
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear) and name != "lm_head":
+            layer.weight.data = rounded_rows(layer.weight.data)
+            layer.register_forward_pre_hook(lambda _, x: rounded_groups(x[0].flatten(0, -2)).view_as(x[0]))
+    theirs = (oracle.own_logprobs(model, PROMPT, tokens) - exact).abs().mean()
+    ours = (torch.tensor(result.completions[0].token_logprobs) - exact).abs().mean()
+    assert theirs / 2 < ours < theirs * 2
+
+
+def test_the_rest_is_float32_unless_a_type_is_named(tiny_model, monkeypatch):
+    monkeypatch.setattr(Host, "computes", lambda self, dtype: True)
+    assert choose(tiny_model, Host()).dtype == torch.float32
+    assert choose(tiny_model, Host(), dtype="bfloat16").dtype == torch.bfloat16
+
+
+def test_a_gpu_is_pointed_to_fp8(tiny_model):
+    card = Host()
+    card.device = torch.device("cuda")
+    with pytest.raises(Refused, match="use --quantize fp8"):
+        choose(tiny_model, card)
+
+
+def test_a_mixture_of_experts_is_refused(tmp_path):
+    with pytest.raises(batchgen.BatchgenError, match="int8 does not support a mixture of experts"):
+        batchgen.Generator(tiny.save("mixtral", tmp_path), device="cpu", quantize="int8")
