@@ -1,6 +1,7 @@
 """Text in, text out: a model with its tokenizer and engine."""
 
 import gc
+import logging
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -93,6 +94,11 @@ class TextEngine:
 
     def load(self) -> None:
         if self._runner is None:
+            if self._precision.imitated:
+                logging.getLogger("batchgen").warning(
+                    f"{self.device} lacks the instructions for --quantize {self._options.quantize}, "
+                    "so its rounding is only imitated: that is slower than leaving it out"
+                )
             self._runner = load_runner(
                 self._checkpoint, self._eos, self._machine, self._precision, self._options
             )

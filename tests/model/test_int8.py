@@ -42,6 +42,15 @@ def test_it_costs_what_the_same_rounding_costs_in_transformers(family, native, t
     assert theirs / 2 < ours < theirs * 2
 
 
+def test_a_processor_that_only_imitates_it_says_so(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(int8, "is_supported", lambda: False)
+    batchgen.Generator(tiny_model, device="cpu").close()
+    assert "imitated" not in caplog.text
+    with batchgen.Generator(tiny_model, device="cpu", quantize="int8") as generator:
+        generator.generate([PROMPT], max_tokens=1)
+    assert caplog.text.count("--quantize int8, so its rounding is only imitated") == 1
+
+
 def test_the_rest_is_float32_unless_a_type_is_named(tiny_model, monkeypatch):
     monkeypatch.setattr(Host, "computes", lambda self, dtype: True)
     assert choose(tiny_model, Host()).dtype == torch.float32

@@ -61,12 +61,18 @@ class Int8Linear:
     @classmethod
     def pack(cls, weight: Tensor, bias: Tensor | None) -> Self:
         outputs, inputs = weight.shape
-        values, scales = quantize_rows(weight)
-        raised = functional.pad(values.add_(128).to(torch.uint8), (0, -inputs % 4, 0, -outputs % WIDTH))
-        words = raised.contiguous().view(torch.int32).unflatten(0, (-1, WIDTH)).transpose(1, 2)
-        scales = functional.pad(scales[:, 0], (0, -outputs % WIDTH))
+        count = -(-outputs // WIDTH)
+        panels = torch.empty(count, -(-inputs // 4), WIDTH, dtype=torch.int32)
+        scales = torch.empty(count * WIDTH, dtype=torch.float32)
+        # A few panels at a time, since rounding makes copies in float32.
+        for at in range(0, count, PANELS):
+            rows = weight[at * WIDTH : (at + PANELS) * WIDTH]
+            values, scale = quantize_rows(functional.pad(rows, (0, -inputs % 4, 0, -len(rows) % WIDTH)))
+            words = values.add_(128).to(torch.uint8, memory_format=torch.contiguous_format).view(torch.int32)
+            panels[at : at + PANELS] = words.unflatten(0, (-1, WIDTH)).transpose(1, 2)
+            scales[at * WIDTH : (at + PANELS) * WIDTH] = scale[:, 0]
         bias = None if bias is None else bias.float().contiguous()
-        return cls(words.contiguous().view(torch.float32), scales, bias, outputs, inputs)
+        return cls(panels.view(torch.float32), scales, bias, outputs, inputs)
 
     def after(self, first: Norm | Activate) -> Self | None:
         known = isinstance(first, Norm) or first.activation in SIGMOIDS
