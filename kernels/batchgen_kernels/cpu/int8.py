@@ -5,7 +5,7 @@ sums one group of inputs exactly, and is then scaled into floats. The instructio
 the weights are stored 128 too high, and each sum starts from the offset that makes up for that.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from batchgen_kernels.cpu import processor
-from batchgen_kernels.cpu.activations import SIGMOIDS, activate_row
+from batchgen_kernels.cpu.activations import activate_row
 from batchgen_kernels.cpu.compiler import inlined, routine
 from batchgen_kernels.cpu.dots import add_dots, add_scaled, fill_rows, store_integer, store_rounded
-from batchgen_kernels.cpu.launch import IN_PARALLEL, Kernel, dense_rows, empty
+from batchgen_kernels.cpu.launch import IN_PARALLEL, Kernel
 from batchgen_kernels.cpu.norms import normalize_row
 from batchgen_kernels.cpu.panels import PANELS, STRIPS, THIRD, UNITS, WIDTH, share, write_tile
 from batchgen_kernels.cpu.processor import LANES
@@ -34,9 +34,8 @@ from batchgen_kernels.cpu.simd import (
     total,
     zero_tile,
 )
-from batchgen_kernels.cpu.strips import HEAD, HEIGHT, MOST_SCRATCH
+from batchgen_kernels.cpu.strips import HEAD, HEIGHT, Packing, StripLinear
 from batchgen_kernels.cpu.values import Pointer, Tile
-from batchgen_kernels.interface import Activate, Norm
 from batchgen_kernels.reference.int8 import GROUP, LARGEST, TINY, quantize_rows
 
 DEPTH = GROUP // 4  # words in a group
@@ -50,13 +49,10 @@ def is_supported() -> bool:
 
 
 @dataclass(frozen=True)
-class Int8Linear:
-    panels: Tensor  # [panels, words, WIDTH]; float32 only in name
+class Int8Linear(StripLinear):
+    """Its panels are [panels, words, WIDTH], and a strip [groups, HEIGHT, RECORD]: floats only in name."""
+
     scales: Tensor  # [panels * WIDTH] float32
-    bias: Tensor | None  # [outputs] float32
-    outputs: int
-    inputs: int
-    first: Norm | Activate | None = None
 
     @classmethod
     def pack(cls, weight: Tensor, bias: Tensor | None) -> Self:
@@ -72,43 +68,14 @@ class Int8Linear:
             panels[at : at + PANELS] = words.unflatten(0, (-1, WIDTH)).transpose(1, 2)
             scales[at * WIDTH : (at + PANELS) * WIDTH] = scale[:, 0]
         bias = None if bias is None else bias.float().contiguous()
-        return cls(panels.view(torch.float32), scales, bias, outputs, inputs)
+        packing = Packing(_strip_size, 1, _round, _round_normalized, _round_activated)
+        return cls(packing, panels.view(torch.float32), bias, outputs, inputs, scales)
 
-    def after(self, first: Norm | Activate) -> Self | None:
-        known = isinstance(first, Norm) or first.activation in SIGMOIDS
-        return replace(self, first=first) if known and self.inputs <= MOST_SCRATCH else None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._multiply(empty(x.shape[0], self.outputs, dtype=torch.float32), x, False)
-
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        assert residual.shape == (x.shape[0], self.outputs)
-        return self._multiply(residual.float().contiguous(), x, True)
-
-    def _multiply(self, out: Tensor, x: Tensor, adds: bool) -> Tensor:
-        strips, threads = _round_strips(x, self.inputs, self.first), torch.get_num_threads()
+    def _multiply(self, tasks: int, out: Tensor, strips: Tensor, adds: bool) -> None:
         _multiply_words(
-            threads, threads, out, strips, self.panels, self.scales, self.bias,
-            adds, len(x), self.inputs, self.outputs,
+            tasks, tasks, out, strips, self.panels, self.scales, self.bias,
+            adds, len(out), self.inputs, self.outputs,
         )  # fmt: skip
-        return out if x.dtype == torch.float32 else out.to(x.dtype)
-
-
-def _round_strips(x: Tensor, inputs: int, first: Norm | Activate | None) -> Tensor:
-    """[tokens, inputs, or twice that for a gate] -> a cursor at 0, then [strips, groups, HEIGHT, RECORD]."""
-    x = dense_rows(x)
-    tokens, width = x.shape
-    assert width == inputs * (2 if isinstance(first, Activate) and first.gated else 1)
-    count = -(-tokens // HEIGHT)
-    strips = empty(HEAD + count * _strip_size(inputs), dtype=torch.float32)
-    usual = count, strips, x, x.stride(0), tokens, inputs
-    if first is None:
-        _round(*usual)
-    elif isinstance(first, Norm):
-        _round_normalized(*usual, first.weight, first.bias, first.eps, first.centered)
-    else:
-        _round_activated(*usual, *SIGMOIDS[first.activation], first.gated)
-    return strips
 
 
 @inlined

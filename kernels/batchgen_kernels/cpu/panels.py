@@ -6,7 +6,6 @@ works on one piece of a panel it prefetches the next, which hides the trip to me
 Each output is summed in one fixed order, whatever the other tokens and the number of threads.
 """
 
-from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import inlined, routine
-from batchgen_kernels.cpu.launch import Kernel, dense_rows, empty
+from batchgen_kernels.cpu.launch import Kernel, dense_rows
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
     add_outer,
@@ -33,9 +32,8 @@ from batchgen_kernels.cpu.simd import (
     transpose,
     zero_tile,
 )
-from batchgen_kernels.cpu.strips import HEAD, HEIGHT, can_pack_after, pack_strips, strip_size
+from batchgen_kernels.cpu.strips import FLOAT_STRIPS, HEAD, HEIGHT, StripLinear, strip_size
 from batchgen_kernels.cpu.values import Pointer, Tile
-from batchgen_kernels.interface import Activate, Norm
 
 WIDTH = 2 * LANES
 THIRD = HEIGHT // 3  # the last strip may use a lower tile
@@ -48,13 +46,8 @@ UNITS = 16
 _third, _two_thirds, _whole = zero_tile(THIRD), zero_tile(2 * THIRD), zero_tile(HEIGHT)
 
 
-@dataclass(frozen=True)
-class PanelLinear:
-    panels: Tensor  # [panels, inputs filled up to whole vectors, WIDTH], in the order of `store_pair`
-    bias: Tensor | None  # [outputs] float32
-    outputs: int
-    inputs: int
-    first: Norm | Activate | None = None
+class PanelLinear(StripLinear):
+    """Its panels are [panels, inputs filled up to whole vectors, WIDTH], in the order of `store_pair`."""
 
     @classmethod
     def pack(cls, weight: Tensor, bias: Tensor | None) -> Self:
@@ -64,24 +57,12 @@ class PanelLinear:
         dtype = torch.bfloat16 if _fits_bfloat16(weight) else weight.dtype
         panels = torch.empty(count, length, WIDTH, dtype=dtype)
         _pack_panel(count, panels, length, weight, weight.stride(0), outputs, inputs)
-        return cls(panels, None if bias is None else bias.float().contiguous(), outputs, inputs)
+        return cls(FLOAT_STRIPS, panels, None if bias is None else bias.float().contiguous(), outputs, inputs)
 
-    def after(self, first: Norm | Activate) -> Self | None:
-        return replace(self, first=first) if can_pack_after(first, self.inputs) else None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._multiply(empty(x.shape[0], self.outputs, dtype=torch.float32), x, False)
-
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        assert residual.shape == (x.shape[0], self.outputs)
-        return self._multiply(residual.float().contiguous(), x, True)
-
-    def _multiply(self, out: Tensor, x: Tensor, adds: bool) -> Tensor:
-        strips, threads = pack_strips(x, self.inputs, self.first), torch.get_num_threads()
+    def _multiply(self, tasks: int, out: Tensor, strips: Tensor, adds: bool) -> None:
         _multiply(
-            threads, threads, out, strips, self.panels, self.bias, adds, len(x), self.inputs, self.outputs
+            tasks, tasks, out, strips, self.panels, self.bias, adds, len(out), self.inputs, self.outputs
         )
-        return out if x.dtype == torch.float32 else out.to(x.dtype)
 
 
 def _fits_bfloat16(weight: Tensor) -> bool:

@@ -1,5 +1,10 @@
 """Turns a product's input into strips of HEIGHT tokens, applying its norm or activation on the way."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
 import torch
 from torch import Tensor
 
@@ -17,25 +22,60 @@ HEAD = 32  # floats before the first strip: the product's cursor, away from all 
 MOST_SCRATCH = 2**16  # floats, on a thread's stack, which may be small
 
 
-def can_pack_after(first: Norm | Activate, inputs: int) -> bool:
-    return HEIGHT * inputs <= MOST_SCRATCH and (isinstance(first, Norm) or first.activation in SIGMOIDS)
+class Packing(NamedTuple):
+    """One form of strips, and the kernels that make it. A task of each makes one strip."""
+
+    strip_size: Callable[[int], int]  # in floats, for so many inputs
+    scratch_rows: int  # that a norm or an activation is applied to at once
+    plain: Kernel
+    normalized: Kernel
+    activated: Kernel
 
 
-def pack_strips(x: Tensor, inputs: int, first: Norm | Activate | None) -> Tensor:
-    """[tokens, inputs, or twice that for a gate] -> a cursor at 0, then [strips, inputs, HEIGHT] floats."""
-    x = dense_rows(x)
-    tokens, width = x.shape
-    assert width == inputs * (2 if isinstance(first, Activate) and first.gated else 1)
-    count = -(-tokens // HEIGHT)
-    strips = empty(HEAD + count * strip_size(inputs), dtype=torch.float32)
-    usual = count, strips, x, x.stride(0), tokens, inputs
-    if first is None:
-        _pack(*usual)
-    elif isinstance(first, Norm):
-        _pack_normalized(*usual, first.weight, first.bias, first.eps, first.centered)
-    else:
-        _pack_activated(*usual, *SIGMOIDS[first.activation], first.gated)
-    return strips
+@dataclass(frozen=True)
+class StripLinear(ABC):
+    """A product in two launches: one packs the input, and one multiplies that by the weight's panels."""
+
+    packing: Packing
+    panels: Tensor
+    bias: Tensor | None  # [outputs] float32
+    outputs: int
+    inputs: int
+    first: Norm | Activate | None = field(default=None, kw_only=True)
+
+    def after(self, first: Norm | Activate) -> Self | None:
+        fits = self.packing.scratch_rows * self.inputs <= MOST_SCRATCH
+        known = isinstance(first, Norm) or first.activation in SIGMOIDS
+        return replace(self, first=first) if fits and known else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._into(empty(x.shape[0], self.outputs, dtype=torch.float32), x, False)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        assert residual.shape == (x.shape[0], self.outputs)
+        return self._into(residual.float().contiguous(), x, True)
+
+    def _into(self, out: Tensor, x: Tensor, adds: bool) -> Tensor:
+        self._multiply(torch.get_num_threads(), out, self._strips(dense_rows(x)), adds)
+        return out if x.dtype == torch.float32 else out.to(x.dtype)
+
+    def _strips(self, x: Tensor) -> Tensor:
+        """[tokens, inputs, or twice that for a gate] -> a cursor at 0, and then the strips."""
+        (tokens, width), packing, first = x.shape, self.packing, self.first
+        assert width == self.inputs * (2 if isinstance(first, Activate) and first.gated else 1)
+        count = -(-tokens // HEIGHT)
+        strips = empty(HEAD + count * packing.strip_size(self.inputs), dtype=torch.float32)
+        usual = count, strips, x, x.stride(0), tokens, self.inputs
+        if first is None:
+            packing.plain(*usual)
+        elif isinstance(first, Norm):
+            packing.normalized(*usual, first.weight, first.bias, first.eps, first.centered)
+        else:
+            packing.activated(*usual, *SIGMOIDS[first.activation], first.gated)
+        return strips
+
+    @abstractmethod
+    def _multiply(self, tasks: int, out: Tensor, strips: Tensor, adds: bool) -> None: ...
 
 
 @inlined
@@ -87,3 +127,6 @@ def _turn(number: int, strips: Pointer, rows: Pointer, stride: int, tokens: int,
     for at in range(0, inputs, LANES):
         # A vector is longer than HEIGHT. Each covers the excess of the one before, and the last has room.
         transpose(strip + at * HEIGHT, HEIGHT, rows + at, starts, inputs - at)
+
+
+FLOAT_STRIPS = Packing(strip_size, HEIGHT, _pack, _pack_normalized, _pack_activated)  # each [inputs, HEIGHT]
