@@ -51,7 +51,7 @@ class LeadingRunner(ModelRunner):
 
     def wait(self) -> StepResult:
         while True:
-            finished = self._sampled is None or self._sampled.query()
+            finished = self._sampler.is_done()
             for follower in self.followers:
                 if follower.process.returncode is not None:
                     raise follower.death()

@@ -33,7 +33,6 @@ class ModelRunner:
         self.graphs: Graphs | None = None
         self.tapes: Tapes | None = None
         self._sampler = Sampler(decoder, self.cache, limits.eos, machine.logits)
-        self._sampled: torch.cuda.Event | None = None
 
         def integers(*shape: int) -> Tensor:
             return torch.zeros(shape, dtype=torch.int32, device=device)
@@ -123,13 +122,9 @@ class ModelRunner:
     @torch.inference_mode()
     def sample(self, draws: Draws, masks: Masks | None) -> None:
         self._sampler.launch(self._hidden, draws, masks)
-        if self.device.type == "cuda":  # by `wait`, the caller may be on another thread, card or stream
-            self._sampled = torch.cuda.current_stream(self.device).record_event()
 
     @torch.inference_mode()
     def wait(self) -> StepResult:
-        if self._sampled is not None:
-            self._sampled.synchronize()
         return self._sampler.wait()
 
     def close(self) -> None:

@@ -24,6 +24,7 @@ class Sampler:
         self._decoder, self._kernels, self._cache, self._eos = decoder, decoder.kernels, cache, eos
         self._most_logits = most_logits
         self._arriving: Outcome = {}  # in host memory, once the device has got that far
+        self._arrived: torch.cuda.Event | None = None
 
     def launch(self, hidden: Tensor, draws: Draws, masks: Masks | None) -> None:
         """Queue all the work. Nothing here waits for the device."""
@@ -48,10 +49,15 @@ class Sampler:
             name: torch.cat([each[name] for each in outcomes]).to("cpu", non_blocking=True)
             for name in (outcomes[0] if outcomes else ())
         }
+        if hidden.is_cuda:  # by `wait`, the caller may be on another thread, card or stream
+            self._arrived = torch.cuda.current_stream(hidden.device).record_event()
+
+    def is_done(self) -> bool:
+        return self._arrived is None or self._arrived.query()
 
     def wait(self) -> StepResult:
-        if self._cache.tables.is_cuda:
-            torch.cuda.current_stream(self._cache.tables.device).synchronize()
+        if self._arrived is not None:
+            self._arrived.synchronize()
         if not self._arriving:
             return StepResult(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, bool))
         host = {name: tensor.numpy() for name, tensor in self._arriving.items()}
