@@ -97,8 +97,8 @@ def saved_by_beams(model: str, prompts: list[str]) -> Figures:
 
 
 def load(model: str, **options: Any) -> ModelRunner:
-    checkpoint, machine = Checkpoint(model), find_machine("auto")
     given = EngineOptions(**options)
+    checkpoint, machine = Checkpoint(model), find_machine(given.device)
     precision = Precision.choose(checkpoint.spec, checkpoint.dtype, machine, given)
     return start_runner(checkpoint.spec, checkpoint.weights, (), machine, precision, given)
 
