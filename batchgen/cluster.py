@@ -27,10 +27,8 @@ from batchgen.options import EngineOptions
 from batchgen.private_ray import private_ray
 
 _CONNECT_SECONDS = 20
-_HTTP2_PREFACE, _HTTP2_SETTINGS = (
-    b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
-    b"\0\0\0\4\0\0\0\0\0",
-)  # how gRPC begins
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"  # how gRPC begins
+_HTTP2_SETTINGS = b"\0\0\0\4\0\0\0\0\0"
 _CORES_PER_GPU = 4  # for the engine's loop, reading, tokenizing and writing
 
 
