@@ -56,10 +56,11 @@ class Limits:
 
 @dataclass(frozen=True)
 class Move:
-    """Whole blocks to copy: within the pool, out to host memory, or back in."""
+    """Blocks to copy: within the pool, out to host memory, or back in."""
 
     kind: Literal["copy", "out", "in"]
     pairs: np.ndarray  # [count, 2]: from, to
+    filled: np.ndarray | None = None  # [count]: only so many first slots need copying; None is all
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,11 @@ class Draws:
 
 @dataclass(frozen=True)
 class Masks:
-    """The tokens that some draws are confined to."""
+    """The tokens that some draws are confined to. Draws with the same mask share a row of `bits`."""
 
     draws: np.ndarray  # [count], rising
-    bits: np.ndarray  # [count, words] int32, lowest bit first; tokens past the last word are not allowed
+    rows: np.ndarray  # [count]: the draw's row of `bits`; or ~token, if only that token is allowed
+    bits: np.ndarray  # [masks, words] int32, lowest bit first; tokens past the last word are not allowed
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,10 @@ def confine(scores: Tensor, masks: Masks) -> None:
     packed[:] = -1
     packed[masks.draws] = 0
     words = min(packed.shape[1], masks.bits.shape[1])
-    packed[masks.draws, :words] = masks.bits[:, :words]
+    is_forced = masks.rows < 0
+    packed[masks.draws[~is_forced], :words] = masks.bits[masks.rows[~is_forced], :words]
+    forced = ~masks.rows[is_forced]
+    packed.view(np.uint32)[masks.draws[is_forced], forced >> 5] = 1 << (forced & 31)
     bit = upload(1 << np.arange(8), torch.uint8, device)
     allowed = upload(packed.view(np.uint8), torch.uint8, device)[:, :, None] & bit
     scores.masked_fill_(allowed.flatten(1)[:, :vocab] == 0, -torch.inf)

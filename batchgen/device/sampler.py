@@ -157,4 +157,6 @@ def _masks_between(masks: Masks | None, start: int, end: int) -> Masks | None:
     if masks is None:
         return None
     first, last = np.searchsorted(masks.draws, [start, end])
-    return Masks(masks.draws[first:last] - start, masks.bits[first:last]) if first < last else None
+    if first == last:
+        return None
+    return Masks(masks.draws[first:last] - start, masks.rows[first:last], masks.bits)

@@ -45,7 +45,7 @@ class Running:
         rest = lanes.sequence(lane)[lanes.computed[lane] : -1]  # the last token has to yield logits
         block, count = self.pool.prefixes.nearest(table[:place], rest, lanes.is_long[lane])
         if count:
-            self.tables.move("copy", np.array([block]), table[place : place + 1])
+            self.tables.move("copy", np.array([block]), table[place : place + 1], np.array([count]))
             lanes.computed[lane] += count
 
     def note_computed(self, lane: int, first: int) -> None:

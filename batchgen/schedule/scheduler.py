@@ -101,7 +101,9 @@ class Scheduler:
         watched = np.flatnonzero(lanes.watched[drawing] & (self._flight.ahead == 0))
         masks = [watcher.mask() for watcher in lanes.watcher[drawing[watched]]]
         masked = [place for place, mask in enumerate(masks) if mask is not None]
-        return Masks(watched[masked], np.stack([masks[place] for place in masked])) if masked else None
+        if not masked:
+            return None
+        return Masks(watched[masked], np.arange(len(masked)), np.stack([masks[place] for place in masked]))
 
     def apply(self, result: StepResult) -> None:
         running, lanes, flight = self.running, self.running.lanes, self._earlier or self._flight

@@ -68,7 +68,7 @@ class BlockTables:
             return False
         fresh = self.pool.take(needed)
         self.pool.release(sources)
-        self.move("copy", sources, fresh[: len(sources)])
+        self.move("copy", sources, fresh[: len(sources)], first[copiers] % self.block_size)
         owners = np.concatenate([lanes[copiers], lanes.repeat(missing)])
         places = np.concatenate([place[copiers], count.repeat(missing) + ranks(missing)])
         self.blocks[owners, places] = fresh
@@ -80,9 +80,15 @@ class BlockTables:
         place, offset = np.divmod(positions, self.block_size)
         return self.blocks[lanes, place] * self.block_size + offset
 
-    def move(self, kind: Literal["copy", "out", "in"], sources: np.ndarray, targets: np.ndarray) -> None:
+    def move(
+        self,
+        kind: Literal["copy", "out", "in"],
+        sources: np.ndarray,
+        targets: np.ndarray,
+        filled: np.ndarray | None = None,
+    ) -> None:
         if len(sources):
-            self._moves.append(Move(kind, columns(sources, targets)))
+            self._moves.append(Move(kind, columns(sources, targets), filled))
 
     def flush(self) -> tuple[tuple[Move, ...], np.ndarray]:
         """The moves and the changed entries since the last call."""

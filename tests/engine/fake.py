@@ -85,7 +85,10 @@ class FakeRunner:
             assert len(set(places)) == len(places)
             assert move.kind != "copy" or not set(origins) & set(places)
             source = self.host if move.kind == "in" else self.cache
-            (self.host if move.kind == "out" else self.cache)[places] = source[origins]
+            target = self.host if move.kind == "out" else self.cache
+            filled = np.full(len(places), limits.block_size) if move.filled is None else move.filled
+            for origin, place, slots in zip(origins, places, filled, strict=True):
+                target[place, :slots] = source[origin, :slots]
         self.tables.ravel()[step.table_changes[:, 0]] = step.table_changes[:, 1]
 
         self.states = embed(step.tokens, step.is_long)
@@ -120,7 +123,9 @@ class FakeRunner:
 
     def sample(self, draws, masks):
         assert (np.diff(draws.source) >= 0).all()
-        mask_of = dict(zip(masks.draws.tolist(), masks.bits, strict=True)) if masks else {}
+        mask_of = {}
+        for draw, row in zip(masks.draws.tolist(), masks.rows.tolist(), strict=True) if masks else ():
+            mask_of[draw] = masks.bits[row] if row >= 0 else np.array([1 << ~row], np.int32)
         count = len(draws.source)
         logprobs = np.array([logprobs_of(int(self.states[each])) for each in draws.source]).reshape(
             count, VOCAB
