@@ -25,7 +25,7 @@ class Card:
         properties = torch.cuda.get_device_properties(device)
         self.workers, large = 2 * properties.multi_processor_count, properties.total_memory > 30 * GIB
         self.lanes, self.tokens, self.logits = (4096, 8192, 2**27) if large else (1024, 4096, 2**25)
-        self.tricks = Tricks()
+        self.tricks = Tricks(plan_early=True)
 
     def kernels(self) -> Kernels:
         try:
