@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal
 
 from batchgen.errors import RowError
 from batchgen.options import Decoding
+from batchgen.watcher import Watcher
 
 if TYPE_CHECKING:
     import numpy as np
@@ -79,19 +80,6 @@ class Result:
     @classmethod
     def failed(cls, row_index: int, error: RowError, prompt_tokens: int = 0) -> Result:
         return cls(row_index, prompt_tokens, error=error.message, error_code=error.code)
-
-
-class Watcher(Protocol):
-    """Follows one lane's tokens on behalf of the text layer: the engine's only view of text."""
-
-    def fork(self) -> Watcher:
-        """An independent copy, for a lane that branches off here."""
-
-    def push(self, token: int) -> bool:
-        """Take the lane's next token. True ends the lane."""
-
-    def mask(self) -> np.ndarray | None:
-        """The tokens that may come next, as bits in int32 words (lowest bit first), or None for all."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchgen.records import Sequence, Watcher
+from batchgen.records import Sequence
 from batchgen.schedule.groups import Group, Trail, unwind
 from batchgen.schedule.running import NO_TOKEN, NOT_FINITE, Running
 from batchgen.schedule.samples import detail_of
@@ -38,9 +38,8 @@ def advance_beams(running: Running, at: np.ndarray, draws: np.ndarray, result: S
 
     exists = best.total > -np.inf
     by_eos = running.is_eos(best.token) & lanes.heeds_eos[leaders, None]
-    by_watcher, watchers = _ask_watchers(
-        running, np.flatnonzero(lanes.watched[leaders]), best, exists & ~by_eos
-    )
+    asked = exists & ~by_eos & lanes.watchers.watched[leaders, None]
+    by_watcher, watchers = lanes.watchers.branch(best.parent, best.token, asked, width)
     at_limit = age + 1 >= lanes.limit[leaders]
     ends = by_eos | by_watcher | at_limit[:, None]
     for index, rank in np.argwhere((exists & ends)[:, :width]).tolist():
@@ -97,23 +96,6 @@ def _best_candidates(
         ranking.logprobs[draw, rank],
         totals[rows, chosen],
     )
-
-
-def _ask_watchers(
-    running: Running, watched: np.ndarray, best: Candidates, open_ended: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Which candidates a watcher ends, and the watchers of the others, as far down as can matter."""
-    stopped, watchers = np.zeros(best.token.shape, bool), np.full(best.token.shape, None, object)
-    for index in watched.tolist():
-        wanted = running.lanes.width[best.parent[index, 0]]
-        for rank in np.flatnonzero(open_ended[index]).tolist():
-            watcher: Watcher = running.lanes.watcher[best.parent[index, rank]].fork()
-            stopped[index, rank] = watcher.push(int(best.token[index, rank]))
-            watchers[index, rank] = watcher
-            wanted -= not stopped[index, rank]
-            if not wanted:
-                break
-    return stopped, watchers
 
 
 def _trail(running: Running, best: Candidates, at: tuple[int, int], result: StepResult) -> Trail:
@@ -185,7 +167,7 @@ def _move_on(
     lanes.append(targets, best.token[chosen])
     lanes.logprob[targets] = lanes.logprob[parents] + best.logprob[chosen]
     lanes.score[targets] = best.total[chosen]
-    lanes.watcher[targets] = watchers[chosen]
+    lanes.watchers.adopt(targets, watchers[chosen])
     lanes.decoding[targets] = True
 
     dead = members[vacant & ~refilled]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence as Many
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from batchgen.errors import RowError
-from batchgen.records import Answer, Request, Sequence, TokenDetail, Watcher
+from batchgen.records import Answer, Request, Sequence, TokenDetail
 
 
 class Trail(NamedTuple):
@@ -59,7 +59,7 @@ class Progress:
     logprob: float
     score: float
     is_greedy: bool
-    watcher: Watcher | None
+    watcher: Any  # the state that `Watchers.save` gave
     trail: Trail | None
     host_blocks: np.ndarray | None = None  # its table while it is swapped out
 

@@ -8,6 +8,7 @@ from batchgen.options import Decoding
 from batchgen.records import Request
 from batchgen.schedule.blocks import FreeList
 from batchgen.schedule.groups import Group, Progress
+from batchgen.schedule.watchers import Watchers
 from batchgen.step import RULE, Limits
 
 
@@ -33,7 +34,6 @@ class Lanes:
         self.borrowed = column(np.float64)  # blocks of its first table that are on another lane's account
         self.heeds_eos = column(bool)
         self.scoring = column(bool)  # all of its tokens are given, and lie ready in `tokens`
-        self.watched = column(bool)
         self.detailed = column(bool)  # keeps a trail
         self.is_long = column(bool)
         self.noise = column(np.int64)
@@ -46,7 +46,7 @@ class Lanes:
         self.logprob = column(np.float64)
         self.score = column(np.float32)  # a beam's sum, in the precision that transformers uses
         self.is_greedy = column(bool)
-        self.watcher = np.full(limits.lanes, None, object)
+        self.watchers = Watchers(limits.lanes)
         self.trail = np.full(limits.lanes, None, object)
 
         self.decoding = column(bool)  # takes part in every step
@@ -69,7 +69,6 @@ class Lanes:
         self.earliest_end[at] = group.ticket.earliest_end
         self.heeds_eos[at] = not (options.ignore_eos or request.given)
         self.scoring[at] = bool(request.given)
-        self.watched[at] = request.watcher is not None
         self.detailed[at] = options.logprobs is not None
         self.is_long[at] = group.is_longer_than(self._limits.short_length)
         self.rule[at] = self._rule(options)
@@ -78,12 +77,12 @@ class Lanes:
         self.sample[lanes] = samples
         self.noise[lanes] = row_noise(request) + ((samples + request.first_sample) << 32)
 
+        if request.watcher is not None:
+            starting = lanes[:0] if group.saved else lanes[:1] if group.is_beam else lanes
+            self.watchers.open(lanes, request.watcher, starting)
         lane_of = dict(zip(group.samples, lanes.tolist(), strict=True))
         for saved in group.saved:
             self._restore(lane_of[saved.sample], saved)
-        if request.watcher is not None and not group.saved:
-            for lane in lanes[:1] if group.is_beam else lanes:
-                self.watcher[lane] = request.watcher.fork()
         if request.given:
             for sample, lane in lane_of.items():
                 self.write(lane, request.given[sample])
@@ -92,7 +91,8 @@ class Lanes:
 
     def close(self, lanes: np.ndarray) -> None:
         self.decoding[lanes] = self.limit[lanes] = self.computed[lanes] = 0
-        self.group[lanes] = self.watcher[lanes] = self.trail[lanes] = None
+        self.group[lanes] = self.trail[lanes] = None
+        self.watchers.close(lanes)
         self.origin[lanes] = -1
         self.free.give(lanes)
 
@@ -131,7 +131,7 @@ class Lanes:
             self.logprob[lane],
             self.score[lane],
             self.is_greedy[lane],
-            self.watcher[lane],
+            self.watchers.save(lane),
             self.trail[lane],
             host_blocks,
         )
@@ -144,7 +144,8 @@ class Lanes:
             saved.score,
             saved.is_greedy,
         )
-        self.watcher[lane], self.trail[lane] = saved.watcher, saved.trail
+        self.trail[lane] = saved.trail
+        self.watchers.restore(lane, saved.watcher)
 
     def _reserve(self, length: int) -> None:
         if length > self.tokens.shape[1]:

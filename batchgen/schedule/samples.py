@@ -51,11 +51,8 @@ def advance_samples(running: Running, at: np.ndarray, draws: np.ndarray, result:
     failed = np.isnan(logprobs) | result.stuck[draws]
     by_eos = running.is_eos(tokens) & lanes.heeds_eos[at]
     by_watcher = np.zeros(len(at), bool)
-    watched = np.flatnonzero(lanes.watched[at] & ~by_eos & ~failed)
-    by_watcher[watched] = [
-        watcher.push(token)
-        for watcher, token in zip(lanes.watcher[at[watched]], tokens[watched].tolist(), strict=True)
-    ]
+    if len(watched := np.flatnonzero(lanes.watchers.watched[at] & ~by_eos & ~failed)):
+        by_watcher[watched] = lanes.watchers.push(at[watched], tokens[watched])
     for place in np.flatnonzero(lanes.detailed[at]).tolist():
         lane = at[place]
         detail = detail_of(result, draws[place], logprobs[place], lanes.rule["rivals"][lane])

@@ -98,12 +98,8 @@ class Scheduler:
     def masks(self) -> Masks | None:
         """What the watchers allow in the planned step's draws."""
         lanes, drawing = self.running.lanes, self._flight.lane
-        watched = np.flatnonzero(lanes.watched[drawing] & (self._flight.ahead == 0))
-        masks = [watcher.mask() for watcher in lanes.watcher[drawing[watched]]]
-        masked = [place for place, mask in enumerate(masks) if mask is not None]
-        if not masked:
-            return None
-        return Masks(watched[masked], np.arange(len(masked)), np.stack([masks[place] for place in masked]))
+        watched = np.flatnonzero(lanes.watchers.watched[drawing] & (self._flight.ahead == 0))
+        return lanes.watchers.masks(drawing[watched], watched) if len(watched) else None
 
     def apply(self, result: StepResult) -> None:
         running, lanes, flight = self.running, self.running.lanes, self._earlier or self._flight
@@ -143,8 +139,8 @@ class Scheduler:
         draws = draws[(flight.ahead[draws] > 0) & lanes.decoding[flight.lane[draws]]]
         at = flight.lane[draws]
         stands = lanes.tokens[at, lanes.made[at] - 1] == flight.after[draws]
-        for place in np.flatnonzero(stands & lanes.watched[at]):
-            stands[place] = lanes.watcher[at[place]].mask() is None
+        if len(watched := np.flatnonzero(stands & lanes.watchers.watched[at])):
+            stands[watched] = lanes.watchers.is_free(at[watched])
         self.counters.drafts_accepted += int(np.count_nonzero(stands & ~lanes.scoring[at]))
         return draws[stands]
 

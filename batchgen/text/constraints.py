@@ -10,10 +10,10 @@ import numpy as np
 from batchgen.contents import Entries
 from batchgen.errors import Refused
 from batchgen.options import Decoding
-from batchgen.records import Watcher
 from batchgen.text.catalogue import Catalogue
 from batchgen.text.reasoning import Reasoning
 from batchgen.text.tokenizer import Tokenizer
+from batchgen.watcher import Watcher
 
 if TYPE_CHECKING:
     from batchgen.text.grammars import Grammars

@@ -6,9 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from batchgen.records import Watcher
 from batchgen.text.masks import mask_of
 from batchgen.text.tokenizer import Tokenizer
+from batchgen.watcher import Watcher
 
 OPEN, CLOSE = "<think>", "</think>"
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchgen.errors import RowError
 from batchgen.options import Decoding
-from batchgen.records import Answer, Choice, Completion, Request, Result, Sequence, Watcher
+from batchgen.records import Answer, Choice, Completion, Request, Result, Sequence
 from batchgen.text.catalogue import CatalogueWatcher
 from batchgen.text.completions import CompletionDecoder
 from batchgen.text.labels import Labels
@@ -19,6 +19,7 @@ from batchgen.text.reasoning import AnswerWatcher, Phase, Reasoning, ThoughtWatc
 from batchgen.text.settings import Settings
 from batchgen.text.stops import StopWatcher
 from batchgen.text.tokenizer import Message, Tokenizer
+from batchgen.watcher import Watcher
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,6 @@ numbers along the step's spans. A wrong block, table entry, copy, swap or span c
 `expected` works out the same answers from whole sequences, with no cache and no scheduler.
 """
 
-from dataclasses import dataclass, replace
-
 import numpy as np
 
 from batchgen.schedule.lanes import row_noise
@@ -150,23 +148,6 @@ class FakeRunner:
 
     def wait(self):
         return self.result
-
-
-@dataclass
-class SumWatcher:
-    """Ends a lane when its tokens add up to a multiple of 11, and rules out a token that depends on them."""
-
-    total: int = 1
-
-    def fork(self):
-        return replace(self)
-
-    def push(self, token):
-        self.total += token
-        return self.total % 11 == 0
-
-    def mask(self):
-        return np.array([~(1 << self.total % VOCAB)], np.int32) if self.total % 2 else None
 
 
 def expected(request, limits):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sum_watcher import SumWatcher
 
 from batchgen.engine import Engine
 from batchgen.options import Decoding
@@ -41,7 +42,7 @@ def random_request(row, rng, prefixes, kinds):
             "length_penalty": float(rng.choice([-1, 0, 1, 2])),
             "early_stopping": str(rng.choice(["true", "false", "never"])),
         }
-    watcher = fake.SumWatcher() if rng.random() < 0.3 else None
+    watcher = SumWatcher() if rng.random() < 0.3 else None
     return Request(
         row, prompt, Decoding(**options), watcher, turn=int(rng.random() < 0.1), continued=rng.random() < 0.2
     )
