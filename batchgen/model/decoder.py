@@ -111,16 +111,17 @@ class Decoder:
     project_out: Linear | None
     head: Linear | None  # of a split model, only the first rank has it
 
-    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """[tokens] -> [tokens, hidden]"""
-        x = self.embedding.index_select(0, tokens).to(self.dtype)
+    def embed(self, tokens: Tensor, positions: Tensor, out: Tensor | None = None) -> Tensor:
+        """The first layer's input, [tokens] -> [tokens, hidden], written to `out` if that is given."""
+        in_place = self.embedding.dtype == self.dtype and not self.project_in
+        x = torch.index_select(self.embedding, 0, tokens, out=out if in_place else None).to(self.dtype)
         if self.spec.embedding_scale != 1:
             x *= self.spec.embedding_scale
         if self.project_in:
             x = self.project_in(x)
         if self.positions is not None:
             x += self.positions.index_select(0, positions)
-        return x
+        return x if out is None or in_place else out.copy_(x)
 
     def mix(self, x: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor]:
         """The layers up to the last one's attention: its input and its output. It stores keys and values."""
