@@ -143,7 +143,7 @@ class EngineOptions:
     revision: str | None = option(None, "A branch, tag or commit of the model.")
     device: str = option("auto", "cpu, cuda or cuda:N.", changes_results=False)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
-        "auto", "auto is the checkpoint's type where the hardware has it, else float32."
+        "auto", "auto is the checkpoint's type where the hardware has it, else float16 on a GPU or float32."
     )
     quantize: Literal["fp8", "int8"] | None = option(
         None, "Compute the layers' matrix products in this type: fp8 on a GPU, int8 on a CPU with VNNI."

@@ -27,12 +27,18 @@ class Precision:
     fp8_cache: bool = False
     imitated: bool = False  # the hardware lacks the products' type, and only rounds as that would
     has_fp8: bool = False
+    notice: str | None = None  # what the user should know of `dtype` before the job begins
 
     @classmethod
     def choose(cls, spec: Spec, stored: torch.dtype, machine: Machine, options: EngineOptions) -> "Precision":
-        """`auto` is never float16 for a bfloat16 checkpoint, whose activations may not fit in it."""
+        """The types for these options. A type that is named is never changed: a resumed job names its own."""
         dtype, computes = options.dtype, machine.computes
         native = stored if stored in (torch.bfloat16, torch.float16) and computes(stored) else torch.float32
+        on_card = machine.device.type == "cuda"
+        # Before sm_80, only float16 gets tensor cores, and float32 would double the weights. The risk is an
+        # overflow, which fails its row with an error that names the cure. A CPU gains too little to take it.
+        if on_card and stored == torch.bfloat16 and not computes(stored) and not spec.overflows_float16:
+            native = torch.float16
         products = {"fp8": FP8, "int8": torch.int8, None: None}[options.quantize]
         if products and any(layer.mixture for layer in spec.layers):
             raise Refused(f"--quantize {options.quantize} does not support a mixture of experts")
@@ -44,12 +50,14 @@ class Precision:
             if dtype not in ("auto", "bfloat16"):
                 raise Refused(f"on a GPU, --quantize fp8 needs bfloat16 around it, not --dtype {dtype}")
             native = torch.bfloat16
+        chosen = native if dtype == "auto" else getattr(torch, dtype)
         return cls(
-            native if dtype == "auto" else getattr(torch, dtype),
+            chosen,
             products,
             fp8_cache=options.kv_dtype == "fp8",
             imitated=products is not None and not computes(products),
             has_fp8=computes(FP8),
+            notice=_notice(spec, stored, chosen, dtype == "auto", machine) if on_card else None,
         )
 
     @property
@@ -80,6 +88,32 @@ class Precision:
 
     def adapt(self, kernels: Kernels) -> Kernels:
         return cast(Kernels, _RoundingCache(kernels)) if self.fp8_cache and not self.has_fp8 else kernels
+
+
+def _notice(spec: Spec, stored: torch.dtype, chosen: torch.dtype, auto: bool, machine: Machine) -> str | None:
+    """One line for a type that will surprise the user of a GPU: a slow one, or not the stored one."""
+    has_bfloat16 = machine.computes(torch.bfloat16)
+    lacks = f"{machine.device} has no bfloat16 arithmetic"
+    if chosen == torch.bfloat16 and not has_bfloat16:
+        faster = "float32" if spec.overflows_float16 else "float16"
+        return f"{lacks}, so it is emulated, which is slow; a new job can use --dtype {faster}"
+    if not auto or chosen == stored != torch.float32:
+        return None
+    if chosen == torch.float16:
+        return f"{lacks}, so the model runs in float16; if rows fail as not_finite, use --dtype float32"
+    if chosen == torch.bfloat16:  # --quantize fp8 implies it
+        return None
+    if stored == torch.bfloat16:
+        return (
+            f"{lacks} and this model overflows float16, so it runs in float32, "
+            "with twice the memory and no tensor cores"
+        )
+    slow = "the checkpoint runs in float32, which gets no tensor cores"
+    if has_bfloat16 or not spec.overflows_float16:
+        return (
+            f"{slow}; --dtype {'bfloat16' if has_bfloat16 else 'float16'} is faster and takes half the memory"
+        )
+    return slow
 
 
 class _RoundingCache:

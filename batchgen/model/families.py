@@ -101,6 +101,7 @@ def gemma2(config: Config) -> Spec:
         embedding_scale=spec.hidden**0.5,
         attention_softcap=config.attn_logit_softcapping or 0.0,
         logit_softcap=config.final_logit_softcapping or 0.0,
+        overflows_float16=True,
         names=Names(norms_in=("input_layernorm", "pre_feedforward_layernorm"), norms_out=NORMS_OUT),
     )
 

@@ -80,6 +80,7 @@ class Spec:
     position_offset: int = 0  # the row of the learned positions that position 0 uses
     attention_softcap: float = 0.0
     logit_softcap: float = 0.0
+    overflows_float16: bool = False  # the family's activations are known to pass 65,504
     names: Names = field(default_factory=Names)
 
     @property
