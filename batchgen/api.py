@@ -4,6 +4,7 @@ import os
 from collections.abc import Generator as Stream
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import closing
+from dataclasses import replace
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, Self
 
@@ -117,7 +118,7 @@ class Generator:
         self._check_open()  # or a stream that is first read after `close` would load the model again
         with closing(steps):
             for results in steps:
-                yield from results
+                yield from map(_with_lists, results)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -145,6 +146,14 @@ def run(inputs: "Inputs" = (), *, progress: bool | None = None, **options: Any) 
     for line in report.summary(Output.read(finished.output)):
         observer.notice(line)
     return finished
+
+
+def _with_lists(result: Result) -> Result:
+    """Return the result with its top log-probabilities as the lists that a caller is promised."""
+    if not result.completions or result.completions[0].top_logprobs is None:
+        return result
+    listed = (replace(each, top_logprobs=list(each.top_logprobs or ())) for each in result.completions)
+    return replace(result, completions=tuple(listed))
 
 
 def _paired(prompts: Iterable[Any], others: Iterable[Any] | None, name: str) -> Iterator[tuple[Any, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from collections.abc import Sequence as Many
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -35,6 +36,27 @@ class TokenLogprob:
     logprob: float
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class TopLogprobs(Many[list[TokenLogprob]]):
+    """A completion's `top_logprobs` as arrays of shape [tokens, k].
+
+    A job writes them to Arrow as they are, since an object for each would take longer than a GPU's step.
+    """
+
+    token_id: np.ndarray
+    text: np.ndarray  # of str
+    logprob: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.token_id)
+
+    def __getitem__(self, place: Any) -> Any:
+        columns = self.token_id[place], self.text[place], self.logprob[place]
+        if isinstance(place, slice):
+            return TopLogprobs(*columns)
+        return list(map(TokenLogprob, *(each.tolist() for each in columns)))
+
+
 @dataclass(frozen=True, slots=True)
 class Completion:
     """One generated text. A field that the job did not ask for is None."""
@@ -46,7 +68,7 @@ class Completion:
     stop: str | None = None
     score: float | None = None
     token_logprobs: list[float] | None = None
-    top_logprobs: list[list[TokenLogprob]] | None = None
+    top_logprobs: Many[list[TokenLogprob]] | None = None
     turn: int | None = None
     reasoning: str | None = None
     is_greedy: bool | None = None
@@ -97,13 +119,19 @@ class Request:
     context: Any = None  # the caller's own, which the engine hands back untouched
 
 
-@dataclass(frozen=True, slots=True)
-class TokenDetail:
-    """A generated token's log-probability, and those of the likeliest tokens in its place."""
+@dataclass(frozen=True, slots=True, eq=False)
+class Logprobs:
+    """The log-probability of each token of a completion, and those of the likeliest tokens in its place."""
 
-    logprob: float
-    top_tokens: list[int]
-    top_logprobs: list[float]
+    own: np.ndarray  # [tokens]
+    top_tokens: np.ndarray  # [tokens, k], best first
+    top_logprobs: np.ndarray  # [tokens, k]
+
+    def __add__(self, later: Logprobs) -> Logprobs:
+        import numpy as np
+
+        names = (each.name for each in fields(self))
+        return Logprobs(*(np.concatenate([getattr(self, name), getattr(later, name)]) for name in names))
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +142,7 @@ class Sequence:
     logprob: float
     ended_by: Literal["eos", "watcher", "length"]
     score: float | None = None
-    details: list[TokenDetail] | None = None
+    details: Logprobs | None = None
     is_greedy: bool | None = None  # of a given continuation: each token was the likeliest
 
 

@@ -15,7 +15,7 @@ from batchgen.data.manifest import Manifest
 from batchgen.data.output import by_row_index
 from batchgen.data.schema import results_table
 from batchgen.feed import Feed
-from batchgen.records import Counters, Result
+from batchgen.records import Completion, Counters, Result
 
 # Shards are flushed after a tenth of the time that the run has taken so far, within these bounds:
 # a crash costs little, and a long job does not leave a heap of tiny files.
@@ -88,7 +88,7 @@ class Writer:
             return []
 
     def _add(self, result: Result) -> None:
-        size = 16 * sum(len(each.token_ids) for each in result.completions)
+        size = 16 * sum(map(_entries, result.completions))
         self._piece.append(result)
         self._piece_bytes += size
         self._rows += 1
@@ -127,3 +127,9 @@ class Writer:
         self._to.on_flush()
         self._rows = self._bytes = 0
         self._flushed = time.monotonic()
+
+
+def _entries(completion: Completion) -> int:
+    """Return how many tokens a completion lists: its own, and the likeliest ones in each place."""
+    top = completion.top_logprobs
+    return len(completion.token_ids) * (1 + (len(top[0]) if top else 0))

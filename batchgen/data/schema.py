@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchgen.records import Result
+from batchgen.records import Result, TopLogprobs
 
 _TOP_TOKEN = pa.struct({"token_id": pa.int32(), "text": pa.string(), "logprob": pa.float32()})
+_TOP_LOGPROBS = pa.list_(pa.list_(_TOP_TOKEN))
 _CHOICES = pa.list_(pa.struct({"label": pa.string(), "probability": pa.float64()}))
 
 # A completion's fields: the type, and the feature that brings the field, if it is not always there.
@@ -21,7 +22,7 @@ COMPLETION_FIELDS: dict[str, tuple[pa.DataType, str | None]] = {
     "stop": (pa.string(), None),
     "score": (pa.float64(), "beam"),
     "token_logprobs": (pa.list_(pa.float32()), "logprobs"),
-    "top_logprobs": (pa.list_(pa.list_(_TOP_TOKEN)), "logprobs"),
+    "top_logprobs": (_TOP_LOGPROBS, "logprobs"),
     "turn": (pa.int32(), "turns"),
     "reasoning": (pa.string(), "reasoning"),
     "is_greedy": (pa.bool_(), "scores"),
@@ -88,6 +89,8 @@ def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
     """An array from records, built a column at a time, which is several times faster than from dicts."""
     if pa.types.is_struct(kind):
         return pa.StructArray.from_arrays(_arrays(values, list(kind)), fields=list(kind))
+    if kind == _TOP_LOGPROBS and any(isinstance(value, TopLogprobs) for value in values):
+        return _top_logprobs(values)
     if pa.types.is_list(kind) and pa.types.is_nested(kind.value_type):
         offsets = np.cumsum([0, *(len(value or ()) for value in values)], dtype=np.int32)
         items = _array([item for value in values for item in value or ()], kind.value_type)
@@ -98,3 +101,22 @@ def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
         return pa.array(values, kind)
     except UnicodeEncodeError:  # an error's message may quote text that is not Unicode
         return pa.array([text and text.encode(errors="replace").decode() for text in values], kind)
+
+
+def _top_logprobs(values: list[TopLogprobs | None]) -> pa.Array:
+    """Return the column of top log-probabilities, without making an object for any token."""
+    present = [value for value in values if value is not None]
+    columns = [
+        pa.array(np.concatenate([getattr(value, field.name).ravel() for value in present]), field.type)
+        for field in _TOP_TOKEN
+    ]
+    lengths, widths = np.array([value.token_id.shape for value in present]).T
+    places = pa.ListArray.from_arrays(
+        np.append(0, widths.repeat(lengths).cumsum()).astype(np.int32),
+        pa.StructArray.from_arrays(columns, fields=list(_TOP_TOKEN)),
+        _TOP_LOGPROBS.value_type,
+    )
+    offsets = np.cumsum([0, *(len(value or ()) for value in values)], dtype=np.int32)
+    return pa.ListArray.from_arrays(
+        offsets, places, _TOP_LOGPROBS, mask=pa.array([value is None for value in values])
+    )

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchgen.records import Sequence
-from batchgen.schedule.groups import Group, Trail, unwind
+from batchgen.schedule.groups import Group
+from batchgen.schedule.logprobs import entries_of, logprobs_of
 from batchgen.schedule.running import NO_TOKEN, NOT_FINITE, Running
-from batchgen.schedule.samples import detail_of
 from batchgen.step import StepResult
 
 
@@ -98,12 +98,6 @@ def _best_candidates(
     )
 
 
-def _trail(running: Running, best: Candidates, at: tuple[int, int], result: StepResult) -> Trail:
-    lanes, parent = running.lanes, best.parent[at]
-    detail = detail_of(result, best.draw[at], best.logprob[at], lanes.rule["rivals"][parent])
-    return Trail(detail, lanes.trail[parent])
-
-
 def _add_hypothesis(
     running: Running,
     group: Group,
@@ -115,12 +109,15 @@ def _add_hypothesis(
 ) -> None:
     lanes, options, parent = running.lanes, group.request.decoding, best.parent[at]
     tokens = [*lanes.generated(parent).tolist(), int(best.token[at])]
+    entries = None
+    if lanes.logprobs.wanted[parent]:
+        entries = lanes.entries(parent, entries_of(result, best.draw[at][None], best.logprob[at]))
     hypothesis = Sequence(
         tokens,
         float(lanes.logprob[parent] + best.logprob[at]),
         "eos" if by_eos[at] else "watcher" if by_watcher[at] else "length",
         score=float(best.total[at]) / len(tokens) ** options.length_penalty,
-        details=unwind(_trail(running, best, at, result)) if lanes.detailed[parent] else None,
+        details=None if entries is None else logprobs_of(entries),
     )
     bisect.insort(group.hypotheses, hypothesis, key=lambda each: -(each.score or 0))
     del group.hypotheses[options.beam :]
@@ -157,13 +154,14 @@ def _move_on(
     targets = parents.copy()
     targets[~eldest] = members[refilled]
 
-    detailed = np.flatnonzero(lanes.detailed[parents])
-    trails = [_trail(running, best, (chosen[0][place], chosen[1][place]), result) for place in detailed]
-    for lane, trail in zip(targets[detailed], trails, strict=True):
-        lanes.trail[lane] = trail
     if not eldest.all():
         tables.fork(parents[~eldest], targets[~eldest])
         lanes.copy(parents[~eldest], targets[~eldest])
+    if len(kept := np.flatnonzero(lanes.logprobs.wanted[parents])):
+        forked = kept[~eldest[kept]]
+        lanes.logprobs.fork(parents[forked], targets[forked])
+        entries = entries_of(result, best.draw[chosen][kept], best.logprob[chosen][kept])
+        lanes.logprobs.append(targets[kept], lanes.made[targets[kept]], entries)
     lanes.append(targets, best.token[chosen])
     lanes.logprob[targets] = lanes.logprob[parents] + best.logprob[chosen]
     lanes.score[targets] = best.total[chosen]

@@ -4,27 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence as Many
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from batchgen.errors import RowError
-from batchgen.records import Answer, Request, Sequence, TokenDetail
-
-
-class Trail(NamedTuple):
-    """A lane's token details as a linked list, so that a fork copies nothing."""
-
-    last: TokenDetail
-    before: Trail | None
-
-
-def unwind(trail: Trail | None) -> list[TokenDetail]:
-    details = []
-    while trail is not None:
-        details.append(trail.last)
-        trail = trail.before
-    return details[::-1]
+from batchgen.records import Answer, Request, Sequence
 
 
 @dataclass(eq=False)
@@ -60,7 +45,7 @@ class Progress:
     score: float
     is_greedy: bool
     watcher: Any  # the state that `Watchers.save` gave
-    trail: Trail | None
+    entries: np.ndarray | None  # of the `LogprobStore`
     host_blocks: np.ndarray | None = None  # its table while it is swapped out
 
 

@@ -8,6 +8,7 @@ from batchgen.options import Decoding
 from batchgen.records import Request
 from batchgen.schedule.blocks import FreeList
 from batchgen.schedule.groups import Group, Progress
+from batchgen.schedule.logprobs import LogprobStore
 from batchgen.schedule.watchers import Watchers
 from batchgen.step import RULE, Limits
 
@@ -34,7 +35,6 @@ class Lanes:
         self.borrowed = column(np.float64)  # blocks of its first table that are on another lane's account
         self.heeds_eos = column(bool)
         self.scoring = column(bool)  # all of its tokens are given, and lie ready in `tokens`
-        self.detailed = column(bool)  # keeps a trail
         self.is_long = column(bool)
         self.noise = column(np.int64)
         self.rule = column(RULE)
@@ -47,7 +47,7 @@ class Lanes:
         self.score = column(np.float32)  # a beam's sum, in the precision that transformers uses
         self.is_greedy = column(bool)
         self.watchers = Watchers(limits.lanes)
-        self.trail = np.full(limits.lanes, None, object)
+        self.logprobs = LogprobStore(limits.lanes)
 
         self.decoding = column(bool)  # takes part in every step
         self.next_draft = column(np.intp)  # the tokens to make before guessing again
@@ -69,7 +69,7 @@ class Lanes:
         self.earliest_end[at] = group.ticket.earliest_end
         self.heeds_eos[at] = not (options.ignore_eos or request.given)
         self.scoring[at] = bool(request.given)
-        self.detailed[at] = options.logprobs is not None
+        self.logprobs.wanted[at] = options.logprobs is not None
         self.is_long[at] = group.is_longer_than(self._limits.short_length)
         self.rule[at] = self._rule(options)
         self.made[at] = self.computed[at] = self.next_draft[at] = self.logprob[at] = self.score[at] = 0
@@ -91,7 +91,8 @@ class Lanes:
 
     def close(self, lanes: np.ndarray) -> None:
         self.decoding[lanes] = self.limit[lanes] = self.computed[lanes] = 0
-        self.group[lanes] = self.trail[lanes] = None
+        self.group[lanes] = None
+        self.logprobs.close(lanes)
         self.watchers.close(lanes)
         self.origin[lanes] = -1
         self.free.give(lanes)
@@ -116,6 +117,12 @@ class Lanes:
     def generated(self, lane: int) -> np.ndarray:
         return self.tokens[lane, : self.made[lane]]
 
+    def entries(self, lane: int, last: np.ndarray | None = None) -> np.ndarray | None:
+        """Return the log-probabilities of the lane's generated tokens, if it keeps them."""
+        if not self.logprobs.wanted[lane]:
+            return None
+        return self.logprobs.entries(lane, self.made[lane], self.rule["rivals"][lane], last)
+
     def sequence(self, lane: int) -> np.ndarray:
         prompt = self.group[lane].request.prompt
         return np.concatenate([prompt, self.generated(lane)]) if self.made[lane] else prompt
@@ -132,7 +139,7 @@ class Lanes:
             self.score[lane],
             self.is_greedy[lane],
             self.watchers.save(lane),
-            self.trail[lane],
+            self.entries(lane),
             host_blocks,
         )
 
@@ -144,7 +151,8 @@ class Lanes:
             saved.score,
             saved.is_greedy,
         )
-        self.trail[lane] = saved.trail
+        if saved.entries is not None:
+            self.logprobs.restore(lane, saved.entries)
         self.watchers.restore(lane, saved.watcher)
 
     def _reserve(self, length: int) -> None:

@@ -4,20 +4,11 @@ from typing import Literal
 
 import numpy as np
 
-from batchgen.records import Sequence, TokenDetail
-from batchgen.schedule.groups import Trail, unwind
+from batchgen.records import Sequence
 from batchgen.schedule.lanes import Lanes
+from batchgen.schedule.logprobs import entries_of, logprobs_of
 from batchgen.schedule.running import NO_TOKEN, NOT_FINITE, Running
 from batchgen.step import StepResult
-
-
-def detail_of(result: StepResult, draw: int, logprob: float, rivals: int) -> TokenDetail:
-    if not rivals or result.rivals is None:
-        return TokenDetail(float(logprob), [], [])
-    best = result.rivals
-    return TokenDetail(
-        float(logprob), best.tokens[draw, :rivals].tolist(), best.logprobs[draw, :rivals].tolist()
-    )
 
 
 def find_twins(lanes: Lanes, at: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -53,10 +44,8 @@ def advance_samples(running: Running, at: np.ndarray, draws: np.ndarray, result:
     by_watcher = np.zeros(len(at), bool)
     if len(watched := np.flatnonzero(lanes.watchers.watched[at] & ~by_eos & ~failed)):
         by_watcher[watched] = lanes.watchers.push(at[watched], tokens[watched])
-    for place in np.flatnonzero(lanes.detailed[at]).tolist():
-        lane = at[place]
-        detail = detail_of(result, draws[place], logprobs[place], lanes.rule["rivals"][lane])
-        lanes.trail[lane] = Trail(detail, lanes.trail[lane])
+    if len(kept := np.flatnonzero(lanes.logprobs.wanted[at])):
+        lanes.logprobs.append(at[kept], age[kept], entries_of(result, draws[kept], logprobs[kept]))
 
     may_stop = age >= lanes.earliest_end[at]
     running.lengths.observe(age[may_stop], (by_eos | by_watcher)[may_stop])
@@ -80,7 +69,7 @@ def _finish(running: Running, lane: int, ended_by: Literal["eos", "watcher", "le
         lanes.generated(lane).tolist(),
         float(lanes.logprob[lane]),
         ended_by,
-        details=unwind(lanes.trail[lane]) if lanes.detailed[lane] else None,
+        details=None if (entries := lanes.entries(lane)) is None else logprobs_of(entries),
         is_greedy=bool(lanes.is_greedy[lane]) if lanes.scoring[lane] else None,
     )
     if ticket.request.continued:

@@ -4,7 +4,7 @@ from collections.abc import Sequence as Many
 
 import numpy as np
 
-from batchgen.records import Completion, Sequence, TokenLogprob
+from batchgen.records import Completion, Sequence, TopLogprobs
 from batchgen.text.reasoning import Reasoning
 from batchgen.text.stops import Stops
 from batchgen.text.tokenizer import CONTEXT, Tokenizer
@@ -13,7 +13,8 @@ from batchgen.text.tokenizer import CONTEXT, Tokenizer
 class CompletionDecoder:
     def __init__(self, tokenizer: Tokenizer, reasoning: Reasoning | None) -> None:
         self._tokenizer, self._reasoning = tokenizer, reasoning
-        self._pieces: dict[int, str] = {}
+        self._pieces = np.zeros(0, object)  # by token id, for the tokens that have been needed
+        self._is_known = np.zeros(0, bool)
 
     def decode(
         self, prompt: np.ndarray, sequences: Many[Sequence], stops: Stops | None, turn: int | None
@@ -72,24 +73,23 @@ class CompletionDecoder:
             is_greedy=sequence.is_greedy,
         )
 
-    def _rivals(self, sequence: Sequence) -> list[list[TokenLogprob]] | None:
-        if sequence.details is None:
+    def _rivals(self, sequence: Sequence) -> TopLogprobs | None:
+        if (details := sequence.details) is None:
             return None
-        return [
-            [
-                TokenLogprob(token, self._piece(token), logprob)
-                for token, logprob in zip(detail.top_tokens, detail.top_logprobs, strict=True)
-            ]
-            for detail in sequence.details
-        ]
+        return TopLogprobs(details.top_tokens, self._texts(details.top_tokens), details.top_logprobs)
 
-    def _piece(self, token: int) -> str:
-        """A token's text as it reads in mid-sentence."""
-        if token not in self._pieces:
+    def _texts(self, tokens: np.ndarray) -> np.ndarray:
+        """Return each token's text as it reads in mid-sentence."""
+        if (missing := tokens.max(initial=-1) + 1 - len(self._pieces)) > 0:
+            self._pieces, self._is_known = (
+                np.pad(each, (0, missing)) for each in (self._pieces, self._is_known)
+            )
+        if len(new := np.unique(tokens[~self._is_known[tokens]])):
             [context] = self._tokenizer.encode_bare(["a"])
-            [self._pieces[token]] = self._tokenizer.decode_after(context.tolist(), [[token]])
-        return self._pieces[token]
+            self._pieces[new] = self._tokenizer.decode_after(context.tolist(), new[:, None].tolist())
+            self._is_known[new] = True
+        return self._pieces[tokens]
 
 
 def _own_logprobs(sequence: Sequence) -> list[float] | None:
-    return None if sequence.details is None else [each.logprob for each in sequence.details]
+    return None if sequence.details is None else sequence.details.own.tolist()

@@ -16,6 +16,14 @@ from batchgen.records import Request
 KINDS = {"greedy": 0.2, "samples": 0.35, "beams": 0.35, "scores": 0.1}
 
 
+@pytest.fixture(autouse=True, scope="module")
+def short_pages():
+    """These completions are short, and their log-probabilities must fill pages too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("batchgen.schedule.logprobs.PAGE", 4)
+        yield
+
+
 def random_request(row, rng, prefixes, kinds):
     prompt = [*prefixes[rng.integers(len(prefixes))], *rng.integers(2, fake.VOCAB, rng.integers(0, 6))] or [5]
     if rng.random() < 0.05:
@@ -72,8 +80,20 @@ def check(answer, limits):
         for sequence, (_, logprobs, _) in zip(answer.sequences, wanted, strict=True):
             assert sequence.logprob == pytest.approx(sum(logprobs), abs=1e-4)
             if request.decoding.logprobs is not None:
-                assert [each.logprob for each in sequence.details] == logprobs
-                assert {len(each.top_tokens) for each in sequence.details} == {request.decoding.logprobs}
+                assert sequence.details.own.tolist() == logprobs
+                check_top(request, sequence, limits)
+
+
+def check_top(request, sequence, limits):
+    details, prompt, count = sequence.details, request.prompt.tolist(), request.decoding.logprobs
+    assert details.top_tokens.shape == details.top_logprobs.shape == (len(sequence.tokens), count)
+    for place in range(len(sequence.tokens) if count else 0):
+        length = len(prompt) + max(map(len, request.given), default=place)
+        state = fake.state_of(prompt + sequence.tokens[:place], 0 < limits.short_length < length)
+        logprobs = fake.logprobs_of(state)
+        best = np.argsort(-logprobs)[:count]
+        assert details.top_tokens[place].tolist() == best.tolist()
+        assert details.top_logprobs[place].tolist() == logprobs[best].tolist()
 
 
 def run(seed, limits, sharing, kinds=KINDS):

@@ -1,5 +1,6 @@
 """The job layer on the real engine, with a tiny random model."""
 
+import dataclasses
 import json
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 from job_helpers import ROOT, command, jsonl, manifest_of, rows_of
 
+import batchgen
 from batchgen import pipeline
 from batchgen.protocols import text_engine
 
@@ -91,3 +93,15 @@ def test_an_openai_batch_file_is_planned_run_and_exported(engine_flags, capsys):
     assert [len(choice["logprobs"]["content"]) for choice in first["choices"]] == [3, 3]
     assert second["usage"]["completion_tokens"] == 2
     assert second["usage"]["prompt_tokens"] < first["usage"]["prompt_tokens"]
+
+
+def test_shards_have_the_top_logprobs_that_python_returns(tiny_model):
+    kinds = [{"logprobs": 3}, None, {"logprobs": 0}, {"logprobs": 1, "beam": 2, "n": 2}, {"max_tokens": -1}]
+    name = jsonl([{"prompt": "count", "own": json.dumps(kind)} for kind in kinds])
+    engine, decoding = {"device": "cpu", "dtype": "float32"}, {"max_tokens": 40, "ignore_eos": True}
+    pipeline.run(name, output="out", model=tiny_model, row_options="own", **engine, **decoding)
+    generator = batchgen.Generator(tiny_model, **engine)
+    results = generator.generate(["count"] * len(kinds), row_options=kinds, **decoding)
+    wanted = [[dataclasses.asdict(each)["top_logprobs"] for each in result.completions] for result in results]
+    assert [len(each[0][39]) for each in (wanted[0], wanted[2], wanted[3])] == [3, 0, 1]
+    assert [[each["top_logprobs"] for each in row["completions"]] for row in rows_of("out")] == wanted
