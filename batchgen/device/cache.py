@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,29 +22,23 @@ class Cache:
         self.layers = [PagedKV(keys, values) for keys, values in kv]
         self.token_ids = torch.zeros(blocks, limits.block_size, dtype=torch.int32, device=device)
         self.tables = torch.zeros(limits.lanes, limits.table_width, dtype=torch.int32, device=device)
-        self._stores = (
-            kv.view(2 * len(spec.layers), blocks, -1),
-            self.token_ids[None],
-        )  # [planes, blocks, elements]
+        # [planes, blocks, heads, block_size, dim]
+        self._stores = (kv.flatten(0, 1), self.token_ids[None, :, None, :, None])
         self._kernels, self._device, self._swap_blocks = decoder.kernels, device, limits.swap_blocks
 
     def move(self, move: Move, host: list[Tensor] | None = None) -> None:
-        pairs = upload(move.pairs, torch.int32, self._device)
+        filled = np.full(len(move.pairs), self.token_ids.shape[1]) if move.filled is None else move.filled
+        copies = upload({"pairs": (torch.int32, move.pairs), "filled": (torch.int32, filled)}, self._device)
         others = self._stores if move.kind == "copy" else host or self._host
         for store, other in zip(self._stores, others, strict=True):
             source, target = (other, store) if move.kind == "in" else (store, other)
-            self._kernels.copy_blocks(source, target, pairs)
-
-    def history(self, lanes: Tensor, length: int) -> Tensor:
-        """[lanes, length or more]: the ids of their tokens, and then anything."""
-        blocks = self.tables[lanes, : -(-length // self.token_ids.shape[1])]
-        return self.token_ids[blocks].flatten(1)
+            self._kernels.copy_blocks(source, target, copies["pairs"], copies["filled"])
 
     def host_memory(self, blocks: int) -> list[Tensor]:
         pinned = self._device.type == "cuda"
         return [
             torch.empty(
-                len(store), blocks, store.shape[2], dtype=store.dtype, device="cpu", pin_memory=pinned
+                len(store), blocks, *store.shape[2:], dtype=store.dtype, device="cpu", pin_memory=pinned
             )
             for store in self._stores
         ]

@@ -5,22 +5,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, int32, int64
 
 from batchgen.device.cache import Cache
 from batchgen.device.graphs import Graphs
 from batchgen.device.machine import Machine
 from batchgen.device.sampler import Sampler
-from batchgen.device.transfer import upload, upload_into
+from batchgen.device.transfer import ALIGNMENT, Layout, upload, upload_into
 from batchgen.model.decoder import Context, Decoder
 from batchgen.step import WIDE_LAUNCHES, Draws, Limits, Masks, Move, Step, StepResult
 from batchgen_kernels.interface import SPAN_FIELDS, Batch, Launch
 
 if TYPE_CHECKING:
     from batchgen_kernels.cpu.tapes import Tapes
-
-# Every row of inputs begins on a multiple of 16 bytes, so that one compiled kernel serves them all.
-ALIGNED = 4
 
 
 class ModelRunner:
@@ -34,14 +31,17 @@ class ModelRunner:
         self.tapes: Tapes | None = None
         self._sampler = Sampler(decoder, self.cache, limits.eos, machine.logits)
 
-        def integers(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.int32, device=device)
-
-        self._inputs = [integers(limits.tokens) for _ in range(4)]  # tokens, positions, rows of angles, slots
-        self._counts = integers(len(WIDE_LAUNCHES), ALIGNED)
+        self._layout = Layout(
+            dict.fromkeys(("tokens", "positions", "angle_rows", "slots"), (int32, (limits.tokens,)))
+            | {"long_slots": (int64, (limits.tokens,))}  # torch's indexing would cast them in every step
+            | {"span_counts": (int32, (len(WIDE_LAUNCHES), ALIGNMENT // 4))}  # rows, so that each is aligned
+        )
+        self._input_buffer = self._layout.empty(device).zero_()
+        self._inputs = self._layout.tensors(self._input_buffer)
+        spans = limits.tokens + limits.pieces
         self._launches = tuple(
-            Launch(integers(limits.tokens + limits.pieces, len(SPAN_FIELDS)), count[:1], wide)
-            for count, wide in zip(self._counts, WIDE_LAUNCHES, strict=True)
+            Launch(torch.zeros(spans, len(SPAN_FIELDS), dtype=int32, device=device), count[:1], wide)
+            for count, wide in zip(self._inputs["span_counts"], WIDE_LAUNCHES, strict=True)
         )
         # Only lanes with one token each have partial results, and they come first in a step.
         rows = limits.lanes + limits.pieces
@@ -60,23 +60,26 @@ class ModelRunner:
         for move in step.moves:
             self.cache.move(move)
         if len(step.table_changes):
-            places, blocks = upload(step.table_changes.T, torch.int32, self.device)
-            self.cache.tables.view(-1)[places] = blocks
+            places, blocks = step.table_changes.T
+            changes = upload({"places": (int64, places), "blocks": (int32, blocks)}, self.device)
+            self.cache.tables.view(-1).index_copy_(0, changes["places"], changes["blocks"])
+        self._upload_inputs(step)
+        self.compute(len(step.tokens))
+        self._finish(step.draws.source)
 
+    def _upload_inputs(self, step: Step) -> None:
         # Padding is token 0 at position 0. It is in no span, and writes to block 0, which nobody reads.
-        count = len(step.tokens)
-        padded = self.graphs.padded(count) if self.graphs else count
-        inputs = np.zeros((4, padded), np.int32)
-        angle_rows = step.positions + step.is_long * self.limits.max_length
-        inputs[:, :count] = step.tokens, step.positions, angle_rows, step.slots
-        for target, values in zip(self._inputs, inputs, strict=True):
-            upload_into(target, values)
-        upload_into(self._counts, np.array([[len(spans)] * ALIGNED for spans in step.spans]))
+        staged, count = self._layout.staging(self.device).zero_(), len(step.tokens)
+        inputs = self._layout.arrays(staged)
+        inputs["tokens"][:count] = step.tokens
+        inputs["positions"][:count] = step.positions
+        inputs["angle_rows"][:count] = step.positions + step.is_long * self.limits.max_length
+        inputs["slots"][:count] = inputs["long_slots"][:count] = step.slots
+        inputs["span_counts"][:, 0] = [len(spans) for spans in step.spans]
+        self._input_buffer.copy_(staged, non_blocking=True)
         for launch, spans in zip(self._launches, step.spans, strict=True):
             if len(spans):
                 upload_into(launch.spans, spans)
-        self.compute(count)
-        self._finish(step.draws.source)
 
     def compute(self, count: int) -> None:
         if self.graphs:
@@ -87,18 +90,22 @@ class ModelRunner:
     @torch.inference_mode()
     def run_model(self, count: int) -> None:
         """What a graph captures."""
-        tokens, positions, _, slots = (each[:count] for each in self._inputs)
-        self.cache.token_ids.view(-1).index_copy_(0, slots.long(), tokens)
-        self._hidden[:count] = self.decoder.embed(tokens, positions)
+        tokens, positions, slots = (
+            self._inputs[name][:count] for name in ("tokens", "positions", "long_slots")
+        )
+        self.cache.token_ids.view(-1).index_copy_(0, slots, tokens)
+        self.decoder.embed(tokens, positions, out=self._hidden[:count])
         x, attended = self.tapes.play(self._mix, count) if self.tapes else self._mix(count)
-        if self._attended is None:
+        if self._attended is None:  # most families add in place, and torch skips a copy onto itself
             self._hidden[:count] = self.decoder.finish(x, attended)
         else:
             self._hidden[:count], self._attended[:count] = x, attended
 
     def _mix(self, count: int) -> tuple[Tensor, Tensor]:
         """What a tape records."""
-        _, positions, angle_rows, slots = (each[:count] for each in self._inputs)
+        positions, angle_rows, slots = (
+            self._inputs[name][:count] for name in ("positions", "angle_rows", "slots")
+        )
         batch = Batch(positions, slots, self.cache.tables, self._launches, self._partial, self._partial_lse)
         rotation = replace(batch, positions=angle_rows)
         return self.decoder.mix(
@@ -107,7 +114,7 @@ class ModelRunner:
 
     def _finish(self, sources: np.ndarray) -> None:
         if self._attended is not None and len(sources):
-            rows = upload(np.unique(sources), torch.int64, self.device)
+            rows = upload({"rows": (int64, np.unique(sources))}, self.device)["rows"]
             self._hidden[rows] = self.decoder.finish(self._hidden[rows], self._attended[rows])
 
     @torch.inference_mode()

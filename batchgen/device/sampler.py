@@ -1,54 +1,70 @@
-"""From hidden states to chosen tokens, a bounded number of logits at a time."""
+"""From hidden states to chosen tokens, a bounded number of logits at a time.
 
-from dataclasses import fields
+A step takes one upload and one download. In between, each chunk of draws takes the head's product and a
+few kernels, which write straight into the buffer that is downloaded.
+"""
+
+from dataclasses import dataclass, fields, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, float32, int32
 
 from batchgen.device.cache import Cache
-from batchgen.device.edits import confine, forbid, is_penalized, penalize
-from batchgen.device.transfer import upload
+from batchgen.device.draws import edit_columns, filter_columns, needs_edits
+from batchgen.device.transfer import ALIGNMENT, Field, Layout, upload
 from batchgen.model.decoder import Decoder
 from batchgen.step import RULE, Draws, Masks, Ranking, StepResult
-from batchgen_kernels.interface import Filters
+from batchgen_kernels.interface import Drawn, Edits, EditTables, Filters, Logits, TopK
 
-BYTES_PER_LOGIT = 16  # the most that a chunk needs: its logits, a float32 copy, and masks or histories
-COLDEST = 1e-10  # any temperature below this picks the same tokens, and its reciprocal may overflow
+# The most that a chunk needs for each of `Machine.logits`: logits, an edited copy, masks and a top-k.
+BYTES_PER_LOGIT = 16
 
-Outcome = dict[str, Tensor]  # the fields of a StepResult, still on the device
+Record = TypeVar("Record", Filters, Edits, Drawn, TopK)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the draws of a step ask for."""
+
+    is_edited: np.ndarray  # [draws] bool
+    top_k: int  # the largest of each
+    candidates: int
+    rivals: int
+    only_beams: bool  # they rank tokens, and draw none
+
+    def outputs(self) -> Layout:
+        """The fields of `Drawn`, and of a `TopK` for the candidates and for the rivals."""
+        count = len(self.is_edited)
+        outputs: dict[str, Field] = {}
+        if not self.only_beams:
+            outputs |= {
+                "tokens": (int32, (count,)),
+                "logprobs": (float32, (count,)),
+                "stuck": (int32, (count,)),
+            }
+        for prefix, k in ("candidate_", self.candidates), ("rival_", self.rivals):
+            if k:
+                types = {"tokens": int32, "logprobs": float32, "scores": float32}
+                outputs |= {prefix + name: (dtype, (count, k)) for name, dtype in types.items()}
+        return Layout(outputs)
 
 
 class Sampler:
     def __init__(self, decoder: Decoder, cache: Cache, eos: tuple[int, ...], most_logits: int) -> None:
-        self._decoder, self._kernels, self._cache, self._eos = decoder, decoder.kernels, cache, eos
+        self._decoder, self._kernels, self._cache = decoder, decoder.kernels, cache
+        self._head = replace(decoder, final_norm=None).logits  # the norm is taken once for all chunks
+        self._eos = upload({"eos": (int32, np.array(eos))}, cache.tables.device)["eos"]
         self._most_logits = most_logits
-        self._arriving: Outcome = {}  # in host memory, once the device has got that far
+        self._arriving: tuple[Wanted, Tensor] | None = (
+            None  # in host memory, once the device has got that far
+        )
         self._arrived: torch.cuda.Event | None = None
 
     def launch(self, hidden: Tensor, draws: Draws, masks: Masks | None) -> None:
         """Queue all the work. Nothing here waits for the device."""
-        vocab, rules = self._decoder.spec.vocab, draws.rules
-        candidates, rivals = (
-            min(int(rules[name].max(initial=0)), vocab) for name in ("candidates", "rivals")
-        )
-        # Histories and rankings take more bytes for each entry than logits do.
-        history = int(draws.length.max()) if is_penalized(rules) else 0
-        widest = max(vocab, 4 * history, 4 * min(int(rules["top_k"].max(initial=0)), vocab))
-        size = max(self._most_logits // widest, 1)
-        size -= size % 64 if size > 64 else 0
-        outcomes = []
-        for start in range(0, len(rules), size):
-            part = Draws(*(getattr(draws, each.name)[start : start + size] for each in fields(Draws)))
-            sources, rows = np.unique(part.source, return_inverse=True)
-            logits = self._decoder.logits(hidden.index_select(0, upload(sources, torch.int32, hidden.device)))
-            rows_there = upload(rows, torch.int32, hidden.device)
-            part_masks = _masks_between(masks, start, start + size)
-            outcomes.append(self._choose(logits, rows_there, part, part_masks, candidates, rivals))
-        self._arriving = {
-            name: torch.cat([each[name] for each in outcomes]).to("cpu", non_blocking=True)
-            for name in (outcomes[0] if outcomes else ())
-        }
+        self._arriving = self._queue(hidden, draws, masks) if len(draws.source) else None
         if hidden.is_cuda:  # by `wait`, the caller may be on another thread, card or stream
             self._arrived = torch.cuda.current_stream(hidden.device).record_event()
 
@@ -56,107 +72,91 @@ class Sampler:
         return self._arrived is None or self._arrived.query()
 
     def wait(self) -> StepResult:
+        """The result, whose memory no later step writes to."""
         if self._arrived is not None:
             self._arrived.synchronize()
-        if not self._arriving:
+        if self._arriving is None:
             return StepResult(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, bool))
-        host = {name: tensor.numpy() for name, tensor in self._arriving.items()}
+        wanted, buffer = self._arriving
+        host = wanted.outputs().arrays(buffer)
         candidates = rivals = None
-        if "candidates" in host:
-            candidates = Ranking(host["candidates"], host["candidate_logprobs"], host["candidate_scores"])
-        if "rivals" in host:
-            rivals = Ranking(host["rivals"], host["rival_logprobs"], host["rival_logprobs"])
-        return StepResult(host["tokens"], host["logprobs"], host["stuck"], candidates, rivals)
+        if wanted.rivals:
+            rivals = Ranking(host["rival_tokens"], host["rival_logprobs"], host["rival_logprobs"])
+        if wanted.candidates:
+            tokens, logprobs = host["candidate_tokens"], host["candidate_logprobs"]
+            # A draw without edits may have been ranked by its logits, which are not normalised.
+            scores = np.where(wanted.is_edited[:, None], host["candidate_scores"], logprobs)
+            candidates = Ranking(tokens, logprobs, scores)
+            if wanted.only_beams:
+                return StepResult(
+                    tokens[:, 0], logprobs[:, 0], ~np.isfinite(scores[:, 0]), candidates, rivals
+                )
+        return StepResult(host["tokens"], host["logprobs"], host["stuck"] != 0, candidates, rivals)
 
     def warm_up(self, hidden: Tensor) -> None:
         """Use each kernel on plain and on edited logits, so that none compiles in mid-run."""
         rules, zero = np.zeros(1, RULE), np.zeros(1, np.int64)
         rules[["temperature", "top_p", "top_k", "repetition_penalty"]] = 1
         for no_eos in (False, True):
-            self.launch(
-                hidden, Draws(zero, zero, zero + 1, zero + 1, zero, zero + no_eos, zero - 1, rules), None
-            )
+            draws = Draws(zero, zero, zero + 1, zero + 1, zero, np.array([no_eos]), zero - 1, rules)
+            self.launch(hidden, draws, None)
             self.wait()
 
-    def _choose(
-        self, logits: Tensor, rows: Tensor, draws: Draws, masks: Masks | None, candidates: int, rivals: int
-    ) -> Outcome:
-        """Draw i uses `logits[rows[i]]`."""
-        kernels, rules, device = self._kernels, draws.rules, logits.device
-        edited = masks is not None or is_penalized(rules) or bool(draws.no_eos.any())
-        outcome: Outcome = {}
+    def _queue(self, hidden: Tensor, draws: Draws, masks: Masks | None) -> tuple[Wanted, Tensor]:
+        decoder, rules, count = self._decoder, draws.rules, len(draws.source)
+        columns = dict(filter_columns(draws, decoder.spec.vocab))
+        wanted = Wanted(
+            is_edited=needs_edits(draws, masks),
+            top_k=int(columns["top_k"][1].max()),
+            candidates=min(int(rules["candidates"].max()), decoder.spec.vocab),
+            rivals=min(int(rules["rivals"].max()), decoder.spec.vocab),
+            only_beams=bool(rules["candidates"].all()),
+        )
+        if wanted.is_edited.any():
+            columns |= edit_columns(draws, masks)
 
-        # `total` is the logsumexp of the model's own logits. Whichever kernel reads them first yields it.
-        total = None
-        if edited or rivals:
-            values, ids, total = (each[rows] for each in kernels.top_k(logits, max(rivals, 1)))
-            if rivals:
-                outcome |= {"rivals": ids, "rival_logprobs": values - total[:, None]}
-        scores, score_rows = logits, rows
-        if edited:
-            assert total is not None
-            scores = self._edited(logits[rows].float(), total, draws, masks)
-            score_rows = torch.arange(len(rows), dtype=torch.int32, device=device)
+        # Draws with one source are side by side, and share a row of their chunk's logits.
+        size, is_new = self._chunk_size(wanted), np.diff(draws.source, prepend=-1) != 0
+        rows = is_new.cumsum() - 1
+        columns["sources"] = int32, draws.source[is_new]
+        columns["rows"] = int32, rows - rows[::size].repeat(min(size, count))[:count]
+        layout = wanted.outputs()
+        buffer = layout.empty(hidden.device)
+        tensors = upload(columns, hidden.device) | layout.tensors(buffer)
 
-        top_k = np.where((rules["top_k"] < logits.shape[1]) & (rules["temperature"] > 0), rules["top_k"], 0)
-        floor = torch.full((len(rows),), -torch.inf, dtype=torch.float32, device=device)
-        if k := max(int(top_k.max()), candidates):
-            values, ids, score_total = (each[score_rows] for each in kernels.top_k(scores, k))
-            total = score_total if total is None else total
-            if top_k.any():
-                kth = upload(top_k, torch.int64, device)
-                floor = torch.where(kth > 0, values.gather(1, (kth[:, None] - 1).clamp(min=0))[:, 0], floor)
-            if candidates:
-                ids = ids[:, :candidates]
-                logprobs = logits[rows[:, None], ids].float() - total[:, None]
-                best = values[:, :candidates] if edited else logprobs
-                outcome |= {"candidates": ids, "candidate_logprobs": logprobs, "candidate_scores": best}
+        x = hidden.index_select(0, tensors["sources"])
+        if decoder.final_norm:
+            x = self._kernels.normalize(x, decoder.final_norm)
+        for start in range(0, count, size):
+            chunk = slice(start, min(start + size, count))
+            self._choose(x[rows[start] : rows[chunk.stop - 1] + 1], tensors, chunk, wanted)
+        return wanted, buffer.to("cpu", non_blocking=True)
 
-        if rules["candidates"].all():
-            tokens = ids[:, 0].int()
-        else:
-            tokens, score_total = kernels.draw(scores, _filters(score_rows, floor, draws))
-            total = score_total if total is None else total
-        assert total is not None
-        scored = tokens
-        if (draws.target >= 0).any():
-            target = upload(draws.target, torch.int32, device)
-            scored = torch.where(target >= 0, target, tokens)
-        # x - x is 0 for a finite x, and NaN for any other.
-        logprobs = logits[rows, scored].float() - total + (total - total)
-        return outcome | {"tokens": tokens, "logprobs": logprobs, "stuck": ~score_total.isfinite()}
+    def _chunk_size(self, wanted: Wanted) -> int:
+        """So many draws that no tensor is larger than `most_logits` float32s."""
+        entry_bytes = 4 if wanted.is_edited.any() else self._decoder.dtype.itemsize
+        ranked = max(wanted.top_k, wanted.candidates, wanted.rivals)  # sorting takes several copies of those
+        size = 4 * self._most_logits // max(entry_bytes * self._decoder.spec.vocab, 32 * ranked)
+        # Products like multiples of 64 rows, and every chunk of a column must be aligned.
+        multiple = 64 if size > 64 else ALIGNMENT // 4
+        return max(size - size % multiple, multiple)
 
-    def _edited(self, scores: Tensor, total: Tensor, draws: Draws, masks: Masks | None) -> Tensor:
-        """As in transformers, a beam's penalties act on log-probabilities, and a sample's on logits."""
-        is_beam = draws.rules["candidates"] > 0
-        if is_beam.any():
-            scores -= (total * upload(is_beam, torch.float32, scores.device))[:, None]
-        if is_penalized(draws.rules):
-            penalize(scores, draws, self._cache)
-        if draws.no_eos.any():
-            forbid(scores, np.flatnonzero(draws.no_eos), self._eos)
-        if masks is not None:
-            confine(scores, masks)
-        return scores
+    def _choose(self, x: Tensor, tensors: dict[str, Tensor], chunk: slice, wanted: Wanted) -> None:
+        """Queue the kernels of one chunk. Its logits are freed on return, before the next one's are made."""
 
+        def record(kind: type[Record], prefix: str = "") -> Record:
+            return kind(*(tensors[prefix + each.name][chunk] for each in fields(kind)))
 
-def _filters(rows: Tensor, floor: Tensor, draws: Draws) -> Filters:
-    rules, device = draws.rules, rows.device
-    temperature = np.where(rules["temperature"] > 0, np.maximum(rules["temperature"], COLDEST), 0)
-    return Filters(
-        rows=rows,
-        noise=upload(draws.noise, torch.int64, device),
-        temperature=upload(temperature, torch.float32, device),
-        floor=floor,
-        top_p=upload(rules["top_p"], torch.float32, device),
-        min_p=upload(rules["min_p"], torch.float32, device),
-    )
-
-
-def _masks_between(masks: Masks | None, start: int, end: int) -> Masks | None:
-    if masks is None:
-        return None
-    first, last = np.searchsorted(masks.draws, [start, end])
-    if first == last:
-        return None
-    return Masks(masks.draws[first:last] - start, masks.rows[first:last], masks.bits)
+        kernels, logits = self._kernels, Logits(self._head(x), tensors["rows"][chunk])
+        if wanted.rivals:
+            kernels.top_k(logits, record(TopK, "rival_"))
+        if wanted.is_edited[chunk].any():
+            tables = EditTables(self._cache.tables, self._cache.token_ids, self._eos, tensors["bits"])
+            logits = kernels.edit(logits, record(Edits), tables)
+        if wanted.candidates:
+            kernels.top_k(logits, record(TopK, "candidate_"))
+        if not wanted.only_beams:
+            best = x.new_empty(len(logits.rows), wanted.top_k, dtype=float32)
+            if wanted.top_k:
+                kernels.top_k(logits, TopK(torch.empty_like(best, dtype=int32), torch.empty_like(best), best))
+            kernels.draw(logits, record(Filters), best, record(Drawn))

@@ -1,21 +1,60 @@
-"""Sends arrays to the device without waiting for it."""
+"""Moves arrays to the device and back without waiting for it, many in one copy."""
+
+import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
+# Triton compiles a kernel again for an address that is not a multiple of this many bytes.
+ALIGNMENT = 16
 
-def _staged(array: np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A snapshot in pinned memory, which torch's allocator does not reuse until the copy has passed."""
-    staged = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-    staged.numpy()[...] = array
-    return staged
+Field = tuple[torch.dtype, tuple[int, ...]]  # an array's type and shape
+Columns = Mapping[str, tuple[torch.dtype, np.ndarray]]  # arrays by name, with their types on the device
+NUMPY_TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
 
 
-def upload(array: np.ndarray, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _staged(array, dtype, device).to(device, non_blocking=True)
+class Layout:
+    """Where some named arrays lie in one buffer of bytes."""
+
+    def __init__(self, fields: Mapping[str, Field]) -> None:
+        self._places, self._size = [], 0
+        for name, (dtype, shape) in fields.items():
+            size = math.prod(shape) * dtype.itemsize
+            self._places.append((name, dtype, shape, slice(self._size, self._size + size)))
+            self._size += size + -size % ALIGNMENT
+
+    def empty(self, device: torch.device) -> Tensor:
+        return torch.empty(self._size, dtype=torch.uint8, device=device)
+
+    def staging(self, device: torch.device) -> Tensor:
+        """A new host buffer to copy to `device`. Torch reuses pinned memory only after its copy."""
+        return torch.empty(self._size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+
+    def tensors(self, buffer: Tensor) -> dict[str, Tensor]:
+        return {name: buffer[at].view(dtype).view(shape) for name, dtype, shape, at in self._places}
+
+    def arrays(self, buffer: Tensor) -> dict[str, np.ndarray]:
+        """The views of a buffer in host memory."""
+        memory = buffer.numpy()
+        return {
+            name: memory[at].view(NUMPY_TYPES[dtype]).reshape(shape)
+            for name, dtype, shape, at in self._places
+        }
+
+
+def upload(columns: Columns, device: torch.device) -> dict[str, Tensor]:
+    """Snapshots of the arrays on the device, sent in one copy."""
+    layout = Layout({name: (dtype, values.shape) for name, (dtype, values) in columns.items()})
+    staged = layout.staging(device)
+    for name, array in layout.arrays(staged).items():
+        array[...] = columns[name][1]
+    return layout.tensors(staged.to(device, non_blocking=True))
 
 
 def upload_into(target: Tensor, array: np.ndarray) -> None:
     """Overwrite the first rows of `target`."""
-    target[: len(array)].copy_(_staged(array, target.dtype, target.device), non_blocking=True)
+    staged = torch.empty(array.shape, dtype=target.dtype, device="cpu", pin_memory=target.is_cuda)
+    staged.numpy()[...] = array
+    target[: len(array)].copy_(staged, non_blocking=True)

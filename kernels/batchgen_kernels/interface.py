@@ -1,8 +1,10 @@
 """What every set of kernels offers, and the records that the operations take."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -34,6 +36,11 @@ class Launch:
     spans: Tensor  # [count or more, 8] int32
     count: Tensor  # [1] int32; on the device, so that one CUDA graph serves any number
     wide: bool
+
+    @cached_property
+    def cursor(self) -> Tensor:
+        """[1] int32: memory in which a GPU kernel counts the spans taken. It is 0 between launches."""
+        return torch.zeros_like(self.count)
 
 
 @dataclass(frozen=True)
@@ -71,15 +78,75 @@ class Activate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Filters:
-    """How to make each of some draws. All are [draws]."""
+class Logits:
+    """The logits of some draws. Tokens are chosen by their scores, which are the logits after any edits."""
 
-    rows: Tensor  # int32: the row of logits; several draws may use one
+    raw: Tensor  # [rows, vocab]: the model's own, from which every log-probability is taken
+    rows: Tensor  # [draws] int32: each draw's row of `raw`; several draws may use one
+    edited: Tensor | None = None  # [draws, vocab] float32, contiguous
+    lse: Tensor | None = (
+        None  # [draws] float32: the logsumexp of the draw's row of `raw`; given with `edited`
+    )
+
+    @property
+    def scores(self) -> Tensor:
+        return self.raw if self.edited is None else self.edited
+
+
+@dataclass(frozen=True)
+class Edits:
+    """The changes to each draw's logits, in order. All are [draws] and contiguous."""
+
+    log_softmax: Tensor  # int32: if not 0, the row's logsumexp is subtracted
+    table: Tensor  # int32: the block table that holds the tokens so far, which the penalties act on
+    length: Tensor  # int32: how many those are
+    prompt_length: Tensor  # int32: the tokens after so many are the generated ones
+    repetition_penalty: Tensor  # float32: divides a seen token's score, or multiplies it if it is negative
+    presence_penalty: Tensor  # float32: is subtracted once from a generated token's score
+    frequency_penalty: Tensor  # float32: is subtracted for each time that the token was generated
+    no_eos: Tensor  # int32: if not 0, the EOS tokens get -inf
+    mask: Tensor  # int32: the tokens outside this row of `EditTables.bits` get -inf; or -1
+    forced: Tensor  # int32: all tokens but this one get -inf; or -1
+
+
+@dataclass(frozen=True)
+class EditTables:
+    """What the edits of all draws refer to. All are int32 and contiguous."""
+
+    tables: Tensor  # [lanes, width] block ids
+    token_ids: Tensor  # [blocks, block_size]
+    eos: Tensor  # [count], which may be 0
+    bits: Tensor  # [masks, words], lowest bit first; tokens past the last word are not allowed
+
+
+@dataclass(frozen=True)
+class Filters:
+    """How to make each of some draws. All are [draws] and contiguous."""
+
     noise: Tensor  # int64: all of the draw's randomness follows from it
-    temperature: Tensor  # float32; 0 takes the largest logit, and the lowest id among equals
-    floor: Tensor  # float32: lower logits are dropped first, which is how top-k is applied; or -inf
+    temperature: Tensor  # float32; 0 takes the largest score, and the lowest id among equals
+    top_k: Tensor  # int32: scores under the k-th largest are dropped first; 0 drops none
     top_p: Tensor  # float32: then a token stays if the share of those strictly above it is less than this
     min_p: Tensor  # float32: and if it is at least this likely, relative to the likeliest
+    target: Tensor  # int32: the token whose log-probability is wanted, or -1 for the drawn one
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """Where `Kernels.draw` writes. All are [draws] and contiguous."""
+
+    tokens: Tensor  # int32; any valid id if the draw is stuck
+    logprobs: Tensor  # float32; NaN if the raw logits hold NaN or +inf, or are all -inf
+    stuck: Tensor  # int32: 1 if the scores hold NaN or +inf, or are all -inf; otherwise 0
+
+
+@dataclass(frozen=True)
+class TopK:
+    """Where `Kernels.top_k` writes. All are [draws, k] and contiguous, for a k from 1 to the vocabulary."""
+
+    tokens: Tensor  # int32; any valid ids if the scores hold NaN
+    logprobs: Tensor  # float32; NaN as in `Drawn`
+    scores: Tensor  # float32
 
 
 class Linear(Protocol):
@@ -154,19 +221,22 @@ class Kernels(Protocol):
         softcap * tanh(score / softcap) unless that is 0. A token in no span gets any output.
         """
 
-    def copy_blocks(self, source: Tensor, target: Tensor, pairs: Tensor) -> None:
-        """target[:, to] = source[:, from] for each (from, to) in `pairs`, which is [count, 2] int32.
+    def copy_blocks(self, source: Tensor, target: Tensor, pairs: Tensor, filled: Tensor) -> None:
+        """target[:, to, :, :n] = source[:, from, :, :n] for each (from, to) in `pairs` and n in `filled`.
 
-        Both are [planes, blocks, elements]. They may be one tensor, or one may be pinned host memory.
-        No block is both read and written.
+        Those are [count, 2] and [count] int32. The others are [planes, blocks, heads, block_size, dim], and
+        may be one tensor, or one may be pinned host memory. No block is both read and written.
         """
 
-    def draw(self, logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
-        """Each draw's token (int32), and the logsumexp of its whole row of logits (float32).
+    def edit(self, logits: Logits, edits: Edits, tables: EditTables) -> Logits:
+        """The same logits with `edited` and `lse`, which they did not have."""
 
-        The logsumexp is not finite if the row holds NaN or +inf, or is all -inf; the token is then
-        any valid id. The same noise gives the same token in every set of kernels, near-ties aside.
+    def top_k(self, logits: Logits, out: TopK) -> None:
+        """Write each draw's k tokens with the largest scores, best first."""
+
+    def draw(self, logits: Logits, filters: Filters, best: Tensor, out: Drawn) -> None:
+        """Write each draw's token, its log-probability, and whether it is stuck.
+
+        The same noise gives the same token in every set of kernels, near-ties aside.
+        `best` is the `scores` of `top_k`, for a k that no draw's `top_k` exceeds. It may be [draws, 0].
         """
-
-    def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's k largest logits in falling order (float32), their ids (int64), its logsumexp."""

@@ -15,7 +15,19 @@ from triton.backends.compiler import GPUTarget
 from batchgen_kernels import gpu
 from batchgen_kernels.gpu import attention, fp8, tiles
 from batchgen_kernels.gpu.rehearsal import compile_for
-from batchgen_kernels.interface import Activate, Batch, Filters, Launch, Norm, PagedKV
+from batchgen_kernels.interface import (
+    Activate,
+    Batch,
+    Drawn,
+    Edits,
+    EditTables,
+    Filters,
+    Launch,
+    Logits,
+    Norm,
+    PagedKV,
+    TopK,
+)
 
 compiled = []
 
@@ -70,11 +82,21 @@ def other_kernels(dtype):
         torch.zeros(6, 1536, 4096, dtype=dtype), torch.zeros(6, 4096, 768, dtype=dtype), "silu"
     )
     experts(x, integers(8, 2).long(), torch.zeros(8, 2))
-    blocks = torch.zeros(2, 3, 16384, dtype=dtype)
-    gpu.copy_blocks(blocks, blocks, integers(1, 2))
-    for logits in torch.zeros(2, 151936, dtype=dtype), torch.zeros(2, 50257):
-        gpu.draw(logits, Filters(integers(2), integers(2).long(), *torch.ones(4, 4)[:, :2]))
-        gpu.top_k(logits, 8)
+    blocks = torch.zeros(2, 3, 8, 16, 128, dtype=dtype)
+    gpu.copy_blocks(blocks, blocks, integers(1, 2), integers(1))
+    for raw in torch.zeros(2, 151936, dtype=dtype), torch.zeros(2, 50257):
+        whole, real = integers(2), torch.zeros(2)
+        plain, best = Logits(raw, whole), TopK(integers(2, 8), torch.zeros(2, 8), torch.zeros(2, 8))
+        edits = Edits(*[whole] * 4, *[real] * 3, *[whole] * 3)
+        edited = gpu.edit(plain, edits, EditTables(integers(4, 512), integers(4, 16), whole, integers(1, 9)))
+        for logits in plain, edited:
+            gpu.top_k(logits, best)
+            gpu.draw(
+                logits,
+                Filters(whole.long(), real, whole, real, real, whole),
+                best.scores,
+                Drawn(whole, real, whole),
+            )
 
 
 def in_fp8():

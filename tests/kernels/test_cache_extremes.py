@@ -19,8 +19,8 @@ def store_and_attend(backend, cache, qkv, written, read):
     qkv = qkv.to(backend.device)
     backend.kernels.rope_store(qkv, cache, batch, None, None)
     for plane in cache:
-        blocks = plane.view(1, len(plane), -1)
-        backend.kernels.copy_blocks(blocks, blocks, ints([[written, read]]).to(backend.device))
+        copies = backend.copy((ints([[written, read]]), ints([BLOCK])))
+        backend.kernels.copy_blocks(plane[None], plane[None], *copies)
     return backend.kernels.attend(qkv[:, :HEADS], cache, batch, DIM**-0.5, 0, 0.0).cpu()
 
 

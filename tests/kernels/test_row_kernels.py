@@ -57,20 +57,25 @@ def test_linear_keeps_a_token_of_nan_to_itself(backend):
     assert layer(backend.copy(x)).isnan().sum(1).tolist() == [0, 0, 0, 40, 0, 0, 0]
 
 
-@pytest.mark.parametrize("elements", [3, 2 * 16 * 80])
+@pytest.mark.parametrize(("heads", "block_size", "dim"), [(1, 3, 1), (7, 16, 80)])
 @pytest.mark.interpreted_in_float16
-def test_copy_blocks_within_a_pool(backend, elements):
-    pool, pairs = backend.randn(4, 9, elements), ints([[1, 7], [1, 2], [8, 0]])
-    actual = backend.copy(pool)
-    backend.kernels.copy_blocks(actual, actual, backend.copy(pairs))
-    assert torch.equal(actual.cpu(), pool[:, [8, 1, 1, 3, 4, 5, 6, 1, 8]])
+def test_copy_blocks_within_a_pool_copies_only_the_filled_slots(backend, heads, block_size, dim):
+    pool = backend.randn(4, 9, heads, block_size, dim)
+    pairs, filled = ints([[1, 7], [1, 2], [8, 0], [3, 4]]), ints([block_size, 2, 1, 0])
+    actual, plain, expected = backend.copy(pool), pool.clone(), pool.clone()
+    backend.kernels.copy_blocks(actual, actual, *backend.copy((pairs, filled)))
+    reference.copy_blocks(plain, plain, pairs, filled)
+    for (origin, place), slots in zip(pairs, filled, strict=True):
+        expected[:, place, :, :slots] = pool[:, origin, :, :slots]
+    assert torch.equal(actual.cpu(), expected)
+    assert torch.equal(plain, expected)
 
 
 def test_copy_blocks_to_the_host_and_back(backend):
-    pool, host = backend.randn(4, 5, 100), torch.zeros(4, 3, 100, dtype=backend.dtype)
+    pool, host = backend.randn(4, 5, 2, 5, 10), torch.zeros(4, 3, 2, 5, 10, dtype=backend.dtype)
     host = host.pin_memory() if backend.device == "cuda" else host
-    actual = backend.copy(pool)
-    backend.kernels.copy_blocks(actual, host, backend.copy(ints([[4, 0], [1, 2]])))
-    backend.kernels.copy_blocks(host, actual, backend.copy(ints([[0, 0], [2, 3]])))
+    actual, whole = backend.copy(pool), backend.copy(ints([5, 5]))
+    backend.kernels.copy_blocks(actual, host, backend.copy(ints([[4, 0], [1, 2]])), whole)
+    backend.kernels.copy_blocks(host, actual, backend.copy(ints([[0, 0], [2, 3]])), whole)
     assert torch.equal(actual.cpu(), pool[:, [4, 1, 2, 1, 4]])
     assert not host[:, 1].any()

@@ -87,7 +87,7 @@ def test_interpreted_kernels_give_the_tokens_of_the_cpu_and_are_all_warmed_up(tm
     warmed_up = set(seen)
     assert_same(generate_there(), wanted)
     assert seen == warmed_up
-    assert len({each[0] for each in seen}) == 7
+    assert len({each[0] for each in seen}) == 9
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter stands in for a GPU")

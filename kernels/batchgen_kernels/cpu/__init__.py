@@ -3,6 +3,7 @@
 from batchgen_kernels.cpu.activations import activate
 from batchgen_kernels.cpu.attention import attend, span_shape
 from batchgen_kernels.cpu.copies import copy_blocks
+from batchgen_kernels.cpu.edits import edit
 from batchgen_kernels.cpu.mixture import experts
 from batchgen_kernels.cpu.norms import normalize
 from batchgen_kernels.cpu.products import linear
@@ -15,6 +16,7 @@ __all__ = [
     "attend",
     "copy_blocks",
     "draw",
+    "edit",
     "experts",
     "linear",
     "normalize",

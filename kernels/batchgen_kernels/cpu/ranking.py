@@ -2,7 +2,7 @@
 
 import math
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import routine
@@ -10,32 +10,35 @@ from batchgen_kernels.cpu.launch import Kernel, dense_rows
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import any_lane, exp, largest, load_up_to, maximum, splat, total
 from batchgen_kernels.cpu.values import Pointer
+from batchgen_kernels.interface import Logits, TopK
 
 
-def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    logits = dense_rows(logits)
-    rows, vocabulary = logits.shape
-    assert 0 < k <= vocabulary
-    values, ids = torch.empty(rows, k, dtype=torch.float32), torch.empty(rows, k, dtype=torch.int64)
-    totals = torch.empty(rows, dtype=torch.float32)
-    _top_k(rows, logits, logits.stride(0), vocabulary, k, values, ids, totals)
-    return values, ids, totals
+def logits_arguments(logits: Logits) -> tuple[Tensor | int | None, ...]:
+    """The first arguments of a kernel that reads scores. They have a row for each draw if `lse` is given."""
+    raw, scores = dense_rows(logits.raw), dense_rows(logits.scores)
+    return raw, raw.stride(0), logits.rows, scores, scores.stride(0), logits.lse, raw.shape[1]
+
+
+def top_k(logits: Logits, out: TopK) -> None:
+    draws, k = out.tokens.shape
+    assert 0 < k <= logits.raw.shape[1]
+    _top_k(draws, *logits_arguments(logits), k, out.tokens, out.logprobs, out.scores)
 
 
 @Kernel
 def _top_k(
-    task: int,
-    logits: Pointer,
-    stride: int,
-    vocabulary: int,
-    k: int,
-    values: Pointer,
-    ids: Pointer,
-    totals: Pointer,
-) -> None:
-    row, values, ids = logits + task * stride, values + task * k, ids + task * k
-    totals[task] = peak_and_logsumexp(row, vocabulary)[1]
+    task: int, raw: Pointer, raw_stride: int, rows: Pointer, scores: Pointer, stride: int, raw_lse: Pointer,
+    vocabulary: int, k: int, tokens: Pointer, logprobs: Pointer, best: Pointer,
+) -> None:  # fmt: skip
+    raw, tokens = raw + rows[task] * raw_stride, tokens + task * k
+    _select(scores + (task if raw_lse else rows[task]) * stride, vocabulary, k, best + task * k, tokens)
+    lse = raw_lse[task] if raw_lse else np.float32(peak_and_logsumexp(raw, vocabulary)[1])
+    for rank in range(k):
+        logprobs[task * k + rank] = raw[tokens[rank]] - lse
 
+
+@routine
+def _select(row: Pointer, vocabulary: int, k: int, values: Pointer, ids: Pointer) -> None:
     for token in range(k - 1, -1, -1):
         _sink(values, ids, k, token, row[token], token)
     for at in range(k, vocabulary, LANES):

@@ -7,48 +7,49 @@ here: it takes no logarithm for a candidate that could not win anyway.
 import math
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import inlined, routine
-from batchgen_kernels.cpu.launch import Kernel, dense_rows
+from batchgen_kernels.cpu.launch import Kernel
 from batchgen_kernels.cpu.processor import LANES
-from batchgen_kernels.cpu.ranking import peak_and_logsumexp
+from batchgen_kernels.cpu.ranking import logits_arguments, peak_and_logsumexp
 from batchgen_kernels.cpu.simd import any_lane, exp, load, load_up_to, scratch, splat, store, total, where
 from batchgen_kernels.cpu.values import Pointer
-from batchgen_kernels.interface import COLUMNS, Filters
+from batchgen_kernels.interface import COLUMNS, Drawn, Filters, Logits
 from batchgen_kernels.reference.sampling import FIRST_MIXER, SECOND_MIXER, STRIDE
 
 
-def draw(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
-    logits = dense_rows(logits)
-    draws = len(filters.rows)
-    tokens, totals = torch.empty(draws, dtype=torch.int32), torch.empty(draws, dtype=torch.float32)
-    settings = (filters.rows, filters.noise, filters.temperature, filters.floor, filters.top_p, filters.min_p)
-    _draw(draws, logits, logits.stride(0), logits.shape[1], tokens, totals, *map(Tensor.contiguous, settings))
-    return tokens, totals
+def draw(logits: Logits, filters: Filters, best: Tensor, out: Drawn) -> None:
+    _draw(
+        len(logits.rows), *logits_arguments(logits), best, best.stride(0),
+        filters.noise, filters.temperature, filters.top_k, filters.top_p, filters.min_p, filters.target,
+        out.tokens, out.logprobs, out.stuck,
+    )  # fmt: skip
 
 
 @Kernel
 def _draw(
-    task: int, logits: Pointer, stride: int, vocabulary: int, tokens: Pointer, totals: Pointer,
-    rows: Pointer, noise: Pointer, temperature: Pointer, floor: Pointer, top_p: Pointer, min_p: Pointer,
+    task: int, raw: Pointer, raw_stride: int, rows: Pointer, scores: Pointer, stride: int, raw_lse: Pointer,
+    vocabulary: int, best: Pointer, best_stride: int,
+    noise: Pointer, temperature: Pointer, top_k: Pointer, top_p: Pointer, min_p: Pointer, target: Pointer,
+    tokens: Pointer, logprobs: Pointer, stuck: Pointer,
 ) -> None:  # fmt: skip
-    row = logits + rows[task] * stride
-    peak, totals[task] = peak_and_logsumexp(row, vocabulary)
-    if not math.isfinite(totals[task]):
-        tokens[task] = 0
-    elif temperature[task] > 0 and floor[task] <= peak:
-        tokens[task] = _sample(
-            row, vocabulary, peak, noise[task], temperature[task], floor[task], top_p[task], min_p[task]
+    row = scores + (task if raw_lse else rows[task]) * stride
+    peak, lse = peak_and_logsumexp(row, vocabulary)
+    floor = best[task * best_stride + top_k[task] - 1] if top_k[task] else np.float32(-math.inf)
+    token = 0
+    if math.isfinite(lse) and temperature[task] > 0 and floor <= peak:
+        token = _sample(
+            row, vocabulary, peak, noise[task], temperature[task], floor, top_p[task], min_p[task]
         )
-    else:
-        at = 0
-        while not any_lane(load_up_to(row + at, vocabulary - at, -math.inf) >= peak):
-            at += LANES
-        while row[at] < peak:
-            at += 1
-        tokens[task] = at
+    elif math.isfinite(lse):
+        while not any_lane(load_up_to(row + token, vocabulary - token, -math.inf) >= peak):
+            token += LANES
+        while row[token] < peak:
+            token += 1
+    tokens[task], stuck[task] = token, int(not math.isfinite(lse))
+    scored = target[task] if target[task] >= 0 else token
+    logprobs[task] = raw[rows[task] * raw_stride + scored] - (raw_lse[task] if raw_lse else np.float32(lse))
 
 
 @routine

@@ -9,6 +9,7 @@ import os
 from batchgen_kernels.gpu.activations import activate
 from batchgen_kernels.gpu.attention import attend, span_shape
 from batchgen_kernels.gpu.copies import copy_blocks
+from batchgen_kernels.gpu.edits import edit
 from batchgen_kernels.gpu.mixture import experts
 from batchgen_kernels.gpu.norms import normalize
 from batchgen_kernels.gpu.ranking import top_k
@@ -21,6 +22,7 @@ __all__ = [
     "attend",
     "copy_blocks",
     "draw",
+    "edit",
     "experts",
     "linear",
     "normalize",

@@ -1,53 +1,93 @@
-"""Top-k in one read of the logits: a row's k best tokens lie in the k chunks with the largest maxima."""
+"""Top-k in one read of the scores.
+
+The first kernel finds the largest score of each chunk of a row. The second takes the best token from the
+chunk with the largest, puts that chunk's next best in its place, and does so k times.
+"""
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+
+from batchgen_kernels.interface import Logits, TopK
+from batchgen_kernels.reference import ranking as reference
 
 CHUNK, CHUNKS_A_PROGRAM = 128, 32
+MOST_SELECTED = 256  # each rank waits for the one before it, so more are left to torch's radix select
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+
+
+@triton.jit
+def logprob(raw, token, lse):
+    return tl.where(tl.abs(lse) < float("inf"), tl.load(raw + token).to(tl.float32) - lse, float("nan"))
 
 
 @triton.jit
 def chunk_kernel(
-    logits_ptr,
-    top_ptr,
-    lse_ptr,
-    ROW_STRIDE: tl.constexpr,
-    VOCAB: tl.constexpr,
-    CHUNK: tl.constexpr,
-    TILE: tl.constexpr,
-):
+    raw_ptr, rows_ptr, scores_ptr, top_ptr, lse_ptr,
+    RAW_STRIDE: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
     CHUNKS: tl.constexpr = triton.cdiv(VOCAB, CHUNK)
-    row = tl.program_id(0).to(tl.int64)
+    draw = tl.program_id(0).to(tl.int64)
+    raw = raw_ptr + tl.load(rows_ptr + draw).to(tl.int64) * RAW_STRIDE
+    row = raw if scores_ptr is None else scores_ptr + draw * VOCAB
     chunk = tl.program_id(1) * TILE + tl.arange(0, TILE)
     token = chunk[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
-    x = tl.load(logits_ptr + row * ROW_STRIDE + token, token < VOCAB, -float("inf")).to(tl.float32)
+    x = tl.load(row + token, token < VOCAB, -float("inf")).to(tl.float32)
     top = tl.max(x, 1)
-    base = tl.maximum(top, -1e30)  # a chunk may be masked whole
-    tl.store(top_ptr + row * CHUNKS + chunk, top, chunk < CHUNKS)
-    tl.store(
-        lse_ptr + row * CHUNKS + chunk, base + tl.log(tl.sum(tl.exp(x - base[:, None]), 1)), chunk < CHUNKS
-    )
+    tl.store(top_ptr + draw * CHUNKS + chunk, top, chunk < CHUNKS)
+    if scores_ptr is None:  # edited logits come with their logsumexp
+        base = tl.maximum(top, -1e30)  # a chunk may be -inf throughout
+        lse = base + tl.log(tl.sum(tl.exp(x - base[:, None]), 1))
+        tl.store(lse_ptr + draw * CHUNKS + chunk, lse, chunk < CHUNKS)
 
 
-def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    rows, vocab = logits.shape
-    chunks = triton.cdiv(vocab, CHUNK)
-    top, lse = (torch.empty(rows, chunks, dtype=torch.float32, device=logits.device) for _ in range(2))
-    chunk_kernel[rows, triton.cdiv(chunks, CHUNKS_A_PROGRAM)](
-        logits, top, lse, logits.stride(0), vocab, CHUNK, CHUNKS_A_PROGRAM
-    )
-    if 8 * k > chunks:  # too little would be left out to pay for the indexes
-        values, ids = logits.topk(k)
-        return values.float(), ids, lse.logsumexp(1)
+@triton.jit
+def _load_for_ranking(pointers, exists):
+    """Scores with NaN and -inf raised to the lowest float, so that -inf can stand for no token."""
+    x = tl.load(pointers, exists, 0).to(tl.float32)
+    return tl.where(exists, tl.where(x > LOWEST, x, LOWEST), -float("inf"))
 
-    # A short last chunk does not fit in the grid of candidates, so it is always added to them.
-    whole = vocab // CHUNK
-    best = top[:, :whole].topk(k, sorted=False).indices
-    candidates = (best[:, :, None] * CHUNK + torch.arange(CHUNK, device=logits.device)).flatten(1)
-    if whole < chunks:
-        last = torch.arange(whole * CHUNK, vocab, device=logits.device)
-        candidates = torch.cat([candidates, last.expand(rows, -1)], dim=1)
-    values, places = logits.gather(1, candidates).topk(k)
-    return values.float(), candidates.gather(1, places), lse.logsumexp(1)
+
+@triton.jit(do_not_specialize=["k"])
+def select_kernel(
+    raw_ptr, rows_ptr, scores_ptr, top_ptr, lse_ptr, tokens_ptr, logprobs_ptr, best_ptr, k,
+    RAW_STRIDE: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    CHUNKS: tl.constexpr = triton.cdiv(VOCAB, CHUNK)
+    draw = tl.program_id(0).to(tl.int64)
+    raw = raw_ptr + tl.load(rows_ptr + draw).to(tl.int64) * RAW_STRIDE
+    chunks = tl.arange(0, triton.next_power_of_2(CHUNKS))
+    if scores_ptr is None:
+        parts = tl.load(lse_ptr + draw * CHUNKS + chunks, chunks < CHUNKS, -float("inf"))
+        peak = tl.max(parts)
+        row, lse = raw, peak + tl.log(tl.sum(tl.exp(parts - peak)))
+    else:
+        row, lse = scores_ptr + draw * VOCAB, tl.load(lse_ptr + draw)
+
+    tops = _load_for_ranking(top_ptr + draw * CHUNKS + chunks, chunks < CHUNKS)
+    score, token = tl.full((), float("inf"), tl.float32), tl.full((), -1, tl.int32)
+    for rank in range(k):
+        chunk = tl.argmax(tops, 0)
+        tokens = chunk * CHUNK + tl.arange(0, CHUNK)
+        x = _load_for_ranking(row + tokens, tokens < VOCAB)
+        # Equal scores are taken in order of their ids, so the last token tells which ones are left.
+        x = tl.where((x < score) | ((x == score) & (tokens > token)), x, -float("inf"))
+        score, place = tl.max(x, 0, return_indices=True)
+        token = chunk * CHUNK + place
+        tops = tl.where(chunks == chunk, tl.max(tl.where(tokens == token, -float("inf"), x)), tops)
+        tl.store(tokens_ptr + draw * k + rank, token)
+        tl.store(logprobs_ptr + draw * k + rank, logprob(raw, token, lse))
+        tl.store(best_ptr + draw * k + rank, tl.load(row + token).to(tl.float32))
+
+
+def top_k(logits: Logits, out: TopK) -> None:
+    (draws, k), raw = out.tokens.shape, logits.raw
+    if k > MOST_SELECTED:
+        reference.top_k(logits, out)
+        return
+    chunks = triton.cdiv(raw.shape[1], CHUNK)
+    top = torch.empty(draws, chunks, dtype=torch.float32, device=raw.device)
+    lse = torch.empty_like(top) if logits.lse is None else logits.lse
+    inputs, shape = (raw, logits.rows, logits.edited, top, lse), (raw.stride(0), raw.shape[1], CHUNK)
+    chunk_kernel[draws, triton.cdiv(chunks, CHUNKS_A_PROGRAM)](*inputs, *shape, CHUNKS_A_PROGRAM)
+    select_kernel[(draws,)](*inputs, out.tokens, out.logprobs, out.scores, k, *shape, num_warps=2)

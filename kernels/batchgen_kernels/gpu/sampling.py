@@ -3,12 +3,12 @@
 Every thread keeps the sums of a few strided columns, so reading a row takes no exchange between threads.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels.interface import COLUMNS, Filters
+from batchgen_kernels.gpu.ranking import logprob
+from batchgen_kernels.interface import COLUMNS, Drawn, Filters, Logits
 from batchgen_kernels.reference import sampling as reference
 
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -72,14 +72,18 @@ def _draw_above(
     return column + COLUMNS * _pick(log2_mass, key, 2 * attempt + 1)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["best_stride"])
 def draw_kernel(
-    logits_ptr, rows_ptr, noise_ptr, temperature_ptr, floor_ptr, top_p_ptr, min_p_ptr, tokens_ptr, lse_ptr,
-    ROW_STRIDE: tl.constexpr, VOCAB: tl.constexpr, COLUMNS: tl.constexpr,
+    raw_ptr, rows_ptr, scores_ptr, raw_lse_ptr, best_ptr, best_stride,
+    noise_ptr, temperature_ptr, top_k_ptr, top_p_ptr, min_p_ptr, target_ptr,
+    tokens_ptr, logprobs_ptr, stuck_ptr,
+    RAW_STRIDE: tl.constexpr, VOCAB: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    draw = tl.program_id(0)
-    row = logits_ptr + tl.load(rows_ptr + draw).to(tl.int64) * ROW_STRIDE
-    temperature, floor = tl.load(temperature_ptr + draw), tl.load(floor_ptr + draw)
+    draw = tl.program_id(0).to(tl.int64)
+    raw = raw_ptr + tl.load(rows_ptr + draw).to(tl.int64) * RAW_STRIDE
+    row = raw if scores_ptr is None else scores_ptr + draw * VOCAB
+    temperature, top_k = tl.load(temperature_ptr + draw), tl.load(top_k_ptr + draw)
+    floor = tl.load(best_ptr + draw * best_stride + top_k - 1, top_k > 0, -float("inf"))
     scale = LOG2E / tl.where(temperature > 0, temperature, 1)
 
     top, best, whole, tempered = _scan(row, scale, floor, VOCAB, COLUMNS)
@@ -104,15 +108,16 @@ def draw_kernel(
                 rejected = (own < min_p) | (tl.sum(mass) >= top_p * total)
             attempt += 1
     tl.store(tokens_ptr + draw, token)
-    tl.store(lse_ptr + draw, lse)
+    tl.store(stuck_ptr + draw, tl.where(tl.abs(lse) < float("inf"), 0, 1))
+    if scores_ptr is not None:
+        lse = tl.load(raw_lse_ptr + draw)
+    target = tl.load(target_ptr + draw)
+    tl.store(logprobs_ptr + draw, logprob(raw, tl.where(target >= 0, target, token), lse))
 
 
-def draw(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
-    count = len(filters.rows)
-    tokens = torch.zeros(count, dtype=torch.int32, device=logits.device)  # valid ids in a rehearsal too
-    lse = torch.empty(count, dtype=torch.float32, device=logits.device)
-    settings = filters.rows, filters.noise, filters.temperature, filters.floor, filters.top_p, filters.min_p
-    draw_kernel[(count,)](
-        logits, *settings, tokens, lse, logits.stride(0), logits.shape[1], COLUMNS, num_warps=4
-    )
-    return tokens, lse
+def draw(logits: Logits, filters: Filters, best: Tensor, out: Drawn) -> None:
+    draw_kernel[(len(logits.rows),)](
+        logits.raw, logits.rows, logits.edited, logits.lse, best, best.stride(0),
+        filters.noise, filters.temperature, filters.top_k, filters.top_p, filters.min_p, filters.target,
+        out.tokens, out.logprobs, out.stuck, logits.raw.stride(0), logits.raw.shape[1], COLUMNS, num_warps=4,
+    )  # fmt: skip

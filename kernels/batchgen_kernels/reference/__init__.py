@@ -3,6 +3,7 @@
 from batchgen_kernels.reference.activations import activate
 from batchgen_kernels.reference.attention import attend, span_shape
 from batchgen_kernels.reference.copies import copy_blocks
+from batchgen_kernels.reference.edits import edit
 from batchgen_kernels.reference.mixture import experts
 from batchgen_kernels.reference.norms import normalize
 from batchgen_kernels.reference.products import linear
@@ -15,6 +16,7 @@ __all__ = [
     "attend",
     "copy_blocks",
     "draw",
+    "edit",
     "experts",
     "linear",
     "normalize",

@@ -1,6 +1,8 @@
 from torch import Tensor
 
 
-def copy_blocks(source: Tensor, target: Tensor, pairs: Tensor) -> None:
-    origins, places = pairs.long().unbind(1)
-    target[:, places.to(target.device)] = source[:, origins.to(source.device)].to(target.device)
+def copy_blocks(source: Tensor, target: Tensor, pairs: Tensor, filled: Tensor) -> None:
+    for slots in filled.unique().tolist():
+        origins, places = pairs[filled == slots].long().unbind(1)
+        copies = source[:, origins.to(source.device), :, :slots].to(target.device)
+        target[:, places.to(target.device), :, :slots] = copies

@@ -1,7 +1,27 @@
+import torch
 from torch import Tensor
 
+from batchgen_kernels.interface import Logits, TopK
 
-def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    wide = logits.float()
-    values, ids = wide.topk(k)
-    return values, ids, wide.logsumexp(1)
+
+def top_k(logits: Logits, out: TopK) -> None:
+    scores, tokens = scores_by_draw(logits).topk(out.tokens.shape[1])
+    out.tokens.copy_(tokens)
+    out.logprobs.copy_(logprobs_of(logits, tokens))
+    out.scores.copy_(scores)
+
+
+def scores_by_draw(logits: Logits) -> Tensor:
+    """The scores as [draws, vocab]."""
+    return logits.raw[logits.rows] if logits.edited is None else logits.edited
+
+
+def logsumexp(logits: Logits) -> Tensor:
+    """The logsumexp of each draw's raw logits. Rows are widened a few at a time, to bound the memory."""
+    return torch.cat([rows.float().logsumexp(1) for rows in logits.raw.split(64)])[logits.rows]
+
+
+def logprobs_of(logits: Logits, tokens: Tensor) -> Tensor:
+    """The model's own log-probabilities of [draws, count] tokens."""
+    lse = (logsumexp(logits) if logits.lse is None else logits.lse)[:, None]
+    return torch.where(lse.isfinite(), logits.raw[logits.rows[:, None], tokens].float() - lse, torch.nan)

@@ -13,23 +13,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from batchgen_kernels.interface import COLUMNS, Filters
+from batchgen_kernels.interface import COLUMNS, Drawn, Filters, Logits
+from batchgen_kernels.reference.ranking import logprobs_of, scores_by_draw
 
 # The constants of the SplitMix64 generator.
 STRIDE, FIRST_MIXER, SECOND_MIXER = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
-def draw(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
-    rows = logits[filters.rows].float().cpu()
-    totals = rows.logsumexp(1)
-    tokens = rows.argmax(1)
-    settings = (filters.noise, filters.temperature, filters.floor, filters.top_p, filters.min_p)
-    for at, (noise, temperature, *limits) in enumerate(
+def draw(logits: Logits, filters: Filters, best: Tensor, out: Drawn) -> None:
+    scores = scores_by_draw(logits).cpu().float()
+    stuck, tokens = ~scores.logsumexp(1).isfinite(), scores.argmax(1)
+    settings = (filters.noise, filters.temperature, filters.top_k, filters.top_p, filters.min_p)
+    for at, (noise, temperature, top_k, top_p, min_p) in enumerate(
         zip(*(each.tolist() for each in settings), strict=True)
     ):
-        if temperature > 0 and totals[at].isfinite():
-            tokens[at] = _draw_one(rows[at], noise, temperature, *limits)
-    return tokens.to(logits.device, torch.int32), totals.to(logits.device)
+        if temperature > 0 and not stuck[at]:
+            floor = float(best[at, top_k - 1]) if top_k else -math.inf
+            tokens[at] = _draw_one(scores[at], noise, temperature, floor, top_p, min_p)
+    out.tokens.copy_(tokens)
+    out.stuck.copy_(stuck)
+    scored = torch.where(filters.target >= 0, filters.target, out.tokens)
+    out.logprobs.copy_(logprobs_of(logits, scored[:, None])[:, 0])
 
 
 def _draw_one(row: Tensor, noise: int, temperature: float, floor: float, top_p: float, min_p: float) -> int:
