@@ -13,7 +13,7 @@ import typer
 
 from batchgen import __version__
 from batchgen.errors import BatchgenError, Refused
-from batchgen.flags import job_command
+from batchgen.flags import engine_flags, job_command
 from batchgen.options import EngineOptions
 from batchgen.progress import Display, plain_console, printable
 from batchgen.protocols import Engine, EngineFactory, text_engine
@@ -125,6 +125,28 @@ def export(
         job, file, identity.token_texts(job.manifest, context.obj), flat=flat, raw=raw, overwrite=overwrite
     )
     _print([*report.gaps(job), f"{file}: {job.ledger.rows:,} of {job.manifest.rows:,} rows"], stderr=True)
+
+
+@app.command()
+@engine_flags(
+    "model",
+    "revision",
+    "device",
+    "dtype",
+    "quantize",
+    "kv_dtype",
+    "max_length",
+    "block_size",
+    "tensor_parallel",
+)
+def doctor(**options: Any) -> None:
+    """Check each kernel on this machine, and print a report.
+
+    It reads a model's config and no weights. Without --model it uses built-in shapes and no network.
+    """
+    from batchgen.doctor import examine
+
+    examine(options, lambda line: _print([line]))
 
 
 def _print(lines: Iterable[str], stderr: bool = False) -> None:

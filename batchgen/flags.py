@@ -23,17 +23,25 @@ Command = Callable[..., None]
 
 def job_command(command: Command) -> Command:
     """Give a command the inputs and options of a job. Its `**options` gets only those that were typed."""
-
-    def with_given(**values: Any) -> None:
-        command(**{name: value for name, value in values.items() if value not in (None, [])})
-
-    own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
     job_file = typer.Option(metavar="FILE", help="A TOML file of inputs and options; flags win.")
     added = [
         _parameter("inputs", list[str], typer.Argument(metavar="INPUT...", hidden=True)),
         _parameter("job", str, job_file),
         *(_flag(group, name) for group in HEADINGS for name in declared(group)),
     ]
+    return _with_parameters(command, added)
+
+
+def engine_flags(*names: str) -> Callable[[Command], Command]:
+    """Give a command these of the engine's options, in the same way."""
+    return lambda command: _with_parameters(command, [_flag(EngineOptions, name) for name in names])
+
+
+def _with_parameters(command: Command, added: list[inspect.Parameter]) -> Command:
+    def with_given(**values: Any) -> None:
+        command(**{name: value for name, value in values.items() if value not in (None, [])})
+
+    own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
     with_given.__name__, with_given.__doc__ = command.__name__, command.__doc__
     with_given.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
     return with_given

@@ -99,6 +99,8 @@ class TextEngine:
                     f"{self.device} lacks the instructions for --quantize {self._options.quantize}, "
                     "so its rounding is only imitated: that is slower than leaving it out"
                 )
+            if self._precision.notice:
+                logging.getLogger("batchgen").warning(self._precision.notice)
             self._runner = load_runner(
                 self._checkpoint, self._eos, self._machine, self._precision, self._options
             )

@@ -4,6 +4,7 @@ There is one scheduler and one set of block tables. Each step goes to every rank
 part of every block. The first rank is this process, and it alone makes logits.
 """
 
+import logging
 import os
 import signal
 import sys
@@ -14,6 +15,7 @@ import weakref
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
@@ -21,6 +23,8 @@ from typing import Any
 
 import torch
 
+from batchgen.device.card import Card
+from batchgen.device.checks.self_check import Faulted
 from batchgen.device.machine import Machine
 from batchgen.device.precision import Precision
 from batchgen.device.ranks import Follower, Sums
@@ -103,13 +107,23 @@ def load_runner(
         stack.callback(sums.abort)
         for follower in followers:
             follower.abort_on_death(sums)
-        every = [limits, *(follower.receive() for follower in followers)]
-        limits = replace(limits, blocks=min(each.blocks for each in every))
+        limits = common_limits([limits, *(follower.receive() for follower in followers)])
         for follower in followers:
             follower.send(limits)
         runner = make_runner(LeadingRunner, decoder, limits, machine, precision, options)
         runner.followers, runner.shut_down = followers, weakref.finalize(runner, stack.pop_all().close)
         return runner
+
+
+def common_limits(every: list[Limits]) -> Limits:
+    """The first rank's limits, cut down to what all can do: a self-check may have replaced a kernel."""
+    names = "blocks", "wide_span", "narrow_span"
+    return replace(every[0], **{name: min(getattr(each, name) for each in every) for name in names})
+
+
+def all_ranks(sums: Sums, device: torch.device, is_true: bool) -> bool:
+    """Whether something is true on every rank. All of them must ask at once."""
+    return not sums(torch.tensor([float(not is_true)], dtype=torch.float32, device=device)).item()
 
 
 def _load_share(
@@ -138,6 +152,8 @@ def _meet(
     sums = Sums(place, rank, options.tensor_parallel, machine.device)
     # NCCL takes its memory now, before the pool is sized.
     sums(torch.zeros(1, dtype=torch.float32, device=machine.device))
+    if isinstance(machine, Card):
+        machine.all_ranks = partial(all_ranks, sums, machine.device)
     return (
         joined(decoder, options.tensor_parallel, sums),
         limits_for(decoder, eos, machine, precision, options),
@@ -172,6 +188,8 @@ def _follow(connection: Connection) -> None:
             runner.forward(inbox.get())
     except Refused as refusal:
         connection.send(refusal)
+    except Faulted as fault:  # the leader may be in a sum, where it reads no message
+        logging.getLogger("batchgen").error(fault)
     except Stopped:
         pass  # another rank has died, and the leader says so
 

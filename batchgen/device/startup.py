@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from batchgen.device.card import Card
+from batchgen.device.checks.inputs import Inputs
 from batchgen.device.host import Host
 from batchgen.device.machine import Machine, fastest
 from batchgen.device.precision import Precision
@@ -22,6 +23,7 @@ from batchgen.model.spec import Spec
 from batchgen.model.weights import Weights
 from batchgen.options import EngineOptions
 from batchgen.step import Limits, Move
+from batchgen_kernels.interface import Kernels
 
 SomeRunner = TypeVar("SomeRunner", bound=ModelRunner)
 MOST_SLOTS = 2**31 - 1  # they are int32 on the device
@@ -64,13 +66,43 @@ def load_decoder(
     block_bytes = options.block_size * precision.token_bytes(spec)
     if options.kv_cache is not None and options.kv_cache < block_bytes:
         raise Refused(f"--kv-cache is less than one block, which takes {block_bytes} bytes")
-    kernels, weight_bytes = precision.adapt(machine.kernels()), precision.weight_bytes(spec)
+    kernels = machine.kernels()
+    _refuse_too_large(spec, machine, precision, options)
+    if isinstance(machine, Card):
+        check = machine.check_itself(kernels, check_inputs(spec, machine, precision, options))
+        kernels, precision = check.kernels, check.precision
+        if precision.imitated:  # perhaps only now, and then the weights take more memory
+            _refuse_too_large(spec, machine, precision, options)
+    return assemble(spec, weights, kernels, machine, precision, with_head)
+
+
+def _refuse_too_large(spec: Spec, machine: Machine, precision: Precision, options: EngineOptions) -> None:
+    weight_bytes = precision.weight_bytes(spec)
     if weight_bytes + (options.kv_cache or 0) > (free := machine.free_bytes()):
-        cache = f" and --kv-cache {_size(options.kv_cache)}" if options.kv_cache else ""
+        cache = f" and --kv-cache {format_size(options.kv_cache)}" if options.kv_cache else ""
         raise Refused(
-            f"the weights take {_size(weight_bytes)}{cache}, but {machine.device} has {_size(free)} free; "
-            "use a smaller model, type or cache"
+            f"the weights take {format_size(weight_bytes)}{cache}, but {machine.device} has "
+            f"{format_size(free)} free; use a smaller model, type or cache"
         )
+
+
+def check_inputs(spec: Spec, machine: Machine, precision: Precision, options: EngineOptions) -> Inputs:
+    """The self-check's shapes. Its block tables are as wide as the job's, unless the pool proves smaller."""
+    width = -(-spec.max_length // options.block_size)
+    if options.kv_cache:
+        width = min(width, options.kv_cache // (options.block_size * precision.token_bytes(spec)))
+    return Inputs(spec, precision, options.block_size, width, machine.device, machine.workers)
+
+
+def assemble(
+    spec: Spec,
+    weights: Callable[[], Weights],
+    kernels: Kernels,
+    machine: Machine,
+    precision: Precision,
+    with_head: bool,
+) -> Decoder:
+    kernels = precision.adapt(kernels)
     with _within_memory(machine), torch.inference_mode():
         linear = precision.layer_linear(kernels)
         assembly = Assembly(spec, weights(), kernels, linear, machine.device, precision.dtype)
@@ -158,5 +190,5 @@ def _swap_cost(runner: ModelRunner, machine: Machine) -> float:
     )
 
 
-def _size(count: int) -> str:
+def format_size(count: int) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

@@ -1,0 +1,139 @@
+"""Checks of the operations that treat each token alone: norms, activations, products and experts."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from batchgen.device.checks.inputs import Comparison, Inputs
+from batchgen.model.spec import Spec
+from batchgen_kernels import reference
+from batchgen_kernels.interface import Activate, Fusing, Kernels, Norm
+from batchgen_kernels.reference import fp8, int8
+
+TOKENS = 3
+COMPARED_OUTPUTS = 64  # of a product, whose reference runs on the CPU
+CPU_VOCAB = 4099
+EXPERT_TOKENS = 131  # more than a tile of rows
+# Of a product's weights and of its inputs, and then its tolerance. A value halfway between two steps of a
+# narrow type may go either way, and tensor cores add FP8 products with fewer bits than float32 has.
+QUANTIZED = {
+    fp8.FP8: (fp8.rounded_rows, fp8.rounded_rows, 0.15),
+    torch.int8: (int8.rounded_rows, int8.rounded_groups, 0.05),
+}
+
+
+def has_mlp(spec: Spec) -> bool:
+    return any(layer.mixture is None for layer in spec.layers)
+
+
+def normalize(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+    spec = inputs.spec
+    parts = [(spec.hidden, 0, spec.hidden)]  # a row's stride, and the first and the number of its columns
+    if spec.names.qk_norms and spec.qk_norm_width == "projection":
+        queries, keys, _ = spec.qkv_widths
+        parts += [(sum(spec.qkv_widths), 0, queries), (sum(spec.qkv_widths), queries, keys)]
+    for stride, first, width in parts:
+        x, norm = inputs.randn(TOKENS, stride) + 1, inputs.norm(width)
+        x[0] *= spec.eps**0.5  # a row in which epsilon matters
+        actual = kernels.normalize(inputs.place(x).narrow(1, first, width), inputs.place(norm))
+        expected = reference.normalize(x.narrow(1, first, width).float(), norm)
+        yield Comparison(f"a row of {width}", actual, expected, inputs.tolerance)
+
+
+def activate(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+    spec = inputs.spec
+    if has_mlp(spec):
+        x = inputs.randn(TOKENS, spec.inner * (1 + spec.gated), scale=2)
+        actual = kernels.activate(inputs.place(x), spec.activation, spec.gated)
+        expected = reference.activate(x.float(), spec.activation, spec.gated)
+        yield Comparison(spec.activation, actual, expected, inputs.tolerance)
+
+
+def linear(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+    spec = inputs.spec
+    # Packing a whole head would take a CPU many seconds, and its kernel does not depend on the outputs.
+    vocab = min(spec.vocab, CPU_VOCAB) if inputs.device.type == "cpu" else spec.vocab
+    head = vocab, spec.embedding_width or spec.hidden, False, None
+    for shape in [head, *([] if inputs.precision.products else _layer_products(inputs))]:
+        yield from _product(kernels, inputs, *shape, quantized=False)
+
+
+def quantized_linear(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+    if inputs.precision.products:
+        for shape in _layer_products(inputs):
+            yield from _product(kernels, inputs, *shape, quantized=True)
+
+
+def _layer_products(inputs: Inputs) -> list[tuple[int, int, bool, Norm | Activate | None]]:
+    """Each one's outputs and inputs, whether it has a bias, and the operation that it may be fused with."""
+    spec = inputs.spec
+    norm = inputs.norm(spec.hidden) if spec.names.norms_in else None
+    attention = [
+        (sum(spec.qkv_widths), spec.hidden, spec.qkv_bias, norm),
+        (spec.hidden, spec.qkv_widths[0], spec.out_bias, None),
+    ]
+    mlp = [
+        (spec.inner * (1 + spec.gated), spec.hidden, spec.mlp_bias, norm),
+        (spec.hidden, spec.inner, spec.mlp_bias, Activate(spec.activation, spec.gated)),
+    ]
+    return [*attention, *(mlp if has_mlp(spec) else [])]
+
+
+def _product(
+    kernels: Kernels,
+    inputs: Inputs,
+    outputs: int,
+    width: int,
+    has_bias: bool,
+    first: Norm | Activate | None,
+    quantized: bool,
+) -> Iterator[Comparison]:
+    weight, bias = inputs.weight(outputs, width), inputs.randn(outputs) if has_bias else None
+    some = torch.linspace(0, outputs - 1, COMPARED_OUTPUTS, dtype=torch.float64, device="cpu").long()
+    rows = weight[inputs.place(some)].cpu().float()
+    make = inputs.precision.layer_linear(kernels) if quantized else kernels.linear
+    product = make(weight, inputs.place(bias))
+    fused = product.after(inputs.place(first)) if first and isinstance(product, Fusing) else None
+
+    x = inputs.randn(TOKENS, width * (2 if fused and isinstance(first, Activate) and first.gated else 1))
+    wide, tolerance = _before(x.float(), first if fused else None), _product_tolerance(inputs)
+    if quantized and inputs.precision.products:
+        of_weights, of_inputs, tolerance = QUANTIZED[inputs.precision.products]
+        rows, wide = of_weights(rows), of_inputs(wide)
+    expected = wide @ rows.T + (0 if bias is None else bias[some].float())
+
+    product, what = fused or product, f"the product with a {outputs} x {width} weight"
+    yield Comparison(what, product(inputs.place(x)).cpu()[:, some], expected, tolerance)
+    residual = inputs.randn(TOKENS, outputs)
+    actual = product.add_to(inputs.place(residual), inputs.place(x)).cpu()[:, some]
+    yield Comparison(f"{what}, added to a residual", actual, expected + residual[:, some], tolerance)
+
+
+def _before(x: Tensor, first: Norm | Activate | None) -> Tensor:
+    if first is None:
+        return x
+    return reference.normalize(x, first) if isinstance(first, Norm) else reference.activate(x, *first)
+
+
+def _product_tolerance(inputs: Inputs) -> float:
+    """cuBLAS may add partial sums in the model's type, and the user may have allowed it TF32."""
+    return max(8 * inputs.tolerance, 1e-2)
+
+
+def experts(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+    """The reference runs on the device here, since a layer's experts may take gigabytes."""
+    spec = inputs.spec
+    for mixture in dict.fromkeys(layer.mixture for layer in spec.layers if layer.mixture):
+        count, chosen = mixture.experts, mixture.chosen
+        up = inputs.weight(count * 2 * mixture.inner, spec.hidden).view(count, -1, spec.hidden)
+        down = inputs.weight(count * spec.hidden, mixture.inner).view(count, -1, mixture.inner)
+        # Every token takes the last expert, and a few others share the rest. Of many, most get none.
+        scores = inputs.randn(EXPERT_TOKENS, count, dtype=torch.float32)
+        scores[:, -1] = 10
+        scores[:, inputs.shuffled(count)[: chosen + 1].long()] += 5
+        shares = inputs.randn(EXPERT_TOKENS, chosen, dtype=torch.float32).softmax(1)
+        given = inputs.place((inputs.randn(EXPERT_TOKENS, spec.hidden), scores.topk(chosen).indices, shares))
+        expected = reference.experts(up, down, spec.activation)(*given)
+        actual = kernels.experts(up, down, spec.activation)(*given)
+        yield Comparison(f"{chosen} of {count} experts", actual, expected, _product_tolerance(inputs))

@@ -1,0 +1,126 @@
+"""Checks of the operations on the paged KV cache: storing, attention and copies."""
+
+from collections.abc import Iterator
+
+import torch
+
+from batchgen.device.checks.inputs import TOLERANCE, Comparison, Inputs, filled, integers
+from batchgen.step import WIDE_LAUNCHES
+from batchgen_kernels import reference
+from batchgen_kernels.interface import Batch, Kernels, Launch, PagedKV, SpanShape
+
+COMMON_KEYS, SAMPLE_KEYS = 70, 9  # more than a tile of keys, and less than one
+
+
+def rope_store(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+    spec, size, cache_dtype = inputs.spec, inputs.block_size, inputs.precision.cache_dtype
+    has_norms = spec.names.qk_norms and spec.qk_norm_width == "head"
+    norms = (inputs.norm(spec.head_dim), inputs.norm(spec.head_dim)) if has_norms else None
+    unused = integers([0])
+    batch = Batch(
+        integers([5, 0, 2]), integers([4 * size - 1, 0, size + size // 2]), unused, (), unused, unused
+    )
+    for rotated in sorted({2 * len(layer.rope.frequencies) if layer.rope else 0 for layer in spec.layers}):
+        angles = inputs.randn(6, rotated, dtype=torch.float32) if rotated else None
+        qkv = inputs.randn(3, spec.heads + 2 * spec.kv_heads, spec.head_dim)
+        qkv[2, -1, -1] = torch.inf  # a value that must not reach the cache
+        planes = inputs.randn(2, 4, spec.kv_heads, size, spec.head_dim, dtype=cache_dtype)
+        own_qkv, own_cache = inputs.place((qkv, PagedKV(*planes)))
+        kernels.rope_store(own_qkv, own_cache, *inputs.place((batch, angles, norms)))
+        qkv, cache = qkv.float(), PagedKV(*planes.float())
+        reference.rope_store(qkv, cache, batch, angles, norms)
+        yield Comparison("a query", own_qkv[:, : spec.heads], qkv[:, : spec.heads], inputs.tolerance)
+        yield Comparison("a stored key", own_cache.keys, cache.keys, TOLERANCE[cache_dtype])
+        yield Comparison("a stored value", own_cache.values, cache.values, TOLERANCE[cache_dtype])
+
+
+def attend(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+    spec, cap = inputs.spec, inputs.spec.attention_softcap
+    shape = kernels.span_shape(spec.heads // spec.kv_heads)
+    for window, scale in {layer.window: layer.scale for layer in spec.layers}.items():
+        positions, launches = _spans(inputs, shape, window)
+        batch, cache = _paged(inputs, positions, launches)
+        qkv = inputs.randn(len(positions), spec.heads + 2 * spec.kv_heads, spec.head_dim, dtype=torch.float32)
+        qkv *= 1.5 / (scale * spec.head_dim**0.5)  # scores that differ enough for a single key to matter
+        qkv[1] *= max(cap / 3, 1)  # and some that reach the soft cap
+        qkv = qkv.to(inputs.precision.dtype)
+        queries = inputs.place(qkv)[:, : spec.heads]
+        actual = kernels.attend(queries, *inputs.place((cache, batch)), scale, window, cap)
+        wide = PagedKV(cache.keys.float(), cache.values.float())
+        expected = reference.attend(qkv[:, : spec.heads].float(), wide, batch, scale, window, cap)
+        what = f"attention in a window of {window}" if window else "attention"
+        yield Comparison(what, actual, expected, 4 * inputs.tolerance)  # it rounds its weights too
+
+
+def _spans(inputs: Inputs, shape: SpanShape, window: int) -> tuple[list[int], list[list[list[int]]]]:
+    """A step's positions, and the spans of each launch. They take every route that the scheduler has.
+
+    Tokens 0 and 1 share keys in both wide launches, token 2 merges pieces, and a prompt follows. A span
+    may skip keys, so a window's edge falls among a few of them, however wide the window is.
+    """
+    shared = COMMON_KEYS + SAMPLE_KEYS
+    late = max(window + COMMON_KEYS // 2, shared + 2)
+    late = min(late, max(inputs.table_width * inputs.block_size - 2, window + 2, shared + 2))
+    positions, prompt = [late, late + 1, late], min(shape.wide, COMMON_KEYS)
+    positions += range(COMMON_KEYS - prompt, COMMON_KEYS)
+    # The fields are those of SPAN_FIELDS: query, count, table, start, end, source, target, more.
+    groups = [(0, 2)] if shape.wide > 1 else [(0, 1), (1, 1)]
+    first = [[query, count, 0, 0, COMMON_KEYS, -1, query, 0] for query, count in groups]
+    second = [[query, count, 1, COMMON_KEYS, shared, query, query, 0] for query, count in groups]
+    second += [[2, 1, 0, 0, 40, -1, 2, 0], [2, 1, 0, 40, COMMON_KEYS, -1, 3, 0]]
+    second += [[3, prompt, 0, 0, COMMON_KEYS, -1, -1, 0]]
+    third = [[query, 1, 2, late - 2, positions[query] + 1, query, -1, int(query == 2)] for query in range(3)]
+    third += [[len(positions), shape.narrow, 0, 0, COMMON_KEYS, -1, -1, 0]]  # as for drafts
+    positions += range(COMMON_KEYS - shape.narrow, COMMON_KEYS)
+    # More spans than the device has programs, so that those must take further ones from the cursor.
+    for lane in range(4 * inputs.workers // inputs.spec.kv_heads):
+        position = lane % (COMMON_KEYS - 3) + 3
+        third += [[len(positions), 1, 0, position - 3, position + 1, -1, -1, 0]]
+        positions += [position]
+    return positions, [first, second, third]
+
+
+def _paged(inputs: Inputs, positions: list[int], launches: list[list[list[int]]]) -> tuple[Batch, PagedKV]:
+    """A batch of these spans, and a cache in which their keys lie scattered and all else is NaN."""
+    spec, size = inputs.spec, inputs.block_size
+    used = {
+        (table, key) for spans in launches for _, _, table, *keys, _, _, _ in spans for key in range(*keys)
+    }
+    lanes, keys = integers(sorted(used)).long().unbind(1)
+    width = max(inputs.table_width, max(positions) // size + 1)
+    entries = (lanes * width + keys // size).unique()
+    tables = filled(0, 3, width).int()
+    tables.view(-1)[entries] = inputs.shuffled(len(entries)) + 1
+    planes = filled(torch.nan, 2, len(entries) + 1, spec.kv_heads, size, spec.head_dim)
+    for plane in planes:
+        stored = inputs.randn(len(used), spec.kv_heads, spec.head_dim, dtype=torch.float32)
+        plane[tables[lanes, keys // size], :, keys % size] = stored
+    partial = filled(torch.nan, 4, spec.heads, spec.head_dim)
+    launched = tuple(
+        Launch(integers(spans), integers([len(spans)]), wide)
+        for spans, wide in zip(launches, WIDE_LAUNCHES, strict=True)
+    )
+    batch = Batch(integers(positions), integers([0]), tables, launched, partial, partial[..., 0].clone())
+    return batch, PagedKV(*planes.to(inputs.precision.cache_dtype))
+
+
+def copy_blocks(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+    """Blocks of keys and values and blocks of token ids: within the pool, out to the host, and back in."""
+    spec, size, pairs = inputs.spec, inputs.block_size, integers([[3, 0], [1, 2]])
+    kv = inputs.randn(2, 5, spec.kv_heads * size * spec.head_dim, dtype=inputs.precision.cache_dtype)
+    for blocks in kv, inputs.shuffled(5 * size).view(1, 5, size):
+        other = blocks.float().flip(1, 2)[:, :4].to(blocks.dtype).contiguous()
+        host = torch.empty(
+            other.shape, dtype=other.dtype, device="cpu", pin_memory=inputs.device.type == "cuda"
+        )
+        for what, source, target in (
+            ("a copied block", "pool", "pool"),
+            ("a block swapped out", "pool", "host"),
+            ("a block swapped in", "host", "pool"),
+        ):
+            actual = {"pool": inputs.place(blocks), "host": host.copy_(other)}
+            expected = {"pool": blocks.float().clone(), "host": other.float().clone()}
+            kernels.copy_blocks(actual[source], actual[target], inputs.place(pairs))
+            reference.copy_blocks(expected[source], expected[target], pairs)
+            actual["pool"] = actual["pool"].cpu()  # which waits for the kernel, wherever it writes
+            yield Comparison(what, actual[target].clone(), expected[target])

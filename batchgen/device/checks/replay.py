@@ -1,0 +1,57 @@
+"""The check of a CUDA graph or a CPU tape: one step, replayed and then run eagerly."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+
+from batchgen.device.checks.inputs import Comparison
+from batchgen.device.runner import ModelRunner
+from batchgen.step import RULE, Draws, Step
+
+TOKENS = 8  # the smallest graph's, so that both runs have the same shapes
+# Both run the same kernels on the same numbers. But cuBLAS and NCCL may add in another order inside a
+# graph, and many layers magnify that. A replay that reads stale inputs is off by more than 1.
+TOLERANCE = 0.25
+
+
+def replay(runner: ModelRunner) -> Iterator[Comparison]:
+    """The replay comes first, so that it cannot pass on what the eager run has left in memory.
+
+    In a split model every rank must call this at once, since the steps sum over the ranks.
+    """
+    step, recorded = _prompt(runner), (runner.graphs, runner.tapes)
+    replayed = _hidden_states(runner, step)
+    runner.graphs = runner.tapes = None
+    try:
+        eager = _hidden_states(runner, step)
+    finally:
+        runner.graphs, runner.tapes = recorded
+    runner.cache.tables.zero_()
+    yield Comparison("a replayed step", replayed, eager, TOLERANCE)
+
+
+def _hidden_states(runner: ModelRunner, step: Step) -> Tensor:
+    ModelRunner.forward(runner, step)  # a leading rank's own method would send the step to the others
+    return runner._hidden[: len(step.tokens)].to("cpu", copy=True)
+
+
+def _prompt(runner: ModelRunner) -> Step:
+    """A step of one short prompt in the first blocks. Its tokens take turns in the last two launches."""
+    limits = runner.limits
+    count = min(TOKENS, limits.tokens, limits.max_length, limits.table_width * limits.block_size)
+    positions, places = np.arange(count), np.arange(-(-count // limits.block_size))
+    spans = np.array([[at, 1, 0, 0, at + 1, -1, -1, 0] for at in positions])
+    zeros = np.zeros(count, np.int64)
+    return Step(
+        moves=(),
+        table_changes=np.stack([places, places + 1], axis=1),
+        tokens=(7 * positions + 11) % runner.decoder.spec.vocab,
+        positions=positions,
+        is_long=zeros > 0,
+        slots=positions + limits.block_size,
+        spans=(spans[:0], spans[::2], spans[1::2]),
+        draws=Draws(
+            positions, zeros, positions + 1, zeros, zeros, zeros > 0, zeros - 1, np.zeros(count, RULE)
+        ),
+    )

@@ -1,0 +1,53 @@
+"""A runner with random weights and a model's own layers, on which the doctor checks a replay."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from batchgen.device.checks.inputs import Inputs
+from batchgen.device.checks.replay import TOKENS
+from batchgen.device.machine import Machine
+from batchgen.device.precision import Precision
+from batchgen.device.runner import ModelRunner
+from batchgen.device.startup import assemble, limits_for
+from batchgen.model.spec import Spec
+from batchgen.model.weights import Shape
+from batchgen.options import EngineOptions
+from batchgen_kernels.interface import Kernels
+
+VOCAB = 128  # the head is outside the graph
+
+
+class RandomWeights:
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def take(self, name: str, shape: Shape) -> Tensor:
+        spec = self._inputs.spec
+        sizes = [size or spec.position_offset + spec.max_length for size in shape]
+        if len(sizes) == 2:
+            return self._inputs.weight(*sizes)
+        return self._inputs.randn(*sizes, scale=0.1) + name.endswith("weight")
+
+    def refuse_unused(self, harmless: str) -> None:
+        pass
+
+
+def small_spec(spec: Spec) -> Spec:
+    """The model with one layer of each kind, but at least two: a tape holds only a part of the last."""
+    layers = tuple({(layer.rope, layer.window, layer.mixture): layer for layer in spec.layers}.values())
+    return replace(spec, vocab=VOCAB, layers=layers * 2 if len(layers) == 1 else layers)
+
+
+def small_runner(
+    kernels: Kernels, inputs: Inputs, machine: Machine, precision: Precision, options: EngineOptions
+) -> ModelRunner:
+    """A runner for steps of a few tokens. It has block tables as wide as a job's, and so the same kernels."""
+    spec = small_spec(inputs.spec)
+    decoder = assemble(spec, lambda: RandomWeights(inputs), kernels, machine, precision, with_head=False)
+    pool = inputs.table_width * inputs.block_size * precision.token_bytes(spec)
+    limits = limits_for(decoder, (), machine, precision, replace(options, kv_cache=pool, swap_space=0))
+    return ModelRunner(decoder, replace(limits, lanes=TOKENS, tokens=TOKENS), machine, precision.cache_dtype)

@@ -1,0 +1,122 @@
+"""What came of a check, and the files that keep it for later jobs."""
+
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from subprocess import CalledProcessError
+from typing import Literal
+
+import torch
+
+from batchgen.device.checks.inputs import Comparison
+from batchgen.errors import Stopped
+
+# `unchecked` is a trouble that may pass, such as a lack of memory. `faulted` has left the GPU unusable.
+Outcome = Literal["passed", "unused", "failed", "faulted", "unchecked"]
+STORED = ("passed", "unused", "failed", "faulted")
+PASSING_TROUBLES = ("out of memory", "alloc_failed", "cannot allocate", "can't allocate", "no space left")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    detail: str = ""
+
+    @property
+    def is_good(self) -> bool:
+        return self.outcome in ("passed", "unused")
+
+
+def judge(check: Callable[[], Iterable[Comparison]], device: torch.device) -> Verdict:
+    """Run a check and return its verdict. An interrupt is no verdict, and passes through."""
+    try:
+        errors = [(each.what, each.error(), each.tolerance) for each in check()]
+        if device.type == "cuda":  # a fault shows only later, and must not be put down to the next check
+            torch.cuda.synchronize(device)
+    except Exception as error:
+        return blame(error, device)
+    for what, size, tolerance in errors:
+        if size > tolerance:
+            by = f" by {size:.2g}, where {tolerance:g} is allowed" if tolerance else ""
+            return Verdict("failed", f"{what} differs from the reference{by}")
+    if not errors:
+        return Verdict("unused")
+    _, size, tolerance = max(errors, key=lambda each: each[1] and each[1] / each[2])
+    return Verdict("passed", f"error {size:.1e}, of {tolerance:g} allowed" if size else "exact")
+
+
+def blame(error: Exception, device: torch.device) -> Verdict:
+    """The verdict on a check that raised this."""
+    detail = summary(error)
+    if device_error(device):
+        return Verdict("faulted", detail)
+    return Verdict("unchecked" if _may_pass(error) else "failed", detail)
+
+
+def summary(error: BaseException) -> str:
+    """One line. Triton puts the source first and the reason last, and CUDA puts advice after the reason."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = str(getattr(error, "error_message", None) or error).strip().splitlines()
+    return ": ".join([type(error).__name__, *lines[:1]])[:200].rstrip(".")
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """Whether the machine is at fault: no memory or disk, a compiler that was killed, or a dead rank."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, torch.OutOfMemoryError | MemoryError | OSError | Stopped)
+        or (isinstance(error, CalledProcessError) and -error.returncode in (2, 9, 15))
+        or any(words in str(error).lower() for words in PASSING_TROUBLES)
+        or _may_pass(error.__cause__ or error.__context__)
+    )
+
+
+def device_error(device: torch.device) -> str | None:
+    """Why torch cannot compute on this GPU, if it cannot. An error that CUDA survives is raised only once."""
+    trouble = None
+    for _ in range(2 if device.type == "cuda" else 0):
+        try:
+            torch.cuda.synchronize(device)
+            torch.ones(1, device=device).cpu()
+            return None
+        except RuntimeError as error:
+            trouble = None if _may_pass(error) else summary(error)
+    return trouble
+
+
+class VerdictStore:
+    """A file for each check, replaced whole, so workers that start together need no lock.
+
+    It only saves time: a file that cannot be read or written means that the check runs again.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def read(self, name: str) -> Verdict | None:
+        try:
+            verdict = Verdict(**json.loads((self.folder / f"{name}.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+        return verdict if verdict.outcome in STORED and isinstance(verdict.detail, str) else None
+
+    def write(self, name: str, verdict: Verdict) -> bool:
+        """Store a verdict that will last, and return whether it is stored."""
+        if verdict.outcome not in STORED:
+            return False
+        draft = self.folder / f"{name}.{uuid.uuid4().hex}.tmp"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps(vars(verdict)))
+            os.replace(draft, self.folder / f"{name}.json")
+        except OSError:
+            with suppress(OSError):
+                draft.unlink()
+            return False
+        return True
