@@ -25,3 +25,13 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
     """[1, 2, 3], [1, 2, 4, 5] -> 2"""
     length = min(len(first), len(second))
     return int(np.append(first[:length] != second[:length], True).argmax())
+
+
+def falling_order(values: np.ndarray) -> np.ndarray:
+    """Return the places of each row's float32 values, largest first, and equal ones in their order.
+
+    Sorting integers that hold a value above its place is several times faster than a stable argsort.
+    """
+    bits = (-values).view(np.int32)
+    keys = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).astype(np.int64)  # these rise as the floats do
+    return np.sort(keys << 32 | np.arange(values.shape[1])) & 0xFFFFFFFF

@@ -2,6 +2,9 @@
 
 Of a set's best candidates, those that end become hypotheses if they rank among the first `width`, and the
 best `width` that do not end are the next beams. A hypothesis scores its sum / length ** length_penalty.
+
+A step has two halves. `select_beams` does only what the next forward pass depends on, since the device waits
+for it. `advance_beams` does the rest, and can run once that pass has been launched.
 """
 
 import bisect
@@ -10,113 +13,147 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchgen.records import Sequence
+from batchgen.schedule.arrays import falling_order
+from batchgen.schedule.flight import Flight
 from batchgen.schedule.groups import Group
+from batchgen.schedule.lanes import Lanes
 from batchgen.schedule.logprobs import entries_of, logprobs_of
 from batchgen.schedule.running import NO_TOKEN, NOT_FINITE, Running
 from batchgen.step import StepResult
 
 
 @dataclass(frozen=True)
-class Candidates:
-    """Each set's best continuations, best first. All are [sets, candidates]."""
+class BeamSets:
+    """The beam searches of one width that draw in a step. Both arrays are [sets, width]."""
 
-    parent: np.ndarray  # a lane
-    draw: np.ndarray
+    lanes: np.ndarray
+    draws: np.ndarray  # -1 for a lane that holds no beam, as in a search's first step
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The outcome of one step for some beam sets."""
+
+    sets: BeamSets
+    # Each set's best continuations, best first. These are [sets, candidates].
+    beam: np.ndarray  # the place in its set of the beam that it continues
+    choice: np.ndarray  # its index in the step's flattened `candidates`
     token: np.ndarray
-    logprob: np.ndarray  # of that token
-    total: np.ndarray  # the parent's score plus the token's; -inf where there is no candidate
+    total: np.ndarray  # the beam's score plus the token's; -inf where there is no candidate
+    by_eos: np.ndarray
+    by_watcher: np.ndarray
+    watchers: np.ndarray
+    # The next beams. These are [beams].
+    chosen: np.ndarray  # its index in the flattened arrays above
+    parents: np.ndarray  # the lane that it continues
+    targets: np.ndarray  # the lane that it goes on in
 
 
-def advance_beams(running: Running, at: np.ndarray, draws: np.ndarray, result: StepResult) -> None:
-    """`at` has all the live beams of some sets of one width, and `draws` their draws."""
-    lanes, width = running.lanes, int(running.lanes.width[at[0]])
-    leaders, first, set_of = np.unique(lanes.leader[at], return_index=True, return_inverse=True)
+def beam_sets(lanes: Lanes, flight: Flight) -> list[BeamSets]:
+    """Return the beam searches that have draws in a step, gathered by width."""
+    draws = np.flatnonzero((flight.ahead == 0) & (lanes.width[flight.lane] > 1))
+    if not len(draws):
+        return []
+    leaders, draw_of = np.unique(lanes.leader[flight.lane[draws]]), flight.first_draws(len(lanes.width))
+    found = []
+    for width in np.unique(lanes.width[leaders]):
+        members = np.array([group.lanes for group in lanes.group[leaders[lanes.width[leaders] == width]]])
+        found.append(BeamSets(members, draw_of[members]))
+    return found
+
+
+def select_beams(running: Running, sets: BeamSets, result: StepResult) -> Selection:
+    """Choose the next beams. A beam's best child keeps its lane, and the others take dead beams' lanes."""
+    lanes, members = running.lanes, sets.lanes
+    leaders, width = members[:, 0], members.shape[1]
+    beam, choice, total = _best_candidates(lanes, sets, result)
+    assert result.candidates is not None
+    token, offsets = result.candidates.tokens.take(choice), np.arange(0, members.size, width)[:, None]
+
+    by_eos = running.is_eos(token) & lanes.heeds_eos[leaders, None]
+    goes_on = (total > -np.inf) & ~by_eos
+    asked = goes_on & lanes.watchers.watched[leaders, None]
+    by_watcher, watchers = lanes.watchers.branch(members.take(offsets + beam), token, asked, width)
+    goes_on &= ~by_watcher & (_age(lanes, sets) + 1 < lanes.limit[leaders])[:, None]
+    chosen = np.flatnonzero(goes_on & (goes_on.cumsum(1) <= width))
+
+    # A seat is an index into the flattened `members`.
+    seats, best_child = (offsets + beam).take(chosen), np.full(members.size, total.size)
+    np.minimum.at(best_child, seats, chosen)
+    is_forked, is_vacant = best_child[seats] != chosen, (best_child == total.size).reshape(members.shape)
+    forks = np.bincount(seats[is_forked] // width, minlength=len(members))
+    parents = members.take(seats)
+    targets = parents.copy()
+    targets[is_forked] = members[is_vacant & (is_vacant.cumsum(1) <= forks[:, None])]
+    return Selection(sets, beam, choice, token, total, by_eos, by_watcher, watchers, chosen, parents, targets)
+
+
+def _age(lanes: Lanes, sets: BeamSets) -> np.ndarray:
+    """Return how many tokens each set has generated. A lane that holds no beam may have fewer."""
+    return lanes.made[sets.lanes].max(1)
+
+
+def _best_candidates(lanes: Lanes, sets: BeamSets, result: StepResult) -> tuple[np.ndarray, ...]:
+    """Return `beam`, `choice` and `total` of a Selection."""
+    assert result.candidates is not None
+    wanted, scores = int(lanes.rule["candidates"][sets.lanes[0, 0]]), result.candidates.scores
+    each = min(wanted, scores.shape[1])  # fewer than wanted, if the vocabulary is smaller
+    so_far = np.where(sets.draws >= 0, lanes.score[sets.lanes], np.float32(-np.inf))
+    totals = so_far[:, :, None] + scores[:, :each].take(sets.draws, axis=0)
+    totals = np.fmax(totals, -np.inf).reshape(len(totals), -1)  # which takes NaN out
+
+    best = falling_order(totals)[:, :wanted]
+    rows, beam = np.arange(len(totals))[:, None], best // each
+    draw = sets.draws.take(rows * sets.draws.shape[1] + beam).clip(min=0)
+    return beam, draw * scores.shape[1] + best - beam * each, totals.take(rows * totals.shape[1] + best)
+
+
+def advance_beams(running: Running, selection: Selection, result: StepResult) -> None:
+    """Record the hypotheses, give the next beams their tokens, and end the searches that are over.
+
+    The caller has forked the block tables.
+    """
+    lanes, sets, total = running.lanes, selection.sets, selection.total
+    leaders, width = sets.lanes[:, 0], sets.lanes.shape[1]
     groups: list[Group] = lanes.group[leaders].tolist()
-    members = np.array([group.lanes for group in groups])  # [sets, width]
-    age = lanes.made[at[first]]
-    best = _best_candidates(running, members, set_of, at, draws, result)
-
-    exists = best.total > -np.inf
-    by_eos = running.is_eos(best.token) & lanes.heeds_eos[leaders, None]
-    asked = exists & ~by_eos & lanes.watchers.watched[leaders, None]
-    by_watcher, watchers = lanes.watchers.branch(best.parent, best.token, asked, width)
+    age = _age(lanes, sets)
     at_limit = age + 1 >= lanes.limit[leaders]
-    ends = by_eos | by_watcher | at_limit[:, None]
-    for index, rank in np.argwhere((exists & ends)[:, :width]).tolist():
-        _add_hypothesis(running, groups[index], best, (index, rank), by_eos, by_watcher, result)
+    ends = selection.by_eos | selection.by_watcher | at_limit[:, None]
+    for index, rank in np.argwhere(((total > -np.inf) & ends)[:, :width]).tolist():
+        _add_hypothesis(lanes, groups[index], selection, (index, rank), result)
 
-    goes_on = exists & ~ends
-    goes_on &= goes_on.cumsum(1) <= width
-    best_live = np.where(goes_on, best.total, -np.inf).max(1).tolist()
-    done = ~goes_on.any(1)
+    best_live = np.full(len(groups), -np.inf)
+    np.maximum.at(best_live, selection.chosen // total.shape[1], total.take(selection.chosen).astype(float))
+    done = best_live == -np.inf
     for index, group in enumerate(groups):
         if len(group.hypotheses) == width and _cannot_improve(group, best_live[index], age[index] + 1):
             done[index] = True
-    for index in np.unique(set_of[np.isnan(result.logprobs[draws])]):
+    for index in np.flatnonzero((np.isnan(result.logprobs[sets.draws]) & (sets.draws >= 0)).any(1)):
         groups[index].ticket.error, done[index] = NOT_FINITE, True
     may_stop = age >= lanes.earliest_end[leaders]
     running.lengths.observe(age[may_stop], (done & ~at_limit)[may_stop])
 
-    goes_on[done] = False
-    _move_on(running, members, goes_on, best, watchers, result)
+    _move_on(running, selection, result)
     for index in np.flatnonzero(done).tolist():
         _finish(running, groups[index])
     if done.any():
-        running.release(members[done].ravel())
-
-
-def _best_candidates(
-    running: Running,
-    members: np.ndarray,
-    set_of: np.ndarray,
-    at: np.ndarray,
-    draws: np.ndarray,
-    result: StepResult,
-) -> Candidates:
-    lanes, ranking = running.lanes, result.candidates
-    assert ranking is not None
-    wanted = int(lanes.rule["candidates"][at[0]])
-    scores = ranking.scores[draws, :wanted]
-    each, place = scores.shape[1], lanes.sample[at]  # fewer than wanted, if the vocabulary is smaller
-    totals = np.full((*members.shape, each), -np.inf, np.float32)
-    totals[set_of, place] = np.where(np.isnan(scores), -np.inf, lanes.score[at, None] + scores)
-    totals = totals.reshape(len(members), -1)
-    draw_of = np.zeros(members.shape, np.intp)
-    draw_of[set_of, place] = draws
-
-    rows, kept = np.arange(len(members))[:, None], min(wanted, totals.shape[1])
-    chosen = np.sort(np.argpartition(-totals, kept - 1)[:, :kept])
-    chosen = chosen[rows, np.argsort(-totals[rows, chosen], kind="stable")]
-    beam, rank = np.divmod(chosen, each)
-    draw = draw_of[rows, beam]
-    return Candidates(
-        members[rows, beam],
-        draw,
-        ranking.tokens[draw, rank],
-        ranking.logprobs[draw, rank],
-        totals[rows, chosen],
-    )
+        running.release(sets.lanes[done].ravel())
 
 
 def _add_hypothesis(
-    running: Running,
-    group: Group,
-    best: Candidates,
-    at: tuple[int, int],
-    by_eos: np.ndarray,
-    by_watcher: np.ndarray,
-    result: StepResult,
+    lanes: Lanes, group: Group, selection: Selection, at: tuple[int, int], result: StepResult
 ) -> None:
-    lanes, options, parent = running.lanes, group.request.decoding, best.parent[at]
-    tokens = [*lanes.generated(parent).tolist(), int(best.token[at])]
-    entries = None
+    assert result.candidates is not None
+    options, seat = group.request.decoding, (at[0], selection.beam[at])
+    parent, logprob = selection.sets.lanes[seat], result.candidates.logprobs.flat[selection.choice[at]]
+    tokens, entries = [*lanes.generated(parent).tolist(), int(selection.token[at])], None
     if lanes.logprobs.wanted[parent]:
-        entries = lanes.entries(parent, entries_of(result, best.draw[at][None], best.logprob[at]))
+        entries = lanes.entries(parent, entries_of(result, selection.sets.draws[seat][None], logprob))
     hypothesis = Sequence(
         tokens,
-        float(lanes.logprob[parent] + best.logprob[at]),
-        "eos" if by_eos[at] else "watcher" if by_watcher[at] else "length",
-        score=float(best.total[at]) / len(tokens) ** options.length_penalty,
+        float(lanes.logprob[parent] + logprob),
+        "eos" if selection.by_eos[at] else "watcher" if selection.by_watcher[at] else "length",
+        score=float(selection.total[at]) / len(tokens) ** options.length_penalty,
         details=None if entries is None else logprobs_of(entries),
     )
     bisect.insort(group.hypotheses, hypothesis, key=lambda each: -(each.score or 0))
@@ -133,44 +170,30 @@ def _cannot_improve(group: Group, best_live: float, length: int) -> bool:
     return best_live / float(length) ** options.length_penalty <= (group.hypotheses[-1].score or 0)
 
 
-def _move_on(
-    running: Running,
-    members: np.ndarray,
-    goes_on: np.ndarray,
-    best: Candidates,
-    watchers: np.ndarray,
-    result: StepResult,
-) -> None:
-    """A parent's best child keeps its lane. The others take those of the beams that died."""
-    lanes, tables = running.lanes, running.tables
-    chosen = np.nonzero(goes_on)
-    parents = best.parent[chosen]
-    eldest = np.zeros(len(parents), bool)
-    eldest[np.unique(parents, return_index=True)[1]] = True
-
-    vacant = np.ones(members.shape, bool)
-    vacant[chosen[0], lanes.sample[parents]] = False
-    refilled = vacant & (vacant.cumsum(1) <= np.bincount(chosen[0][~eldest], minlength=len(members))[:, None])
-    targets = parents.copy()
-    targets[~eldest] = members[refilled]
-
-    if not eldest.all():
-        tables.fork(parents[~eldest], targets[~eldest])
-        lanes.copy(parents[~eldest], targets[~eldest])
+def _move_on(running: Running, selection: Selection, result: StepResult) -> None:
+    """Make each target lane its parent's sequence with one more token, and empty the lanes that are left."""
+    assert result.candidates is not None
+    lanes, members = running.lanes, selection.sets.lanes
+    chosen, parents, targets = selection.chosen, selection.parents, selection.targets
+    choice, is_forked = selection.choice.take(chosen), parents != targets
+    logprobs = result.candidates.logprobs.take(choice)
+    if is_forked.any():
+        lanes.copy(parents[is_forked], targets[is_forked])
     if len(kept := np.flatnonzero(lanes.logprobs.wanted[parents])):
-        forked = kept[~eldest[kept]]
+        forked, draws = kept[is_forked[kept]], choice[kept] // result.candidates.tokens.shape[1]
         lanes.logprobs.fork(parents[forked], targets[forked])
-        entries = entries_of(result, best.draw[chosen][kept], best.logprob[chosen][kept])
+        entries = entries_of(result, draws, logprobs[kept])
         lanes.logprobs.append(targets[kept], lanes.made[targets[kept]], entries)
-    lanes.append(targets, best.token[chosen])
-    lanes.logprob[targets] = lanes.logprob[parents] + best.logprob[chosen]
-    lanes.score[targets] = best.total[chosen]
-    lanes.watchers.adopt(targets, watchers[chosen])
-    lanes.decoding[targets] = True
+    lanes.append(targets, selection.token.take(chosen))
+    lanes.logprob[targets] = lanes.logprob[parents] + logprobs
+    lanes.score[targets] = selection.total.take(chosen)
+    lanes.watchers.adopt(targets, selection.watchers.take(chosen))
 
-    dead = members[vacant & ~refilled]
-    tables.clear(dead)
-    lanes.decoding[dead] = lanes.computed[dead] = 0
+    lanes.decoding[members] = False
+    lanes.decoding[targets] = True
+    if len(dead := members[~lanes.decoding[members]]):
+        running.tables.clear(dead)
+        lanes.computed[dead] = 0
 
 
 def _finish(running: Running, group: Group) -> None:

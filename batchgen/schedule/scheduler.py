@@ -11,10 +11,11 @@ import numpy as np
 from batchgen.records import Answer, Counters, Request
 from batchgen.schedule.admission import Admission
 from batchgen.schedule.arrays import ranks, starts
-from batchgen.schedule.beams import advance_beams
+from batchgen.schedule.beams import Selection, advance_beams, beam_sets, select_beams
 from batchgen.schedule.drafts import write_drafts
 from batchgen.schedule.flight import DROPPED, Flight
 from batchgen.schedule.groups import Group
+from batchgen.schedule.overlap import Overlap
 from batchgen.schedule.preemption import Preemption
 from batchgen.schedule.running import Running
 from batchgen.schedule.samples import advance_samples, find_twins
@@ -40,7 +41,7 @@ class Scheduler:
         self.admission = Admission(self.running, self.preemption, by_prefix=prefix_sharing)
         self._share_reads = prefix_sharing
         self._flight = Flight(*np.zeros((5, 0), np.intp))  # of the step that was planned last
-        self._earlier: Flight | None = None  # of the one before, if its result is still to be applied
+        self._overlap: Overlap | None = None  # if it was planned early, until the result before it is applied
 
     def submit(self, request: Request) -> None:
         self.admission.submit(request)
@@ -74,26 +75,24 @@ class Scheduler:
         lanes, limits, flight = self.running.lanes, self.limits, self._flight
         if not limits.plans_early or limits.draft_tokens or limits.short_length:
             return None
-        if (lanes.scoring | (lanes.width > 1))[flight.lane[flight.ahead == 0]].any():
+        if lanes.scoring[flight.lane[flight.ahead == 0]].any():
             return None
         self._fork()
         self._start_decoding()
-        awaited = flight.first_draws(limits.lanes) >= 0
-        at = np.flatnonzero(lanes.decoding & (lanes.made + awaited < lanes.limit))
+        overlap = Overlap(self.running, flight)
+        at = np.flatnonzero(lanes.decoding & (lanes.made + overlap.awaited < lanes.limit))
         if not self.running.tables.make_writable(at, lanes.computed[at], lanes.computed[at] + 1):
             return None
         chunks = self._next_chunks(limits.tokens - len(at))
         if not (len(at) or chunks):
             return None
-        self._earlier, lanes.origin[:] = flight, -1  # without their tokens, twins cannot be told
+        self._overlap, lanes.origin[:] = overlap, -1  # without their tokens, twins cannot be told
         return self._build(at, np.ones_like(at), chunks)
 
     def feed(self, early: Step, result: StepResult) -> Step:
-        """Put in the tokens that it was planned without."""
-        assert self._earlier
-        draws = self._earlier.first_draws(self.limits.lanes)[self._flight.lane]
-        early.tokens[self._flight.source[draws >= 0]] = result.tokens[draws[draws >= 0]]
-        return early
+        """Put in the tokens and the forks of beams that it was planned without."""
+        assert self._overlap
+        return self._overlap.complete(early, self._flight, result)
 
     def masks(self) -> Masks | None:
         """What the watchers allow in the planned step's draws."""
@@ -102,25 +101,36 @@ class Scheduler:
         return lanes.watchers.masks(drawing[watched], watched) if len(watched) else None
 
     def apply(self, result: StepResult) -> None:
-        running, lanes, flight = self.running, self.running.lanes, self._earlier or self._flight
-        if not self._earlier:
+        running, lanes, overlap = self.running, self.running.lanes, self._overlap
+        if overlap:
+            flight, selections = overlap.flight, overlap.selections
+        else:
             self._fork()
-        is_next, width = flight.ahead == 0, lanes.width[flight.lane]
-        for beams in np.unique(width[is_next & (width > 1)]):
-            draws = np.flatnonzero(is_next & (width == beams))
-            advance_beams(running, flight.lane[draws], draws, result)
-            self.counters.tokens_generated += len(draws)
-        draws = np.flatnonzero(is_next & (width == 1))
+            flight, selections = self._flight, self._select_beams(result)
+        draws = np.flatnonzero((flight.ahead == 0) & (lanes.width[flight.lane] == 1))
+        for selection in selections:
+            advance_beams(running, selection, result)
+            self.counters.tokens_generated += int(np.count_nonzero(selection.sets.draws >= 0))
         while len(draws):
             at = flight.lane[draws]
-            if not self._earlier:
+            if not overlap:
                 lanes.computed[at] = lanes.prompt_length[at] + lanes.made[at]  # any more rest on guesses
             advance_samples(running, at, draws, result)
             self.counters.tokens_generated += len(draws)
-            draws = self._standing(flight, draws[draws + 1 < len(width)] + 1)
-        if self._earlier:
-            self._flight.ahead[lanes.limit[self._flight.lane] == 0] = DROPPED  # they have just ended
-            self._earlier = None
+            draws = self._standing(flight, draws[draws + 1 < len(flight.lane)] + 1)
+        if overlap:
+            has_ended = overlap.awaited & ~lanes.decoding
+            self._flight.ahead[has_ended[self._flight.lane]] = DROPPED
+            self._overlap = None
+
+    def _select_beams(self, result: StepResult) -> list[Selection]:
+        """Choose the next beams and fork their tables, where no step has been planned early."""
+        selections = []
+        for sets in beam_sets(self.running.lanes, self._flight):
+            selections.append(selection := select_beams(self.running, sets, result))
+            if (is_forked := selection.parents != selection.targets).any():
+                self.running.tables.fork(selection.parents[is_forked], selection.targets[is_forked])
+        return selections
 
     def _fork(self) -> None:
         """What follows from the running step, whichever tokens it draws. Twice does no harm."""
@@ -219,7 +229,8 @@ class Scheduler:
         lanes.computed[twins] += 1
         lanes.origin[:] = -1
         sharing = single if self._share_reads else single[:0]
-        order, shared, covered = find_shared(tables, sharing, lanes.computed[sharing], self.limits)
+        settled = self._overlap.settled if self._overlap else lanes.computed
+        order, shared, covered = find_shared(tables, sharing, settled[sharing], self.limits)
         single[: len(order)] = single[order]
         decoding = np.concatenate([single, decoding[counts > 1]])
         counts = np.concatenate([np.ones_like(single), counts[counts > 1]])
@@ -262,8 +273,8 @@ class Scheduler:
     def _draws(self) -> Draws:
         lanes, at = self.running.lanes, self._flight.lane
         made, prompt_length = lanes.made[at] + self._flight.ahead, lanes.prompt_length[at]
-        if self._earlier:
-            made += self._earlier.first_draws(self.limits.lanes)[at] >= 0
+        if self._overlap:
+            made += self._overlap.awaited[at]
         target, scoring = np.full(len(at), -1), lanes.scoring[at]
         target[scoring] = lanes.tokens[at[scoring], made[scoring]]
         return Draws(

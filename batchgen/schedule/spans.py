@@ -39,8 +39,7 @@ def find_shared(
         joined = (block[1:] == block[:-1]) & (block[1:] > 0) & (family[1:] == family[:-1])
         pair = np.flatnonzero(joined)
         reach = np.full(len(lanes), np.iinfo(np.intp).max)
-        reach[pair] = _common_blocks(
-            tables,
+        reach[pair] = tables.common_blocks(
             lanes[pair],
             lanes[pair + 1],
             covered[pair] + least,
@@ -56,17 +55,6 @@ def find_shared(
     levels = [_shared_spans(*runs, limits) for runs in found]
     levels += [NO_SPANS] * (LEVELS - len(levels))
     return order, levels, covered * limits.block_size
-
-
-def _common_blocks(
-    tables: BlockTables, left: np.ndarray, right: np.ndarray, low: np.ndarray, high: np.ndarray
-) -> np.ndarray:
-    """A binary search for all pairs at once. Tables that agree on a block agree on all keys before it."""
-    while (low < high).any():
-        middle = (low + high + 1) // 2
-        same = tables.blocks[left, middle - 1] == tables.blocks[right, middle - 1]
-        low, high = np.where(same, middle, low), np.where(same, high, middle - 1)
-    return low
 
 
 def _shared_spans(

@@ -41,6 +41,42 @@ class BlockTables:
         self.count[children] = self.count[parents]
         self._note(children[child], place)
 
+    def fork_in_place(
+        self, parents: np.ndarray, children: np.ndarray, first: np.ndarray, end: np.ndarray
+    ) -> None:
+        """Give each child its parent's keys at positions [first, end), and leave it its own last block.
+
+        That block is the one that position `end` will be written to. The parent's filled slots are copied
+        into it, and the full blocks are shared.
+        """
+        width, start, last = self.blocks.shape[1], first // self.block_size, end // self.block_size
+        flat, counts = self.blocks.ravel(), last - start
+        offsets = ranks(counts)
+        places = (children * width + start).repeat(counts) + offsets
+        gained, lost = flat[(parents * width + start).repeat(counts) + offsets], flat[places]
+        differs = np.flatnonzero(gained != lost)
+        self.pool.share(gained[differs])
+        self.pool.release(lost[differs])
+        flat[places[differs]] = gained[differs]
+        self._changed.append(places[differs])
+
+        filled = end - last * self.block_size
+        parents, children, last, filled = (each[filled > 0] for each in (parents, children, last, filled))
+        self.move("copy", flat[parents * width + last], flat[children * width + last], filled)
+
+    def common_blocks(
+        self, left: np.ndarray, right: np.ndarray, low: np.ndarray, high: np.ndarray
+    ) -> np.ndarray:
+        """Return how many first blocks each pair of lanes shares, which is known to be in [low, high].
+
+        It is a binary search for all pairs at once. Tables that agree on a block agree on all before it.
+        """
+        while (low < high).any():
+            middle = (low + high + 1) // 2
+            same = self.blocks[left, middle - 1] == self.blocks[right, middle - 1]
+            low, high = np.where(same, middle, low), np.where(same, high, np.maximum(middle - 1, low))
+        return low
+
     def clear(self, lanes: np.ndarray) -> None:
         counts = self.count[lanes]
         entries = lanes.repeat(counts), ranks(counts)

@@ -88,6 +88,7 @@ class FakeRunner:
             for origin, place, slots in zip(origins, places, filled, strict=True):
                 target[place, :slots] = source[origin, :slots]
         self.tables.ravel()[step.table_changes[:, 0]] = step.table_changes[:, 1]
+        assert (self.tables.take(step.table_changes[:, 0]) == step.table_changes[:, 1]).all()  # in any order
 
         self.states = embed(step.tokens, step.is_long)
         for layer in range(LAYERS):

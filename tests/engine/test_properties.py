@@ -12,6 +12,8 @@ from sum_watcher import SumWatcher
 from batchgen.engine import Engine
 from batchgen.options import Decoding
 from batchgen.records import Request
+from batchgen.schedule.arrays import falling_order
+from batchgen.schedule.scheduler import Scheduler
 
 KINDS = {"greedy": 0.2, "samples": 0.35, "beams": 0.35, "scores": 0.1}
 
@@ -169,7 +171,7 @@ def test_any_job_that_is_mostly_planned_early(seed, limits, sharing):
     limits = replace(limits, plans_early=True, draft_tokens=0, short_length=0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("batchgen.schedule.forecast.CAUTION", -1000)
-        run(seed, limits, sharing, {"greedy": 0.3, "samples": 0.6, "beams": 0.05, "scores": 0.05})
+        run(seed, limits, sharing, {"greedy": 0.2, "samples": 0.35, "beams": 0.42, "scores": 0.03})
 
 
 @pytest.mark.parametrize("swap_blocks", [0, 100])
@@ -184,3 +186,24 @@ def test_those_jobs_do_preempt(swap_blocks, monkeypatch):
 def test_those_jobs_have_drafts_both_right_and_wrong():
     counters = [run(seed, fake.limits(draft_tokens=30), True) for seed in range(6)]
     assert 5 < sum(each.drafts_accepted for each in counters) < sum(each.drafts for each in counters)
+
+
+@pytest.mark.parametrize("block_size", [1, 4])
+def test_beams_are_planned_early_and_copy_only_filled_slots(block_size, monkeypatch):
+    limits = fake.limits(block_size=block_size, blocks=500, plans_early=True, min_shared=1)
+    engine, plan, late = Engine(fake.FakeRunner(limits)), Scheduler.plan, []
+    monkeypatch.setattr(Scheduler, "plan", lambda self: late.append(self) or plan(self))
+    decoding = Decoding(beam=4, n=4, max_tokens=20, ignore_eos=True, logprobs=2)
+    for answer in engine.run(
+        Request(row, np.arange(2, 8 + row, dtype=np.int32), decoding) for row in range(3)
+    ):
+        check(answer, limits)
+    assert len(late) == 2  # the first step, and finding that nothing is left
+    filled = {count for step in engine.runner.steps for move in step.moves for count in move.filled.tolist()}
+    assert filled == set(range(1, block_size))
+
+
+def test_falling_order_is_a_stable_sort():
+    values = np.random.default_rng(0).choice([-np.inf, -2.5, -1e-30, 0, 1e-30, 3, 7.25], (50, 40))
+    values = values.astype(np.float32)
+    assert (falling_order(values) == np.argsort(-values, kind="stable")).all()
