@@ -42,6 +42,7 @@ from batchgen.parsing import parse
 from batchgen_kernels.interface import Kernels
 
 LIBRARIES = ("torch", "triton", "transformers", "numpy", "numba", "llguidance")
+BUILT_IN = "built-in shapes; --model checks a model's own"
 TAPES = "tapes"
 LABELS = {
     "passed": "ok",
@@ -66,15 +67,10 @@ def examine(given: Mapping[str, Any], say: Say) -> None:
         raise refusal
     _section(say, "Device", _device(machine))
 
+    name, whole, stored, eos = BUILT_IN, _built_in(options), torch.bfloat16, {0}
     if "model" in given or os.environ.get("BATCHGEN_MODEL"):
         checkpoint = Checkpoint(options.model, options.revision, options.max_length)
-        name, whole, stored = options.model, checkpoint.spec, checkpoint.dtype
-    else:
-        name, whole, stored = (
-            "built-in shapes; --model checks a model's own",
-            _built_in(options),
-            torch.bfloat16,
-        )
+        name, whole, stored, eos = options.model, checkpoint.spec, checkpoint.dtype, checkpoint.eos
     precision = Precision.choose(whole, stored, machine, options)
     check_degree(whole, machine, options)
     spec, kernels = share_of(whole, options.tensor_parallel), machine.kernels()
@@ -84,7 +80,7 @@ def examine(given: Mapping[str, Any], say: Say) -> None:
             f"the checks need {format_size(needed)}, but {machine.device} has {format_size(free)} free"
         )
 
-    inputs = check_inputs(spec, machine, precision, options)
+    inputs = check_inputs(spec, eos, machine, precision, options)
     verdicts = (_examine_card if isinstance(machine, Card) else _examine_host)(
         kernels, inputs, machine, options, say
     )

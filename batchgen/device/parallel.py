@@ -98,7 +98,7 @@ def load_runner(
             own = replace(options, device=name, revision=checkpoint.revision)
             follower.send((rank, own, precision, meeting_place))
 
-        decoder = _load_share(checkpoint, 0, machine, precision, options)
+        decoder = _load_share(checkpoint, 0, eos, machine, precision, options)
         for follower in followers:
             follower.receive()  # it has its weights, so it is about to meet us
         for follower in followers:
@@ -127,12 +127,18 @@ def all_ranks(sums: Sums, device: torch.device, is_true: bool) -> bool:
 
 
 def _load_share(
-    checkpoint: Checkpoint, rank: int, machine: Machine, precision: Precision, options: EngineOptions
+    checkpoint: Checkpoint,
+    rank: int,
+    eos: Iterable[int],
+    machine: Machine,
+    precision: Precision,
+    options: EngineOptions,
 ) -> Decoder:
     spec, ranks = checkpoint.spec, options.tensor_parallel
     return load_decoder(
         share_of(spec, ranks),
         lambda: SplitWeights(checkpoint.weights(), spec, rank, ranks),
+        eos,
         machine,
         precision,
         options,
@@ -177,7 +183,12 @@ def _follow(connection: Connection) -> None:
     try:
         machine = find_machine(options.device)
         decoder = _load_share(
-            Checkpoint(options.model, options.revision, options.max_length), rank, machine, precision, options
+            Checkpoint(options.model, options.revision, options.max_length),
+            rank,
+            (),
+            machine,
+            precision,
+            options,
         )
         connection.send(None)
         inbox.get()

@@ -49,7 +49,7 @@ def start_runner(
     precision: Precision,
     options: EngineOptions,
 ) -> ModelRunner:
-    decoder = load_decoder(spec, weights, machine, precision, options)
+    decoder = load_decoder(spec, weights, eos, machine, precision, options)
     limits = limits_for(decoder, eos, machine, precision, options)
     return make_runner(ModelRunner, decoder, limits, machine, precision, options)
 
@@ -57,6 +57,7 @@ def start_runner(
 def load_decoder(
     spec: Spec,
     weights: Callable[[], Weights],
+    eos: Iterable[int],
     machine: Machine,
     precision: Precision,
     options: EngineOptions,
@@ -69,7 +70,7 @@ def load_decoder(
     kernels = machine.kernels()
     _refuse_too_large(spec, machine, precision, options)
     if isinstance(machine, Card):
-        check = machine.check_itself(kernels, check_inputs(spec, machine, precision, options))
+        check = machine.check_itself(kernels, check_inputs(spec, eos, machine, precision, options))
         kernels, precision = check.kernels, check.precision
         if precision.imitated:  # perhaps only now, and then the weights take more memory
             _refuse_too_large(spec, machine, precision, options)
@@ -86,12 +87,16 @@ def _refuse_too_large(spec: Spec, machine: Machine, precision: Precision, option
         )
 
 
-def check_inputs(spec: Spec, machine: Machine, precision: Precision, options: EngineOptions) -> Inputs:
+def check_inputs(
+    spec: Spec, eos: Iterable[int], machine: Machine, precision: Precision, options: EngineOptions
+) -> Inputs:
     """The self-check's shapes. Its block tables are as wide as the job's, unless the pool proves smaller."""
     width = -(-spec.max_length // options.block_size)
     if options.kv_cache:
         width = min(width, options.kv_cache // (options.block_size * precision.token_bytes(spec)))
-    return Inputs(spec, precision, options.block_size, width, machine.device, machine.workers)
+    return Inputs(
+        spec, precision, _known(eos, spec), options.block_size, width, machine.device, machine.workers
+    )
 
 
 def assemble(
@@ -163,7 +168,7 @@ def limits_for(
         lanes=machine.lanes,
         tokens=machine.tokens,
         max_length=spec.max_length,
-        eos=tuple(sorted(token for token in eos if 0 <= token < spec.vocab)),
+        eos=_known(eos, spec),
         wide_span=shape.wide,
         narrow_span=shape.narrow,
         min_shared=shape.min_shared,
@@ -174,6 +179,10 @@ def limits_for(
         pieces=2 * -(-machine.workers // spec.kv_heads) if machine.tricks.split_keys else 0,
         short_length=spec.short_length,
     )
+
+
+def _known(tokens: Iterable[int], spec: Spec) -> tuple[int, ...]:
+    return tuple(sorted(token for token in tokens if 0 <= token < spec.vocab))
 
 
 def _swap_cost(runner: ModelRunner, machine: Machine) -> float:

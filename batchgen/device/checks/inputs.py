@@ -1,6 +1,6 @@
 """Small random inputs in a model's own shapes, and how a kernel's result on them is judged."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +45,7 @@ class Inputs:
 
     spec: Spec
     precision: Precision
+    eos: tuple[int, ...]
     block_size: int
     table_width: int
     device: torch.device
@@ -80,8 +81,8 @@ class Inputs:
             return value.to(self.device, copy=True)
         if isinstance(value, tuple):
             return getattr(value, "_make", tuple)(map(self.place, value))
-        if hasattr(value, "__dataclass_fields__"):
-            return type(value)(**{name: self.place(each) for name, each in vars(value).items()})
+        if is_dataclass(value) and not isinstance(value, type):
+            return type(value)(*(self.place(getattr(value, each.name)) for each in fields(value)))
         return value
 
 

@@ -45,11 +45,14 @@ def attend(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
         qkv[1] *= max(cap / 3, 1)  # and some that reach the soft cap
         qkv = qkv.to(inputs.precision.dtype)
         queries = inputs.place(qkv)[:, : spec.heads]
-        actual = kernels.attend(queries, *inputs.place((cache, batch)), scale, window, cap)
+        own_cache, own_batch = inputs.place((cache, batch))
+        actual = kernels.attend(queries, own_cache, own_batch, scale, window, cap)
         wide = PagedKV(cache.keys.float(), cache.values.float())
         expected = reference.attend(qkv[:, : spec.heads].float(), wide, batch, scale, window, cap)
         what = f"attention in a window of {window}" if window else "attention"
         yield Comparison(what, actual, expected, 4 * inputs.tolerance)  # it rounds its weights too
+        cursors = torch.cat([launch.cursor.cpu() for launch in own_batch.launches])
+        yield Comparison("the cursor after a launch", cursors, cursors * 0)
 
 
 def _spans(inputs: Inputs, shape: SpanShape, window: int) -> tuple[list[int], list[list[list[int]]]]:
@@ -106,10 +109,11 @@ def _paged(inputs: Inputs, positions: list[int], launches: list[list[list[int]]]
 
 def copy_blocks(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
     """Blocks of keys and values and blocks of token ids: within the pool, out to the host, and back in."""
-    spec, size, pairs = inputs.spec, inputs.block_size, integers([[3, 0], [1, 2]])
-    kv = inputs.randn(2, 5, spec.kv_heads * size * spec.head_dim, dtype=inputs.precision.cache_dtype)
-    for blocks in kv, inputs.shuffled(5 * size).view(1, 5, size):
-        other = blocks.float().flip(1, 2)[:, :4].to(blocks.dtype).contiguous()
+    spec, size = inputs.spec, inputs.block_size
+    copies = integers([[3, 0], [1, 2]]), integers([size, (size + 1) // 2])
+    kv = inputs.randn(2, 5, spec.kv_heads, size, spec.head_dim, dtype=inputs.precision.cache_dtype)
+    for blocks in kv, inputs.shuffled(5 * size).view(1, 5, 1, size, 1):
+        other = (-1 - blocks.float())[:, :4].to(blocks.dtype).contiguous()
         host = torch.empty(
             other.shape, dtype=other.dtype, device="cpu", pin_memory=inputs.device.type == "cuda"
         )
@@ -120,7 +124,7 @@ def copy_blocks(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
         ):
             actual = {"pool": inputs.place(blocks), "host": host.copy_(other)}
             expected = {"pool": blocks.float().clone(), "host": other.float().clone()}
-            kernels.copy_blocks(actual[source], actual[target], inputs.place(pairs))
-            reference.copy_blocks(expected[source], expected[target], pairs)
+            kernels.copy_blocks(actual[source], actual[target], *inputs.place(copies))
+            reference.copy_blocks(expected[source], expected[target], *copies)
             actual["pool"] = actual["pool"].cpu()  # which waits for the kernel, wherever it writes
             yield Comparison(what, actual[target].clone(), expected[target])

@@ -34,6 +34,7 @@ CHECKS: dict[str, Callable[[Kernels, Inputs], Iterator[Comparison]]] = {
     "rope_store": paged.rope_store,
     "attend": paged.attend,
     "copy_blocks": paged.copy_blocks,
+    "edit": tokens.edit,
     "top_k": tokens.top_k,
     "draw": tokens.draw,
 }

@@ -5,67 +5,114 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from batchgen.device.checks.inputs import Comparison, Inputs, integers
+from batchgen.device.checks.inputs import Comparison, Inputs, filled, integers
 from batchgen_kernels import reference
-from batchgen_kernels.interface import Filters, Kernels
+from batchgen_kernels.interface import Drawn, Edits, EditTables, Filters, Kernels, Logits, TopK
+from batchgen_kernels.reference.ranking import logprobs_of, logsumexp, scores_by_draw
 
-ROWS = 3  # of logits; the last holds a NaN
-LOGSUMEXP_TOLERANCE = 1e-4  # it is summed in float32, whatever the type of the logits
+TOLERANCE = 1e-4  # scores and log-probabilities are computed in float32, whatever the type of the logits
+NAN_ROW = 2
+HISTORY = 270  # tokens: more than a kernel takes at once
 # Temperature, top-k, top-p and min-p. Each is so strict that a kernel which ignored it would differ often.
-SETTINGS = [
-    (1.0, 0, 1.0, 0.0),
-    (0.4, 0, 1.0, 0.0),
-    (2.0, 3, 1.0, 0.0),
-    (1.5, 0, 0.1, 0.0),
-    (2.0, 0, 1.0, 0.6),
-]
+SAMPLED = [(0.4, 0, 1.0, 0.0), (4.0, 3, 1.0, 0.0), (2.0, 0, 0.1, 0.0), (2.0, 0, 1.0, 0.6)]
+GREEDY = (0.0, 0, 1.0, 0.0)
 DRAWS_OF_EACH = 4
 
 
-def _logits(inputs: Inputs) -> Iterator[Tensor]:
-    """[ROWS, vocab] as the model yields them, and in float32 as penalties and masks leave them."""
-    for dtype in dict.fromkeys([inputs.precision.dtype, torch.float32]):
-        logits = inputs.randn(ROWS, inputs.spec.vocab, scale=2, dtype=dtype)
-        logits[0, -1] = logits[0].max() + 1  # the last tile is seldom full
-        logits[1, : inputs.spec.vocab // 2] = -torch.inf
-        logits[1, -2] = logits[1].max()  # a tie
-        logits[2, 1] = torch.nan
-        yield logits
+def _raw(inputs: Inputs, dtype: torch.dtype | None = None) -> Tensor:
+    """[3, vocab]: a row whose best token is the last, a row with -inf and a tie, and a row with a NaN."""
+    logits = inputs.randn(3, inputs.spec.vocab, scale=2, dtype=dtype)
+    logits[0, -1] = logits[0].max() + 1
+    logits[1, : inputs.spec.vocab // 4] = -torch.inf
+    logits[1, -2:] = logits[1].max()
+    logits[NAN_ROW, 1] = torch.nan
+    return logits
 
 
-def _logsumexp(actual: Tensor, expected: Tensor) -> Comparison:
-    """Any value that is not finite is as good as another."""
-    actual, expected = (each.cpu().nan_to_num(torch.inf, torch.inf, torch.inf) for each in (actual, expected))
-    return Comparison("a logsumexp", actual, expected, LOGSUMEXP_TOLERANCE)
+def _plain_and_edited(inputs: Inputs, rows: list[int]) -> Iterator[Logits]:
+    plain = Logits(_raw(inputs), integers(rows))
+    yield plain
+    yield Logits(plain.raw, plain.rows, _raw(inputs, torch.float32)[plain.rows], logsumexp(plain))
+
+
+def _floats(values: list[float]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu")
+
+
+def edit(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+    """A draw with all the penalties, a beam's, one with a mask, and one with a forced token."""
+    vocab, size = inputs.spec.vocab, inputs.block_size
+    length = min(HISTORY, inputs.table_width * size)
+    blocks = -(-length // size)
+    tables = filled(0, 2, inputs.table_width).int()
+    tables[:, :blocks] = inputs.shuffled(2 * blocks).view(2, -1)
+    token_ids = (inputs.shuffled(2 * blocks * size) % max(length // 2, 1) * 61 % vocab).view(-1, size)
+    bits = inputs.randn(2, max(vocab // 32 - 1, 1), dtype=torch.float32).view(torch.int32)
+    edits = Edits(
+        log_softmax=integers([0, 1, 0, 0]),
+        table=integers([1, 0, 1, 0]),
+        length=integers([length, length - length // 3, length, length]),
+        prompt_length=integers([1 + length // 30, 1, length // 2, length]),
+        repetition_penalty=_floats([1.3, 2.0, 1.0, 1.0]),
+        presence_penalty=_floats([0.7, 0.0, -1.0, 0.0]),
+        frequency_penalty=_floats([0.4, 0.0, 0.0, 0.0]),
+        no_eos=integers([0, 1, 0, 0]),
+        mask=integers([-1, -1, 1, -1]),
+        forced=integers([-1, -1, -1, vocab - 1]),
+    )
+    logits = Logits(_raw(inputs), integers([1, 0, 0, 0]))
+    given = logits, edits, EditTables(tables, token_ids, integers(inputs.eos), bits)
+    actual, expected = kernels.edit(*inputs.place(given)), reference.edit(*given)
+    assert actual.lse is not None and expected.lse is not None
+    yield Comparison("an edited score", actual.scores, expected.scores, TOLERANCE)
+    yield Comparison("a logsumexp", actual.lse, expected.lse, TOLERANCE)
+
+
+def _top_k_record(draws: int, k: int) -> TopK:
+    return TopK(filled(-1, draws, k).int(), filled(0, draws, k), filled(0, draws, k))
 
 
 def top_k(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
-    """Equal logits may come in any order, so ids are judged by the logits that they name."""
-    vocab = inputs.spec.vocab
-    for logits in _logits(inputs):
-        for k in min(5, vocab), max(vocab // 16, 1):  # a large k may take another route
-            values, ids, total = (each.cpu() for each in kernels.top_k(inputs.place(logits), k))
-            best, _, expected_total = reference.top_k(logits, k)
-            named = logits.float().gather(1, ids.clamp(0, vocab - 1))
-            is_sound = (ids >= 0) & (ids < vocab) & (ids.sort().values.diff(prepend=ids[:, :1] * 0 - 1) > 0)
-            yield Comparison(f"one of the top {k} logits", values[:-1], best[:-1])
-            yield Comparison(f"one of the top {k} ids", named.where(is_sound, torch.nan)[:-1], best[:-1])
-            yield _logsumexp(total, expected_total)
+    """Equal scores may come in any order, so tokens are judged by the scores that they have."""
+    vocab, rows = inputs.spec.vocab, [1, 0, NAN_ROW]
+    for logits in _plain_and_edited(inputs, rows):
+        expected = _top_k_record(len(rows), min(5, vocab))
+        actual = inputs.place(expected)
+        kernels.top_k(inputs.place(logits), actual)
+        reference.top_k(logits, expected)
+        tokens = actual.tokens.cpu().long()
+        valid = tokens.clamp(0, vocab - 1)
+        repeats = (tokens.sort().values.diff() == 0)[:-1]
+        yield Comparison("the range of the tokens", tokens, valid)
+        yield Comparison("the number of repeated tokens", repeats.sum(1), repeats.sum(1) * 0)
+        yield Comparison("a top score", actual.scores[:-1], expected.scores[:-1])
+        yield Comparison("a top token", scores_by_draw(logits).gather(1, valid)[:-1], expected.scores[:-1])
+        yield Comparison("a log-probability", actual.logprobs, logprobs_of(logits, valid), TOLERANCE)
 
 
 def draw(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
-    settings = [(0.0, 0, 1.0, 0.0)] * 2 + SETTINGS * DRAWS_OF_EACH + SETTINGS[:1]
-    rows = integers([at % 2 for at in range(len(settings) - 1)] + [ROWS - 1])
-    temperature, k, top_p, min_p = torch.tensor(settings, dtype=torch.float32, device="cpu").T.contiguous()
-    for logits in _logits(inputs):
-        kth = logits.float().topk(min(3, inputs.spec.vocab)).values[rows, -1]
-        noise = inputs.randn(len(rows), dtype=torch.float64).view(torch.int64)
-        filters = Filters(rows, noise, temperature, kth.where(k > 0, -torch.inf), top_p, min_p)
-        tokens, total = (each.cpu() for each in kernels.draw(*inputs.place((logits, filters))))
-        expected, expected_total = reference.draw(logits, filters)
-        yield Comparison("a greedy token", tokens[:2], expected[:2])
-        yield Comparison("the range of the tokens", tokens, tokens.clamp(0, inputs.spec.vocab - 1))
-        # A near-tie may go either way, in about one draw of 10,000. So one draw may differ, but not two.
-        forgiven = (tokens != expected)[2:-1].cumsum(0) == 1
-        yield Comparison("a sampled token", expected[2:-1].where(forgiven, tokens[2:-1]), expected[2:-1])
-        yield _logsumexp(total, expected_total)
+    vocab, settings = inputs.spec.vocab, [GREEDY] * 2 + SAMPLED * DRAWS_OF_EACH + SAMPLED[:1]
+    count, k = len(settings), min(4, vocab)
+    temperature, ranks, top_p, min_p = (_floats(list(column)) for column in zip(*settings, strict=True))
+    rows = [0, 1, *(at // len(SAMPLED) % 2 for at in range(count - 3)), NAN_ROW]
+    target = integers([-1, vocab // 2] + [-1] * (count - 2))
+    for logits in _plain_and_edited(inputs, rows):
+        noise = inputs.randn(count, dtype=torch.float64).view(torch.int64)
+        filters = Filters(noise, temperature, ranks.int().clamp(max=k), top_p, min_p, target)
+        best = scores_by_draw(logits).float().topk(k).values
+        expected = Drawn(filled(-1, count).int(), filled(0, count), filled(-1, count).int())
+        actual = inputs.place(expected)
+        kernels.draw(*inputs.place((logits, filters, best)), actual)
+        reference.draw(logits, filters, best, expected)
+
+        tokens, sampled = actual.tokens.cpu(), slice(2, -1)
+        valid = tokens.clamp(0, vocab - 1)
+        yield Comparison("the range of the tokens", tokens, valid)
+        yield Comparison("a greedy token", tokens[:2], expected.tokens[:2])
+        # A near-tie may go either way, though seldom. So one draw may differ, but not two.
+        forgiven = (tokens != expected.tokens)[sampled].cumsum(0) == 1
+        wanted = expected.tokens[sampled]
+        yield Comparison("a sampled token", wanted.where(forgiven, tokens[sampled]), wanted)
+        yield Comparison("the flag of a stuck draw", actual.stuck, expected.stuck)
+        logprobs = logprobs_of(logits, target.where(target >= 0, valid)[:, None])[:, 0]
+        yield Comparison("a log-probability", actual.logprobs, logprobs, TOLERANCE)
