@@ -4,7 +4,7 @@ A step takes one upload and one download. In between, each chunk of draws takes 
 few kernels, which write straight into the buffer that is downloaded.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -18,8 +18,9 @@ from batchgen.model.decoder import Decoder
 from batchgen.step import RULE, Draws, Masks, Ranking, StepResult
 from batchgen_kernels.interface import Drawn, Edits, EditTables, Filters, Logits, TopK
 
-# The most that a chunk needs for each of `Machine.logits`: logits, an edited copy, masks and a top-k.
-BYTES_PER_LOGIT = 16
+BYTES_PER_LOGIT = 16  # the memory that a card sets aside for sampling, for each of `Machine.logits`
+CHUNK_BYTES_PER_LOGIT = 12  # a chunk's share of it; the rest is for masks and the allocator's rounding
+RANK_BYTES = 64  # for each rank of a large top-k, which torch sorts
 
 Record = TypeVar("Record", Filters, Edits, Drawn, TopK)
 
@@ -116,8 +117,8 @@ class Sampler:
             columns |= edit_columns(draws, masks)
 
         # Draws with one source are side by side, and share a row of their chunk's logits.
-        size, is_new = self._chunk_size(wanted), np.diff(draws.source, prepend=-1) != 0
-        rows = is_new.cumsum() - 1
+        is_new = np.concatenate([[True], draws.source[1:] != draws.source[:-1]])
+        size, rows = self._chunk_size(wanted, hidden.device), is_new.cumsum() - 1
         columns["sources"] = int32, draws.source[is_new]
         columns["rows"] = int32, rows - rows[::size].repeat(min(size, count))[:count]
         layout = wanted.outputs()
@@ -132,20 +133,25 @@ class Sampler:
             self._choose(x[rows[start] : rows[chunk.stop - 1] + 1], tensors, chunk, wanted)
         return wanted, buffer.to("cpu", non_blocking=True)
 
-    def _chunk_size(self, wanted: Wanted) -> int:
-        """So many draws that no tensor is larger than `most_logits` float32s."""
-        entry_bytes = 4 if wanted.is_edited.any() else self._decoder.dtype.itemsize
-        ranked = max(wanted.top_k, wanted.candidates, wanted.rivals)  # sorting takes several copies of those
-        size = 4 * self._most_logits // max(entry_bytes * self._decoder.spec.vocab, 32 * ranked)
-        # Products like multiples of 64 rows, and every chunk of a column must be aligned.
-        multiple = 64 if size > 64 else ALIGNMENT // 4
+    def _chunk_size(self, wanted: Wanted, device: torch.device) -> int:
+        """How many draws get their logits at a time."""
+        vocab, itemsize = self._decoder.spec.vocab, self._decoder.dtype.itemsize
+        ranks = max(wanted.top_k, wanted.candidates, wanted.rivals)
+        # Edits are made in a float32 copy of the logits, and a large top-k takes a plain one.
+        copy = 4 if wanted.is_edited.any() else itemsize if ranks else 0
+        size = CHUNK_BYTES_PER_LOGIT * self._most_logits // (vocab * (itemsize + copy) + RANK_BYTES * ranks)
+        if device.type == "cpu":  # a launch costs little there, and a larger allocation costs fresh pages
+            size, multiple = min(size, self._most_logits // vocab), 1
+        else:
+            multiple = ALIGNMENT // 4  # so that every chunk of a column is aligned
+        multiple = 64 if size > 64 else multiple  # which suits the product
         return max(size - size % multiple, multiple)
 
     def _choose(self, x: Tensor, tensors: dict[str, Tensor], chunk: slice, wanted: Wanted) -> None:
         """Queue the kernels of one chunk. Its logits are freed on return, before the next one's are made."""
 
         def record(kind: type[Record], prefix: str = "") -> Record:
-            return kind(*(tensors[prefix + each.name][chunk] for each in fields(kind)))
+            return kind(*[tensors[prefix + name][chunk] for name in kind.__dataclass_fields__])
 
         kernels, logits = self._kernels, Logits(self._head(x), tensors["rows"][chunk])
         if wanted.rivals:

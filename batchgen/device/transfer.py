@@ -21,9 +21,9 @@ class Layout:
     def __init__(self, fields: Mapping[str, Field]) -> None:
         self._places, self._size = [], 0
         for name, (dtype, shape) in fields.items():
-            size = math.prod(shape) * dtype.itemsize
-            self._places.append((name, dtype, shape, slice(self._size, self._size + size)))
-            self._size += size + -size % ALIGNMENT
+            start, length = self._size // dtype.itemsize, math.prod(shape)
+            self._places.append((name, dtype, shape, slice(start, start + length)))
+            self._size += -(-length * dtype.itemsize // ALIGNMENT) * ALIGNMENT
 
     def empty(self, device: torch.device) -> Tensor:
         return torch.empty(self._size, dtype=torch.uint8, device=device)
@@ -33,15 +33,17 @@ class Layout:
         return torch.empty(self._size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
 
     def tensors(self, buffer: Tensor) -> dict[str, Tensor]:
-        return {name: buffer[at].view(dtype).view(shape) for name, dtype, shape, at in self._places}
+        typed = {dtype: buffer.view(dtype) for dtype in NUMPY_TYPES}
+        return {
+            name: typed[dtype][at] if len(shape) == 1 else typed[dtype][at].view(shape)
+            for name, dtype, shape, at in self._places
+        }
 
     def arrays(self, buffer: Tensor) -> dict[str, np.ndarray]:
         """The views of a buffer in host memory."""
         memory = buffer.numpy()
-        return {
-            name: memory[at].view(NUMPY_TYPES[dtype]).reshape(shape)
-            for name, dtype, shape, at in self._places
-        }
+        typed = {dtype: memory.view(numpy_type) for dtype, numpy_type in NUMPY_TYPES.items()}
+        return {name: typed[dtype][at].reshape(shape) for name, dtype, shape, at in self._places}
 
 
 def upload(columns: Columns, device: torch.device) -> dict[str, Tensor]:

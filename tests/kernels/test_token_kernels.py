@@ -135,13 +135,14 @@ def test_draw_reports_rows_that_are_not_finite(backend, settings):
         (37, 37, False),
         (5003, 1, False),
         (5003, 8, True),
-        (5003, 50, False),
+        (5003, 40, False),
+        (300, 299, False),
         (1100, 1100, True),
     ],
 )
 def test_top_k(backend, vocabulary, k, edited):
     raw = backend.randn(5, vocabulary, scale=3)
-    logits = logits_for(raw, [4, 1, 2, 3, 4])
+    logits = logits_for(raw, [4, 4, 1, 2, 3, 3, 4])
     logits = with_other_scores(logits) if edited else logits
     scores = logits.scores
     scores[1] = scores[1].round()  # many ties, and zeros of both signs
@@ -151,7 +152,7 @@ def test_top_k(backend, vocabulary, k, edited):
     best = top_k(backend, logits, k)
     assert torch.equal(best.scores, scores.topk(k).values)
     assert torch.equal(scores.gather(1, best.tokens.long()), best.scores)
-    assert [len(set(row)) for row in best.tokens.tolist()] == [k] * 5
+    assert [len(set(row)) for row in best.tokens.tolist()] == [k] * 7
     logprobs = raw.float().log_softmax(1)[logits.rows]
     torch.testing.assert_close(best.logprobs, logprobs.gather(1, best.tokens.long()))
 

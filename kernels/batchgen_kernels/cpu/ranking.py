@@ -22,19 +22,26 @@ def logits_arguments(logits: Logits) -> tuple[Tensor | int | None, ...]:
 def top_k(logits: Logits, out: TopK) -> None:
     draws, k = out.tokens.shape
     assert 0 < k <= logits.raw.shape[1]
-    _top_k(draws, *logits_arguments(logits), k, out.tokens, out.logprobs, out.scores)
+    _top_k(draws, *logits_arguments(logits), draws, k, out.tokens, out.logprobs, out.scores)
 
 
 @Kernel
 def _top_k(
     task: int, raw: Pointer, raw_stride: int, rows: Pointer, scores: Pointer, stride: int, raw_lse: Pointer,
-    vocabulary: int, k: int, tokens: Pointer, logprobs: Pointer, best: Pointer,
+    vocabulary: int, draws: int, k: int, tokens: Pointer, logprobs: Pointer, best: Pointer,
 ) -> None:  # fmt: skip
-    raw, tokens = raw + rows[task] * raw_stride, tokens + task * k
-    _select(scores + (task if raw_lse else rows[task]) * stride, vocabulary, k, best + task * k, tokens)
+    """Of neighbouring draws that share their scores, the first one ranks them for all."""
+    if not raw_lse and task > 0 and rows[task - 1] == rows[task]:
+        return
+    raw = raw + rows[task] * raw_stride
+    tokens, logprobs, best = tokens + task * k, logprobs + task * k, best + task * k
+    _select(scores + (task if raw_lse else rows[task]) * stride, vocabulary, k, best, tokens)
     lse = raw_lse[task] if raw_lse else np.float32(peak_and_logsumexp(raw, vocabulary)[1])
-    for rank in range(k):
-        logprobs[task * k + rank] = raw[tokens[rank]] - lse
+    sharing = 1
+    while not raw_lse and task + sharing < draws and rows[task + sharing] == rows[task]:
+        sharing += 1
+    for at in range(sharing * k):
+        tokens[at], logprobs[at], best[at] = tokens[at % k], raw[tokens[at % k]] - lse, best[at % k]
 
 
 @routine

@@ -4,6 +4,8 @@ The first kernel finds the largest score of each chunk of a row. The second take
 chunk with the largest, puts that chunk's next best in its place, and does so k times.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -82,12 +84,12 @@ def select_kernel(
 
 def top_k(logits: Logits, out: TopK) -> None:
     (draws, k), raw = out.tokens.shape, logits.raw
-    if k > MOST_SELECTED:
-        reference.top_k(logits, out)
-        return
     chunks = triton.cdiv(raw.shape[1], CHUNK)
     top = torch.empty(draws, chunks, dtype=torch.float32, device=raw.device)
     lse = torch.empty_like(top) if logits.lse is None else logits.lse
     inputs, shape = (raw, logits.rows, logits.edited, top, lse), (raw.stride(0), raw.shape[1], CHUNK)
     chunk_kernel[draws, triton.cdiv(chunks, CHUNKS_A_PROGRAM)](*inputs, *shape, CHUNKS_A_PROGRAM)
-    select_kernel[(draws,)](*inputs, out.tokens, out.logprobs, out.scores, k, *shape, num_warps=2)
+    if k <= MOST_SELECTED:
+        select_kernel[(draws,)](*inputs, out.tokens, out.logprobs, out.scores, k, *shape, num_warps=2)
+    else:
+        reference.top_k(replace(logits, lse=lse.logsumexp(1)) if logits.lse is None else logits, out)

@@ -5,10 +5,10 @@ from batchgen_kernels.interface import Logits, TopK
 
 
 def top_k(logits: Logits, out: TopK) -> None:
-    scores, tokens = scores_by_draw(logits).topk(out.tokens.shape[1])
+    best, tokens = scores_by_draw(logits).topk(out.tokens.shape[1])
     out.tokens.copy_(tokens)
     out.logprobs.copy_(logprobs_of(logits, tokens))
-    out.scores.copy_(scores)
+    out.scores.copy_(best)
 
 
 def scores_by_draw(logits: Logits) -> Tensor:

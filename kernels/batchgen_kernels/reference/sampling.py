@@ -14,14 +14,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from batchgen_kernels.interface import COLUMNS, Drawn, Filters, Logits
-from batchgen_kernels.reference.ranking import logprobs_of, scores_by_draw
+from batchgen_kernels.reference.ranking import logprobs_of
 
 # The constants of the SplitMix64 generator.
 STRIDE, FIRST_MIXER, SECOND_MIXER = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 def draw(logits: Logits, filters: Filters, best: Tensor, out: Drawn) -> None:
-    scores = scores_by_draw(logits).cpu().float()
+    # A card has no room for a copy of the logits, so rows are gathered on the host.
+    scores = logits.raw.cpu()[logits.rows.cpu()].float() if logits.edited is None else logits.edited.cpu()
     stuck, tokens = ~scores.logsumexp(1).isfinite(), scores.argmax(1)
     settings = (filters.noise, filters.temperature, filters.top_k, filters.top_p, filters.min_p)
     for at, (noise, temperature, top_k, top_p, min_p) in enumerate(
