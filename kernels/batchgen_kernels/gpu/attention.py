@@ -4,12 +4,19 @@ Programs pull (span, KV head) pairs from a cursor. So the grid never changes, an
 any mix of prompts, decoding and shared keys. All the query heads of one KV head are rows of one tile.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels.gpu.tiles import NARROW, WIDE, card_of, fit_tile, padded_dim, rows_for
+from batchgen_kernels.gpu.tiles import (
+    NARROW,
+    WIDE,
+    attention_tile,
+    card_of,
+    launch_fitted,
+    padded_dim,
+    rows_for,
+)
 from batchgen_kernels.interface import SPAN_FIELDS, Batch, PagedKV, SpanShape
 
 FIELDS = tl.constexpr(len(SPAN_FIELDS))
@@ -18,26 +25,48 @@ LOWEST = tl.constexpr(-1e30)  # the running maximum before any key: -inf would m
 
 
 @triton.jit
+def _scores_in_slices(queries, keys, live, DIM: tl.constexpr, DEPTH: tl.constexpr):
+    """The products of the queries and keys at these pointers, [rows, 1] and [keys, 1], as [rows, keys].
+
+    Without tensor cores a thread holds the whole depth of its operands in registers, so a head would spill.
+    """
+    score = tl.zeros((queries.shape[0], keys.shape[0]), tl.float32)
+    for first in range(0, DIM, DEPTH):
+        dim = first + tl.arange(0, DEPTH)[None, :]
+        q = tl.load(queries + dim, dim < DIM, 0.0).to(tl.float32)
+        k = tl.load(keys + dim, live & (dim < DIM), 0.0).to(tl.float32)
+        score = tl.dot(q, tl.trans(k), score, input_precision="ieee")
+    return score
+
+
+@triton.jit
 def _fold(
     q, top, mass, acc, keys_ptr, values_ptr, table, start, end, position, scale,
     BLOCK_STRIDE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
-    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, INDEX: tl.constexpr, MASKED: tl.constexpr,
+    DEPTH: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, INDEX: tl.constexpr,
+    MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Take keys [start, end) into each row's maximum score, sum of weights, and weighted sum of values."""
-    dim = tl.arange(0, q.shape[1])[None, :]
+    """Take keys [start, end) into each row's maximum score, sum of weights, and weighted sum of values.
+
+    `q` is the queries, [rows, padded dim]; or, if DEPTH is less than that, pointers to them, [rows, 1].
+    """
+    dim = tl.arange(0, acc.shape[1])[None, :]
     for first in range(start, end, KEYS):
         key = first + tl.arange(0, KEYS)
         place, offset = key.to(tl.uint32) // BLOCK, key.to(tl.uint32) % BLOCK  # a sign would cost here
         block = tl.load(table + place, key < end, 0) if MASKED else tl.load(table + place)
-        at = (block.to(INDEX) * BLOCK_STRIDE + offset.to(tl.int32) * DIM)[:, None] + dim
-        if MASKED or q.shape[1] > DIM:
-            inside = (key < end)[:, None] & (dim < DIM)
-            k, v = tl.load(keys_ptr + at, inside, 0.0), tl.load(values_ptr + at, inside, 0.0)
+        slot = (block.to(INDEX) * BLOCK_STRIDE + offset.to(tl.int32) * DIM)[:, None]
+        at, inside = slot + dim, (key < end)[:, None] & (dim < DIM)
+        if acc.shape[1] > DEPTH:
+            score = _scores_in_slices(q, keys_ptr + slot, (key < end)[:, None], DIM, DEPTH)
+            v = tl.load(values_ptr + at, inside, 0.0).to(tl.float32)
         else:
-            k, v = tl.load(keys_ptr + at), tl.load(values_ptr + at)
-        k, v = k.to(q.dtype), v.to(q.dtype)  # the cache may be in FP8
-
-        score = tl.dot(q, tl.trans(k), input_precision="ieee")
+            if MASKED or acc.shape[1] > DIM:
+                k, v = tl.load(keys_ptr + at, inside, 0.0), tl.load(values_ptr + at, inside, 0.0)
+            else:
+                k, v = tl.load(keys_ptr + at), tl.load(values_ptr + at)
+            k, v = k.to(q.dtype), v.to(q.dtype)  # the cache may be in FP8
+            score = tl.dot(q, tl.trans(k), input_precision="ieee")
         if SOFTCAP > 0:  # tanh(x) is 2 sigmoid(2x) - 1
             score = (2 * tl.sigmoid(score * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP / scale)
         if MASKED:
@@ -60,7 +89,8 @@ def attend_kernel(
     spans_ptr, count_ptr, cursor_ptr, scale,
     QUERY_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDE: tl.constexpr, LARGE: tl.constexpr,
+    SOFTCAP: tl.constexpr, WIDE: tl.constexpr, LARGE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
     BLOCK_STRIDE: tl.constexpr = KV_HEADS * BLOCK * DIM
@@ -77,7 +107,9 @@ def attend_kernel(
         # The tile's spare rows repeat the last query, so they need no masks until the results are stored.
         offset, head = tl.minimum(row // GROUP, count - 1), kv_head * GROUP + row % GROUP
         position = tl.load(positions_ptr + query + offset)
-        q = tl.load(queries_ptr + ((query + offset) * QUERY_STRIDE + head * DIM)[:, None] + dim, dim < DIM, 0)
+        q = queries_ptr + ((query + offset) * QUERY_STRIDE + head * DIM)[:, None]
+        if DEPTH == PADDED_DIM:
+            q = tl.load(q + dim, dim < DIM, 0)
 
         # A finished softmax is the same state as one with a total weight of 1 at its logsumexp.
         earlier = (source + offset) * HEADS + head
@@ -96,16 +128,16 @@ def attend_kernel(
         keys, values = keys_ptr + kv_head * BLOCK * DIM, values_ptr + kv_head * BLOCK * DIM
         if WINDOW:
             start = tl.maximum(start, tl.min(position) + 1 - WINDOW)
-        elif WIDE:  # spare the masks for the tiles that every query sees whole
-            whole = start + tl.maximum(tl.minimum(tl.min(position) + 1, end) - start, 0) // KEYS * KEYS
+        elif WIDE and DEPTH == PADDED_DIM:  # spare the masks for the tiles that every query sees whole
+            whole = start + tl.maximum(tl.minimum(tl.min(position) + 1, end) - start, 0) // COLUMNS * COLUMNS
             top, mass, acc = _fold(
                 q, top, mass, acc, keys, values, table, start, whole, position, scale,
-                BLOCK_STRIDE, DIM, BLOCK, KEYS, WINDOW, SOFTCAP, INDEX, False,
+                BLOCK_STRIDE, DIM, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, False,
             )  # fmt: skip
             start = whole
         top, mass, acc = _fold(
             q, top, mass, acc, keys, values, table, start, end, position, scale,
-            BLOCK_STRIDE, DIM, BLOCK, KEYS, WINDOW, SOFTCAP, INDEX, True,
+            BLOCK_STRIDE, DIM, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, True,
         )  # fmt: skip
 
         mass = tl.where(mass == 0, 1, mass)  # it has seen no key
@@ -117,7 +149,12 @@ def attend_kernel(
         else:
             place = (query + offset) * HEADS + head
             tl.store(out_ptr + place[:, None] * DIM + dim, result, live[:, None] & (dim < DIM))
-        item = tl.num_programs(0) + tl.atomic_add(cursor_ptr, 1, sem="relaxed")
+        # Each item adds to the cursor once. So whoever makes the last addition has the cursor to itself,
+        # and leaves it at 0 for the next launch, which the stream begins only after this one has ended.
+        taken = tl.atomic_add(cursor_ptr, 1, sem="relaxed")
+        if taken == items - 1:
+            tl.atomic_xchg(cursor_ptr, 0, sem="relaxed")
+        item = tl.num_programs(0) + taken
 
 
 def span_shape(group: int) -> SpanShape:
@@ -132,14 +169,13 @@ def attend(
     _, kv_heads, block_size, _ = cache.keys.shape
     card = card_of(queries.device)
     out = queries.new_empty(tokens, heads * dim)
-    cursors = torch.zeros(len(batch.launches), 4, dtype=torch.int32, device=queries.device)  # 16 bytes apart
-    for launch, cursor in zip(batch.launches, cursors, strict=True):
-        tile = fit_tile(launch.wide, heads // kv_heads, dim, queries.itemsize, card)
-        attend_kernel[(card.processors * tile.programs,)](
+    for launch in batch.launches:
+        launch_fitted(
+            attend_kernel, card, attention_tile(launch.wide, heads // kv_heads, dim, queries.dtype, card),
+            lambda tile: card.processors * tile.programs,
             queries, *cache, out, batch.partial, batch.partial_lse, batch.positions, batch.tables,
-            launch.spans, launch.count, cursor, scale,
+            launch.spans, launch.count, launch.cursor, scale,
             queries.stride(0), batch.tables.shape[1], heads, kv_heads, dim, padded_dim(dim), block_size,
-            window, float(softcap), tile.rows, tile.keys, launch.wide, cache.keys.numel() >= 2**31,
-            num_warps=tile.warps, num_stages=tile.stages,
+            window, float(softcap), launch.wide, cache.keys.numel() >= 2**31,
         )  # fmt: skip
     return out

@@ -12,9 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from batchgen_kernels.gpu.activations import activation_of
+from batchgen_kernels.gpu.tiles import Tile, card_of, expert_tile, launch_fitted
 from batchgen_kernels.interface import Activation, Experts
-
-ROWS, COLUMNS, DEPTH_BYTES = 128, 128, 128
 
 
 @triton.jit
@@ -80,20 +79,23 @@ class GroupedExperts:
         owners, order = chosen.flatten().short().sort(stable=True)
         edges = torch.arange(count + 1, dtype=torch.int16, device=x.device)
         bounds = torch.searchsorted(owners, edges, out_int32=True)
-        tiles = len(order) // ROWS + min(count, len(order))  # each expert may have one that is not full
+        card = card_of(x.device)
 
-        def product(
-            x: Tensor, weights: Tensor, outputs: int, columns: int, activation: Activation | None
-        ) -> Tensor:
+        def product(x: Tensor, weights: Tensor, outputs: int, activation: Activation | None) -> Tensor:
+            def programs(tile: Tile) -> int:
+                # Each expert may have one tile of rows that is not full.
+                return (len(order) // tile.rows + min(count, len(order))) * triton.cdiv(outputs, tile.columns)
+
             out = x.new_empty(len(order), outputs)
-            grouped_kernel[(tiles * triton.cdiv(outputs, columns),)](
+            launch_fitted(
+                grouped_kernel, card, expert_tile(activation is not None, x.dtype, card), programs,
                 x, weights, out, order, bounds, shares, count, chosen.shape[1], x.shape[1], outputs,
-                activation, ROWS, columns, DEPTH_BYTES // x.itemsize, num_warps=8, num_stages=3,
+                activation,
             )  # fmt: skip
             return out
 
-        gated = product(x, self.up, inner, COLUMNS // 2, self.activation)
-        return product(gated, self.down, hidden, COLUMNS, None).view(*chosen.shape, hidden).sum(1)
+        gated = product(x, self.up, inner, self.activation)
+        return product(gated, self.down, hidden, None).view(*chosen.shape, hidden).sum(1)
 
 
 def experts(up: Tensor, down: Tensor, activation: Activation) -> Experts:

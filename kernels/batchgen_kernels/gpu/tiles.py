@@ -1,29 +1,62 @@
-"""The shapes in which the attention kernel works, fitted to the model and to the card."""
+"""The tiles in which the attention and expert kernels work, fitted to the model and to the card."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 import torch
 import triton
+from torch import Tensor
 
 
 @dataclass(frozen=True)
 class Card:
     processors: int
     shared_memory: int  # bytes that one program may use
+    capability: int | None = None  # 90 for sm_90; None in Triton's interpreter
+    fitted: dict[Hashable, "Tile"] = field(default_factory=dict, compare=False)  # by variant of a kernel
+
+    def has_tensor_cores(self, dtype: torch.dtype) -> bool:
+        """Whether `tl.dot` uses them for this type. Triton leaves those of sm_75 idle, and TF32 is off.
+
+        The interpreter says yes, since its float32 stands in for the bfloat16 that it gets wrong.
+        """
+        return self.capability is None or (self.capability >= 80 and dtype.itemsize == 2)
 
 
 @dataclass(frozen=True)
 class Tile:
-    rows: int  # a span's queries, times the heads that share a KV head
-    keys: int
+    """The shape of one `tl.dot`, [rows, depth] by [depth, columns], and how it is run."""
+
+    rows: int  # in attention, a span's queries times the heads that share a KV head
+    columns: int  # in attention, keys
+    depth: int
     warps: int
-    stages: int  # tiles of keys in flight
-    programs: int  # for each processor
+    stages: int  # tiles in flight
+    programs: int = 1  # for each processor, where the grid is constant
+
+    @property
+    def options(self) -> dict[str, int]:
+        shape = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
+        return shape | {"num_warps": self.warps, "num_stages": self.stages}
+
+    def and_smaller(self) -> Iterator["Tile"]:
+        """This tile, and then those that need less shared memory: fewer stages, and at last fewer columns."""
+        yield self
+        if self.stages > 1:
+            yield from replace(self, stages=self.stages - 1).and_smaller()
+        elif self.columns > 16:
+            yield from replace(self, columns=self.columns // 2).and_smaller()
 
 
 # The fastest on an H100 for heads of 128 in bfloat16. Compute bounds the wide tile, memory the narrow.
-WIDE, NARROW = Tile(64, 64, 4, 3, 2), Tile(16, 32, 1, 5, 6)
+WIDE, NARROW = Tile(64, 64, 128, 4, 3, 2), Tile(16, 32, 128, 1, 5, 6)
+EXPERTS = Tile(128, 128, 64, 8, 3)
+# Without tensor cores a thread holds its operands in registers, so the tiles are shallow and have more warps.
+# These were chosen for spilling no registers, and have not been timed.
+SCALAR_WIDE, SCALAR_NARROW = Tile(64, 32, 16, 8, 2, 2), Tile(16, 32, 16, 4, 2, 4)
+SCALAR_EXPERTS = Tile(64, 128, 16, 8, 3)
 
 
 @cache
@@ -31,7 +64,8 @@ def card_of(device: torch.device) -> Card:
     if device.type != "cuda":  # the interpreter
         return Card(1, 2**30)
     properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
-    return Card(properties["multiprocessor_count"], properties["max_shared_mem"])
+    major, minor = torch.cuda.get_device_capability(device)
+    return Card(properties["multiprocessor_count"], properties["max_shared_mem"], 10 * major + minor)
 
 
 def rows_for(tile: Tile, group: int) -> int:
@@ -43,13 +77,45 @@ def padded_dim(dim: int) -> int:
 
 
 @cache
-def fit_tile(wide: bool, group: int, dim: int, itemsize: int, card: Card) -> Tile:
-    """Larger heads and types get fewer keys at a time, and then fewer stages, until the tile fits."""
-    tile = WIDE if wide else NARROW
-    row_bytes, rows = padded_dim(dim) * itemsize, rows_for(tile, group)
+def attention_tile(wide: bool, group: int, dim: int, dtype: torch.dtype, card: Card) -> Tile:
+    """The tile to try first. Larger heads get more warps, and fewer keys at a time."""
+    width = padded_dim(dim)
+    if card.has_tensor_cores(dtype):
+        tile = replace(WIDE if wide else NARROW, depth=width)
+    else:
+        tile = SCALAR_WIDE if wide else SCALAR_NARROW
+    rows, keys = rows_for(tile, group), max(min(tile.columns, tile.columns * 128 // width), 16)
     # The results so far live in registers, and more than 64 of them for each thread would spill.
-    warps = min(max(tile.warps, rows * padded_dim(dim) // (32 * 64)), 8)
-    tile = replace(tile, rows=rows, warps=warps, keys=max(min(tile.keys, tile.keys * 256 // row_bytes), 16))
-    while tile.stages > 1 and (rows + 2 * tile.stages * tile.keys) * row_bytes > card.shared_memory:
-        tile = replace(tile, stages=tile.stages - 1)
-    return tile
+    warps = min(max(tile.warps, rows * width // (32 * 64)), 8)
+    return replace(tile, rows=rows, columns=keys, depth=min(tile.depth, width), warps=warps)
+
+
+def expert_tile(gated: bool, dtype: torch.dtype, card: Card) -> Tile:
+    """The tile to try first. A gated product keeps two results, so each has half the columns."""
+    tile = EXPERTS if card.has_tensor_cores(dtype) else SCALAR_EXPERTS
+    return replace(tile, columns=tile.columns // 2) if gated else tile
+
+
+def launch_fitted(
+    kernel: Any, card: Card, largest: Tile, programs: Callable[[Tile], int], *arguments: object
+) -> None:
+    """Launch a kernel, whose last parameters are ROWS, COLUMNS and DEPTH, with the largest tile that fits.
+
+    Only the compiler knows how much shared memory a tile needs, so the first launch of each variant asks the
+    compiled kernel. Later ones look the answer up.
+    """
+    variant = kernel.fn, largest, *(each.dtype if isinstance(each, Tensor) else each for each in arguments)
+    tile = card.fitted.get(variant)
+    if tile is None:
+        for tile in largest.and_smaller():
+            compiled = kernel.warmup(*arguments, grid=(1,), **tile.options)
+            # The interpreter compiles nothing. A rehearsal compiles later and skips the launch, so the
+            # question stays open until the warm-up, which comes before any capture.
+            if compiled is None:
+                break
+            if compiled.metadata.shared <= card.shared_memory:
+                card.fitted[variant] = tile
+                break
+        else:
+            raise triton.OutOfResources(compiled.metadata.shared, card.shared_memory, "shared memory")
+    kernel[(programs(tile),)](*arguments, **tile.options)
