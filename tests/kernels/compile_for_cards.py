@@ -1,11 +1,16 @@
-"""Compiles the Triton kernels for NVIDIA cards that are not here, and prints their shared memory as JSON.
+"""Compiles the Triton kernels for NVIDIA cards that are not here, and prints what each needs as JSON.
+
+    python tests/kernels/compile_for_cards.py CAPABILITY SHARED_MEMORY CASE...
 
 The kernels are called as the engine calls them, under a driver that only names a target. So Triton
 specializes them exactly as it would on that card. It needs a process without TRITON_INTERPRET.
 """
 
 import json
+import re
+import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -13,8 +18,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from batchgen_kernels import gpu
-from batchgen_kernels.gpu import attention, fp8, tiles
-from batchgen_kernels.gpu.rehearsal import compile_for
+from batchgen_kernels.gpu import attention, fp8, mixture, tiles
+from batchgen_kernels.gpu.rehearsal import run_compiled
 from batchgen_kernels.interface import (
     Activate,
     Batch,
@@ -29,24 +34,46 @@ from batchgen_kernels.interface import (
     TopK,
 )
 
-compiled = []
+INSTRUCTIONS = ("tcgen05.mma", "wgmma", "mma.sync", "cp.async", "tf32")
 
 
 def pretend(capability, shared_memory):
+    """Returns a list that gets each launch's compiled kernel and options."""
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     triton.runtime.driver.set_active(driver)
-    attention.card_of = lambda device: tiles.Card(100, shared_memory)
-    run = triton.JITFunction.run
+    card = tiles.Card(100, shared_memory, capability)
+    attention.card_of = mixture.card_of = lambda device: card
+    launches, run = [], triton.JITFunction.run
 
-    def compile_only(kernel, *args, **options):
-        if (result := run(kernel, *args, **options | {"warmup": True})) is not None:
-            compiled.append({"name": result.name, "shared": result.metadata.shared, "ptx": result.asm["ptx"]})
+    def compile_only(kernel, *args, warmup, **options):
+        compiled = run(kernel, *args, warmup=True, **options)
+        if not warmup:
+            launches.append((compiled, options))
+        return compiled
 
     triton.JITFunction.run = compile_only
+    return launches
+
+
+def describe(compiled, options):
+    cubin = next(path for name, path in compiled.metadata_group.items() if name.endswith(".cubin"))
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {
+        "name": compiled.name,
+        "tile": [options[name] for name in ("ROWS", "COLUMNS", "DEPTH") if name in options],
+        "warps": compiled.metadata.num_warps,
+        "stages": compiled.metadata.num_stages,
+        "shared": compiled.metadata.shared,
+        "tensor_memory": compiled.metadata.tmem_size or 0,
+        "registers": int(registers),
+        "spilled": int(stack),  # bytes for each thread; nothing but spills is kept on the stack
+        "uses": [word for word in INSTRUCTIONS if word in compiled.asm["ptx"]],
+    }
 
 
 def integers(*shape):
@@ -72,16 +99,18 @@ def attention_layer(dtype, heads, kv_heads, dim, rotated, window=0, softcap=0.0,
     gpu.attend(qkv[:, :heads], cache, batch, 0.1, window, softcap)
 
 
+def expert_layer(dtype):
+    up, down = torch.empty(6, 1536, 4096, dtype=dtype), torch.empty(6, 4096, 768, dtype=dtype)
+    experts = gpu.experts(up, down, "silu")
+    experts(torch.zeros(8, 4096, dtype=dtype), integers(8, 2).long(), torch.zeros(8, 2))
+
+
 def other_kernels(dtype):
     x = torch.zeros(8, 4096, dtype=dtype)
     gpu.normalize(x, Norm(torch.ones(4096), 1e-6))
     gpu.normalize(x, Norm(torch.ones(4096), 1e-6, torch.ones(4096), centered=True))
     for activation, gated in ("silu", True), ("gelu_tanh", True), ("gelu", False), ("relu", False):
         gpu.activate(x, activation, gated)
-    experts = gpu.experts(
-        torch.zeros(6, 1536, 4096, dtype=dtype), torch.zeros(6, 4096, 768, dtype=dtype), "silu"
-    )
-    experts(x, integers(8, 2).long(), torch.zeros(8, 2))
     blocks = torch.zeros(2, 3, 8, 16, 128, dtype=dtype)
     gpu.copy_blocks(blocks, blocks, integers(1, 2), integers(1))
     for raw in torch.zeros(2, 151936, dtype=dtype), torch.zeros(2, 50257):
@@ -105,29 +134,36 @@ def in_fp8():
         fp8.quantize_rows(torch.zeros(8, width, dtype=torch.bfloat16), first)
 
 
-CASES = {
-    "fp8": in_fp8,
-    "llama": lambda: attention_layer(torch.bfloat16, 32, 8, 128, 128),
-    "gemma": lambda: attention_layer(torch.bfloat16, 8, 4, 256, 256, window=4096, softcap=50.0),
-    "odd": lambda: attention_layer(torch.float16, 21, 1, 80, 32),
-    "gpt2": lambda: attention_layer(torch.float32, 12, 12, 64, 0),
-    "float32": lambda: attention_layer(torch.float32, 32, 8, 128, 128),
-    "gemma-float32": lambda: attention_layer(torch.float32, 8, 4, 256, 256),
-    "others": lambda: other_kernels(torch.bfloat16),
+# A case is named MODEL-TYPE, such as llama-bfloat16.
+MODELS = {
+    "llama": lambda dtype: attention_layer(dtype, 32, 8, 128, 128),
+    "gemma": lambda dtype: attention_layer(dtype, 8, 4, 256, 256, window=4096, softcap=50.0),
+    "gemma_full": lambda dtype: attention_layer(dtype, 8, 4, 256, 256),
+    "odd": lambda dtype: attention_layer(dtype, 21, 1, 80, 32),
+    "gpt2": lambda dtype: attention_layer(dtype, 12, 12, 64, 0),
+    "experts": expert_layer,
+    "others": other_kernels,
+    "fp8": lambda dtype: in_fp8(),
 }
 
-if __name__ == "__main__":
-    pretend(int(sys.argv[1]), int(sys.argv[2]))
 
-    def run_cases():
-        for case in sys.argv[3:]:
-            CASES[case]()
+def main(capability, shared_memory, *cases):
+    launches = pretend(int(capability), int(shared_memory))
 
-    compile_for(run_cases, threads=2)
-    assert not compiled
+    def run(case):
+        model, dtype = case.split("-")
+        launches.clear()
+        MODELS[model](getattr(torch, dtype))
+        return launches
+
+    list(run_compiled({case: partial(run, case) for case in cases}, threads=2))
     triton.knobs.runtime.jit_cache_hook = lambda **about: sys.exit(f"the rehearsal missed {about['repr']}")
-    run_cases()
-    for kernel in compiled:
-        ptx = kernel.pop("ptx")
-        kernel["uses"] = [word for word in ("wgmma", "mma.sync", "cp.async", "tf32") if word in ptx]
-    print(json.dumps(compiled))
+    found = {case: [describe(*launch) for launch in run(case)] for case in cases}
+    triton.JITFunction.warmup = lambda kernel, *_, **__: sys.exit(f"{kernel} was fitted a second time")
+    for case in cases:
+        run(case)
+    print(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

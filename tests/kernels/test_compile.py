@@ -1,35 +1,118 @@
-"""The interpreter accepts code that the compiler does not, and knows nothing of shared memory."""
+"""The interpreter accepts code that the compiler does not, and knows nothing of shared memory or registers.
+
+These are a few cases for each card. sweep_cards.py has them all.
+"""
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 pytest.importorskip("triton")
+from batchgen_kernels.gpu.tiles import EXPERTS, NARROW, WIDE
+
 HERE = Path(__file__).parent
+KERNELS = HERE.parents[1] / "kernels"
+
+
+class Target(NamedTuple):
+    capability: int
+    shared_memory: int
+    product: str | None  # the instruction for a wide tile in 16 bits
+
+
+CARDS = {
+    "T4": Target(75, 65_536, None),
+    "A100": Target(80, 166_912, "mma.sync"),
+    "A10": Target(86, 101_376, "mma.sync"),
+    "L4": Target(89, 101_376, "mma.sync"),
+    "H100": Target(90, 232_448, "wgmma"),
+    "B200": Target(100, 232_448, "tcgen05.mma"),
+    "RTX5090": Target(120, 101_376, "mma.sync"),
+}
+# Bytes for each thread. ptxas spills a few registers by choice, where that lets one more program run at once.
+FEW_SPILLS = 64
+# Attention on tensor cores uses all 255 registers and spills some more, most with heads of 256.
+TUNED_SPILLS = {"llama": 192, "gpt2": 128, "odd": 256, "fp8": 256, "gemma": 512, "gemma_full": 512}
+
+
+def run_compiler(target, cases):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(KERNELS), *sys.path])
+    command = [sys.executable, HERE / "compile_for_cards.py", *map(str, target[:2]), *cases]
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+def compile_cases(target, cases):
+    """Each case's launches, as compile_for_cards.py describes them."""
+    done = run_compiler(target, cases)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def check(target, case, kernels):
+    model, dtype = case.split("-")
+    on_tensor_cores = target.product is not None and dtype != "float32"
+    for kernel in kernels:
+        assert kernel["shared"] <= target.shared_memory, (case, kernel)
+        assert kernel["tensor_memory"] <= 512, (case, kernel)
+        assert "tf32" not in kernel["uses"], (case, kernel)
+        tuned = on_tensor_cores and kernel["name"] == "attend_kernel"
+        assert kernel["spilled"] <= (TUNED_SPILLS[model] if tuned else FEW_SPILLS), (case, kernel)
+
+    tiled = [kernel for kernel in kernels if kernel["name"] in ("attend_kernel", "grouped_kernel")]
+    assert len(tiled) == (0 if model == "others" else 2)
+    if not on_tensor_cores:
+        assert not any("mma" in word for kernel in tiled for word in kernel["uses"]), case
+    elif model == "llama":
+        assert [kernel["uses"] for kernel in tiled] == [
+            [target.product, "cp.async"],
+            ["mma.sync", "cp.async"],
+        ]
+        assert [(kernel["tile"], kernel["warps"], kernel["stages"]) for kernel in tiled] == [
+            ([tile.rows, tile.columns, 128], tile.warps, tile.stages) for tile in (WIDE, NARROW)
+        ]
+    elif model == "experts":
+        assert [(kernel["uses"], kernel["stages"]) for kernel in tiled] == [
+            ([target.product, "cp.async"], EXPERTS.stages)
+        ] * 2
 
 
 @pytest.mark.parametrize(
-    ("capability", "shared_memory", "cases"),
+    ("card", "cases"),
     [
-        pytest.param(90, 232_448, ["llama", "others", "fp8"], id="H100"),
-        pytest.param(80, 166_912, ["llama", "odd", "others"], id="A100"),
-        pytest.param(89, 101_376, ["llama", "gemma", "gpt2", "others"], id="L4 and RTX 4090"),
+        ("T4", ["llama-float16", "experts-float16"]),
+        ("A100", ["llama-bfloat16", "odd-float16"]),
+        ("A10", ["llama-bfloat16"]),
+        ("L4", ["llama-bfloat16", "gemma-bfloat16", "llama-float32", "experts-bfloat16"]),
+        ("B200", ["llama-bfloat16"]),
+        ("RTX5090", ["llama-bfloat16"]),
     ],
 )
-def test_kernels_compile_and_fit(capability, shared_memory, cases):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(HERE.parents[1] / "kernels"), *sys.path])
-    command = [sys.executable, HERE / "compile_for_cards.py", str(capability), str(shared_memory), *cases]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    kernels = json.loads(done.stdout)
+def test_kernels_compile_and_fit(card, cases):
+    for case, kernels in compile_cases(CARDS[card], cases).items():
+        check(CARDS[card], case, kernels)
 
-    assert max(kernel["shared"] for kernel in kernels) <= shared_memory
-    assert not any("tf32" in kernel["uses"] for kernel in kernels)
-    wide, narrow = [kernel["uses"] for kernel in kernels if kernel["name"] == "attend_kernel"][:2]
-    assert wide == ["wgmma" if capability == 90 else "mma.sync", "cp.async"]
-    assert narrow == ["mma.sync", "cp.async"]
+
+def test_every_kernel_compiles_for_an_h100():
+    found = compile_cases(
+        CARDS["H100"], ["llama-bfloat16", "experts-bfloat16", "others-bfloat16", "fp8-bfloat16"]
+    )
+    for case, kernels in found.items():
+        check(CARDS["H100"], case, kernels)
+    source = "".join(path.read_text() for path in (KERNELS / "batchgen_kernels/gpu").glob("*.py"))
+    compiled = {kernel["name"] for kernels in found.values() for kernel in kernels}
+    assert compiled == set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
+
+
+def test_a_tile_that_is_too_large_gives_up_no_more_than_it_must():
+    """An L4 with less memory: the experts' three stages take 64 KiB, and two take half of that."""
+    target = CARDS["L4"]._replace(shared_memory=40_000)
+    for kernel in compile_cases(target, ["experts-bfloat16"])["experts-bfloat16"]:
+        assert kernel["stages"] == EXPERTS.stages - 1
+        assert kernel["shared"] <= target.shared_memory
