@@ -5,7 +5,6 @@ import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from unittest.mock import patch
 
 from .cards import A100, CARDS, H100, L4, T4, Card
 
@@ -27,7 +26,9 @@ def simulated(card=L4, **changes):
         variables = card.environment()
         if "TRITON_CACHE_DIR" not in os.environ:  # what a real card keeps there is not ours to touch
             variables["TRITON_CACHE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory())
-        stack.enter_context(patch.dict(os.environ, variables))
+        for name, value in variables.items():
+            stack.callback(_set_variable, name, os.environ.get(name))
+            _set_variable(name, value)
 
         # Triton reads TRITON_INTERPRET as it is imported.
         from . import launches, namespace, placement
@@ -39,9 +40,14 @@ def simulated(card=L4, **changes):
         _forget_the_card()
         stack.callback(_forget_the_card)
         yield device
-        device.transfers.check()
-    if device.faults:
-        raise Fault(f"the simulated device met {len(device.faults)} faults, first: {device.faults[0]}")
+        device.raise_faults()
+
+
+def _set_variable(name, value):
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
 
 
 def _forget_the_card():

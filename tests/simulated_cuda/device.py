@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -36,6 +36,14 @@ class Device:
     def fault(self, message):
         self.faults.append(message)
         return Fault(message)
+
+    def raise_faults(self):
+        """Raise the first fault so far, whether or not it was caught, and forget them all."""
+        with self.inside(), suppress(Fault):
+            self.transfers.check()
+        faults, self.faults = self.faults, []
+        if faults:
+            raise Fault(f"the simulated device met {len(faults)} faults, first: {faults[0]}")
 
     @contextmanager
     def inside(self):

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle, _get_np_dtype
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
 
 NARROW = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 
@@ -24,7 +25,7 @@ def values(handle):
 def rounded(data, dtype):
     """A handle of this type. It rounds to the nearest even, and FP8 saturates, as on a card."""
     if dtype.name not in NARROW:
-        return TensorHandle(data.astype(_get_np_dtype(dtype), copy=False), dtype)
+        return TensorHandle(data.astype(interpreter._get_np_dtype(dtype), copy=False), dtype)
     narrow, wide = NARROW[dtype.name], torch.from_numpy(data.astype(np.float32))
     if narrow.itemsize == 1:
         wide = wide.clamp(torch.finfo(narrow).min, torch.finfo(narrow).max)

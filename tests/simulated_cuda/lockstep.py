@@ -123,13 +123,13 @@ class Builder(NarrowFloats, InterpreterBuilder):
         return TensorHandle(np.arange(start, stop, dtype=np.int32)[None], tl.int32)
 
     def create_splat(self, kind, scalar):
-        data = (
-            scalar.data.astype(interpreter._get_np_dtype(scalar.dtype))
-            if scalar.data.dtype != bool
-            else scalar.data
+        data = scalar.data.astype(
+            bool if scalar.data.dtype == bool else interpreter._get_np_dtype(scalar.dtype)
         )
-        shape = [int(size) for size in kind.shape]
-        return _like(scalar, np.broadcast_to(data.reshape(-1, *[1] * len(shape)), (len(data), *shape)))
+        shape = (len(data), *map(int, kind.shape))
+        return _like(
+            scalar, np.ndarray(shape, data.dtype, data, 0, (data.strides[0],) + (0,) * len(kind.shape))
+        )
 
     def create_unsplat(self, block):
         return _like(block, block.data.reshape(-1))
@@ -200,6 +200,11 @@ def _reduce(blocks, axis, combine_fn, keep_dims=False, **_):
     if combine_fn in direct:
         numbers = values(TensorHandle(arrays[0], blocks[0].dtype))
         arrays = [rounded(direct[combine_fn].reduce(numbers, -1, keepdims=True), blocks[0].dtype).data]
+    elif combine_fn.__name__.startswith(("_argmax", "_argmin")):  # theirs use `and`, which Python cannot lift
+        numbers = values(TensorHandle(arrays[0], blocks[0].dtype))
+        extreme = np.fmax if "max" in combine_fn.__name__ else np.fmin
+        first = (numbers == extreme.reduce(numbers, -1, keepdims=True)).argmax(-1, keepdims=True)
+        arrays = [np.take_along_axis(each, first, -1) for each in arrays]
     while arrays[0].shape[-1] > 1:  # sizes are powers of two
         arrays = _combined(combine_fn, blocks, [a[..., ::2] for a in arrays], [a[..., 1::2] for a in arrays])
     arrays = [each[..., 0] for each in arrays]
@@ -235,6 +240,37 @@ def _is_true(tensor):
     return math.prod(map(int, tensor.shape)) > 1 or bool(_agreed(tensor))
 
 
+def _shortcuts():
+    """Patches that remember what Triton derives from types for every value, which is half of its time."""
+    make_type, make_tensor, numpy_type = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    types, tensors, numpy_types = {}, {}, {}
+
+    def block_type(self, element_ty, shape):
+        key = element_ty.name, *[getattr(size, "value", size) for size in getattr(shape, "values", shape)]
+        if key not in types:
+            make_type(self, element_ty, shape)
+            types[key] = dict(vars(self))
+        vars(self).update(types[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def get_np_dtype(kind):
+        if kind.name not in numpy_types:
+            numpy_types[kind.name] = numpy_type(kind)
+        return numpy_types[kind.name]
+
+    return [
+        (tl.block_type, "__init__", block_type),
+        (tl.tensor, "__init__", tensor),
+        (interpreter, "_get_np_dtype", get_np_dtype),
+        (TensorHandle, "__post_init__", lambda handle: None),
+    ]
+
+
 @cache
 def _patches():
     """What makes `triton.language` interpret, as (owner, name, value). Triton works it out at every call."""
@@ -245,6 +281,7 @@ def _patches():
     scope.restore()
     return [
         *found,
+        *_shortcuts(),
         *((module, "reduce", _reduce) for module in (tl, tl.core)),
         *((module, "associative_scan", _scan) for module in (tl, tl.core)),
         (tl.tensor, "__bool__", _is_true),

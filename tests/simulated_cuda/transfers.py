@@ -62,11 +62,12 @@ class Transfers:
             self._finish(transfer)
 
     def check(self):
-        for transfer in list(self._pending):
-            self._finish(transfer)
+        for transfer in [each for each in self._pending if each.allocation.storage() is not None]:
+            self._compare(transfer)
 
     def host_reads(self, allocation, tensor):
-        if any(each.arriving is not None for each in self._overlapping(allocation, offsets_of(tensor))):
+        downloads = [each for each in self._overlapping(allocation, None) if each.arriving is not None]
+        if any(np.isin(each.offsets, offsets_of(tensor)).any() for each in downloads):
             raise self._fault("the host uses a download that it has not waited for")
 
     def host_allocates(self):
