@@ -37,7 +37,7 @@ def settle(options: EngineOptions, rank: int | None) -> EngineOptions:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if options.device == "cpu" or not (count := torch.cuda.device_count()):
         return options
-    if torch.cuda._is_in_bad_fork():
+    if _forked_after_cuda():
         raise Refused(
             "CUDA was in use before num_proc forked, so a worker cannot have it: call "
             "multiprocess.set_start_method('spawn') first, or use generate_dataset with workers"
@@ -50,3 +50,16 @@ def settle(options: EngineOptions, rank: int | None) -> EngineOptions:
     if first + options.tensor_parallel > count:
         raise Refused(f"process {rank} has no GPU of its own: there are {count}, so lower num_proc")
     return replace(options, device=f"cuda:{first}")
+
+
+def _forked_after_cuda() -> bool:
+    """Whether the parent had started CUDA. torch's private test is preferred, because it starts nothing."""
+    import torch
+
+    if is_in_bad_fork := getattr(torch.cuda, "_is_in_bad_fork", None):
+        return is_in_bad_fork()
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return "fork" in str(error)  # any other fault is reported when the device is opened
+    return False

@@ -49,7 +49,9 @@ class Host:
             from batchgen_kernels.cpu import int8
 
             return int8.is_supported()
-        return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+        if dtype == torch.bfloat16:
+            return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        return dtype == torch.float32
 
     def free_bytes(self) -> int:
         return available_memory()

@@ -17,6 +17,7 @@ from torch import Tensor, distributed
 from batchgen.errors import Refused, Stopped
 
 MEETING, SUMMING = timedelta(minutes=2), timedelta(minutes=10)  # for a rank that is stuck, not dead
+INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 class Sums:
@@ -29,10 +30,7 @@ class Sums:
         if device.type == "cuda":
             self._group = backends.ProcessGroupNCCL(store, rank, ranks)
         else:
-            options = backends.ProcessGroupGloo._Options()
-            options._devices = [backends.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-            options._timeout = SUMMING
-            self._group = backends.ProcessGroupGloo(store, rank, ranks, options)
+            self._group = _gloo_on_loopback(backends.ProcessGroupGloo, store, rank, ranks)
 
     def __call__(self, x: Tensor) -> Tensor:
         try:
@@ -55,6 +53,25 @@ class Sums:
         thread = threading.Thread(target=abort, daemon=True)
         thread.start()
         thread.join(10)
+
+
+def _gloo_on_loopback(gloo: Any, store: distributed.Store, rank: int, ranks: int) -> Any:
+    """A gloo group that listens on loopback only. By default it would take the address of the host's name."""
+    try:
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        options._timeout = SUMMING
+    except (AttributeError, TypeError):
+        # The options are private to torch. The public route is a variable, which other threads see meanwhile.
+        before = os.environ.get(INTERFACE)
+        os.environ[INTERFACE] = "lo0" if sys.platform == "darwin" else "lo"
+        try:
+            return gloo(store, rank, ranks, SUMMING)
+        finally:
+            del os.environ[INTERFACE]
+            if before is not None:
+                os.environ[INTERFACE] = before
+    return gloo(store, rank, ranks, options)
 
 
 class Follower:

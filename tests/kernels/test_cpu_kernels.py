@@ -195,7 +195,7 @@ def test_the_onednn_route(dtype):
     torch.testing.assert_close(layer.add_to(residual.clone(), x), residual + layer(x))
 
 
-def test_the_route_follows_the_processor(monkeypatch):
+def test_the_route_follows_the_processor(monkeypatch, request):
     def route(features, dtype):
         monkeypatch.setattr(processor, "has", features.__contains__)
         return type(cpu.linear(torch.ones(3, 2, dtype=dtype), None))
@@ -207,6 +207,8 @@ def test_the_route_follows_the_processor(monkeypatch):
     if OneDnnLinear.works(torch.bfloat16):
         assert route({"fma", "avx512bf16"}, torch.bfloat16) is OneDnnLinear
     monkeypatch.setattr(torch.ops, "mkldnn", object())
+    request.addfinalizer(OneDnnLinear.works.cache_clear)
+    OneDnnLinear.works.cache_clear()
     assert route({"fma", "avx512bf16"}, torch.bfloat16) is PanelLinear
 
 

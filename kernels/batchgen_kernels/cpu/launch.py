@@ -4,7 +4,9 @@ import ctypes
 import inspect
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -17,10 +19,13 @@ from batchgen_kernels.cpu.values import Constant, Pointer
 def _find_openmp() -> Any:
     """`GOMP_parallel(work, frame, threads, flags)`, which the runtimes of GNU, LLVM and Intel all have."""
     kind = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    try:
-        return kind(("GOMP_parallel", ctypes.CDLL(torch._C.__file__)))
-    except (AttributeError, OSError):
-        return None
+    # A lookup in one of torch's libraries finds the runtime that it links. `_C` is private, but it is
+    # there even in a build that keeps the others outside the package.
+    extension = getattr(getattr(torch, "_C", None), "__file__", None)
+    for library in filter(None, (extension, *Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"))):
+        with suppress(AttributeError, OSError):
+            return kind(("GOMP_parallel", ctypes.CDLL(str(library))))
+    return None
 
 
 IN_PARALLEL = _find_openmp()

@@ -2,6 +2,7 @@
 run to the next, and the last bits of every result with it."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import torch
@@ -36,13 +37,14 @@ class OneDnnLinear:
         return cls(torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_TOKENS), bias)
 
     @classmethod
+    @cache
     def works(cls, dtype: torch.dtype) -> bool:
         """The operations are private to torch, so any version may lack them or mean something else."""
         weight, x = torch.arange(6, dtype=dtype).view(3, 2), torch.eye(2, dtype=dtype)
         try:
             layer = cls.pack(weight, None)
             return torch.equal(layer.add_to(layer(x), x), 2 * weight.T)
-        except (AttributeError, RuntimeError):
+        except (AttributeError, RuntimeError, TypeError):
             return False
 
     def __call__(self, x: Tensor) -> Tensor:

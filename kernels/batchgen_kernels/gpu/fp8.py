@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from batchgen_kernels.gpu.activations import activation_of
 from batchgen_kernels.gpu.norms import normalized
@@ -16,6 +17,7 @@ from batchgen_kernels.reference.rounding import rounding
 
 LARGEST, TINY = tl.constexpr(reference.LARGEST), tl.constexpr(reference.TINY)
 NO_NORM = None, None, 0.0, False
+HAS_PRIVATE_PRODUCT = hasattr(torch, "_scaled_mm")
 
 
 @triton.jit
@@ -51,6 +53,21 @@ def quantize_rows(x: Tensor, first: Norm | Activate | None = None) -> tuple[Tens
     return values, scale
 
 
+def scaled_product(
+    x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """The product of FP8 matrices [tokens, inputs] and [inputs, outputs], scaled by row and by column.
+
+    torch's private operation is preferred: the public one is newer, and converts its arguments in Python.
+    """
+    if HAS_PRIVATE_PRODUCT:
+        return torch._scaled_mm(x, weight, x_scale, weight_scale, bias, out_dtype=dtype, use_fast_accum=True)
+    by_row = functional.ScalingType.RowWise
+    return functional.scaled_mm(
+        x, weight, x_scale, by_row, weight_scale, by_row, bias=bias, output_dtype=dtype, use_fast_accum=True
+    )
+
+
 @dataclass(frozen=True)
 class Fp8Linear:
     weight: Tensor  # [inputs, outputs], column by column
@@ -63,9 +80,7 @@ class Fp8Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         values, scale = quantize_rows(x, self.first)
-        return torch._scaled_mm(
-            values, self.weight, scale, self.scale, self.bias, out_dtype=x.dtype, use_fast_accum=True
-        )
+        return scaled_product(values, self.weight, scale, self.scale, self.bias, x.dtype)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         return residual.add_(self(x))
