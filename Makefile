@@ -1,49 +1,91 @@
-PYTHON ?= python3
-BIN := .venv/bin
-INSTALLED := .venv/installed
+# A target runs in .venv, which it makes if need be. With PYTHON=... it runs this checkout in that Python's
+# environment instead, and installs nothing; only `make install` takes PYTHON as the Python to make .venv from.
 
-.PHONY: help install run test test-gpu lint bench bench-gpu bench-cpu bench-paper schemas
+# A GPU host often has its packages and no network. Until .venv exists, these targets use python3 if it will do.
+ifeq ($(PYTHON)$(wildcard .venv/installed),)
+ifneq ($(filter test-gpu bench-gpu,$(MAKECMDGOALS)),)
+PYTHON := $(shell python3 scripts/check_environment.py && echo python3)
+endif
+endif
+
+ifeq ($(PYTHON),)
+RUN := .venv/bin/python
+BATCHGEN ?= .venv/bin/batchgen
+INSTALLED := .venv/installed
+INSTALLED_DEV := .venv/installed-dev
+else
+RUN := $(PYTHON)
+BATCHGEN ?= $(PYTHON) -m batchgen
+export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
+endif
+
+MAKE_VENV = test -x .venv/bin/pip || $(or $(PYTHON),python3) -m venv .venv
+PIP_INSTALL = .venv/bin/python -m pip install --quiet --prefer-binary --constraint constraints.txt --editable
+TWO_PROCESSES = $(shell $(RUN) -c 'import xdist' 2>/dev/null && echo --numprocesses 2 --dist loadfile)
+
+.PHONY: help install run test test-gpu test-simulated test-lowest test-newest check-wheels lint schemas
+.PHONY: bench bench-gpu bench-host bench-cpu bench-paper
 .DEFAULT_GOAL := help
 
 help: ## list these targets
-	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 16
 
-install: $(INSTALLED) ## make .venv, with every extra, at the tested versions
+install: .venv/installed-dev ## make .venv, with every extra, at the tested versions
 
-$(INSTALLED): pyproject.toml constraints.txt
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+.venv/installed: pyproject.toml constraints.txt
+	$(MAKE_VENV)
+	$(PIP_INSTALL) .
 	touch $@
 
+.venv/installed-dev: pyproject.toml constraints.txt
+	$(MAKE_VENV)
+	$(PIP_INSTALL) ".[dev]"
+	touch .venv/installed $@
+
 run: $(INSTALLED) ## the four best of a beam search for each sample prompt
-	$(BIN)/batchgen run jobs/sample.parquet --n 4 --beam 4 --max-tokens 48 --output out/sample
-	$(BIN)/batchgen show out/sample
+	$(BATCHGEN) run jobs/sample.parquet --n 4 --beam 4 --max-tokens 48 --output out/sample $(ARGS)
+	$(BATCHGEN) show out/sample
 
-test: $(INSTALLED) ## run the tests that need no GPU
-	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile -m "not gpu"
+test: $(INSTALLED_DEV) ## run the tests that need no GPU
+	$(RUN) -m pytest -q $(TWO_PROCESSES) -m "not gpu" $(ARGS)
 
-test-gpu: $(INSTALLED) ## run those that need one
-	$(BIN)/python -m pytest -q -m gpu
+test-gpu: $(INSTALLED_DEV) ## run those that need one
+	$(RUN) -m pytest -q -m gpu $(ARGS)
 
-lint: $(INSTALLED) ## style, types and the direction of imports
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+test-simulated: $(INSTALLED_DEV) ## run those on a simulated GPU
+	$(RUN) -m pytest -q $(TWO_PROCESSES) -m gpu --simulate L4 $(ARGS)
 
-bench: $(INSTALLED) ## six workloads on two model shapes, with random weights
-	$(BIN)/python -m benchmarks.yardstick $(ARGS)
+test-lowest: $(INSTALLED_DEV) ## the main job on the lowest allowed versions, beside the tested ones
+	$(RUN) -m scripts.compare_versions lowest $(ARGS)
 
-bench-gpu: $(INSTALLED) ## the GPU tests and every GPU measurement, as JSON in out/gpu
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+test-newest: $(INSTALLED_DEV) ## the same on the newest
+	$(RUN) -m scripts.compare_versions newest $(ARGS)
 
-bench-paper: $(INSTALLED) ## the experiments of the PagedAttention paper
-	$(BIN)/python -m benchmarks.paper $(ARGS)
+check-wheels: $(INSTALLED_DEV) ## resolve against published wheels for every platform, installing none
+	$(RUN) -m scripts.check_wheels $(ARGS)
 
-bench-cpu: $(INSTALLED) ## a real model on the CPU, beside transformers
-	$(BIN)/python -m benchmarks.cpu $(ARGS)
+lint: $(INSTALLED_DEV) ## style, types and the direction of imports
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+	$(RUN) -c 'from importlinter.cli import lint_imports_command as main; main()' --no-cache
+
+bench: $(INSTALLED) ## the standard workloads on two model shapes, with random weights
+	$(RUN) -m benchmarks.yardstick $(ARGS)
+
+bench-gpu: $(INSTALLED_DEV) ## the GPU tests and every GPU measurement, as JSON
+	$(RUN) -m benchmarks.gpu $(ARGS)
+
+bench-host: $(INSTALLED) ## the host's milliseconds a step, with no GPU
+	$(RUN) -m benchmarks.host $(ARGS)
+
+bench-paper: $(INSTALLED_DEV) ## the experiments of the PagedAttention paper
+	$(RUN) -m benchmarks.paper $(ARGS)
+
+bench-cpu: $(INSTALLED_DEV) ## a real model on the CPU, beside transformers
+	$(RUN) -m benchmarks.cpu $(ARGS)
 
 schemas: $(INSTALLED) ## write schemas/ again from the code
-	$(BIN)/python -m batchgen.schemas schemas
+	$(RUN) -m batchgen.schemas schemas
 
 include jobs/recipes.mk

@@ -28,6 +28,8 @@ def __getattr__(name: str) -> Any:
     """Each name is imported when it is first used, so that `import batchgen` takes no time."""
     if name not in _HOMES:
         raise AttributeError(f"module 'batchgen' has no attribute {name!r}")
+    if name != "BatchgenError":  # a caller needs that one to catch the refusal
+        import_module("batchgen.platforms").check_platform()
     return getattr(import_module(f"batchgen.{_HOMES[name]}"), name)
 
 

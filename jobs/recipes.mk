@@ -5,7 +5,7 @@
 # interrupted, and returns at once, without loading a model, from one that is finished.
 
 RECIPES := $(dir $(lastword $(MAKEFILE_LIST)))
-BATCHGEN ?= $(if $(INSTALLED),$(BIN)/)batchgen
+BATCHGEN ?= batchgen
 RECIPE_OUTPUT = $(or $(OUTPUT),out/$@)
 RECIPE_INPUT = $(if $(INPUT),"$(INPUT)")
 RECIPE_FLAGS = $(if $(MODEL),--model "$(MODEL)") $(ARGS)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from functools import cached_property, lru_cache
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -58,6 +59,10 @@ class Constraints:
 
     @cached_property
     def _grammars(self) -> "Grammars":
+        if find_spec("llguidance") is None:
+            raise Refused(
+                "--json-schema and --regex need llguidance: run `pip install --prefer-binary 'llguidance<2'`"
+            )
         from batchgen.text.grammars import Grammars
 
         return Grammars(self._tokenizer, self._vocab, self._eos)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from scipy import stats
 
 import batchgen
 import oracle
@@ -139,7 +138,7 @@ def test_samples_follow_the_filtered_distribution(model, generator, options):
     observed, expected = (
         [*each[common], each[rare].sum()][: common.sum() + rare.any()] for each in (drawn, expected)
     )
-    assert stats.chisquare(observed, expected).pvalue > 1e-3
+    assert pytest.importorskip("scipy.stats").chisquare(observed, expected).pvalue > 1e-3
 
 
 def test_a_seed_gives_the_same_samples_on_any_engine(tiny_model, generator, monkeypatch):
