@@ -24,12 +24,13 @@ KINDS = [
 ]
 
 
-def sampler_for(kernels, draws_at_a_time):
+def sampler_for(kernels, draws_at_a_time, device="cpu"):
     """Its model's logits are the hidden states themselves."""
     spec = SimpleNamespace(vocab=VOCAB, logit_softcap=0)
     decoder = Decoder(kernels, spec, torch.float32, None, None, None, (), None, None, head=torch.clone)
     token_ids = (torch.arange(32, dtype=torch.int32) * 7 % 20).view(8, 4)
-    cache = SimpleNamespace(tables=torch.arange(8, dtype=torch.int32).view(2, 4), token_ids=token_ids)
+    tables = torch.arange(8, dtype=torch.int32).view(2, 4)
+    cache = SimpleNamespace(tables=tables.to(device), token_ids=token_ids.to(device))
     return Sampler(decoder, cache, (EOS,), draws_at_a_time * VOCAB)
 
 
@@ -77,3 +78,23 @@ def test_a_result_outlives_the_steps_after_it():
     for seed in (1, 2):
         assert not np.array_equal(sample(sampler, *mixed_step(seed)).tokens, copies[0])
     assert all(map(np.array_equal, arrays, copies))
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+def test_a_card_samples_in_chunks_as_the_cpu_does_with_the_kernels_of_its_warm_up(monkeypatch):
+    triton, gpu = pytest.importorskip("triton"), pytest.importorskip("batchgen_kernels.gpu")
+    hidden, draws, masks = mixed_step(0)
+    expected = sample(sampler_for(cpu, 64), hidden, draws, masks)
+    sampler, there, compiled = sampler_for(gpu, 10, "cuda"), hidden.to("cuda"), []
+    sampler.warm_up(there)
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"])
+    )
+    actual = sample(sampler, there, draws, masks)
+    sampler.warm_up(there)  # later steps must leave the result alone
+    assert compiled == []
+    for name in ("tokens", "logprobs", "stuck"):
+        assert getattr(actual, name) == pytest.approx(getattr(expected, name), abs=1e-5)
+    assert actual.rivals.tokens.tolist() == expected.rivals.tokens.tolist()
+    assert actual.candidates.scores == pytest.approx(expected.candidates.scores, abs=1e-5)

@@ -83,7 +83,7 @@ def edit_kernel(
         for first in range(prompt_length, length, PLACES):
             place = first + tl.arange(0, PLACES)
             token = _history(blocks, token_ids_ptr, place, place < length, BLOCK_SIZE)
-            tl.atomic_add(row + token, -frequency, place < length)
+            tl.atomic_add(row + token, -frequency, place < length, sem="relaxed")
     tl.debug_barrier()
 
     if tl.load(no_eos_ptr + draw) != 0:
