@@ -10,9 +10,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
-from scripts.hatch_build import caps
+from scripts.hatch_build import narrowed
 
 ROOT = Path(__file__).parents[1]
 # Each of uv's names for a platform, with its C library.
@@ -48,10 +49,11 @@ def resolve_pinned(platform: str, python: str, constraints: Path) -> list[str]:
 
 
 def resolve_newest(platform: str, python: str) -> list[str]:
+    ranges = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     with tempfile.TemporaryDirectory() as folder:
         requirements = Path(folder, "requirements.txt")
-        requirements.write_text("\n".join(caps(*PLATFORMS[platform])))
-        requirements.write_text("\n".join(resolve(platform, python, "pyproject.toml", requirements)))
+        requirements.write_text("\n".join(narrowed(ranges, *PLATFORMS[platform])))
+        requirements.write_text("\n".join(resolve(platform, python, requirements)))
         return resolve(platform, python, requirements, *WHEELS_ONLY)
 
 

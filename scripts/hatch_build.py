@@ -1,4 +1,4 @@
-"""The build hook, which holds llguidance to its last release with a wheel for an old glibc.
+"""The metadata hook, which holds llguidance to its last release with a wheel for an old glibc.
 
 pip prefers a newer source archive to an older wheel, and that archive needs a Rust compiler. No environment
 marker names the C library, but `pip install .` builds on the machine that it installs on, so a hook can look.
@@ -7,15 +7,17 @@ marker names the C library, but `pip install .` builds on the machine that it in
 import platform
 from typing import Any
 
-from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 
-def caps(library: str, version: str) -> list[str]:
-    """The further requirements for a C library, as `platform.libc_ver` describes it."""
-    is_old = library == "glibc" and tuple(map(int, version.split(".")[:2])) < (2, 31)
-    return ["llguidance<1.7"] if is_old else []
+def narrowed(requirements: list[str], library: str, version: str) -> list[str]:
+    """The requirements for a C library, as `platform.libc_ver` describes it."""
+    if library != "glibc" or tuple(map(int, version.split(".")[:2])) >= (2, 31):
+        return requirements
+    # A second requirement would not do: pip starts to build for the first before it reads the second.
+    return [f"{each},<1.7" if each.startswith("llguidance") else each for each in requirements]
 
 
-class GlibcHook(BuildHookInterface):
-    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        build_data["dependencies"] += caps(*platform.libc_ver())
+class GlibcHook(MetadataHookInterface):
+    def update(self, metadata: dict[str, Any]) -> None:
+        metadata["dependencies"] = narrowed(metadata["dependencies"], *platform.libc_ver())

@@ -71,12 +71,10 @@ def test_the_wheel_asks_for_an_llguidance_that_has_a_wheel_here(libc, newest, tm
     monkeypatch.setattr(platform, "libc_ver", lambda: libc)
     with zipfile.ZipFile(tmp_path / build.build_wheel(str(tmp_path))) as wheel:
         metadata = message_from_bytes(wheel.read(f"batchgen-{batchgen.__version__}.dist-info/METADATA"))
-    asked = [
-        each for each in map(Requirement, metadata.get_all("Requires-Dist")) if each.name == "llguidance"
-    ]
-    assert asked and not any(each.marker for each in asked)
-    releases = ["1.6.1", "1.7.0", "1.9.1"]
-    assert [one for one in releases if all(one in each.specifier for each in asked)][-1] == newest
+    # There must be just one, since pip would fetch the newest release that the first of two allows.
+    [asked] = [Requirement(each) for each in metadata.get_all("Requires-Dist") if "llguidance" in each]
+    assert asked.marker is None
+    assert list(asked.specifier.filter(["1.6.1", "1.7.0", "1.9.1"]))[-1] == newest
 
 
 def test_no_gpu_test_needs_a_package_that_a_gpu_host_may_lack(monkeypatch):
