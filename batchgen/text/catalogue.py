@@ -4,13 +4,14 @@ It has no nodes. The entries are sorted, so those that share a beginning are a r
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from batchgen.text.masks import mask_of
+from batchgen.watcher import Watcher
 
 
 class Branches(NamedTuple):
@@ -44,8 +45,8 @@ class Catalogue:
         return Branches(tokens, np.append(low + firsts, high), mask_of(tokens, self._vocab))
 
 
-@dataclass(slots=True)
-class CatalogueWatcher:
+@dataclass(frozen=True, slots=True)
+class CatalogueWatcher(Watcher):
     """The entries from `low` up to `high` begin with the lane's `depth` tokens."""
 
     catalogue: Catalogue
@@ -53,15 +54,11 @@ class CatalogueWatcher:
     high: int
     depth: int
 
-    def fork(self) -> "CatalogueWatcher":
-        return replace(self)
-
-    def push(self, token: int) -> bool:
+    def after(self, token: int) -> "CatalogueWatcher":
         branches = self.catalogue.branches(self.low, self.high, self.depth)
         at = int(branches.tokens.searchsorted(token))
-        self.low, self.high = branches.bounds[at : at + 2].tolist()
-        self.depth += 1
-        return False
+        low, high = branches.bounds[at : at + 2].tolist()
+        return CatalogueWatcher(self.catalogue, low, high, self.depth + 1)
 
     def mask(self) -> np.ndarray:
         return self.catalogue.branches(self.low, self.high, self.depth).mask

@@ -3,17 +3,21 @@
 import json
 import math
 import re
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, Self
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLTokenizer
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance import LLMatcher, LLTokenizer
 
 from batchgen.errors import Refused
+from batchgen.text.json_position import Position, plain_length
+from batchgen.text.json_values import Values
 from batchgen.text.masks import mask_of
+from batchgen.text.matchers import History, Matchers
 from batchgen.text.tokenizer import REAL, Tokenizer
+from batchgen.watcher import Watcher
 
 # Given a free choice of white space, a model may write nothing else until its tokens run out.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -31,84 +35,131 @@ class Grammars:
     """Compiles grammars for one vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, eos: list[int]) -> None:
+        self._vocabulary = lru_cache(None)(lambda end: Vocabulary(tokenizer, vocab, eos, end))
+        # Rows with equal constraints get one watcher, and so share all the states that follow it.
+        self.for_schema = lru_cache(1024)(self._for_schema)
+        self.for_regex = lru_cache(1024)(self._for_regex)
+
+    def _for_schema(self, schema: str, end: int) -> "GrammarWatcher":
         try:
-            size = max(vocab, tokenizer.size)
-            self._tokenizer = LLTokenizer(
-                _literal(tokenizer.as_json()), n_vocab=size, eos_token=eos, slices=_SLICES
+            grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_ONE_LINE, overrides=_EXACT)
+        except ValueError as error:
+            raise Refused(f"--json-schema is not supported: {_reason(str(error))}") from None
+        self._vocabulary(end).check(grammar, "--json-schema")
+        parsed = json.loads(schema, object_hook=_check_exact)
+        # These options may change the punctuation, and then the text need not be JSON.
+        is_json = not (isinstance(parsed, dict) and "x-guidance" in parsed)
+        return Grammar(self._vocabulary(end), schema if is_json else None).watcher(grammar)
+
+    def _for_regex(self, pattern: str, end: int) -> "GrammarWatcher":
+        grammar = LLMatcher.grammar_from_regex(pattern)
+        self._vocabulary(end).check(grammar, "--regex")
+        return Grammar(self._vocabulary(end), None).watcher(grammar)
+
+
+class Vocabulary:
+    """A tokenizer as llguidance sees it, with the one EOS that ends an answer."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab: int, eos: list[int], end: int) -> None:
+        size = max(vocab, tokenizer.size)
+        try:
+            self.tokenizer = LLTokenizer(
+                _literal(tokenizer.as_json()), n_vocab=size, eos_token=end, slices=_SLICES
             )
         except ValueError as error:
             raise Refused(f"this model's tokenizer cannot follow a grammar: {_reason(str(error))}") from None
         # Every row may bring a schema of its own, so a row that waits holds only the text of its grammar.
         self._start = lru_cache(64)(self._compile)
-        self._allowed = lru_cache(4)(lambda end: ~mask_of([each for each in eos if each != end], vocab))
-        self._executor = LLExecutor()
-        self.behind: set[GrammarWatcher] = set()  # those with tokens that their matchers have not seen
+        self._matchers = Matchers(self._start, size)
+        # One EOS only, or beams that differ in nothing else would fill the set.
+        self._allowed = ~mask_of([each for each in eos if each != end], vocab)
+        self.plain_tokens: dict[int, int] = {}  # a token of each class
 
-    def for_schema(self, schema: str, end: int) -> "GrammarWatcher":
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_ONE_LINE, overrides=_EXACT)
-        except ValueError as error:
-            raise Refused(f"--json-schema is not supported: {_reason(str(error))}") from None
-        watcher = self._watcher(grammar, end, "--json-schema")
-        json.loads(schema, object_hook=_check_exact)
-        return watcher
-
-    def for_regex(self, pattern: str, end: int) -> "GrammarWatcher":
-        return self._watcher(LLMatcher.grammar_from_regex(pattern), end, "--regex")
-
-    def catch_up(self) -> None:
-        """Make the masks of all lanes at once, on several threads."""
-        watchers, self.behind = list(self.behind), set()
-        matchers = []
-        for watcher in watchers:
-            watcher.matcher = watcher.matcher or self._start(watcher.grammar).deep_copy()
-            watcher.matcher.consume_tokens(watcher.unread)
-            watcher.unread.clear()
-            matchers.append(watcher.matcher)
-        masks = np.empty((len(matchers), -(-self._tokenizer.vocab_size // 32)), np.int32)
-        fill_next_token_bitmask_par(self._executor, [(each, at) for at, each in enumerate(matchers)], masks)
-        for watcher, matcher, mask in zip(watchers, matchers, masks, strict=True):
-            # A matcher that gives up allows EOS, which would pass off an unfinished text as valid.
-            allowed = 0 if matcher.is_error() else watcher.allowed
-            watcher.bits = mask[: len(watcher.allowed)] & allowed
-
-    def _watcher(self, grammar: str, end: int, flag: str) -> "GrammarWatcher":
+    def check(self, grammar: str, flag: str) -> None:
         matcher = self._start(grammar)
         if complaint := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
             raise Refused(f"{flag} is not supported: {_reason(complaint)}")
-        return GrammarWatcher(self, grammar, self._allowed(end))
+
+    def classify(self, token: int) -> int:
+        """Return the token's length in characters if it is plain text for a JSON string, or else 0."""
+        length = plain_length(self.tokenizer.decode_bytes([token]))
+        self.plain_tokens.setdefault(length, token)
+        return length
+
+    def masks(self, histories: Sequence[History]) -> np.ndarray:
+        masks = self._matchers.masks(histories)[:, : len(self._allowed)]
+        masks &= self._allowed
+        return masks
 
     def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
         matcher.compute_bitmask()  # a grammar that no text can match fails only now
         return matcher
 
 
-@dataclass(slots=True, eq=False)
-class GrammarWatcher:
-    """Its work is put off until a mask is wanted, which is while the forward pass runs."""
+@dataclass(eq=False)
+class Grammar:
+    vocabulary: Vocabulary
+    schema: str | None  # if the text is JSON
 
-    grammars: Grammars
-    grammar: str
-    allowed: np.ndarray  # one EOS only, or beams that differ in nothing else would fill the set
-    matcher: LLMatcher | None = None
-    unread: list[int] = field(default_factory=list)
-    bits: np.ndarray | None = None
+    def watcher(self, grammar: str) -> "GrammarWatcher":
+        history = History(grammar)
+        return GrammarWatcher(self, None, history, history)
 
-    def fork(self) -> "GrammarWatcher":
-        return replace(self, matcher=self.matcher and self.matcher.deep_copy(), unread=self.unread.copy())
+    @cached_property
+    def start(self) -> Position | None:
+        if self.schema is None:
+            return None
+        root = json.loads(self.schema)
+        return Position(Values(root).of([root]))
 
-    def push(self, token: int) -> bool:
-        self.unread.append(token)
-        self.bits = None
-        self.grammars.behind.add(self)
-        return False
+
+@dataclass(frozen=True, slots=True)
+class GrammarWatcher(Watcher):
+    """A state of a grammar. Its mask is the one that llguidance gives for any history that leads to it.
+
+    llguidance does not name its states. Under a schema, it follows from its source that a mask depends only
+    on the position, and on the last token if text is forced, since that is tokenized along with it.
+    Under a pattern, only equal histories are known to be in one state.
+    """
+
+    grammar: Grammar
+    position: Position | None  # None at the start, and under a pattern
+    detail: int | History | None  # what else tells states apart: the last token, or the whole history
+    history: History = field(compare=False)
+
+    def after(self, token: int) -> "GrammarWatcher":
+        history = History(self.history.grammar, self.history, token)
+        if (position := self.position or self.grammar.start) is None:
+            return GrammarWatcher(self.grammar, None, history, history)
+        position = position.after(self.grammar.vocabulary.tokenizer.decode_bytes([token]))
+        return GrammarWatcher(self.grammar, position, None if position.forces_nothing else token, history)
+
+    @property
+    def classifier(self) -> Callable[[int], int] | None:
+        return self.grammar.vocabulary.classify if self.position and self.position.lengths else None
+
+    def after_class(self, token_class: int) -> "GrammarWatcher | None":
+        position = self.position.after_plain(token_class) if self.position and token_class else None
+        if position is None or not position.forces_nothing:
+            return None
+        token = self.grammar.vocabulary.plain_tokens[token_class]
+        return GrammarWatcher(
+            self.grammar, position, None, History(self.history.grammar, self.history, token)
+        )
 
     def mask(self) -> np.ndarray | None:
-        if self.bits is None:
-            self.grammars.behind.add(self)
-            self.grammars.catch_up()
-        return self.bits
+        return self.masks([self])[0]
+
+    @classmethod
+    def masks(cls, watchers: Sequence[Self]) -> list[np.ndarray | None]:
+        masks: dict[History, np.ndarray] = {}
+        for vocabulary in {each.grammar.vocabulary for each in watchers}:
+            histories = list(
+                {each.history: None for each in watchers if each.grammar.vocabulary is vocabulary}
+            )
+            masks.update(zip(histories, vocabulary.masks(histories), strict=True))
+        return [masks[each.history] for each in watchers]
 
 
 def _check_exact(schema: dict[str, Any]) -> dict[str, Any]:

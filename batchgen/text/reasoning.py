@@ -1,5 +1,6 @@
 """Models that think first. Their tokens are `<think>`, a thought, `</think>`, line breaks and the answer."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Self
@@ -8,7 +9,7 @@ import numpy as np
 
 from batchgen.text.masks import mask_of
 from batchgen.text.tokenizer import Tokenizer
-from batchgen.watcher import Watcher
+from batchgen.watcher import Watcher, masks_of
 
 OPEN, CLOSE = "<think>", "</think>"
 
@@ -65,6 +66,10 @@ class Reasoning:
             return Phase.THINKING
         return _AFTER_BREAK.get(phase, Phase.ANSWERING) if token in self._breaks else Phase.ANSWERING
 
+    def closes(self, token: int) -> bool:
+        """Return whether the token ends a thought. These are the two classes of tokens in one."""
+        return token == self.closer
+
     def split(self, phase: Phase, tokens: list[int]) -> tuple[list[int] | None, int]:
         """The thought among generated tokens, if there is one, and where the answer begins."""
         first = int(phase is Phase.UNDECIDED and tokens[:1] == [self.opener])
@@ -79,42 +84,58 @@ class Reasoning:
         return tokens[first:last], start
 
 
-@dataclass(slots=True)
-class AnswerWatcher:
-    """Lets the model think, and shows another watcher the answer alone."""
+@dataclass(frozen=True, slots=True)
+class PhaseWatcher(Watcher):
+    """A state before the answer. In a thought, every token but the closing one leaves it as it is."""
 
     reasoning: Reasoning
     phase: Phase
+
+    @property
+    def classifier(self) -> Callable[[int], int]:
+        return self.reasoning.closes
+
+    def after_class(self, token_class: int) -> Self | None:
+        return self if self.phase is Phase.THINKING and not token_class else None
+
+
+@dataclass(frozen=True, slots=True)
+class AnswerWatcher(PhaseWatcher):
+    """Lets the model think, and hands over to another watcher at the answer's first token."""
+
     answer: Watcher
     must_answer: bool  # so the model may not end in mid-thought
 
-    def fork(self) -> "AnswerWatcher":
-        return replace(self, answer=self.answer.fork())
-
-    def push(self, token: int) -> bool:
-        self.phase = self.reasoning.step(self.phase, token)
-        return self.phase is Phase.ANSWERING and self.answer.push(token)
+    def after(self, token: int) -> Watcher:
+        phase = self.reasoning.step(self.phase, token)
+        return self.answer.after(token) if phase is Phase.ANSWERING else replace(self, phase=phase)
 
     def mask(self) -> np.ndarray | None:
-        if self.phase is Phase.THINKING:
-            return self.reasoning.no_eos if self.must_answer else None
-        mask, detour = self.answer.mask(), self.reasoning.detours.get(self.phase)
-        return mask if mask is None or detour is None else mask | detour
+        return self.masks([self])[0]
+
+    @classmethod
+    def masks(cls, watchers: Sequence[Self]) -> list[np.ndarray | None]:
+        answers = iter(masks_of([each.answer for each in watchers if each.phase is not Phase.THINKING]))
+        masks = []
+        for each in watchers:
+            if each.phase is Phase.THINKING:
+                masks.append(each.reasoning.no_eos if each.must_answer else None)
+            else:
+                mask, detour = next(answers), each.reasoning.detours.get(each.phase)
+                masks.append(mask if mask is None or detour is None else mask | detour)
+        return masks
 
 
-@dataclass(slots=True)
-class ThoughtWatcher:
+@dataclass(frozen=True, slots=True)
+class ThoughtWatcher(PhaseWatcher):
     """Ends its lane with the thought, or with the first token if there is to be none."""
 
-    reasoning: Reasoning
-    phase: Phase
+    def after(self, token: int) -> "ThoughtWatcher":
+        return ThoughtWatcher(self.reasoning, self.reasoning.step(self.phase, token))
 
-    def fork(self) -> "ThoughtWatcher":
-        return replace(self)
-
-    def push(self, token: int) -> bool:
-        self.phase = self.reasoning.step(self.phase, token)
-        return self.phase is not Phase.THINKING
+    @property
+    def ended(self) -> bool:
+        return self.phase not in (Phase.UNDECIDED, Phase.THINKING)
 
     def mask(self) -> np.ndarray | None:
         return self.reasoning.no_eos if self.phase is Phase.THINKING else None

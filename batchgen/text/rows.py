@@ -17,7 +17,6 @@ from batchgen.text.labels import Labels
 from batchgen.text.prompts import Draft, PromptEncoder
 from batchgen.text.reasoning import AnswerWatcher, Phase, Reasoning, ThoughtWatcher
 from batchgen.text.settings import Settings
-from batchgen.text.stops import StopWatcher
 from batchgen.text.tokenizer import Message, Tokenizer
 from batchgen.watcher import Watcher
 
@@ -114,8 +113,7 @@ class Generation(OpenRow):
         settings, reasoning = self.settings, self.codec.reasoning
         watcher = settings.constraint
         if settings.stops:
-            context = tuple(self.codec.tokenizer.context(prompt))
-            watcher = StopWatcher(settings.stops, context, settings.decoding.min_tokens)
+            watcher = settings.stops.watcher(prompt, settings.decoding.min_tokens)
         if watcher is None or reasoning is None:
             return watcher
         phase = reasoning.phase_after(prompt)

@@ -19,6 +19,10 @@ CONTEXT = 8  # tokens of a prompt that are decoded along with its completion
 # Unicode keeps these two for a program's own use. One marks a control token in a row's text, and the
 # other one that the chat template wrote.
 QUOTED, REAL = "\ufdd0", "\ufdd1"
+FALLBACK_BYTE = re.compile("<0x[0-9A-Fa-f]{2}>")
+# A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as U+0100 and onward.
+_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_OF_LETTER = [*range(0x100), *_INVISIBLE]
 
 
 class Tokenizer:
@@ -47,6 +51,7 @@ class Tokenizer:
         self.eos: int | None = self._wrapper.eos_token_id
         self.has_chat_template = self._template is not None
         self.controls = self._controls.keys()
+        self._added = added.keys()
 
     def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
         """Plain text, with the tokens that the model expects around it, but never a second BOS."""
@@ -125,6 +130,23 @@ class Tokenizer:
         # A context that ends inside a character leaves that character to the continuation.
         return [text[len(before if text.startswith(before) else before.rstrip(BROKEN)) :] for text in joint]
 
+    def token_bytes(self, token: int) -> bytes:
+        """Return what a token adds to a text in mid-sentence, which may be a part of a character."""
+        spelling = self._backend.id_to_token(token) or ""
+        if "ByteLevel" in self._decoders and token not in self._added:
+            letters = spelling.translate(_BYTE_OF_LETTER)
+            if len(data := letters.encode("latin-1", "ignore")) == len(letters):
+                return data
+        if self.is_fallback_byte(token):
+            return bytes.fromhex(spelling[3:5])
+        return self.decode([*self._letter, token]).removeprefix(self.decode(self._letter)).encode()
+
+    def is_fallback_byte(self, token: int) -> bool:
+        """Return whether it is one of the tokens in which SentencePiece spells unknown characters."""
+        return "ByteFallback" in self._decoders and bool(
+            FALLBACK_BYTE.fullmatch(self._backend.id_to_token(token) or "")
+        )
+
     def context(self, prompt: np.ndarray) -> list[int]:
         return self.from_whole_character(prompt[-CONTEXT:].tolist())
 
@@ -139,6 +161,18 @@ class Tokenizer:
         for token in self._controls.keys() & tokens:
             text = text.replace(self._controls[token].content, "")
         return text
+
+    @cached_property
+    def _decoders(self) -> set[str]:
+        """The types of the decoder's steps."""
+        decoder = (
+            json.loads(self._backend.decoder.__getstate__()) if self._backend.decoder else {"decoders": []}
+        )
+        return {step["type"] for step in decoder.get("decoders", [decoder])}
+
+    @cached_property
+    def _letter(self) -> list[int]:
+        return self.encode_bare(["a"])[0].tolist()
 
     @cached_property
     def _added_bos(self) -> int | None:

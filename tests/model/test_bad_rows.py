@@ -9,6 +9,7 @@ import tiny
 from batchgen.engine import Engine
 from batchgen.options import Decoding
 from batchgen.records import Request
+from batchgen.watcher import Watcher
 
 GOOD = ["hello world", "one two three"]
 
@@ -89,12 +90,9 @@ def test_huge_limits_end_at_the_models_length(generator):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_mask_that_leaves_no_token_fails_its_row_alone(device, tiny_model):
-    class Impossible:
-        def fork(self):
+    class Impossible(Watcher):
+        def after(self, token):
             return self
-
-        def push(self, token):
-            return False
 
         def mask(self):
             return np.zeros(1, np.int32)

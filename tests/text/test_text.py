@@ -1,5 +1,6 @@
 """Prompts, stop strings and decoding, with a byte-level tokenizer and one in the style of SentencePiece."""
 
+import itertools
 import json
 import re
 from datetime import date
@@ -77,8 +78,10 @@ class Text:
     def complete(self, tokens, prompt="def f():\n", **decoding):
         translator = self.translator(Prompting(chat=False), **decoding)
         [request] = translator.begin([Row(0, prompt)])
-        watcher = request.watcher and request.watcher.fork()
-        end = next((count for count, token in enumerate(tokens, 1) if watcher and watcher.push(token)), None)
+        watchers = itertools.accumulate(
+            tokens, lambda each, token: each.after(token), initial=request.watcher
+        )
+        end = request.watcher and next((count for count, each in enumerate(watchers) if each.ended), None)
         [result] = translator.advance(
             Answer(request, (Sequence(tokens[:end], 0.0, "watcher" if end else "length"),))
         )
@@ -188,10 +191,10 @@ def test_a_continuation_gains_no_space_and_loses_none(text, answer):
 def test_a_pattern_holds_in_the_text_whatever_the_tokenizer(text, answer):
     translator = text.translator(Prompting(chat=False), regex=answer)
     [request] = translator.begin([Row(0, "so:")])
-    watcher, tokens = request.watcher.fork(), []
+    watcher, tokens = request.watcher, []
     while tokens[-1:] != [text.tokenizer.eos]:
         tokens.append(int(np.unpackbits(watcher.mask().view(np.uint8), bitorder="little").argmax()))
-        watcher.push(tokens[-1])
+        watcher = watcher.after(tokens[-1])
     [result] = translator.advance(Answer(request, (Sequence(tokens, 0.0, "eos"),)))
     assert result.completion == answer
 
@@ -201,8 +204,7 @@ def test_a_constrained_answer_has_one_way_to_end_which_is_the_templates(tmp_path
     wrapper.eos_token = "<|begin|>"
     constraints = Constraints(Text(wrapper, tmp_path).tokenizer, 400, [tiny.BOS, tiny.EOS])
     for chat, end in [(True, tiny.EOS), (False, tiny.BOS)]:
-        watcher = constraints.watcher(Decoding(regex="x"), chat).fork()
-        watcher.push(*wrapper.encode("x"))
+        watcher = constraints.watcher(Decoding(regex="x"), chat).after(*wrapper.encode("x"))
         assert watcher.mask().tolist() == [1 << end] + [0] * 12
 
 
@@ -302,13 +304,13 @@ def forced(text, **constraint):
     """The answer of a model that takes the first token that it may."""
     translator = text.translator(Prompting(chat=False), **constraint)
     [request] = translator.begin([Row(0, "so:")])
-    watcher, tokens = request.watcher.fork(), []
+    watcher, tokens = request.watcher, []
     while True:
         [token, *_] = np.flatnonzero(np.unpackbits(watcher.mask().view(np.uint8), bitorder="little")).tolist()
         tokens.append(token)
         if token == text.tokenizer.eos:
             return translator.advance(Answer(request, (Sequence(tokens, 0.0, "eos"),)))[0].completion
-        watcher.push(token)
+        watcher = watcher.after(token)
 
 
 @pytest.mark.parametrize("answer", ["<tool_call>a[X]", "a<|end|></s><unk>b", "cafe\u0301 \u09df"])

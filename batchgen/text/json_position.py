@@ -1,0 +1,129 @@
+"""A place in a JSON text, without the text before it that its schema cannot tell apart.
+
+Two texts with equal positions may go on in exactly the same ways. The text is taken to obey the schema.
+"""
+
+import re
+from typing import NamedTuple
+
+from batchgen.text.json_values import NO_LENGTHS, Lengths, Value
+
+QUOTE, BACKSLASH = b'"\\'
+DONE = b"$"  # stands for a whole string, array or object
+PLAIN = re.compile(r'[^"\\\x00-\x1f\x7f]+')
+DIGITS = re.compile(rb"[1-9][0-9]*")
+# What matters of a character's first bytes is how many are to come, and these stand for 1, 2 and 3.
+LEADS = (b"", b"\xc2", b"\xe1", b"\xf1")
+NARROW_LEADS = b"\xe0\xed\xf0\xf4"  # they also narrow the range of the second byte
+
+
+class Container(NamedTuple):
+    """An open array or object."""
+
+    outer: "Container | None"
+    value: Value
+    place: int | bytes  # an array's index; an object's last key with its quotes, or DONE for any other key
+    wants_key: bool
+    keeps: bool  # its contents bear on what may follow them, in it or in a container around it
+
+
+class Position(NamedTuple):
+    value: Value  # the one that is being written, or that comes next
+    container: Container | None = None
+    kept: bytes = b""  # the earlier text of the containers that keep it
+    text: bytes = b""  # from the last punctuation or opening quote on
+    in_string: bool = False
+    lengths: Lengths | None = None  # in a string whose characters are counted, and left out of `text`
+    length: int = 0
+    partial: bytes = b""  # the beginning of an escape or of a character
+
+    @property
+    def forces_nothing(self) -> bool:
+        """Whether it is certain that the next byte can be chosen."""
+        if self.lengths is None:
+            return False
+        return self.partial[0] != BACKSLASH if self.partial else self.length not in self.lengths.maxima
+
+    def after_plain(self, count: int) -> "Position | None":
+        """Return the position after any `count` plain characters, or None if it matters which they are."""
+        if self.lengths is None or self.partial:
+            return None
+        return self._replace(length=min(self.length + count, self.lengths.most))
+
+    def after(self, data: bytes) -> "Position":
+        if self.in_string and not self.partial and (count := plain_length(data)):
+            return self.after_plain(count) or self._replace(text=self.text + data)
+        position = self
+        for byte in data:
+            position = position._inside(byte) if position.in_string else position._outside(byte)
+        return position
+
+    def _outside(self, byte: int) -> "Position":
+        value, container, character = self.value, self.container, bytes([byte])
+        if character not in b'"[]{},:':
+            text = self.text + character
+            return Position(
+                value, container, self.kept, DIGITS.sub(b"1", text) if value.is_any_number else text
+            )
+        kept = self.kept + self.text if container and container.keeps else b""
+        if byte == QUOTE:
+            lengths = value.string
+            if container and container.wants_key:
+                lengths = NO_LENGTHS if container.value.names == frozenset() else None
+            return Position(value, container, kept, character, True, lengths)
+        if character in b"[{":
+            is_array = character == b"["
+            forgets = value.forgets_items if is_array else value.forgets_properties
+            keeps = not forgets or bool(container and container.keeps)
+            inner = Container(container, value, 0 if is_array else b"", not is_array, keeps)
+            return Position(value.item(0) if is_array else value, inner, kept, character)
+        assert container is not None
+        if character in b"]}":
+            outer = container.outer
+            return Position(container.value, outer, kept if outer and outer.keeps else b"", DONE)
+        if isinstance(container.place, int):
+            index = min(container.place + 1, container.value.last_index)
+            return Position(container.value.item(index), container._replace(place=index), kept, character)
+        return Position(value, container._replace(wants_key=character == b","), kept, character)
+
+    def _inside(self, byte: int) -> "Position":
+        lengths, length, partial = self.lengths, self.length, self.partial
+        if byte == QUOTE and partial != b"\\":
+            return self._closed()
+        if lengths is None:
+            escapes = byte == BACKSLASH and not partial
+            return self._replace(text=self.text + bytes([byte]), partial=b"\\" if escapes else b"")
+        if not partial:
+            length = min(length + 1, lengths.most)
+            is_exact = byte == BACKSLASH or byte in NARROW_LEADS
+            partial = bytes([byte]) if is_exact else LEADS[_bytes_after(byte)]
+        elif partial[0] != BACKSLASH:
+            partial = LEADS[_bytes_after(partial[0]) - 1]
+        elif (partial := partial + bytes([byte])).lower() == b"\\ud":  # two escapes may be one character
+            return self._replace(text=self.text + partial, lengths=None, partial=b"")
+        elif len(partial) == (6 if partial.startswith(b"\\u") else 2):
+            partial = b""
+        return self._replace(length=length, partial=partial)
+
+    def _closed(self) -> "Position":
+        value, container = self.value, self.container
+        kept = self.kept + self.text + b'"%d' % self.length if container and container.keeps else b""
+        if container and container.wants_key:
+            key, names = self.text[1:].decode(errors="replace"), container.value.names
+            is_other = names is not None and key not in names and "\\" not in key
+            value = container.value.property(key)
+            container = container._replace(place=DONE if is_other else self.text)
+        return Position(value, container, kept, DONE)
+
+
+def plain_length(data: bytes) -> int:
+    """Return how many characters these bytes are, if they are whole ones that need no escape; or else 0."""
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        return 0
+    return len(text) if PLAIN.fullmatch(text) else 0
+
+
+def _bytes_after(lead: int) -> int:
+    return (lead >= 0xC0) + (lead >= 0xE0) + (lead >= 0xF0)

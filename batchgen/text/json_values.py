@@ -1,0 +1,211 @@
+"""What a JSON Schema can tell apart in each of its values.
+
+This enforces nothing. It only finds text that cannot change a mask, so that sequences which differ in such
+text may share their masks. Wherever it is in doubt, it answers that all of the text matters.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+Schema = dict[str, Any]
+ANYTHING: Schema = {}
+BRANCHES = ("allOf", "anyOf", "oneOf")
+LITERALS = ("const", "enum")
+# The keywords that bear on each type of value.
+KEYWORDS = {
+    "string": ("minLength", "maxLength", "pattern", "format", "contentEncoding", "contentMediaType"),
+    "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    "array": ("items", "prefixItems", "minItems", "maxItems"),
+    "object": (
+        *("properties", "patternProperties", "additionalProperties"),
+        *("required", "minProperties", "maxProperties"),
+    ),
+}
+# A schema that has one of these is not understood, and nor is one with a keyword of another form than this.
+UNKNOWN = {
+    *("not", "if", "then", "else", "dependencies", "dependentRequired", "dependentSchemas", "propertyNames"),
+    *("additionalItems", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"),
+    *("$dynamicRef", "$recursiveRef", "x-guidance"),
+}
+FORMS: dict[str, Any] = {
+    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), int),
+    **dict.fromkeys((*BRANCHES, "enum", "prefixItems", "required"), list),
+    **dict.fromkeys(("properties", "patternProperties"), dict),
+    "items": dict | bool,
+    "type": str | list,
+    "$ref": str,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Lengths:
+    """All that matters of a string whose characters do not."""
+
+    most: int  # any longer string is treated as one of this length
+    maxima: frozenset[int]  # lengths at which the closing quote may be forced
+
+
+NO_LENGTHS = Lengths(0, frozenset())
+
+
+class Values:
+    """Makes one `Value` for each set of subschemas, so that a recursive schema has finitely many."""
+
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._known: dict[frozenset[int], Value] = {}
+        self.unknown = Value(self, None)
+
+    def of(self, schemas: list[Any]) -> "Value":
+        """Return the value to which any of these schemas may apply, alone or together."""
+        found: dict[int, Schema] = {}
+        waiting = list(schemas)
+        while waiting:
+            schema = waiting.pop()
+            schema = ANYTHING if schema is True else schema
+            if schema is False or id(schema) in found:
+                continue
+            if not self._is_understood(schema):
+                return self.unknown
+            found[id(schema)] = schema
+            waiting += [each for branch in BRANCHES for each in schema.get(branch, ())]
+            if "$ref" in schema:
+                waiting.append(self._resolve(schema["$ref"]))
+        return self._known.setdefault(frozenset(found), Value(self, list(found.values())))
+
+    def _is_understood(self, schema: Any) -> bool:
+        return (
+            isinstance(schema, dict)
+            and UNKNOWN.isdisjoint(schema)
+            and all(isinstance(each, FORMS.get(name, object)) for name, each in schema.items())
+            and not self._moves_references(schema)
+        )
+
+    def _moves_references(self, schema: Schema) -> bool:
+        return schema is not self._root and any(isinstance(schema.get(name), str) for name in ("$id", "id"))
+
+    def _resolve(self, reference: str) -> Any:
+        """Return the target of a plain pointer into this document, or None."""
+        start, *steps = reference.split("/")
+        target = self._root if start == "#" and "%" not in reference else None
+        for step in steps:
+            if not isinstance(target, dict) or self._moves_references(target):
+                return None
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        return target
+
+
+class Value:
+    """A place in a document, with all the subschemas that may apply there, or None if they are unknown."""
+
+    def __init__(self, values: Values, schemas: list[Schema] | None) -> None:
+        self._values, self._schemas = values, schemas
+        self._children: dict[str | int | None, Value] = {}
+
+    @cached_property
+    def string(self) -> Lengths | None:
+        """The lengths that matter of a string here, or None if its characters matter too."""
+        schemas = self._for("string")
+        if schemas is None or _mention(schemas, *LITERALS, *KEYWORDS["string"][2:]):
+            return None
+        maxima = frozenset(each["maxLength"] for each in schemas if "maxLength" in each)
+        minima = [each.get("minLength", 0) for each in schemas]
+        return Lengths(max([0, *minima, *(most + 1 for most in maxima)]), maxima)
+
+    @cached_property
+    def is_any_number(self) -> bool:
+        """Whether only the form of a number matters here, and not its digits."""
+        schemas = self._for("number", "integer")
+        return schemas is not None and not _mention(schemas, *LITERALS, *KEYWORDS["number"])
+
+    @cached_property
+    def forgets_items(self) -> bool:
+        """Whether an array's items have no bearing on the later ones, as they may have in a union."""
+        return self._arrays is not None and len(self._arrays) == 1
+
+    @cached_property
+    def forgets_properties(self) -> bool:
+        """Whether what may follow in an object depends on its last key alone: keys have a fixed order."""
+        schemas = self._objects
+        return (
+            schemas is not None
+            and len(schemas) == 1
+            and not _mention(schemas, "minProperties", "maxProperties")
+        )
+
+    @cached_property
+    def last_index(self) -> int:
+        """The index from which on all of an array's items are alike."""
+        return max(
+            (
+                max(len(each.get("prefixItems", ())), each.get("minItems", 0), each.get("maxItems", 0))
+                for each in self._arrays or ()
+            ),
+            default=0,
+        )
+
+    @cached_property
+    def names(self) -> frozenset[str] | None:
+        """The keys that an object treats differently from all others, or None if they are not a list."""
+        if self._objects is None or _mention(self._objects, "patternProperties"):
+            return None
+        listed = (each.get(keyword, ()) for each in self._objects for keyword in ("properties", "required"))
+        return frozenset(str(name) for names in listed for name in names)
+
+    def item(self, index: int) -> "Value":
+        """Return the value at an index. Older drafts ignore `prefixItems`, so `items` may always apply."""
+        if self._arrays is None:
+            return self._values.unknown
+        if index not in self._children:
+            schemas = [each.get("items", True) for each in self._arrays]
+            schemas += [
+                item for each in self._arrays for item in each.get("prefixItems", [])[index : index + 1]
+            ]
+            self._children[index] = self._values.of(schemas)
+        return self._children[index]
+
+    def property(self, key: str) -> "Value":
+        """Return the value of an object's key, which is given as it is written between the quotes."""
+        if self._objects is None or "\\" in key:
+            return self._values.unknown
+        name = key if any(key in each.get("properties", ()) for each in self._objects) else None
+        if name not in self._children:
+            schemas = []
+            for each in self._objects:
+                schemas.append(each.get("properties", {}).get(name, each.get("additionalProperties", True)))
+                schemas += each.get("patternProperties", {}).values()
+            self._children[name] = self._values.of(schemas)
+        return self._children[name]
+
+    @cached_property
+    def _arrays(self) -> list[Schema] | None:
+        return self._containers("array", list)
+
+    @cached_property
+    def _objects(self) -> list[Schema] | None:
+        return self._containers("object", dict)
+
+    def _containers(self, kind: str, form: type) -> list[Schema] | None:
+        """Return the schemas that an array or an object here may meet, or None if one spells it out."""
+        if (schemas := self._for(kind)) is None:
+            return None
+        literals = (literal for each in schemas for literal in (each.get("const"), *each.get("enum", ())))
+        if any(isinstance(literal, form) for literal in literals):
+            return None
+        return [each for each in schemas if not _mention([each], *LITERALS)]
+
+    def _for(self, *kinds: str) -> list[Schema] | None:
+        """Return the schemas that allow a type, without those that only lead to others."""
+        if self._schemas is None:
+            return None
+        return [
+            each
+            for each in self._schemas
+            if any(kind in each.get("type", kinds) for kind in kinds)
+            and (not _mention([each], "$ref", *BRANCHES) or _mention([each], *LITERALS, *KEYWORDS[kinds[0]]))
+        ]
+
+
+def _mention(schemas: list[Schema], *keywords: str) -> bool:
+    return any(keyword in each for each in schemas for keyword in keywords)

@@ -1,0 +1,270 @@
+"""Sequences share states and masks, and yet each gets what it would have got alone."""
+
+import json
+import os
+from datetime import date
+
+import numpy as np
+import pytest
+import transformers
+from llguidance import LLMatcher
+from test_text import pieces
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from batchgen.errors import Refused
+from batchgen.schedule.automaton import Automaton
+from batchgen.schedule.watchers import Watchers
+from batchgen.text.grammars import Grammars
+from batchgen.text.matchers import Matchers
+from batchgen.text.stops import Stops
+from batchgen.text.tokenizer import Tokenizer
+
+SEEDS = int(os.environ.get("BATCHGEN_TEST_SEEDS", "8"))  # raise it for a longer search
+WORDS = ["a", "b", "ab", "ba", "abc", " ", ".", "é", "한국", "🙂", '"', "\\", "\n", "\x01", "1", ", ", "}"]
+KEYS = ["a", "b", "ab", "é", 'q"']
+
+
+def closed(**properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [*properties],
+        "additionalProperties": False,
+    }
+
+
+def short(most, **more):
+    return {"type": "string", "maxLength": most, **more}
+
+
+def array(items, **more):
+    return {"type": "array", "items": items, **more}
+
+
+NULL, BOOLEAN = {"type": "null"}, {"type": "boolean"}
+# In most of these, something that was written earlier decides what may be written later.
+SCHEMAS = [
+    closed(a=short(6), b={"type": "integer", "minimum": 0, "maximum": 120}, ab=short(9, minLength=3)),
+    closed(a=short(2), ab=short(1), é=short(3)),
+    {"anyOf": [closed(a=short(2), b=NULL), closed(a=short(5, minLength=2), ab=BOOLEAN)]},
+    {"anyOf": [closed(a={"const": "a"}, b=NULL), closed(a={"enum": ["b", "ab"]}, b=BOOLEAN)]},
+    {"anyOf": [closed(a=closed(b={"const": 1}), b=NULL), closed(a=closed(b={"const": 2}), b=BOOLEAN)]},
+    {"anyOf": [array({"type": "integer"}), array({"type": "number"}, maxItems=2), array(short(1))]},
+    {"enum": [[1, "a"], [2, "b"], {"a": "a", "b": 1}, {"a": "b", "b": 2}]},
+    array(array(short(2), minItems=2), maxItems=3),
+    array(BOOLEAN, prefixItems=[short(2), {"enum": ["ab", "ba"]}, NULL], minItems=5),
+    array(
+        {"enum": ["aa", "bb"]},
+        prefixItems=[short(2)],
+        **{"$schema": "http://json-schema.org/draft-07/schema#"},
+    ),
+    {"type": "array", "items": [{"enum": ["aa", "bb"]}, short(2)], "additionalItems": NULL},
+    {"type": "object", "additionalProperties": short(1), "maxProperties": 2},
+    {"type": "object", "properties": {"a": NULL, "b": short(1)}, "additionalProperties": short(2)},
+    {"type": "object", "patternProperties": {"^a.?$": NULL, "^b$": short(2)}, "additionalProperties": False},
+    closed(a=NULL, b=NULL, ab=NULL) | {"required": [], "maxProperties": 1},
+    {"type": "object"},
+    closed(a=short(3), b=array({"$ref": "#"}, maxItems=1)),
+    closed(a={"$ref": "#/$defs/it", "maxLength": 4}) | {"$defs": {"it": {"pattern": "^(ab|bé)+$"}}},
+    closed(a={"$id": "urn:inner", "$ref": "#/$defs/it", "$defs": {"it": {"enum": ["aab", "bba"]}}})
+    | {"$defs": {"it": short(3)}},
+    closed(a={"type": "string", "format": "date"}, b={"type": "number", "multipleOf": 3}),
+    array(short(2)) | {"x-guidance": {"item_separator": '"(a1|b2)'}},
+]
+PATTERNS = [r"[ab]{1,4}-(ab|é|한국){2}", r'("[^"]{0,3}",)+', r"(a+b|b+a)\.abc"]
+
+
+def random_schema(rng, depth=0):
+    def one(*choices):
+        return choices[rng.integers(len(choices))]
+
+    def inner():
+        return random_schema(rng, depth + 1)
+
+    match one("array", "object", "object", "union") if depth < one(1, 2, 3) else "scalar":
+        case "array":
+            limits = one({}, {"minItems": 2}, {"maxItems": 3}, {"prefixItems": [inner()]})
+            return array(inner(), **limits)
+        case "object":
+            keys = [KEYS[at] for at in sorted(rng.choice(len(KEYS), one(1, 2, 3), replace=False))]
+            rest = {"required": keys[: one(0, 1, 3)], "additionalProperties": one(False, False, short(2))}
+            return closed(**{key: inner() for key in keys}) | rest
+        case "union":
+            return {"anyOf": [random_schema(rng, depth) if depth < 2 else inner(), inner(), NULL]}
+    return one(
+        *(short(int(rng.integers(1, 9))), short(7, minLength=4), {"type": "string"}, {"minLength": 2}),
+        *(short(5, pattern="^[ab]+é?$"), {"enum": ["ab", "abc", "한국", 'a"\n', 1]}, BOOLEAN),
+        *({"type": "number"}, {"type": "integer"}, {"type": "integer", "minimum": -5, "maximum": 17}),
+    )
+
+
+def crossing():
+    """A byte-level BPE whose tokens cross quotes, punctuation, escapes and characters."""
+    rng = np.random.default_rng(0)
+
+    def text():
+        return "".join(rng.choice(WORDS, rng.integers(4)))
+
+    values = [{str(rng.choice(KEYS)): [text(), {"b": text()}, int(rng.integers(30))]} for _ in range(300)]
+    values += [{"a": text(), "ab": text(), "b": None, "é": True} for _ in range(300)]
+    backend = Backend(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=600,
+        special_tokens=["</s>"],
+        initial_alphabet=alphabet,
+        max_token_length=7,
+        show_progress=False,
+    )
+    backend.train_from_iterator([json.dumps(each, ensure_ascii=False) for each in values], trainer)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+
+
+@pytest.fixture(scope="module", params=[crossing, pieces])
+def tokenizer(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    request.param().save_pretrained(folder)
+    return Tokenizer(folder, date(1999, 1, 2))
+
+
+@pytest.fixture(scope="module")
+def grammars(tokenizer):
+    return Grammars(tokenizer, tokenizer.size, [tokenizer.eos])
+
+
+def as_flags(bits, size):
+    return np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")[:size].astype(bool)
+
+
+def walk(tokenizer, starts, seed, steps=30, lanes=16):
+    """Take random allowed tokens, with forks and preemptions, and hold each mask to a matcher of its own.
+
+    Returns how many masks were compared.
+    """
+    rng, size, at = np.random.default_rng(seed), tokenizer.size, np.arange(lanes)
+    texts = [tokenizer.token_bytes(token) for token in range(size)]
+    weights = np.array([1 + 12 * any(byte in b'"\\abu0d,]}' for byte in text) for text in texts], float)
+    watchers, matchers, written = Watchers(lanes), {}, {}
+
+    def begin(lane):
+        start = starts[rng.integers(len(starts))]
+        watchers.open(at[lane : lane + 1], start, at[lane : lane + 1])
+        matchers[lane], written[lane] = (
+            LLMatcher(start.grammar.vocabulary.tokenizer, start.history.grammar),
+            [],
+        )
+
+    for lane in at:
+        begin(lane)
+    for _ in range(steps):
+        masks, tokens = watchers.masks(at, at), np.zeros(lanes, int)
+        for lane, row in zip(at, masks.rows, strict=True):
+            allowed = as_flags(masks.bits[row], size) if row >= 0 else np.arange(size) == ~row
+            wanted = as_flags(matchers[lane].compute_bitmask(), size)
+            assert np.array_equal(allowed, wanted), (
+                b"|".join(written[lane]),
+                watchers.save(lane).history.grammar,
+            )
+            assert (row < 0) == (wanted.sum() == 1)
+            odds = (weights * wanted).cumsum()
+            tokens[lane] = token = int(odds.searchsorted(rng.random() * odds[-1], side="right"))
+            assert matchers[lane].consume_token(token)
+            written[lane].append(texts[token])
+        going = tokens != tokenizer.eos
+        assert not watchers.push(at[going], tokens[going]).any()
+        for lane in at[~going]:
+            begin(lane)
+        parent, child = rng.integers(lanes, size=2)
+        watchers.restore(child, watchers.save(parent))
+        matchers[child], written[child] = matchers[parent].deep_copy(), written[parent].copy()
+    return steps * lanes
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
+def test_masks_under_a_schema_are_llguidances(tokenizer, grammars, schema):
+    walk(tokenizer, [grammars.for_schema(json.dumps(schema), tokenizer.eos)], 0, steps=3 * SEEDS)
+
+
+def test_masks_under_random_schemas_are_llguidances(tokenizer, grammars):
+    compared = 0
+    for seed in range(SEEDS):
+        try:
+            start = grammars.for_schema(json.dumps(random_schema(np.random.default_rng(seed))), tokenizer.eos)
+        except Refused:
+            continue
+        compared += walk(tokenizer, [start], seed)
+    assert compared > 400 * SEEDS
+
+
+@pytest.mark.parametrize("forgetful", [False, True])
+def test_masks_of_mixed_grammars_are_llguidances(tokenizer, grammars, forgetful, monkeypatch):
+    if forgetful:
+        monkeypatch.setattr(Automaton, "is_full", True)
+    starts = [grammars.for_regex(pattern, tokenizer.eos) for pattern in PATTERNS]
+    walk(
+        tokenizer, starts + [grammars.for_schema(json.dumps(each), tokenizer.eos) for each in SCHEMAS[:3]], 0
+    )
+
+
+def test_few_masks_are_computed_for_sequences_that_differ_in_their_strings(tokenizer, monkeypatch):
+    computed, masks = [], Matchers.masks
+    monkeypatch.setattr(Matchers, "masks", lambda self, some: computed.extend(some) or masks(self, some))
+    schema = json.dumps(closed(a={"type": "string"}, b=array({"type": "string", "minLength": 3})))
+    start = Grammars(tokenizer, tokenizer.size, [tokenizer.eos]).for_schema(schema, tokenizer.eos)
+    compared = walk(tokenizer, [start], 0, steps=150, lanes=24)
+    assert 0 < len(computed) < compared / 8
+
+
+def test_memory_is_bounded_when_every_row_has_a_grammar_of_its_own(tokenizer, monkeypatch):
+    monkeypatch.setattr("batchgen.schedule.automaton.SPARE", 2)
+    monkeypatch.setattr("batchgen.text.matchers.SPARE", 2)
+    grammars, watchers, at = Grammars(tokenizer, tokenizer.size, [tokenizer.eos]), Watchers(8), np.arange(8)
+    [[letter]] = tokenizer.encode_following(["a"])
+    for wave in range(6):
+        for lane in at:
+            start = grammars.for_regex(f"[ab]{{30}}{wave}-{lane}", tokenizer.eos)
+            watchers.open(at[lane : lane + 1], start, at[lane : lane + 1])
+        for _ in range(20):
+            assert len(watchers.masks(at, at).bits) == 1
+            assert len(watchers._automaton._watchers) <= 16 * (8 + 2)
+            assert len(start.grammar.vocabulary._matchers._kept) <= 8 + 2
+            watchers.push(at, np.full(8, letter))
+
+
+def test_the_bytes_of_tokens_add_up_to_their_text(tokenizer):
+    text = "".join(map(chr, range(1, 0x250))) + " hello 한국어 🙂"
+    [tokens] = tokenizer.encode_following([text])
+    assert b"".join(map(tokenizer.token_bytes, tokens.tolist())) == text.encode()
+
+
+@pytest.mark.parametrize("min_tokens", [0, 5])
+@pytest.mark.parametrize(
+    "strings",
+    [
+        ("a b", "\n\n"),
+        ("aab", "abab", ", "),
+        ("한국a", "é🙂", "국 "),
+        ("\ufffda", "\ufffdb", "\ufffd "),
+        ("\ufffd",),
+    ],
+)
+def test_a_sequence_stops_where_decoding_all_of_it_finds_a_stop_string(tokenizer, strings, min_tokens):
+    """Its tokens are those of words, some of them cut short, which leaves parts of characters."""
+    rng, stops, at = np.random.default_rng(0), Stops(tokenizer, strings), np.arange(60)
+    words = [each.tolist() for each in tokenizer.encode_following([*WORDS, "한", "국", "a b", "aa", "국a"])]
+    picks = rng.integers(len(words), size=(len(at), 40))
+    scripts = [
+        [token for pick in row for token in words[pick][: rng.choice([9] * 19 + [1])]][:40] for row in picks
+    ]
+    [prompt], watchers = tokenizer.encode(["so"]), Watchers(len(at))
+    watchers.open(at, stops.watcher(prompt, min_tokens), at)
+    for count, tokens in enumerate(np.array(scripts).T, 1):
+        wanted = [
+            count >= min_tokens and bool(stops.find(prompt.tolist(), scripts[lane][:count])) for lane in at
+        ]
+        assert watchers.push(at, tokens[at]).tolist() == wanted
+        at = at[~np.array(wanted, bool)]
+    assert len(at) < 58
