@@ -3,7 +3,8 @@
 All figures are CPU time, less the mock's own, and are means over the steps that follow a warm-up:
 
     engine       the engine's thread, without masks. It includes the admission of new rows
-    exposed      the part of that between a step's result and the next launch, when a device would be idle
+    watchers     the part of that which follows the tokens for stop strings or a grammar
+    exposed      the part between a step's result and the next launch, when a device would be idle
     masks        making the step's masks, on all threads
     completions  turning answers into completions, on all threads. It competes with the engine for the GIL
     warm-up      engine and masks together in the steps before, when caches are empty
@@ -39,7 +40,10 @@ from benchmarks.workloads import SHAREGPT, Random, build
 
 # `short` has the rows and answers of `schema` without the schema, so it shows what admission costs there.
 JOBS = ("plain", "stop", "logprobs", "short", "schema", "beam")
-COLUMNS = ("sequences", "rows", "engine", "exposed", "masks", "completions", "warm-up")
+# These share few masks or none, so they take minutes: a pattern, and a schema of its own for each row.
+SLOW_JOBS = ("regex", "own-schemas")
+PATTERN = r'\{"name": "[^"]{1,30}", "age": [0-9]{1,3}, "job": "[^"]{1,30}", "city": "[^"]{1,30}"\}'
+COLUMNS = ("sequences", "rows", "engine", "watchers", "exposed", "masks", "completions", "warm-up")
 STOPS = ("\n\n", "Question:", "</answer>")
 SCHEMA = Path(__file__).parent.parent / "jobs/person.schema.json"
 POOL_TOKENS = 2**22  # so many that the number of sequences is the limit
@@ -52,6 +56,7 @@ class Job:
     options: dict[str, Any]
     answers: list[str] | None  # what the mock writes for each row; beams get random candidates
     scripts: list[np.ndarray]  # the tokens of each answer, with those that end it
+    row_options: list[dict[str, Any]] | None = None
 
 
 class Jobs:
@@ -71,12 +76,17 @@ class Jobs:
             work = build("beam").first(max(self._sequences // 16, 1))
             return Job(work.prompts, work.options | {"max_tokens": work.decoding.max_tokens}, None, [])
         options: dict[str, Any] = {"temperature": 0.8, "max_tokens": 2048}
-        if name in ("short", "schema"):
+        if name in ("short", "schema", *SLOW_JOBS):
             rows = self._sequences * (3 + self._steps // 25)
             answers = [self._person(draw.rng) for _ in range(rows)]
             scripts = [np.append(each, corpus.EOS) for each in self._tokenizer.encode_bare(answers)]
-            options |= {"json_schema": SCHEMA.read_text()} if name == "schema" else {}
-            return Job(self._passages(draw, 24, rows), options, answers, scripts)
+            schema, own = json.loads(SCHEMA.read_text()), None
+            options |= {"schema": {"json_schema": json.dumps(schema)}, "regex": {"regex": PATTERN}}.get(
+                name, {}
+            )
+            if name == "own-schemas":
+                own = [{"json_schema": schema | {"title": str(row)}} for row in range(rows)]
+            return Job(self._passages(draw, 24, rows), options, answers, scripts, own)
         rows = self._sequences * (3 + self._steps // 250)
         endings = self._tokenizer.encode_bare(STOPS) if name == "stop" else [np.array([corpus.EOS])]
         scripts = [
@@ -171,6 +181,13 @@ class Meter:
         self.sums[name] += time.process_time() - process
         self.sums["engine"] -= time.thread_time() - thread
 
+    @contextmanager
+    def within(self, name: str) -> Iterator[None]:
+        """Counts this thread's time under `name` as well as under the engine's."""
+        began = time.thread_time()
+        yield
+        self.sums[name] += time.thread_time() - began
+
     def forward(self, step: Step) -> None:
         if self._woken:
             self.sums["exposed"] += time.thread_time() - self._woken
@@ -191,11 +208,14 @@ def measure(name: str, jobs: Jobs, tokenizer: Tokenizer, options: argparse.Names
     constraints = Constraints(tokenizer, vocab, [corpus.EOS])
     settings = JobSettings(tokenizer, constraints, {}, Prompting(chat=False), job.options)
     translator = Translator(tokenizer, settings, vocab, 8192)
-    requests: Any = translator.begin([Row(row, prompt) for row, prompt in enumerate(job.prompts)])
+    own: Any = job.row_options or [None] * len(job.prompts)
+    requests: Any = translator.begin([Row(row, prompt, own[row]) for row, prompt in enumerate(job.prompts)])
     device = ScriptedDevice(job, requests, tokenizer, jobs.tokens) if job.scripts else NoDevice(POOL_TOKENS)
     meter = Meter(device, options.sequences, not options.plan_late)
     engine, unsent = Engine(meter), iter(requests)
     engine.scheduler.masks = meter.apart("masks")(engine.scheduler.masks)  # type: ignore[method-assign]
+    watchers = engine.scheduler.running.lanes.watchers
+    watchers.push = meter.within("watchers")(watchers.push)  # type: ignore[method-assign]
     gc.collect()
     gc.freeze()  # the scripts and the rows that a real job has not read yet are not the collector's work
 
@@ -233,7 +253,7 @@ def _check(job: Job, results: Iterable[Any]) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS + SLOW_JOBS, default=JOBS)
     parser.add_argument("--sequences", type=int, default=4096)
     parser.add_argument("--vocab", type=int, default=corpus.VOCAB)
     parser.add_argument("--steps", type=int, default=200, help=f"measured after the first {WARM_UP}")
@@ -243,10 +263,10 @@ def main(arguments: list[str] | None = None) -> None:
     tokenizer = corpus.load_tokenizer(options.vocab)
     jobs, table = Jobs(tokenizer, options.sequences, WARM_UP + options.steps), {}
     print(f"{tokenizer.size:,} tokens. Sequences in a step, rows that end in it, and its milliseconds:")
-    print(f"{'job':10}", *(f"{column:>11}" for column in COLUMNS))
+    print(f"{'job':11}", *(f"{column:>11}" for column in COLUMNS))
     for name in options.jobs:
         table[name] = figures = measure(name, jobs, tokenizer, options)
-        print(f"{name:10}", *(f"{figures[column]:11.2f}" for column in COLUMNS), flush=True)
+        print(f"{name:11}", *(f"{figures[column]:11.2f}" for column in COLUMNS), flush=True)
     if options.json:
         options.json.write_text(json.dumps(table))
 
