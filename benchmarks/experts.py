@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 
 import torch
 
@@ -17,28 +16,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--experts", type=int, default=128)
-    parser.add_argument("--json", type=Path)
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, to try the script")
     options = parser.parse_args()
+    tokens, count = (4, CHOSEN) if options.toy else (options.tokens, options.experts)
+    hidden, inner = (32, 16) if options.toy else (HIDDEN, INNER)
     machine = find_machine("auto")
     kernels, dtype = machine.kernels(), torch.bfloat16 if machine.computes(torch.bfloat16) else torch.float32
 
     def random(*shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=machine.device).normal_(0, 0.02)
 
-    x = random(options.tokens, HIDDEN)
-    shares, chosen = torch.rand(options.tokens, options.experts, device=machine.device).topk(CHOSEN)
-    experts = kernels.experts(
-        random(options.experts, 2 * INNER, HIDDEN), random(options.experts, HIDDEN, INNER), "silu"
-    )
-    dense = kernels.linear(random(3 * INNER * CHOSEN, HIDDEN), None)
-    teraflop = 2 * options.tokens * HIDDEN * 3 * INNER * CHOSEN / 1e12
+    x = random(tokens, hidden)
+    shares, chosen = torch.rand(tokens, count, device=machine.device).topk(CHOSEN)
+    experts = kernels.experts(random(count, 2 * inner, hidden), random(count, hidden, inner), "silu")
+    dense = kernels.linear(random(3 * inner * CHOSEN, hidden), None)
+    teraflop = 2 * tokens * hidden * 3 * inner * CHOSEN / 1e12
     figures = {
         "experts_tflops": teraflop / fastest(lambda: experts(x, chosen, shares), machine),
         "dense_tflops": teraflop / fastest(lambda: dense(x), machine),
     }
-    print(figures)
-    if options.json:
-        options.json.write_text(json.dumps(figures))
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

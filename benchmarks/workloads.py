@@ -1,10 +1,12 @@
-"""The yardstick: two model shapes, six seeded workloads, and the least time that each could take.
+"""The yardstick: model shapes, seeded workloads, and the least time that each could take.
 
 Prompts are token ids and every row has a fixed length, so random weights cost what real ones do.
 """
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,9 +47,27 @@ SHAPES = {
         moe_intermediate_size=768,
         norm_topk_prob=True,
     ),
+    "toy": _shape("qwen3", 1, 32, 48, 2, 512, num_key_value_heads=1, head_dim=16),
+    "toy-mixture": _shape(
+        "qwen3_moe",
+        1,
+        32,
+        48,
+        2,
+        512,
+        num_key_value_heads=1,
+        head_dim=16,
+        num_experts=3,
+        num_experts_per_tok=2,
+        moe_intermediate_size=16,
+    ),
     "trial": _shape("qwen3", 2, 128, 384, 4, 30_000, num_key_value_heads=2, head_dim=32),
 }
-NAMES = ("chat", "short", "samples", "prefix", "beam", "label")
+NAMES = ("chat", "short", "samples", "prefix", "beam", "label")  # the yardstick
+EXTRA_NAMES = ("stop", "logprobs", "schema", "long")
+STOPS = ("Question:", "</answer>", "\n\n\n###")  # which random tokens seldom spell
+PERSON = Path(__file__).parent.parent / "jobs/person.schema.json"
+LONG_PROMPT = 32_000
 # Mean lengths of prompts and answers in the two traces of the PagedAttention paper.
 SHAREGPT, ALPACA = (161, 338), (19, 58)
 
@@ -83,6 +103,12 @@ class Workload:
 
     def first(self, rows: int) -> "Workload":
         return replace(self, prompts=self.prompts[:rows], lengths=self.lengths[:rows])
+
+    def toy(self, vocab: int) -> "Workload":
+        """Return two short rows of the same kind, which are enough to try a script."""
+        prompts = [prompt[: 4 + len(prompt) // 400] % vocab for prompt in self.prompts[:2]]
+        options = self.options | ({"n": 2} if "n" in self.options else {})
+        return Workload(prompts, self.lengths[:2].clip(max=3), options)
 
 
 class Random:
@@ -120,6 +146,17 @@ def build(name: str, seed: int = 0, times: int = 1) -> Workload:
             )
         case "label":
             return Workload(draw.prompts(draw.lengths(512, 1000 * times)), np.full(1000 * times, 8))
+        case "stop" | "logprobs" | "schema":
+            chat = build("chat", seed, times)
+            # So many people that no answer is complete before its row's length.
+            people = {"type": "array", "items": json.loads(PERSON.read_text()), "minItems": 100}
+            added = {"stop": {"stop": STOPS}, "logprobs": {"logprobs": 5}}
+            return replace(chat, options=chat.options | added.get(name, {"json_schema": json.dumps(people)}))
+        case "long":
+            chat, long = draw.trace(SHAREGPT, 500 * times), np.full(4 * times, LONG_PROMPT)
+            return Workload(
+                draw.prompts(long) + chat.prompts, np.append(np.full_like(long, 512), chat.lengths)
+            )
     raise ValueError(f"there is no workload {name!r}")
 
 

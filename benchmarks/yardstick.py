@@ -1,11 +1,11 @@
-"""Times the engine on six workloads with random weights: token ids in and out, default settings."""
+"""Times the engine on the workloads with random weights: token ids in and out, default settings."""
 
 import argparse
 import json
 import time
-from dataclasses import fields, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import asdict, fields, replace
+from typing import Any, cast
 
 import torch
 
@@ -14,10 +14,15 @@ from batchgen.device.precision import Precision
 from batchgen.device.startup import find_machine, start_runner
 from batchgen.engine import Engine
 from batchgen.model.checkpoint import read_config, read_spec
-from batchgen.options import EngineOptions
+from batchgen.options import EngineOptions, Prompting
+from batchgen.records import Request, Row
 from batchgen.step import Draws, Masks, Runner, Step
-from benchmarks.standins import NoDevice, RandomWeights, ScriptedEnds
-from benchmarks.workloads import NAMES, SHAPES, Workload, build, floor_seconds
+from batchgen.text.constraints import Constraints
+from batchgen.text.settings import JobSettings
+from batchgen.text.translator import Translator
+from benchmarks import corpus
+from benchmarks.standins import RandomWeights, ScriptedEnds
+from benchmarks.workloads import EXTRA_NAMES, LONG_PROMPT, NAMES, SHAPES, Workload, build, floor_seconds
 
 # Operations and bytes a second in a short burst: 8192**3 products in bfloat16, and a copy on the card.
 RATES = {"H100": (790e12, 3.0e12), "H200": (790e12, 4.3e12)}
@@ -50,111 +55,110 @@ class Watched(ScriptedEnds):
         self.marks[-1].record()
 
 
-def time_workload(runner: Runner, work: Workload, on_gpu: bool) -> dict[str, Any]:
+def requests_for(work: Workload, vocab: int) -> list[Request]:
+    """Return the workload's requests. Stop strings and schemas need a tokenizer, and so the text layer."""
+    if not (work.decoding.stop or work.decoding.json_schema):
+        return list(work.requests())
+    tokenizer = corpus.load_tokenizer(vocab)
+    given = {"max_tokens": work.decoding.max_tokens} | work.options
+    constraints = Constraints(tokenizer, vocab, [corpus.EOS])
+    settings = JobSettings(tokenizer, constraints, {}, Prompting(chat=False), given)
+    rows = [Row(row, prompt) for row, prompt in enumerate(work.prompts)]
+    return cast(list[Request], Translator(tokenizer, settings, vocab, 2 * LONG_PROMPT).begin(rows))
+
+
+def time_workload(runner: Runner, work: Workload, on_gpu: bool, vocab: int) -> dict[str, Any]:
     scripted = (Watched if on_gpu else ScriptedEnds)(runner, work)
-    engine = Engine(scripted)  # a new one, so that nothing is cached
+    engine, requests = Engine(scripted), requests_for(work, vocab)  # a new engine, so that nothing is cached
     began = time.perf_counter()
-    answers = engine.run(work.requests())
+    answers = engine.run(requests)
     seconds = time.perf_counter() - began
-    made = sum(len(sequence.tokens) for answer in answers for sequence in answer.sequences)
-    assert made == work.decoding.n * work.lengths.sum()
+    sequences = [sequence for answer in answers for sequence in answer.sequences]
+    assert len(sequences) == work.decoding.n * len(requests)
+    made, planned = sum(len(each.tokens) for each in sequences), work.decoding.n * int(work.lengths.sum())
+    assert made == planned or any(each.ended_by == "watcher" for each in sequences)
     counters = engine.scheduler.counters
-    figures = {"seconds": seconds, "tokens_per_s": work.output_tokens / seconds}
+    figures = {"seconds": seconds, "tokens_per_s": work.output_tokens * made / planned / seconds}
     figures |= {"steps": counters.steps, "preemptions": counters.preemptions, "exposed": scripted.exposed}
     return figures | (
         {"idle": 1 - scripted.busy_seconds() / seconds} if isinstance(scripted, Watched) else {}
     )
 
 
-def measure_rates(machine: Machine, dtype: torch.dtype) -> tuple[float, float]:
-    size = 8192 if machine.device.type == "cuda" else 1024
+def measure_rates(machine: Machine, dtype: torch.dtype, size: int) -> tuple[float, float]:
+    """Return the operations a second of a product of this size, and the bytes a second of a copy."""
     x = torch.randn(size, size, dtype=dtype, device=machine.device)
-    product, memory = (
-        machine.kernels().linear(x.clone(), None),
-        torch.ones(2, 2**28, dtype=torch.uint8, device=machine.device),
-    )
-    return 2 * size**3 / fastest(lambda: product(x), machine), memory.numel() / fastest(
-        lambda: memory[0].copy_(memory[1]), machine
+    product = machine.kernels().linear(x.clone(), None)
+    memory = torch.ones(2, min(256 * size**2, 2**28), dtype=torch.uint8, device=machine.device)
+    return (
+        2 * size**3 / fastest(lambda: product(x), machine),
+        memory.numel() / fastest(lambda: memory[0].copy_(memory[1]), machine),
     )
 
 
-def run_shape(shape: str, names: list[str], times: int, fp8: bool, tricks: list[str]) -> list[dict[str, Any]]:
-    machine, spec = find_machine("auto"), read_spec(read_config(SHAPES[shape]))
-    machine.tricks = replace(machine.tricks, **dict.fromkeys(tricks, True))
+def run_shape(shape: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Load a shape with random weights, and yield the figures of each workload."""
+    longer = {"max_position_embeddings": LONG_PROMPT + 768} if "long" in options.workloads else {}
+    machine, spec = find_machine("auto"), read_spec(read_config(SHAPES[shape] | longer))
+    tricks = dict.fromkeys(options.tricks, True) | dict.fromkeys(options.without, False)
+    machine.tricks = replace(machine.tricks, **tricks)
     on_gpu = machine.device.type == "cuda"
-    card, dtype = (torch.cuda.get_device_name(), torch.bfloat16) if on_gpu else ("CPU", torch.float32)
-    rates = next((rates for name, rates in RATES.items() if name in card), None) or measure_rates(
-        machine, dtype
-    )
-    options = EngineOptions(quantize="fp8", kv_dtype="fp8") if fp8 else EngineOptions()
-    precision = Precision.choose(spec, dtype, machine, options)
+    card, stored = (torch.cuda.get_device_name(), torch.bfloat16) if on_gpu else ("CPU", torch.float32)
+    given = EngineOptions(quantize="fp8", kv_dtype="fp8") if options.fp8 else EngineOptions()
+    given = replace(given, kv_cache=2**16) if options.toy else given
+    precision = Precision.choose(spec, stored, machine, given)
+    dtype, rates = precision.dtype, next((rates for name, rates in RATES.items() if name in card), None)
+    if options.toy or not rates:
+        rates = measure_rates(machine, dtype, 16 if options.toy else 8192 if on_gpu else 1024)
     began = time.perf_counter()
-    runner = start_runner(spec, lambda: RandomWeights(machine.device, dtype), (), machine, precision, options)
-    start_seconds = time.perf_counter() - began
-    print(f"{shape} on {card}: started in {start_seconds:.1f} s with {runner.limits.blocks:,} blocks")
-    about = {"device": card, "shape": shape, "tricks": tricks, "start_seconds": start_seconds}
+    runner = start_runner(spec, lambda: RandomWeights(machine.device, dtype), (), machine, precision, given)
+    about = {"device": card, "shape": shape, "dtype": str(dtype), "fp8": options.fp8}
+    about |= {"tricks": [name for name, is_on in asdict(machine.tricks).items() if is_on]}
+    about |= {"start_seconds": time.perf_counter() - began, "blocks": runner.limits.blocks}
 
-    rows = []
-    for name in names:
-        work, warm_up = build(name, times=times), build(name, seed=1).first(64 if on_gpu else 2)
-        if shape == "trial":
-            work = work.first(max(len(work.prompts) // TRIAL_SHARE, 1))
-        time_workload(runner, replace(warm_up, lengths=warm_up.lengths.clip(max=4)), on_gpu)
-        row = time_workload(runner, work, on_gpu)
-        row["over_floor"] = row["seconds"] / floor_seconds(spec, work, *rates, dtype.itemsize)
-        idle = f"  idle {row['idle']:.1%}" if on_gpu else ""
-        print(
-            f"  {name:8} {row['seconds']:7.2f} s {row['tokens_per_s']:10,.0f} tokens/s "
-            f"{row['over_floor']:6.2f}x the floor{idle}",
-            flush=True,
+    for name in options.workloads:
+        work, warm_up = build(name, times=options.times), build(name, seed=1).first(64 if on_gpu else 2)
+        warm_up = replace(
+            warm_up, prompts=[each[:4096] for each in warm_up.prompts], lengths=warm_up.lengths.clip(max=4)
         )
-        rows.append(about | {"workload": name} | row)
-    return rows
-
-
-def run_scheduler(names: list[str], times: int) -> list[dict[str, Any]]:
-    """A device waits for the exposed part of the host's time. The rest passes while it works."""
-    print("the scheduler alone, with a pool of 480,000 tokens: ms a step, and how many of them are exposed")
-    rows = []
-    for name in names:
-        line = f"  {name:8}"
-        for early in (False, True):
-            row = time_workload(NoDevice(480_000, plans_early=early), build(name, times=times), on_gpu=False)
-            whole, exposed = (1000 * row[part] / row["steps"] for part in ("seconds", "exposed"))
-            line += f"{'    planning early' if early else ''}{whole:7.2f}{exposed:6.2f}"
-            rows.append({"shape": "scheduler", "tricks": ["plan_early"] * early, "workload": name} | row)
-        print(line, flush=True)
-    return rows
+        if options.toy:
+            work, warm_up = work.toy(spec.vocab), warm_up.toy(spec.vocab).first(1)
+        elif shape == "trial":
+            work = work.first(max(len(work.prompts) // TRIAL_SHARE, 1))
+        time_workload(runner, warm_up, on_gpu, spec.vocab)
+        row = time_workload(runner, work, on_gpu, spec.vocab)
+        row["over_floor"] = row["seconds"] / floor_seconds(spec, work, *rates, dtype.itemsize)
+        yield about | {"workload": name} | row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=[*SHAPES, "scheduler"])
-    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=list(NAMES))
+    tricks = [each.name for each in fields(Tricks)]
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES)
+    parser.add_argument("--workloads", nargs="+", choices=[*NAMES, *EXTRA_NAMES], default=list(NAMES))
     parser.add_argument("--times", type=int, default=1, help="so many times the rows")
     parser.add_argument("--fp8", action="store_true", help="with --quantize fp8 --kv-dtype fp8")
+    parser.add_argument("--tricks", nargs="+", choices=tricks, default=[], help="turn on")
+    parser.add_argument("--without", nargs="+", choices=tricks, default=[], help="turn off")
     parser.add_argument(
-        "--tricks",
-        nargs="+",
-        choices=[each.name for each in fields(Tricks)],
-        default=[],
-        help="turn on",
+        "--toy", action="store_true", help="a tiny shape and two short rows, to try the script"
     )
-    parser.add_argument("--json", type=Path, help="write the figures here too")
+    parser.add_argument("--json", action="store_true", help="print each workload's figures as a JSON object")
     options = parser.parse_args()
     shapes = options.shapes or ["qwen3-0.6b", "llama-8b"]
-    if not options.shapes and not torch.cuda.is_available():
+    if options.toy:
+        shapes = ["toy-mixture" if "num_experts" in SHAPES[shapes[0]] else "toy"]
+    elif not options.shapes and not torch.cuda.is_available():
         print(f"There is no GPU, so this is a trial: a tiny shape, and 1/{TRIAL_SHARE} of the rows.")
-        shapes = ["trial", "scheduler"]
-    rows = []
+        shapes = ["trial"]
     for shape in shapes:
-        rows += (
-            run_scheduler(options.workloads, options.times)
-            if shape == "scheduler"
-            else run_shape(shape, options.workloads, options.times, options.fp8, options.tricks)
-        )
-        if options.json:
-            options.json.write_text(json.dumps(rows, indent=1))
+        for row in run_shape(shape, options):
+            idle = f"  idle {row['idle']:.1%}" if "idle" in row else ""
+            line = (
+                f"{row['device']}  {shape}  {row['workload']:8} {row['seconds']:7.2f} s "
+                f"{row['tokens_per_s']:10,.0f} tokens/s {row['over_floor']:6.2f}x the floor{idle}"
+            )
+            print(json.dumps(row) if options.json else line, flush=True)
 
 
 if __name__ == "__main__":
