@@ -40,27 +40,32 @@ class Admission:
         tokens = self._limits.tokens - np.count_nonzero(lanes.decoding) - backlog
         if not (self.waiting and len(lanes.free) and tokens > 0):
             return
-        forecast = Forecast(running, self._longest)
-        while self.waiting and len(lanes.free) and tokens > 0:
+        forecast, free = Forecast(running, self._longest), len(lanes.free)
+        admitted: dict[Group, Layout] = {}
+        while self.waiting and free and tokens > 0:
             group = self.waiting.first()
             if group.ticket.error:
                 self._drop(self.waiting.pop())
                 continue
             if (width := self._wave_width(group, forecast)) < len(group.samples):
                 self._split(self.waiting.pop(), width)
-            if len(group.samples) > len(lanes.free):
+            if len(group.samples) > free:
                 break
 
             layout = lay_out(group, pool.prefixes, self._limits)
-            taken = layout.new + int(np.count_nonzero(pool.refs[layout.found()] == 0))
-            spare = pool.available - taken - layout.next_step
+            layout.taken = layout.new + pool.count_idle(layout.found())
+            spare = pool.available - layout.taken - layout.next_step
             # An empty pool takes whatever can make one step, so the oldest group always advances.
-            if spare >= 0 and forecast.add(group, taken, spare if running.groups else np.inf):
-                tokens -= self._seat(self.waiting.pop(), layout, taken)
+            if spare >= 0 and forecast.add(group, layout.taken, spare if running.groups else np.inf):
+                self._allocate(self.waiting.pop(), layout)
+                admitted[group] = layout
+                tokens, free = tokens - layout.unfilled, free - len(group.samples)
             elif running.groups:
                 break
             else:
                 self._cut_down(self.waiting.pop())
+        if admitted:
+            self._seat(admitted)
 
     def _objection(self, ticket: Ticket) -> RowError | None:
         """Why a request can never be answered, where that is certain before it runs."""
@@ -103,34 +108,38 @@ class Admission:
         self._preemption.discard_swapped(group)
         self._running.settle(group.ticket, len(group.samples))
 
-    def _seat(self, group: Group, layout: Layout, taken: int) -> int:
-        """Give the group its lanes and blocks, and return the number of tokens that it has to compute."""
-        running, lanes, pool = self._running, self._running.lanes, self._running.pool
-        group.lanes = lanes.open(group).tolist()
-        lane_of = dict(zip(group.samples, group.lanes, strict=True))
-        group.filling = [lane_of[sample] for sample in layout.samples]
-
-        entries = np.concatenate(layout.tables)
-        is_new = entries < 0
-        if not is_new.all():
-            pool.share(entries[~is_new])  # before taking any, which might evict these
-        fresh, numbers = pool.take(layout.new), ~entries[is_new]
-        entries[is_new], pool.refs[fresh] = fresh[numbers], np.bincount(numbers, minlength=layout.new)
-        end = 0
-        for lane, table, computed in zip(group.filling, layout.tables, layout.computed, strict=True):
-            end += len(table)
-            running.tables.assign(lane, entries[end - len(table) : end])
-            lanes.computed[lane] = computed
+    def _allocate(self, group: Group, layout: Layout) -> None:
+        """Take the group's blocks from the pool, and put their ids in place of the layout's new entries."""
+        running, pool = self._running, self._running.pool
+        if found := layout.found():
+            pool.share(np.array(found))  # before taking any, which might evict these
+        fresh = pool.take(layout.new).tolist()
+        if len(layout.tables) > 1:  # lanes that were preempted may have new blocks in common
+            numbers = [~entry for table in layout.tables for entry in table if entry < 0]
+            pool.refs[fresh] = np.bincount(np.array(numbers, np.intp), minlength=layout.new)
+        layout.tables = [[each if each > 0 else fresh[~each] for each in table] for table in layout.tables]
         if layout.swapped_in:
             homes, places = np.array(list(layout.swapped_in.items())).T
-            running.tables.move("in", homes, fresh[~places])
+            running.tables.move("in", homes, np.array(fresh)[~places])
         self._preemption.discard_swapped(group)
 
         # Listed before it is computed, so that rows of the same step share it. They come later in
         # `filling`, and a layer writes all of a step's keys before it reads any.
-        first = group.filling[0]
-        pool.prefixes.add(group.request.prompt, running.tables.of(first).tolist(), lanes.is_long[first])
-        lanes.borrowed[group.lanes] = len(layout.tables[0]) - taken / len(group.lanes)
+        is_long = group.is_longer_than(self._limits.short_length)
+        pool.prefixes.add(group.request.prompt, layout.tables[0], is_long)
         running.groups[group] = running.filling[group] = None
-        group.saved = []
-        return sum(map(lanes.unfilled, group.filling))
+
+    def _seat(self, admitted: dict[Group, Layout]) -> None:
+        """Give the groups their lanes, and the lanes their block tables."""
+        lanes, layouts = self._running.lanes, admitted.values()
+        lanes.open(list(admitted))
+        for group, layout in admitted.items():
+            group.filling, group.saved = [group.lane_of(sample) for sample in layout.samples], []
+        filling = np.array([lane for group in admitted for lane in group.filling])
+        self._running.tables.assign(filling, [table for layout in layouts for table in layout.tables])
+        lanes.computed[filling] = [count for layout in layouts for count in layout.computed]
+        lanes.borrowed[[lane for group in admitted for lane in group.lanes]] = [
+            len(layout.tables[0]) - layout.taken / len(group.lanes)
+            for group, layout in admitted.items()
+            for _ in group.lanes
+        ]

@@ -128,7 +128,8 @@ def advance_beams(running: Running, selection: Selection, result: StepResult) ->
     for index, group in enumerate(groups):
         if len(group.hypotheses) == width and _cannot_improve(group, best_live[index], age[index] + 1):
             done[index] = True
-    for index in np.flatnonzero((np.isnan(result.logprobs[sets.draws]) & (sets.draws >= 0)).any(1)):
+    not_finite = np.isnan(result.logprobs[sets.draws]) & (sets.draws >= 0)
+    for index in np.flatnonzero(not_finite.any(1)).tolist():
         groups[index].ticket.error, done[index] = NOT_FINITE, True
     may_stop = age >= lanes.earliest_end[leaders]
     running.lengths.observe(age[may_stop], (done & ~at_limit)[may_stop])

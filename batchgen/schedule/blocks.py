@@ -41,6 +41,13 @@ class BlockPool:
     def available(self) -> int:
         return self.size - self.used
 
+    def count_idle(self, blocks: np.ndarray | list[int]) -> int:
+        """Return how many distinct blocks among these no table names."""
+        if not len(blocks):
+            return 0
+        blocks = np.asarray(blocks)
+        return len(set(blocks[self.refs[blocks] == 0].tolist()))
+
     def take(self, count: int) -> np.ndarray:
         if count > len(self._free):
             self._evict(count - len(self._free))
@@ -51,7 +58,7 @@ class BlockPool:
 
     def share(self, blocks: np.ndarray) -> None:
         """Add a reference for each mention of a used or idle block."""
-        self.used += len(np.unique(blocks[self.refs[blocks] == 0]))
+        self.used += self.count_idle(blocks)
         np.add.at(self.refs, blocks, 1)
 
     def release(self, blocks: np.ndarray) -> None:

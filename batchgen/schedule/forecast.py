@@ -10,6 +10,7 @@ HORIZONS = 20
 # preempts far more.
 CAUTION = 2.0
 LIKELY = 0.25  # a group answers only for the horizons that it has this chance of reaching
+Numbers = np.ndarray | float
 
 
 class Forecast:
@@ -19,14 +20,23 @@ class Forecast:
         self._lengths, self._block_size = running.lengths, running.limits.block_size
         self._horizons = np.unique(np.geomspace(1, longest, HORIZONS).round())
         self._chances: dict[tuple[int, int, int], np.ndarray] = {}
+        self._demands: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray, int]] = {}
 
+        # Lanes of one age with the same options have the same chances, so each kind is worked out once.
+        # Should two kinds get one key, the forecast is only a little off.
         lanes = running.lanes
         at = np.flatnonzero(lanes.limit)
-        width, made = lanes.width[at, None], lanes.made[at, None]
+        columns = made, earliest, limit, width = [
+            column[at] for column in (lanes.made, lanes.earliest_end, lanes.limit, lanes.width)
+        ]
+        kinds, kind = np.unique(made + (earliest << 18) + (limit << 36) + (width << 54), return_inverse=True)
         in_common = made * (1 / self._block_size - self._growth(width))
-        held = np.maximum((running.tables.count[at] - lanes.borrowed[at])[:, None] - in_common, 0)
-        alive = self._alive(made, lanes.earliest_end[at, None], lanes.limit[at, None])
-        mean, variance = self._demand(alive, held, width)
+        held = np.maximum(running.tables.count[at] - lanes.borrowed[at] - in_common, 0)
+        example = np.empty(len(kinds), np.intp)
+        example[kind] = np.arange(len(at))
+        made, earliest, limit, width = (column[example, None] for column in columns)
+        moments = (np.bincount(kind, held**power, len(kinds))[:, None] for power in range(3))
+        mean, variance = self._demand(self._alive(made, earliest, limit), width, *moments)
         self._mean, self._variance = mean.sum(0), variance.sum(0)
 
     def peak(self, group: Group) -> float:
@@ -35,39 +45,45 @@ class Forecast:
 
     def add(self, group: Group, taken: int, spare: float) -> bool:
         """Count in a group that takes so many blocks now, if the `spare` ones are likely to last."""
-        alive, count = self._chance(group), len(group.samples)
-        copies = count - 1  # of the prompt's last block
-        mean, variance = self._demand(alive, (taken + copies) / count, group.request.decoding.beam)
-        mean, variance = self._mean + count * mean + copies, self._variance + count * variance
-        relevant = max(np.count_nonzero(alive >= LIKELY), 1)
+        count, width = len(group.samples), group.request.decoding.beam
+        if (key := (*_kind(group), taken, count, width)) not in self._demands:
+            alive, copies = self._chance(group), count - 1  # of the prompt's last block
+            mean, variance = self._demand(alive, width, count, taken + copies, (taken + copies) ** 2 / count)
+            self._demands[key] = mean + copies, variance, max(int(np.count_nonzero(alive >= LIKELY)), 1)
+        mean, variance, relevant = self._demands[key]
+        mean, variance = self._mean + mean, self._variance + variance
         if (mean + CAUTION * np.sqrt(variance))[:relevant].max() > spare:
             return False
         self._mean, self._variance = mean, variance
         return True
 
     def _demand(
-        self, alive: np.ndarray, held: np.ndarray | float, width: np.ndarray | int
+        self, alive: np.ndarray, width: Numbers, count: Numbers, held: Numbers, squares: Numbers
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and variance for each lane and horizon. A lane that ends frees the `held` blocks.
+        """Return the mean and variance, at each horizon, of the blocks that `count` lanes of a kind add.
 
+        A lane that ends frees its blocks. `held` is the sum of those, and `squares` that of their squares.
         The `width` lanes of a beam set end together, which makes their sum that much less certain.
         """
-        blocks = held + self._growth(width) * self._horizons
-        expected = alive * blocks
-        return expected - held, expected * (blocks - expected) * width
+        added = self._growth(width) * self._horizons
+        spread = squares + added * (2 * held + count * added)  # the sum of each lane's blocks, squared
+        return alive * (held + count * added) - held, alive * (1 - alive) * spread * width
 
-    def _growth(self, width: np.ndarray | int) -> np.ndarray:
+    def _growth(self, width: Numbers) -> np.ndarray:
         """Blocks a step for each lane. Beams die and fork, so a set grows about as two lanes would."""
         return np.minimum(1, 2 / width) / self._block_size
 
     def _chance(self, group: Group) -> np.ndarray:
         """[horizons]: that one of a waiting group's lanes runs so long."""
-        ticket = group.ticket
-        key = len(group.saved[0].tokens) if group.saved else 0, ticket.earliest_end, ticket.limit
-        if key not in self._chances:
+        if (key := _kind(group)) not in self._chances:
             self._chances[key] = self._alive(*np.array(key))
         return self._chances[key]
 
     def _alive(self, age: np.ndarray, earliest: np.ndarray, limit: np.ndarray) -> np.ndarray:
         later = age + self._horizons
         return self._lengths.survival(np.maximum(age, earliest), later) * (later <= limit)
+
+
+def _kind(group: Group) -> tuple[int, int, int]:
+    """Return what a waiting group's chances depend on: its age, its earliest end and its limit."""
+    return len(group.saved[0].tokens) if group.saved else 0, group.ticket.earliest_end, group.ticket.limit

@@ -70,6 +70,10 @@ class Group:
     def is_beam(self) -> bool:
         return self.request.decoding.beam > 1
 
+    def lane_of(self, sample: int) -> int:
+        """Return a sample's lane in a group that has just been admitted."""
+        return self.lanes[self.samples.index(sample)]
+
     def is_longer_than(self, short_length: int) -> bool:
         """Whether a waiting group is past the point where LongRoPE changes. Given tokens count at once."""
         own = self.ticket.limit if self.request.given else len(self.saved[0].tokens) if self.saved else 0

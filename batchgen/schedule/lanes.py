@@ -6,6 +6,7 @@ import numpy as np
 
 from batchgen.options import Decoding
 from batchgen.records import Request
+from batchgen.schedule.arrays import starts
 from batchgen.schedule.blocks import FreeList
 from batchgen.schedule.groups import Group, Progress
 from batchgen.schedule.logprobs import LogprobStore
@@ -53,41 +54,45 @@ class Lanes:
         self.next_draft = column(np.intp)  # the tokens to make before guessing again
         self.origin = np.full(limits.lanes, -1)  # if others drew from the same logits as it: whose those were
 
-    def open(self, group: Group) -> np.ndarray:
-        """A lane for each of the group's samples, at the state that was saved for it."""
-        request, options = group.request, group.request.decoding
-        lanes = self.free.take(len(group.samples))
-        samples = np.array(group.samples)
-        # Most groups have one lane, and NumPy sets an element several times faster than a selection.
-        at = lanes[0] if len(lanes) == 1 else lanes
-        self.group[at] = group
-        self.leader[at] = lanes[0]
-        self.width[at] = options.beam
-        self.prompt_length[at] = len(request.prompt)
-        self.limit[at] = group.ticket.limit
-        self.min_tokens[at] = min(options.min_tokens, group.ticket.limit)
-        self.earliest_end[at] = group.ticket.earliest_end
-        self.heeds_eos[at] = not (options.ignore_eos or request.given)
-        self.scoring[at] = bool(request.given)
-        self.logprobs.wanted[at] = options.logprobs is not None
-        self.is_long[at] = group.is_longer_than(self._limits.short_length)
-        self.rule[at] = self._rule(options)
+    def open(self, groups: list[Group]) -> None:
+        """Give each group a lane for each of its samples, at the state that was saved for it.
+
+        Hundreds of short rows may start in one step, so each column is written once for all of them.
+        """
+        counts = np.array([len(group.samples) for group in groups])
+        at, owner = self.free.take(counts.sum()), np.arange(len(groups)).repeat(counts)
+        self.group[at] = np.array(groups, object)[owner]
+        self.leader[at] = at[starts(counts)][owner]
+        self.sample[at] = samples = np.array([sample for group in groups for sample in group.samples])
+        self.rule[at] = np.array([self._rule(group.request.decoding) for group in groups], RULE)[owner]
+        (
+            self.width[at],
+            self.prompt_length[at],
+            self.limit[at],
+            self.min_tokens[at],
+            self.earliest_end[at],
+            self.heeds_eos[at],
+            self.scoring[at],
+            self.logprobs.wanted[at],
+            self.is_long[at],
+            first_sample,
+            noise,
+        ) = np.array([self._settings(group) for group in groups], np.int64)[owner].T
+        self.noise[at] = noise + ((samples + first_sample) << 32)
         self.made[at] = self.computed[at] = self.next_draft[at] = self.logprob[at] = self.score[at] = 0
         self.is_greedy[at] = True
-        self.sample[lanes] = samples
-        self.noise[lanes] = row_noise(request) + ((samples + request.first_sample) << 32)
 
-        if request.watcher is not None:
-            starting = lanes[:0] if group.saved else lanes[:1] if group.is_beam else lanes
-            self.watchers.open(lanes, request.watcher, starting)
-        lane_of = dict(zip(group.samples, lanes.tolist(), strict=True))
-        for saved in group.saved:
-            self._restore(lane_of[saved.sample], saved)
-        if request.given:
-            for sample, lane in lane_of.items():
+        for group, first in zip(groups, starts(counts).tolist(), strict=True):
+            lanes, request = at[first : first + len(group.samples)], group.request
+            group.lanes = lanes.tolist()
+            if request.watcher is not None:
+                starting = lanes[:0] if group.saved else lanes[:1] if group.is_beam else lanes
+                self.watchers.open(lanes, request.watcher, starting)
+            for saved in group.saved:
+                self._restore(group.lane_of(saved.sample), saved)
+            for sample, lane in zip(group.samples, group.lanes, strict=True) if request.given else ():
                 self.write(lane, request.given[sample])
                 self.limit[lane] = len(request.given[sample])
-        return lanes
 
     def close(self, lanes: np.ndarray) -> None:
         self.decoding[lanes] = self.limit[lanes] = self.computed[lanes] = 0
@@ -159,6 +164,23 @@ class Lanes:
         if length > self.tokens.shape[1]:
             self.tokens = np.pad(self.tokens, ((0, 0), (0, length)))
 
+    def _settings(self, group: Group) -> tuple[int, ...]:
+        """Return what all lanes of a group have in common, in the order of the columns in `open`."""
+        ticket, request, options = group.ticket, group.request, group.request.decoding
+        return (
+            options.beam,
+            len(request.prompt),
+            ticket.limit,
+            min(options.min_tokens, ticket.limit),
+            ticket.earliest_end,
+            not (options.ignore_eos or request.given),
+            bool(request.given),
+            options.logprobs is not None,
+            group.is_longer_than(self._limits.short_length),
+            request.first_sample,
+            row_noise(request),
+        )
+
     def _rule(self, options: Decoding) -> tuple[float, ...]:
         # Enough candidates that a full set goes on, even if every beam's best tokens are all the EOS ids.
         candidates = max(2, 1 + len(self._limits.eos)) * options.beam if options.beam > 1 else 0
@@ -175,7 +197,7 @@ class Lanes:
         )
 
 
-def row_noise(request: Request) -> np.int64:
+def row_noise(request: Request) -> int:
     """Hashed, so that neighbouring seeds and rows have nothing in common."""
     name = f"{request.decoding.seed} {request.row} {request.turn}".encode()
-    return np.frombuffer(hashlib.blake2b(name, digest_size=8).digest(), "<i8")[0]
+    return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest(), "little", signed=True)

@@ -22,7 +22,9 @@ class Layout:
     samples: list[int] = field(default_factory=list)
     tables: list[list[int]] = field(default_factory=list)
     computed: list[int] = field(default_factory=list)  # tokens that the lane need not compute itself
+    unfilled: int = 0  # tokens that the lanes have to compute before they decode
     new: int = 0
+    taken: int = 0  # the new blocks, and the idle ones that it finds
     next_step: int = 0  # more blocks that the first step will take
     swapped_in: dict[int, int] = field(default_factory=dict)  # host block -> entry
 
@@ -32,7 +34,8 @@ class Layout:
         self.computed.append(computed)
 
     def found(self) -> list[int]:
-        return list({entry for table in self.tables for entry in table if entry > 0})
+        """Return each mention of a block that is in the pool already."""
+        return [entry for table in self.tables for entry in table if entry > 0]
 
     def new_entries(self, count: int) -> list[int]:
         self.new += count
@@ -56,6 +59,7 @@ def lay_out(group: Group, prefixes: PrefixIndex, limits: Limits) -> Layout:
             known = max(known, layout.tables[-1][:common], key=len)
         own = layout.new_entries(-(-len(tokens) // block_size) - len(known))
         layout.add(sample, known + own, len(known) * block_size)
+        layout.unfilled += len(tokens) - bool(group.saved) - len(known) * block_size
         previous = tokens
     return layout
 

@@ -23,11 +23,12 @@ class BlockTables:
     def of(self, lane: int) -> np.ndarray:
         return self.blocks[lane, : self.count[lane]]
 
-    def assign(self, lane: int, blocks: np.ndarray) -> None:
-        """Fill an empty table. The caller has taken the references."""
-        self.blocks[lane, : len(blocks)] = blocks
-        self.count[lane] = len(blocks)
-        self._note(lane, np.arange(len(blocks)))
+    def assign(self, lanes: np.ndarray, tables: list[list[int]]) -> None:
+        """Fill the empty tables of some lanes. The caller has taken the references."""
+        self.count[lanes] = counts = np.array([len(table) for table in tables])
+        owners, places = lanes.repeat(counts), ranks(counts)
+        self.blocks[owners, places] = [block for table in tables for block in table]
+        self._note(owners, places)
 
     def fork(self, parents: np.ndarray, children: np.ndarray) -> None:
         """Make each child's table its parent's. Nothing is copied until one of them writes."""
@@ -132,5 +133,5 @@ class BlockTables:
         moves, self._moves, self._changed = tuple(self._moves), [], []
         return moves, columns(places, self.blocks.ravel()[places])
 
-    def _note(self, lanes: np.ndarray | int, places: np.ndarray) -> None:
+    def _note(self, lanes: np.ndarray, places: np.ndarray) -> None:
         self._changed.append(lanes * self.blocks.shape[1] + places)

@@ -172,7 +172,7 @@ def expected(request, limits):
         tokens, each, watcher = [], [], request.watcher and request.watcher.fork()
         while True:
             logprobs, scores = look(tokens, watcher)
-            noise = int(row_noise(request)) + ((request.first_sample + number) << 32) + len(tokens)
+            noise = row_noise(request) + ((request.first_sample + number) << 32) + len(tokens)
             tokens.append(choose(scores, options.temperature, noise))
             each.append(logprobs[tokens[-1]])
             if why := ending(tokens, watcher):
