@@ -14,6 +14,8 @@ INTERPRETED = [
     ),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, on meeting NaN and infinity
 ]
+# Triton's own interpreter gets bfloat16 wrong, so every run takes that type on the simulated device.
+ON_CARD = dict.fromkeys(TYPES, pytest.mark.gpu) | {"bfloat16": [pytest.mark.gpu, pytest.mark.simulated]}
 
 
 def pytest_configure(config):
@@ -21,7 +23,7 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    """The interpreter is slow, so it takes only some tests in float16. Its bfloat16 is wrong."""
+    """The interpreter is slow, so it takes only some tests in float16."""
     if "backend" in metafunc.fixturenames:
         both = metafunc.definition.get_closest_marker("interpreted_in_float16")
         interpreted = ("float32", "float16") if both else ("float32",)
@@ -31,10 +33,7 @@ def pytest_generate_tests(metafunc):
                 pytest.param(("gpu", "cpu", name), id=f"triton-{name}", marks=INTERPRETED)
                 for name in interpreted
             ),
-            *(
-                pytest.param(("gpu", "cuda", name), id=f"cuda-{name}", marks=pytest.mark.gpu)
-                for name in TYPES
-            ),
+            *(pytest.param(("gpu", "cuda", name), id=f"cuda-{name}", marks=ON_CARD[name]) for name in TYPES),
         ]
         metafunc.parametrize("backend", backends, indirect=True)
 

@@ -10,6 +10,8 @@ import math
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
+from operator import index
+from types import FunctionType
 
 import numpy as np
 import triton.language as tl
@@ -56,6 +58,11 @@ class Builder(NarrowFloats, InterpreterBuilder):
 
     def create_get_program_id(self, axis):
         return TensorHandle(self.program_ids[axis].astype(np.int32), tl.int32)
+
+    def get_fp8e4nv_ty(self):
+        if "fp8e4nv" not in self.options.supported_fp8_dtypes:
+            raise ValueError("type fp8e4nv not supported in this architecture")
+        return tl.float8e4nv
 
     def _locate(self, addresses, dtype, writes):
         """Yield each addressed region's elements, which addresses are in it, and their places there."""
@@ -229,15 +236,34 @@ def _scan(blocks, axis, combine_fn, reverse=False, **_):
     return tuple(_tensor(TensorHandle(a, b.dtype), b.dtype) for a, b in zip(arrays, blocks, strict=True))
 
 
-def _agreed(tensor):
-    data = tensor.handle.data.ravel()
+def _agreed(data):
+    data = data.ravel()
     if len(data) > 1 and (data != data[0]).any():
         raise Divergence(data)
     return data[0]
 
 
 def _is_true(tensor):
-    return math.prod(map(int, tensor.shape)) > 1 or bool(_agreed(tensor))
+    return math.prod(map(int, tensor.shape)) > 1 or bool(_agreed(tensor.handle.data))
+
+
+def _range(first, end=None, step=1, **_):
+    """Programs may loop between different bounds together, if they take as many turns."""
+    start, end = (0, first) if end is None else (first, end)
+    low, high = (
+        each.handle.data if isinstance(each, tl.tensor) else np.array([index(each)]) for each in (start, end)
+    )
+    turns, step = _agreed(np.maximum(-((low.astype(int) - high.astype(int)) // index(step)), 0)), index(step)
+    if (low == low[0]).all():
+        return range(int(low[0]), int(low[0]) + turns * step, step)
+    return (start + turn * step for turn in range(turns))
+
+
+def _callable(interpreted):
+    function = interpreted.rewrite()
+    return FunctionType(
+        function.__code__, function.__globals__ | {"range": _range}, None, function.__defaults__
+    )
 
 
 def _shortcuts():
@@ -284,13 +310,14 @@ def _patches():
         *_shortcuts(),
         *((module, "reduce", _reduce) for module in (tl, tl.core)),
         *((module, "associative_scan", _scan) for module in (tl, tl.core)),
+        (tl, "range", _range),
         (tl.tensor, "__bool__", _is_true),
-        (tl.tensor, "__index__", lambda tensor: int(_agreed(tensor))),
+        (tl.tensor, "__index__", lambda tensor: int(_agreed(tensor.handle.data))),
         (tl.tensor, "T", property(lambda tensor: tl.trans(tensor))),
         (
             InterpretedFunction,
             "__call__",
-            lambda function, *args, **kwargs: function.rewrite()(*args, **kwargs),
+            lambda function, *args, **kwargs: _callable(function)(*args, **kwargs),
         ),
     ]
 
@@ -323,7 +350,7 @@ def _argument(value):
 
 
 def run(kernel, grid, arguments, regions, options):
-    function, count = kernel.interpreted.rewrite(), math.prod(grid)
+    function, count = _callable(kernel.interpreted), math.prod(grid)
     parties = [
         np.arange(first, min(first + MOST_PROGRAMS, count)) for first in range(0, count, MOST_PROGRAMS)
     ]
@@ -337,5 +364,6 @@ def run(kernel, grid, arguments, regions, options):
                 function(*arguments)
             except Divergence as divergence:
                 builder.undo()
-                _, party = np.unique(divergence.args[0], return_inverse=True)
-                parties += [programs[party == each] for each in range(party.max() + 1)]
+                # The first programs go first again, so that atomics give them what they got before.
+                _, firsts, party = np.unique(divergence.args[0], return_index=True, return_inverse=True)
+                parties += [programs[party == each] for each in np.argsort(-firsts)]

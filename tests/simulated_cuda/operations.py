@@ -216,7 +216,12 @@ class Operations(TorchDispatchMode):
             stream.capture.record(self._copy, target, source)
             return target
         simulator.counts["uploads" if is_card(places[0]) else "downloads"] += 1
+        peers = [simulator.stream(place) for place in places if is_card(place)]
+        for peer in peers:  # a copy between two cards is ordered on both
+            stream.wait_stream(peer)
         self._copy(stream, target, source)
+        for peer in peers:
+            peer.wait_stream(stream)
         if blocks:
             simulator.wait(stream.clock, "a copy")
         return target
