@@ -1,5 +1,6 @@
 """Sequences share states and masks, and yet each gets what it would have got alone."""
 
+import itertools
 import json
 import os
 from datetime import date
@@ -9,8 +10,8 @@ import pytest
 import transformers
 from llguidance import LLMatcher
 from test_text import pieces
+from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from batchgen.errors import Refused
 from batchgen.schedule.automaton import Automaton
@@ -71,6 +72,7 @@ SCHEMAS = [
     | {"$defs": {"it": short(3)}},
     closed(a={"type": "string", "format": "date"}, b={"type": "number", "multipleOf": 3}),
     array(short(2)) | {"x-guidance": {"item_separator": '"(a1|b2)'}},
+    {"anyOf": [array(NULL, minItems=1), array(BOOLEAN, minItems=1)]},
 ]
 PATTERNS = [r"[ab]{1,4}-(ab|é|한국){2}", r'("[^"]{0,3}",)+', r"(a+b|b+a)\.abc"]
 
@@ -109,7 +111,13 @@ def crossing():
     values = [{str(rng.choice(KEYS)): [text(), {"b": text()}, int(rng.integers(30))]} for _ in range(300)]
     values += [{"a": text(), "ab": text(), "b": None, "é": True} for _ in range(300)]
     backend = Backend(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    # Text is cut by counting characters, so how forced text is spelled depends on the token before it.
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(".{1,6}"), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
     backend.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
@@ -146,7 +154,8 @@ def walk(tokenizer, starts, seed, steps=30, lanes=16):
     """
     rng, size, at = np.random.default_rng(seed), tokenizer.size, np.arange(lanes)
     texts = [tokenizer.token_bytes(token) for token in range(size)]
-    weights = np.array([1 + 12 * any(byte in b'"\\abu0d,]}' for byte in text) for text in texts], float)
+    favoured = b'"\\abu0d,]}\xe0\xed\xf0\xf4'  # bytes that end values, or begin escapes and long characters
+    weights = np.array([1 + 12 * any(byte in favoured for byte in text) for text in texts], float)
     watchers, matchers, written = Watchers(lanes), {}, {}
 
     def begin(lane):
@@ -240,24 +249,21 @@ def test_the_bytes_of_tokens_add_up_to_their_text(tokenizer):
     assert b"".join(map(tokenizer.token_bytes, tokens.tolist())) == text.encode()
 
 
-@pytest.mark.parametrize("min_tokens", [0, 5])
-@pytest.mark.parametrize(
-    "strings",
-    [
-        ("a b", "\n\n"),
-        ("aab", "abab", ", "),
-        ("한국a", "é🙂", "국 "),
-        ("\ufffda", "\ufffdb", "\ufffd "),
-        ("\ufffd",),
-    ],
-)
+STOPS = [("a b", "\n\n"), ("aab", "abab", ", "), ("한국a", "é🙂", "국 "), ("\ufffda", "\ufffdb", "\ufffd ")]
+
+
+# Decoding cannot tell at which token a broken character ended, so it is no oracle for one with min_tokens.
+@pytest.mark.parametrize(("strings", "min_tokens"), [*itertools.product(STOPS, [0, 5]), (("\ufffd",), 0)])
 def test_a_sequence_stops_where_decoding_all_of_it_finds_a_stop_string(tokenizer, strings, min_tokens):
     """Its tokens are those of words, some of them cut short, which leaves parts of characters."""
     rng, stops, at = np.random.default_rng(0), Stops(tokenizer, strings), np.arange(60)
-    words = [each.tolist() for each in tokenizer.encode_following([*WORDS, "한", "국", "a b", "aa", "국a"])]
+    words = [
+        each.tolist()
+        for each in tokenizer.encode_following([*WORDS, "한", "국", "a b", "aa", "국a", "字", "語"])
+    ]
     picks = rng.integers(len(words), size=(len(at), 40))
     scripts = [
-        [token for pick in row for token in words[pick][: rng.choice([9] * 19 + [1])]][:40] for row in picks
+        [token for pick in row for token in words[pick][: rng.choice([9] * 4 + [1])]][:40] for row in picks
     ]
     [prompt], watchers = tokenizer.encode(["so"]), Watchers(len(at))
     watchers.open(at, stops.watcher(prompt, min_tokens), at)
