@@ -1,0 +1,329 @@
+"""Each check of the self-check passes the CPU's kernels, and fails a kernel with a seeded fault."""
+
+import inspect
+import json
+import random
+import threading
+from dataclasses import replace
+from functools import cache
+from subprocess import CalledProcessError
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import tiny
+from batchgen.device.checks.inputs import Comparison, Inputs
+from batchgen.device.checks.self_check import CHECKS, COMPANIONS, check_kernel
+from batchgen.device.checks.verdicts import Verdict, VerdictStore, judge
+from batchgen.device.precision import Precision
+from batchgen.model.checkpoint import read_spec
+from batchgen_kernels import cpu, reference
+from batchgen_kernels.interface import Kernels, PagedKV, SpanShape
+from batchgen_kernels.reference import fp8
+
+CPU = torch.device("cpu")
+BFLOAT16 = Precision(torch.bfloat16)
+FP8_CACHE = Precision(torch.bfloat16, fp8_cache=True, has_fp8=True)
+FP8_PRODUCTS = Precision(torch.bfloat16, fp8.FP8, imitated=True)
+# Windows and soft caps of a real size, which short sequences of random numbers would never reach.
+CHANGES = {
+    "gemma2": {"sliding_window": 4096, "max_position_embeddings": 8192, "attn_logit_softcapping": 50.0}
+}
+
+
+@cache
+def spec_of(variant):
+    family, settings = tiny.VARIANTS[variant]
+    return read_spec(transformers.AutoConfig.for_model(family, **settings | CHANGES.get(variant, {})))
+
+
+def inputs_for(variant, precision=BFLOAT16, block_size=16, **changes):
+    spec = replace(spec_of(variant), **changes)
+    return Inputs(spec, precision, (tiny.EOS,), block_size, -(-spec.max_length // block_size), CPU, 2)
+
+
+def kernels_with(**operations):
+    """The reference, with spans as small as a GPU's."""
+    own = {name: getattr(reference, name) for name in reference.__all__}
+    return SimpleNamespace(**own | {"span_shape": lambda group: SpanShape(16, 4, 192)} | operations)
+
+
+def test_every_operation_has_a_check_that_calls_it():
+    operations = {name for name in vars(Kernels) if not name.startswith("_")}
+    assert operations == set(reference.__all__)
+    for name in operations:
+
+        def broken(*_):
+            raise ZeroDivisionError
+
+        verdict = check_kernel(
+            COMPANIONS.get(name, name), kernels_with(**{name: broken}), inputs_for("qwen3-moe")
+        )
+        assert verdict == Verdict("failed", "ZeroDivisionError"), name
+
+
+@pytest.mark.parametrize("variant", ["gemma2", "olmo2", "phi3", "qwen3-moe", "opt-350m"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_cpus_kernels_pass(variant, dtype):
+    inputs = inputs_for(variant, Precision(dtype))
+    unused = {"quantized_linear"} | (set() if "moe" in variant else {"experts"})
+    outcomes = {name: check_kernel(name, cpu, inputs).outcome for name in CHECKS}
+    assert outcomes == {name: "unused" if name in unused else "passed" for name in CHECKS}
+
+
+@pytest.mark.parametrize(
+    "changes", [{"block_size": 1}, {"block_size": 1024}, {"max_length": 2}, {"vocab": 3}]
+)
+def test_extreme_shapes_can_be_checked(changes):
+    inputs = inputs_for("qwen3", **changes)
+    assert [each for name in CHECKS if not (each := check_kernel(name, kernels_with(), inputs)).is_good] == []
+
+
+def given(operation, **changes):
+    """The reference, with some arguments changed: each is a function of the argument."""
+    function = getattr(reference, operation)
+
+    def faulty(*arguments):
+        named = inspect.signature(function).bind(*arguments).arguments
+        return function(**named | {name: change(named[name]) for name, change in changes.items()})
+
+    return faulty
+
+
+def fields(**changes):
+    return lambda record: replace(record, **{k: change(getattr(record, k)) for k, change in changes.items()})
+
+
+def spans(column, change, launch):
+    def changed(batch):
+        launches = list(batch.launches)
+        values = launches[launch].spans.clone()
+        values[:, column] = change(values[:, column])
+        launches[launch] = replace(launches[launch], spans=values)
+        return replace(batch, launches=tuple(launches))
+
+    return changed
+
+
+def last_column_lost(operation):
+    def faulty(*arguments):
+        result = getattr(reference, operation)(*arguments)
+        result[:, -1] = 0
+        return result
+
+    return faulty
+
+
+def then(operation, spoil):
+    """The reference, after which `spoil` gets the same arguments."""
+    return lambda *arguments: (getattr(reference, operation)(*arguments), spoil(*arguments))[0]
+
+
+def reads_unwritten_slots(queries, cache, *others):
+    return reference.attend(queries, cache, *others) + 0 * cache.values[1:].float().sum()
+
+
+def only_within_the_pool(source, target, *copies):
+    if source is target:
+        reference.copy_blocks(source, target, *copies)
+
+
+def experts_without_shares(*weights):
+    return lambda x, chosen, shares: reference.experts(*weights)(x, chosen, shares * 0 + shares.mean())
+
+
+def experts_of_one_tile(*weights):
+    return lambda x, *routing: (
+        reference.experts(*weights)(x, *routing) * (torch.arange(len(x)) < 128)[:, None]
+    )
+
+
+def forgets_the_residual(weight, bias):
+    product = reference.linear(weight, bias)
+    return type("Faulty", (), {"__call__": lambda _, x: product(x), "add_to": lambda _, __, x: product(x)})()
+
+
+zero, one = torch.zeros_like, torch.ones_like
+# name -> the model, the operation, and a faulty kernel for it
+FAULTS = {
+    "no bias": ("opt", "linear", given("linear", bias=lambda bias: None)),
+    "no residual": ("llama", "linear", forgets_the_residual),
+    "no mean": ("opt", "normalize", given("normalize", norm=fields(centered=lambda _: False))),
+    "no epsilon": ("llama", "normalize", given("normalize", norm=fields(eps=lambda _: 0))),
+    "3% too large": ("llama", "normalize", given("normalize", norm=fields(weight=lambda x: x * 1.03))),
+    "no stride": (
+        "olmo2",
+        "normalize",
+        given("normalize", x=lambda x: x.as_strided(x.shape, (x.shape[1], 1))),
+    ),
+    "the wrong curve": ("gemma2", "activate", given("activate", activation=lambda _: "silu")),
+    "a short mask": ("llama", "activate", last_column_lost("activate")),
+    "equal shares": ("mixtral", "experts", experts_without_shares),
+    "one tile of tokens": ("mixtral", "experts", experts_of_one_tile),
+    "the wrong expert": ("qwen3-moe", "experts", given("experts", down=lambda down: down.roll(1, 0))),
+    "no head norms": ("qwen3", "rope_store", given("rope_store", head_norms=lambda _: None)),
+    "one position": ("phi3", "rope_store", given("rope_store", batch=fields(positions=zero))),
+    "no offset": ("opt", "rope_store", given("rope_store", batch=fields(slots=lambda x: x // 16 * 16))),
+    "a stray write": (
+        "llama",
+        "rope_store",
+        then("rope_store", lambda _, cache, *__: cache.values[2].zero_()),
+    ),
+    "no window": ("gemma2", "attend", given("attend", window=lambda _: 0)),
+    "a window too wide by one": ("gemma2", "attend", given("attend", window=lambda x: x and x + 1)),
+    "no soft cap": ("gemma2", "attend", given("attend", softcap=lambda _: 0)),
+    "a scale 10% off": ("llama", "attend", given("attend", scale=lambda x: x * 1.1)),
+    "a look ahead": ("llama", "attend", given("attend", batch=fields(positions=lambda x: x + 1))),
+    "the wrong KV head": (
+        "llama",
+        "attend",
+        given("attend", cache=lambda kv: PagedKV(*(x.flip(1) for x in kv))),
+    ),
+    "common keys lost": ("llama", "attend", given("attend", batch=spans(5, lambda x: x * 0 - 1, 1))),
+    "pieces not merged": ("llama", "attend", given("attend", batch=spans(7, zero, 2))),
+    "a last key lost": ("llama", "attend", given("attend", batch=spans(4, lambda x: x - 1, 0))),
+    "unwritten slots read": ("llama", "attend", reads_unwritten_slots),
+    "a cursor left": ("llama", "attend", then("attend", lambda _, __, b, *___: b.launches[2].cursor.add_(1))),
+    "a slot too few": ("llama", "copy_blocks", given("copy_blocks", filled=lambda x: x - 1)),
+    "no swapping": ("llama", "copy_blocks", only_within_the_pool),
+    **{
+        f"no {name}": ("llama", "edit", given("edit", edits=fields(**{name: neutral})))
+        for name, neutral in {
+            **dict.fromkeys(["log_softmax", "table", "prompt_length", "no_eos"], zero),
+            **dict.fromkeys(["presence_penalty", "frequency_penalty"], zero),
+            **dict.fromkeys(["mask", "forced"], lambda x: -one(x)),
+            "repetition_penalty": one,
+        }.items()
+    },
+    "ranks unedited": ("llama", "top_k", given("top_k", logits=fields(edited=lambda _: None))),
+    "tokens off by one": ("llama", "top_k", then("top_k", lambda _, out: out.tokens.sub_(1))),
+    "a tie taken twice": (
+        "llama",
+        "top_k",
+        then("top_k", lambda _, out: out.tokens[0, 1].fill_(out.tokens[0, 0])),
+    ),
+    "ranks' logprobs": ("llama", "top_k", then("top_k", lambda _, out: out.logprobs.add_(0.01))),
+    **{
+        f"no {name}": ("llama", "draw", given("draw", filters=fields(**{name: neutral})))
+        for name, neutral in {
+            "noise": zero,
+            "temperature": lambda x: x.where(x == 0, 1),
+            "top_k": zero,
+            "top_p": one,
+            "min_p": zero,
+            "target": lambda x: -one(x),
+        }.items()
+    },
+    "never stuck": ("llama", "draw", then("draw", lambda *given: given[-1].stuck.zero_())),
+    "draws' logprobs": ("llama", "draw", then("draw", lambda *given: given[-1].logprobs.add_(0.01))),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_seeded_fault_fails_its_check_at_the_tolerances_of_bfloat16(fault):
+    variant, operation, kernel = FAULTS[fault]
+    assert check_kernel(operation, kernels_with(), inputs_for(variant)).outcome == "passed"
+    verdict = check_kernel(operation, kernels_with(**{operation: kernel}), inputs_for(variant))
+    assert verdict.outcome == "failed" and "differs from the reference" in verdict.detail
+
+
+@pytest.mark.parametrize(
+    ("precision", "check", "operation", "kernel"),
+    [
+        (FP8_CACHE, "rope_store", "rope_store", given("rope_store", head_norms=lambda _: None)),
+        (FP8_CACHE, "attend", "attend", given("attend", scale=lambda x: x * 1.1)),
+        (
+            FP8_PRODUCTS,
+            "quantized_linear",
+            "linear",
+            given("linear", weight=lambda x: x / x.amax(1, True) / 3),
+        ),
+    ],
+)
+def test_fp8_passes_with_its_rounding_and_fails_with_a_fault(precision, check, operation, kernel):
+    inputs = inputs_for("qwen3", precision)
+    assert check_kernel(check, kernels_with(), inputs).outcome == "passed"
+    assert check_kernel(check, kernels_with(**{operation: kernel}), inputs).outcome == "failed"
+
+
+@pytest.mark.parametrize(("changed", "outcome"), [([5], "passed"), ([5, 9], "failed"), ([0], "failed")])
+def test_one_sampled_token_may_be_a_near_tie(changed, outcome):
+    def spoil(logits, filters, best, out):
+        out.tokens[changed] = 300
+        out.logprobs[changed] = logits.raw[logits.rows[changed]].float().log_softmax(1)[:, 300]
+
+    assert (
+        check_kernel("draw", kernels_with(draw=then("draw", spoil)), inputs_for("llama")).outcome == outcome
+    )
+
+
+def test_the_checks_leave_the_users_random_state_alone():
+    def state():
+        return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+
+    before = state()
+    assert all(check_kernel(name, kernels_with(), inputs_for("qwen3-moe")).is_good for name in CHECKS)
+    assert state() == before
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"), [(torch.nan, 1), (1, torch.nan), (torch.inf, -torch.inf), (1, 0)]
+)
+def test_a_mismatch_of_kind_is_never_within_tolerance(actual, expected):
+    assert Comparison("", torch.tensor([actual]), torch.tensor([expected])).error() == float("inf")
+
+
+def caused_by(cause):
+    error = RuntimeError("it could not be compiled")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"),
+    [
+        (torch.OutOfMemoryError("no room"), "unchecked"),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), "unchecked"),
+        (caused_by(OSError(28, "full")), "unchecked"),
+        (caused_by(CalledProcessError(-9, "ptxas")), "unchecked"),
+        (caused_by(CalledProcessError(255, "ptxas")), "failed"),
+        (RuntimeError("out of resource: shared memory\nadvice"), "failed"),
+    ],
+)
+def test_only_a_lasting_trouble_is_stored(error, outcome, tmp_path):
+    def check():
+        raise error
+
+    verdict, store = judge(check, CPU), VerdictStore(tmp_path)
+    store.write("attend", verdict)
+    assert verdict.outcome == outcome and "\n" not in verdict.detail
+    assert store.read("attend") == (verdict if outcome == "failed" else None)
+
+
+@pytest.mark.parametrize(
+    "contents", [b"", b"\xff\xfe{", b"[1]", b"null", b'{"outcome": "fine"}', b'{"outcome": "passed", "x": 1}']
+)
+def test_a_corrupt_verdict_is_no_verdict(contents, tmp_path):
+    (tmp_path / "draw.json").write_bytes(contents)
+    store = VerdictStore(tmp_path)
+    assert store.read("draw") is None
+    assert store.write("draw", Verdict("passed")) and store.read("draw") == Verdict("passed")
+
+
+def test_workers_may_store_verdicts_at_once(tmp_path):
+    folder, verdict, seen = tmp_path / "new", Verdict("failed", "x" * 20_000), []
+
+    def work():
+        for _ in range(20):
+            seen.append((VerdictStore(folder).write("draw", verdict), VerdictStore(folder).read("draw")))
+
+    threads = [threading.Thread(target=work) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert seen == [(True, verdict)] * 80
+    assert [json.loads(each.read_text()) for each in folder.iterdir()] == [vars(verdict)]
