@@ -37,8 +37,10 @@ def rope_store(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
 def attend(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
     spec, cap = inputs.spec, inputs.spec.attention_softcap
     shape = kernels.span_shape(spec.heads // spec.kv_heads)
+    # More spans than the device has programs, so that those must take further ones from the cursor.
+    crowd = 4 * inputs.workers // spec.kv_heads
     for window, scale in {layer.window: layer.scale for layer in spec.layers}.items():
-        positions, launches = _spans(inputs, shape, window)
+        (positions, launches), crowd = _spans(inputs, shape, window, crowd), 0
         batch, cache = _paged(inputs, positions, launches)
         qkv = inputs.randn(len(positions), spec.heads + 2 * spec.kv_heads, spec.head_dim, dtype=torch.float32)
         qkv *= 1.5 / (scale * spec.head_dim**0.5)  # scores that differ enough for a single key to matter
@@ -55,7 +57,9 @@ def attend(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
         yield Comparison("the cursor after a launch", cursors, cursors * 0)
 
 
-def _spans(inputs: Inputs, shape: SpanShape, window: int) -> tuple[list[int], list[list[list[int]]]]:
+def _spans(
+    inputs: Inputs, shape: SpanShape, window: int, crowd: int
+) -> tuple[list[int], list[list[list[int]]]]:
     """A step's positions, and the spans of each launch. They take every route that the scheduler has.
 
     Tokens 0 and 1 share keys in both wide launches, token 2 merges pieces, and a prompt follows. A span
@@ -75,8 +79,7 @@ def _spans(inputs: Inputs, shape: SpanShape, window: int) -> tuple[list[int], li
     third = [[query, 1, 2, late - 2, positions[query] + 1, query, -1, int(query == 2)] for query in range(3)]
     third += [[len(positions), shape.narrow, 0, 0, COMMON_KEYS, -1, -1, 0]]  # as for drafts
     positions += range(COMMON_KEYS - shape.narrow, COMMON_KEYS)
-    # More spans than the device has programs, so that those must take further ones from the cursor.
-    for lane in range(4 * inputs.workers // inputs.spec.kv_heads):
+    for lane in range(crowd):
         position = lane % (COMMON_KEYS - 3) + 3
         third += [[len(positions), 1, 0, position - 3, position + 1, -1, -1, 0]]
         positions += [position]
