@@ -23,8 +23,8 @@ MAKE_VENV = test -x .venv/bin/pip || $(or $(PYTHON),python3) -m venv .venv
 PIP_INSTALL = .venv/bin/python -m pip install --quiet --prefer-binary --constraint constraints.txt --editable
 TWO_PROCESSES = $(shell $(RUN) -c 'import xdist' 2>/dev/null && echo --numprocesses 2 --dist loadfile)
 
-.PHONY: help install run test test-gpu test-simulated test-lowest test-newest check-wheels lint schemas
-.PHONY: bench bench-gpu bench-host bench-cpu bench-paper
+.PHONY: help install run test test-gpu test-simulated test-cards test-lowest test-newest check-wheels
+.PHONY: lint schemas bench bench-gpu bench-host bench-cpu bench-paper
 .DEFAULT_GOAL := help
 
 help: ## list these targets
@@ -47,13 +47,16 @@ run: $(INSTALLED) ## the four best of a beam search for each sample prompt
 	$(BATCHGEN) show out/sample
 
 test: $(INSTALLED_DEV) ## run the tests that need no GPU
-	$(RUN) -m pytest -q $(TWO_PROCESSES) -m "not gpu" $(ARGS)
+	$(RUN) -m pytest -q $(TWO_PROCESSES) -m "not gpu or simulated" $(ARGS)
 
 test-gpu: $(INSTALLED_DEV) ## run those that need one
 	$(RUN) -m pytest -q -m gpu $(ARGS)
 
 test-simulated: $(INSTALLED_DEV) ## run those on a simulated GPU
 	$(RUN) -m pytest -q $(TWO_PROCESSES) -m gpu --simulate L4 $(ARGS)
+
+test-cards: $(INSTALLED_DEV) ## compile every kernel for seven kinds of GPU, which needs none
+	$(RUN) -m pytest -q -s tests/kernels/sweep_cards.py $(ARGS)
 
 test-lowest: $(INSTALLED_DEV) ## the main job on the lowest allowed versions, beside the tested ones
 	$(RUN) -m scripts.compare_versions lowest $(ARGS)
