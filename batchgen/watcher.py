@@ -53,7 +53,7 @@ class Watcher(ABC):
 def masks_of(watchers: Sequence[Watcher]) -> list[np.ndarray | None]:
     """Return the masks of watchers of any kinds, with one call for each kind."""
     masks: dict[int, np.ndarray | None] = {}
-    for kind in set(map(type, watchers)):
+    for kind in {type(watcher) for watcher in watchers}:
         places = [place for place, watcher in enumerate(watchers) if type(watcher) is kind]
         masks.update(zip(places, kind.masks([watchers[place] for place in places]), strict=True))
     return [masks[place] for place in range(len(watchers))]
