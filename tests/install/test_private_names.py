@@ -80,13 +80,15 @@ def test_gloo_sums_on_loopback_without_its_private_options(monkeypatch, tmp_path
 
     monkeypatch.delattr(gloo, "_Options")
     monkeypatch.setenv(ranks.INTERFACE, "the-users-own")
-    before = set(psutil.Process().net_connections())
+    process = psutil.Process()
+    sockets = getattr(process, "net_connections", None) or process.connections  # its name before psutil 6
+    before = set(sockets())
     with ThreadPoolExecutor(1) as pool:  # the other rank is a thread, with options of its own
         other = pool.submit(other_rank)
         sums = ranks.Sums(tmp_path / "meeting", 0, 2, torch.device("cpu"))
         assert sums(torch.ones(2)).tolist() == [3, 3]
         other.result()
-    assert {each.laddr.ip for each in set(psutil.Process().net_connections()) - before} == {"127.0.0.1"}
+    assert {each.laddr.ip for each in set(sockets()) - before} == {"127.0.0.1"}
     assert os.environ[ranks.INTERFACE] == "the-users-own"
 
 
