@@ -24,6 +24,7 @@ class Target(NamedTuple):
     capability: int
     shared_memory: int
     product: str | None  # the instruction for a wide tile in 16 bits
+    tuned_spills: int = 96  # bytes for each thread; attention on tensor cores uses up all 255 registers
 
 
 CARDS = {
@@ -32,13 +33,11 @@ CARDS = {
     "A10": Target(86, 101_376, "mma.sync"),
     "L4": Target(89, 101_376, "mma.sync"),
     "H100": Target(90, 232_448, "wgmma"),
-    "B200": Target(100, 232_448, "tcgen05.mma"),
-    "RTX5090": Target(120, 101_376, "mma.sync"),
+    "B200": Target(100, 232_448, "tcgen05.mma", tuned_spills=256),
+    "RTX5090": Target(120, 101_376, "mma.sync", tuned_spills=192),
 }
 # Bytes for each thread. ptxas spills a few registers by choice, where that lets one more program run at once.
-FEW_SPILLS = 64
-# Attention on tensor cores uses all 255 registers and spills some more, most with heads of 256.
-TUNED_SPILLS = {"llama": 192, "gpt2": 128, "odd": 256, "fp8": 256, "gemma": 512, "gemma_full": 512}
+FEW_SPILLS = 32
 
 
 def run_compiler(target, cases):
@@ -63,7 +62,7 @@ def check(target, case, kernels):
         assert kernel["tensor_memory"] <= 512, (case, kernel)
         assert "tf32" not in kernel["uses"], (case, kernel)
         tuned = on_tensor_cores and kernel["name"] == "attend_kernel"
-        assert kernel["spilled"] <= (TUNED_SPILLS[model] if tuned else FEW_SPILLS), (case, kernel)
+        assert kernel["spilled"] <= (target.tuned_spills if tuned else FEW_SPILLS), (case, kernel)
 
     tiled = [kernel for kernel in kernels if kernel["name"] in ("attend_kernel", "grouped_kernel")]
     assert len(tiled) == (0 if model == "others" else 2)
