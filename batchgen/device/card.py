@@ -56,11 +56,12 @@ class Card:
 
     def check_itself(self, kernels: Kernels, inputs: Inputs) -> SelfCheck:
         """Settle which kernels a model of these shapes may use. `prepare` goes on to check its graphs."""
-        before = self.free_bytes()
+        before = self._unreserved_bytes()
         self._self_check = SelfCheck(kernels, inputs, store_for(inputs))
         self._self_check.check_kernels()
         # What stays taken is cuBLAS's and the compiled kernels', which the pool must not pay for twice.
-        self._slack = SLACK - min(max(before - self.free_bytes(), 0), SLACK // 2)
+        after = self.free_bytes() if self._self_check.replaced else self._unreserved_bytes()
+        self._slack = SLACK - min(max(before - after, 0), SLACK // 2)
         return self._self_check
 
     def computes(self, dtype: torch.dtype) -> bool:
@@ -68,6 +69,9 @@ class Card:
 
     def free_bytes(self) -> int:
         gc.collect()  # a generator that was dropped unclosed may still hold the whole card
+        return self._unreserved_bytes()
+
+    def _unreserved_bytes(self) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 

@@ -1,5 +1,6 @@
 """A simulated card checks itself before a job, and the job gives transformers' tokens whatever it finds."""
 
+import gc
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -34,6 +35,14 @@ def model(tmp_path_factory):
     built = tiny.build("qwen3", num_hidden_layers=1)
     tokens = built.generate(torch.tensor([PROMPT]), max_new_tokens=2, do_sample=False)[0, len(PROMPT) :]
     return tiny.save(built, tmp_path_factory.mktemp("model")), tokens.tolist()
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Each start collects garbage several times, and would search all of torch and transformers for it."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
