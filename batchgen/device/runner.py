@@ -47,11 +47,11 @@ class ModelRunner:
         rows = limits.lanes + limits.pieces
         self._partial = torch.empty(rows, spec.heads, spec.head_dim, dtype=torch.float32, device=device)
         self._partial_lse = self._partial.new_empty(rows, spec.heads)
-        self._hidden = torch.empty(limits.tokens, spec.hidden, dtype=decoder.dtype, device=device)
+        self.hidden = torch.empty(limits.tokens, spec.hidden, dtype=decoder.dtype, device=device)
         # The last layer's attention, where the rest of that layer is left to the tokens that yield logits.
         self._attended: Tensor | None = None
         if machine.tricks.trim_last_layer:
-            self._attended = self._hidden.new_empty(limits.tokens, spec.qkv_widths[0])
+            self._attended = self.hidden.new_empty(limits.tokens, spec.qkv_widths[0])
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
@@ -94,12 +94,12 @@ class ModelRunner:
             self._inputs[name][:count] for name in ("tokens", "positions", "long_slots")
         )
         self.cache.token_ids.view(-1).index_copy_(0, slots, tokens)
-        self.decoder.embed(tokens, positions, out=self._hidden[:count])
+        self.decoder.embed(tokens, positions, out=self.hidden[:count])
         x, attended = self.tapes.play(self._mix, count) if self.tapes else self._mix(count)
         if self._attended is None:  # most families add in place, and torch skips a copy onto itself
-            self._hidden[:count] = self.decoder.finish(x, attended)
+            self.hidden[:count] = self.decoder.finish(x, attended)
         else:
-            self._hidden[:count], self._attended[:count] = x, attended
+            self.hidden[:count], self._attended[:count] = x, attended
 
     def _mix(self, count: int) -> tuple[Tensor, Tensor]:
         """What a tape records."""
@@ -109,13 +109,13 @@ class ModelRunner:
         batch = Batch(positions, slots, self.cache.tables, self._launches, self._partial, self._partial_lse)
         rotation = replace(batch, positions=angle_rows)
         return self.decoder.mix(
-            self._hidden[:count], [Context(batch, rotation, kv) for kv in self.cache.layers]
+            self.hidden[:count], [Context(batch, rotation, kv) for kv in self.cache.layers]
         )
 
     def _finish(self, sources: np.ndarray) -> None:
         if self._attended is not None and len(sources):
             rows = upload({"rows": (int64, np.unique(sources))}, self.device)["rows"]
-            self._hidden[rows] = self.decoder.finish(self._hidden[rows], self._attended[rows])
+            self.hidden[rows] = self.decoder.finish(self.hidden[rows], self._attended[rows])
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -124,11 +124,11 @@ class ModelRunner:
         self.compute(1)
         self._finish(np.zeros(1))
         if self.decoder.head:
-            self._sampler.warm_up(self._hidden)
+            self._sampler.warm_up(self.hidden)
 
     @torch.inference_mode()
     def sample(self, draws: Draws, masks: Masks | None) -> None:
-        self._sampler.launch(self._hidden, draws, masks)
+        self._sampler.launch(self.hidden, draws, masks)
 
     @torch.inference_mode()
     def wait(self) -> StepResult:

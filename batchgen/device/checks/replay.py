@@ -33,7 +33,7 @@ def replay(runner: ModelRunner) -> Iterator[Comparison]:
 
 def _hidden_states(runner: ModelRunner, step: Step) -> Tensor:
     ModelRunner.forward(runner, step)  # a leading rank's own method would send the step to the others
-    return runner._hidden[: len(step.tokens)].to("cpu", copy=True)
+    return runner.hidden[: len(step.tokens)].to("cpu", copy=True)
 
 
 def _prompt(runner: ModelRunner) -> Step:

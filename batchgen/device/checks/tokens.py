@@ -102,7 +102,7 @@ def draw(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
         best = scores_by_draw(logits).float().topk(k).values
         expected = Drawn(filled(-1, count).int(), filled(0, count), filled(-1, count).int())
         actual = inputs.place(expected)
-        kernels.draw(*inputs.place((logits, filters, best)), actual)
+        kernels.draw(inputs.place(logits), inputs.place(filters), inputs.place(best), actual)
         reference.draw(logits, filters, best, expected)
 
         tokens, sampled = actual.tokens.cpu(), slice(2, -1)
