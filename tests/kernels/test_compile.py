@@ -87,8 +87,8 @@ def check(target, case, kernels):
     [
         ("T4", ["llama-float16", "experts-float16"]),
         ("A100", ["llama-bfloat16", "odd-float16"]),
-        ("A10", ["llama-bfloat16"]),
-        ("L4", ["llama-bfloat16", "gemma-bfloat16", "llama-float32", "experts-bfloat16"]),
+        ("A10", ["experts-bfloat16"]),
+        ("L4", ["llama-bfloat16", "gemma-bfloat16", "llama-float32"]),
         ("B200", ["llama-bfloat16"]),
         ("RTX5090", ["llama-bfloat16"]),
     ],
