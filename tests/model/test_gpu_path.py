@@ -208,7 +208,9 @@ def test_the_pool_takes_what_a_step_leaves_and_is_given_back(simulated_cuda, sta
         first = start(kv_cache=None)
         machine, tokens = first._engine._machine, first._engine.kv_tokens
         for_logits = machine.logits * BYTES_PER_LOGIT
-        assert for_logits + SLACK // 2 < torch.cuda.mem_get_info()[0] < for_logits + SLACK + 2**26
+        # The slack is for what the simulated card does not count, so the graphs must fit without it.
+        torch.cuda.empty_cache()
+        assert for_logits + SLACK <= torch.cuda.mem_get_info()[0] < for_logits + SLACK + 2**26
 
         first.itself = first  # so that only a collection frees it
         del first, machine
