@@ -2,14 +2,15 @@
 
 import codecs
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from batchgen.text.tokenizer import BROKEN, Tokenizer
+from batchgen.text.tokenizer import BROKEN, CONTEXT, Tokenizer
 from batchgen.watcher import Watcher
 
 SUSPECT, HARMLESS = range(2)  # classes of tokens
+LONGEST_RUNS = 256  # fallback bytes that are decoded again at each step, at most
 
 
 class Stops:
@@ -22,12 +23,15 @@ class Stops:
         self._joined = "".join(strings)
         self._longest = max(map(len, strings))
         self.is_ascii = self._joined.isascii()
+        self._reach = max(len(string.encode()) for string in strings)  # a token has a byte at least
 
-    def watcher(self, prompt: np.ndarray, min_tokens: int) -> "StopWatcher":
-        """Return the watcher of an answer, which may finish a character that the prompt begins."""
-        data = b"".join(map(self.tokenizer.token_bytes, prompt[-3:].tolist()))
-        unfinished = data[codecs.utf_8_decode(data, "replace", False)[1] :]
-        return StopWatcher(self, "", unfinished, max(min_tokens - 1, 0))
+    def watcher(self, prompt: np.ndarray, min_tokens: int) -> Watcher:
+        """Return the watcher of an answer. It follows bytes, unless only the decoder can tell the text."""
+        tokenizer, muted = self.tokenizer, max(min_tokens - 1, 0)
+        context = tokenizer.context(prompt)
+        if not tokenizer.joins_bytes or BROKEN in self._joined or tokenizer.decode(context).endswith(BROKEN):
+            return DecodingStopWatcher(self, tuple(filter(tokenizer.knows, context)), 0, muted)
+        return StopWatcher(self, "", b"", muted)
 
     def classify(self, token: int) -> int:
         """Return HARMLESS for a token that can neither begin, continue nor complete a stop string."""
@@ -52,6 +56,18 @@ class Stops:
         start, string = min((match for match in matches if match[0] >= 0), default=(-1, ""))
         return (text[:start], string) if start >= 0 else None
 
+    def tail(self, tokens: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the last tokens, which are enough to tell whether the next one completes a stop string.
+
+        A run of fallback bytes is kept whole, since any of them may change how the others are decoded.
+        """
+        start, first = len(tokens), max(len(tokens) - self._reach - LONGEST_RUNS, 0)
+        for skipped in (1, self._reach + CONTEXT):
+            start = max(start - skipped, first)
+            while start > first and self.tokenizer.is_fallback_byte(tokens[start]):
+                start -= 1
+        return tokens[start:]
+
 
 @dataclass(frozen=True, slots=True)
 class StopWatcher(Watcher):
@@ -67,15 +83,16 @@ class StopWatcher(Watcher):
 
     def after(self, token: int) -> "StopWatcher":
         stops, is_byte = self.stops, self.stops.tokenizer.is_fallback_byte(token)
+        if not stops.tokenizer.knows(token):  # decoding skips it, even in a run of bytes
+            return replace(self, muted=max(self.muted - 1, 0))
         data = self.unfinished + stops.tokenizer.token_bytes(token)
         text, used = codecs.utf_8_decode(data, "replace", False)
         unfinished = data[used:]
         if is_broken := is_byte and (self.in_broken_run or text.encode() != data[:used]):
             text, unfinished = BROKEN, b""
         text = self.begun + text
-        shown = text + BROKEN * bool(unfinished)
         found = not self.muted and any(
-            shown.find(string, max(len(self.begun) - len(string) + 1, 0)) >= 0 for string in stops.strings
+            text.find(string, max(len(self.begun) - len(string) + 1, 0)) >= 0 for string in stops.strings
         )
         if stops.is_ascii and unfinished and not is_byte:  # it does not matter which character this is
             text, unfinished = "", b""
@@ -93,3 +110,27 @@ class StopWatcher(Watcher):
         if token_class == SUSPECT or self.unfinished or self.in_broken_run:
             return None
         return StopWatcher(self.stops, "", b"", max(self.muted - 1, 0))
+
+
+@dataclass(frozen=True, slots=True)
+class DecodingStopWatcher(Watcher):
+    """It decodes a bounded tail of tokens at each step. That suits any decoder, but few states are shared."""
+
+    stops: Stops
+    recent: tuple[int, ...]  # at first, the end of the prompt
+    generated: int  # how many of them are not the prompt's
+    muted: int
+    found: bool = False
+
+    def after(self, token: int) -> "DecodingStopWatcher":
+        stops, muted = self.stops, max(self.muted - 1, 0)
+        recent = [*stops.tail(self.recent), token]
+        generated = min(self.generated + 1, len(recent) - 1)
+        found = not self.muted and stops.find(recent[:-generated], recent[-generated:]) is not None
+        if not stops.tokenizer.knows(token):  # it has no text, so it must not push any out of the tail
+            return replace(self, muted=muted, found=found)
+        return DecodingStopWatcher(stops, tuple(recent), generated, muted, found)
+
+    @property
+    def ended(self) -> bool:
+        return self.found

@@ -23,6 +23,13 @@ FALLBACK_BYTE = re.compile("<0x[0-9A-Fa-f]{2}>")
 # A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as U+0100 and onward.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_OF_LETTER = [*range(0x100), *_INVISIBLE]
+# The decoders that treat each token alike, whatever its neighbours, as the types of their steps.
+_JOINING_DECODERS = (
+    ["ByteLevel"],
+    ["Metaspace"],
+    ["Replace", "ByteFallback", "Fuse"],
+    ["Replace", "ByteFallback", "Fuse", "Strip"],
+)
 
 
 class Tokenizer:
@@ -130,6 +137,16 @@ class Tokenizer:
         # A context that ends inside a character leaves that character to the continuation.
         return [text[len(before if text.startswith(before) else before.rstrip(BROKEN)) :] for text in joint]
 
+    def knows(self, token: int) -> bool:
+        """Return whether the id has a token. A model's vocabulary may be padded beyond its tokenizer's."""
+        return self._backend.id_to_token(token) is not None
+
+    @cached_property
+    def joins_bytes(self) -> bool:
+        """Whether a text in mid-sentence is just the `token_bytes` of its tokens, one after another."""
+        strips_end = any(step.get("stop") for step in self._decoder_steps)
+        return self._decoders in _JOINING_DECODERS and not strips_end and bool(self._letter)
+
     def token_bytes(self, token: int) -> bytes:
         """Return what a token adds to a text in mid-sentence, which may be a part of a character."""
         spelling = self._backend.id_to_token(token) or ""
@@ -163,12 +180,16 @@ class Tokenizer:
         return text
 
     @cached_property
-    def _decoders(self) -> set[str]:
-        """The types of the decoder's steps."""
+    def _decoder_steps(self) -> list[dict[str, Any]]:
         decoder = (
             json.loads(self._backend.decoder.__getstate__()) if self._backend.decoder else {"decoders": []}
         )
-        return {step["type"] for step in decoder.get("decoders", [decoder])}
+        return list(decoder.get("decoders", [decoder]))
+
+    @cached_property
+    def _decoders(self) -> list[str]:
+        """The types of the decoder's steps."""
+        return [step["type"] for step in self._decoder_steps]
 
     @cached_property
     def _letter(self) -> list[int]:
