@@ -124,13 +124,14 @@ class GrammarWatcher(Watcher):
     """
 
     grammar: Grammar
-    position: Position | None  # None at the start, and under a pattern
+    position: Position | None  # None at the start, under a pattern, and once it has grown too large
     detail: int | History | None  # what else tells states apart: the last token, or the whole history
     history: History = field(compare=False)
 
     def after(self, token: int) -> "GrammarWatcher":
         history = History(self.history.grammar, self.history, token)
-        if (position := self.position or self.grammar.start) is None:
+        position = self.position if self.history.before else self.grammar.start
+        if position is None or position.is_too_large:
             return GrammarWatcher(self.grammar, None, history, history)
         position = position.after(self.grammar.vocabulary.tokenizer.decode_bytes([token]))
         return GrammarWatcher(self.grammar, position, None if position.forces_nothing else token, history)

@@ -15,6 +15,8 @@ DIGITS = re.compile(rb"[1-9][0-9]*")
 # What matters of a character's first bytes is how many are to come, and these stand for 1, 2 and 3.
 LEADS = (b"", b"\xc2", b"\xe1", b"\xf1")
 NARROW_LEADS = b"\xe0\xed\xf0\xf4"  # they also narrow the range of the second byte
+# Positions are compared by recursion, and each holds a copy of its text.
+MAX_DEPTH, MAX_TEXT = 64, 4096
 
 
 class Container(NamedTuple):
@@ -25,6 +27,7 @@ class Container(NamedTuple):
     place: int | bytes  # an array's index; an object's last key with its quotes, or DONE for any other key
     wants_key: bool
     keeps: bool  # its contents bear on what may follow them, in it or in a container around it
+    depth: int
 
 
 class Position(NamedTuple):
@@ -43,6 +46,12 @@ class Position(NamedTuple):
         if self.lengths is None:
             return False
         return self.partial[0] != BACKSLASH if self.partial else self.length not in self.lengths.maxima
+
+    @property
+    def is_too_large(self) -> bool:
+        """Whether it costs more to keep and to compare than sharing it is likely to save."""
+        depth = self.container.depth if self.container else 0
+        return depth > MAX_DEPTH or len(self.kept) + len(self.text) > MAX_TEXT
 
     def after_plain(self, count: int) -> "Position | None":
         """Return the position after any `count` plain characters, or None if it matters which they are."""
@@ -75,7 +84,8 @@ class Position(NamedTuple):
             is_array = character == b"["
             forgets = value.forgets_items if is_array else value.forgets_properties
             keeps = not forgets or bool(container and container.keeps)
-            inner = Container(container, value, 0 if is_array else b"", not is_array, keeps)
+            depth = container.depth + 1 if container else 1
+            inner = Container(container, value, 0 if is_array else b"", not is_array, keeps, depth)
             return Position(value.item(0) if is_array else value, inner, kept, character)
         assert container is not None
         if character in b"]}":

@@ -1,6 +1,5 @@
 """Sequences share states and masks, and yet each gets what it would have got alone."""
 
-import itertools
 import json
 import os
 from datetime import date
@@ -73,6 +72,29 @@ SCHEMAS = [
     closed(a={"type": "string", "format": "date"}, b={"type": "number", "multipleOf": 3}),
     array(short(2)) | {"x-guidance": {"item_separator": '"(a1|b2)'}},
     {"anyOf": [array(NULL, minItems=1), array(BOOLEAN, minItems=1)]},
+    closed(a=short(3), b={})
+    | {"anyOf": [{"properties": {"a": short(1), "b": NULL}}, closed(a={}, b=BOOLEAN)]},
+    {"oneOf": [closed(a={"const": "a"}, b=short(1)), closed(a={"const": "b"}, b=short(3))]},
+    {"allOf": [array(short(4), maxItems=3), {"prefixItems": [{"minLength": 2}, {"pattern": "^a+$"}]}]},
+    {
+        "$ref": "#/$defs/it",
+        "required": ["b"],
+        "$defs": {"it": {"type": "object", "properties": {"a": short(1)}}},
+    },
+    {"anyOf": [array({"$ref": "#"}, maxItems=2), array(short(1), minItems=3), NULL]},
+    {"anyOf": [closed(a=short(1), b=NULL), {"type": "object", "allOf": [True]}]},
+    {
+        "type": "object",
+        "properties": {"a": False, "b": True},
+        "required": ["ab"],
+        "additionalProperties": NULL,
+    },
+    closed(ab=short(1)) | {"patternProperties": {"^a": {"type": "string", "minLength": 1}}, "required": []},
+    closed(
+        a={"anyOf": [{"const": {"a": "ab"}}, closed(a=short(1), b=NULL)]}, b={"type": ["integer", "null"]}
+    ),
+    array({"type": ["string", "number"], "maxLength": 2, "multipleOf": 0.5, "nullable": True}, maxItems=3),
+    array(False, prefixItems=[True, short(2)]),
 ]
 PATTERNS = [r"[ab]{1,4}-(ab|é|한국){2}", r'("[^"]{0,3}",)+', r"(a+b|b+a)\.abc"]
 
@@ -243,6 +265,22 @@ def test_memory_is_bounded_when_every_row_has_a_grammar_of_its_own(tokenizer, mo
             watchers.push(at, np.full(8, letter))
 
 
+def test_sequences_may_nest_deeper_than_python_recurses(tokenizer, grammars):
+    """The two reach equal positions by different ways, so no part of them is one object."""
+    start = grammars.for_schema(json.dumps(array({"$ref": "#"})), tokenizer.eos)
+    [[bracket]] = tokenizer.encode_following(["["])
+    first = second = start
+    for _ in range(12000):
+        first, second = first.after(int(bracket)), second.after(int(bracket))
+    assert len({first, second}) == 2
+    assert first.position is None
+
+
+def test_masks_are_llguidances_after_a_position_has_grown_too_large(tokenizer, grammars, monkeypatch):
+    monkeypatch.setattr("batchgen.text.json_position.MAX_TEXT", 5)
+    walk(tokenizer, [grammars.for_schema(json.dumps(each), tokenizer.eos) for each in SCHEMAS[:4]], 0)
+
+
 def test_the_bytes_of_tokens_add_up_to_their_text(tokenizer):
     text = "".join(map(chr, range(1, 0x250))) + " hello 한국어 🙂"
     [tokens] = tokenizer.encode_following([text])
@@ -252,8 +290,8 @@ def test_the_bytes_of_tokens_add_up_to_their_text(tokenizer):
 STOPS = [("a b", "\n\n"), ("aab", "abab", ", "), ("한국a", "é🙂", "국 "), ("\ufffda", "\ufffdb", "\ufffd ")]
 
 
-# Decoding cannot tell at which token a broken character ended, so it is no oracle for one with min_tokens.
-@pytest.mark.parametrize(("strings", "min_tokens"), [*itertools.product(STOPS, [0, 5]), (("\ufffd",), 0)])
+@pytest.mark.parametrize("min_tokens", [0, 5])
+@pytest.mark.parametrize("strings", [*STOPS, ("\ufffd",), ("a\ufffd", "é\ufffd", "\n\ufffd", "국\ufffd")])
 def test_a_sequence_stops_where_decoding_all_of_it_finds_a_stop_string(tokenizer, strings, min_tokens):
     """Its tokens are those of words, some of them cut short, which leaves parts of characters."""
     rng, stops, at = np.random.default_rng(0), Stops(tokenizer, strings), np.arange(60)
@@ -274,3 +312,50 @@ def test_a_sequence_stops_where_decoding_all_of_it_finds_a_stop_string(tokenizer
         assert watchers.push(at, tokens[at]).tolist() == wanted
         at = at[~np.array(wanted, bool)]
     assert len(at) < 58
+
+
+SPACES = decoders.Replace("▁", " ")
+DECODERS = {
+    "byte level": decoders.ByteLevel(),
+    "metaspace": decoders.Metaspace(),
+    "byte fallback": decoders.Sequence([SPACES, decoders.ByteFallback(), decoders.Fuse()]),
+    "strips the end": decoders.Sequence(
+        [SPACES, decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 0, 1)]
+    ),
+    "replaces across tokens": decoders.Sequence([decoders.Fuse(), decoders.Replace("ab", " ")]),
+    "word piece": decoders.WordPiece(),
+    "word suffix": decoders.BPEDecoder(),
+    "none": None,
+}
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_stop_strings_are_found_under_any_decoder(kind, tmp_path):
+    """Among the tokens are an added one, a special one, and an id that the tokenizer does not have."""
+    words = ["<unk>", "a", "b", ".", "▁a", "a▁", "Ġb", "##b", "a</w>", "Ã", "©", "<0x0A>", "<0xC3>", "<0xA9>"]
+    backend = Backend(models.WordLevel({word: token for token, word in enumerate(words)}, "<unk>"))
+    if DECODERS[kind]:
+        backend.decoder = DECODERS[kind]
+    backend.add_tokens(["<b> x"])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(tmp_path)
+    tokenizer, rng, stopped = Tokenizer(tmp_path, date(1999, 1, 2)), np.random.default_rng(0), 0
+    for strings in [("a b", " a", "b."), ("\n", "é"), ("a ", "ab"), ("s>a", "x<", "> b")]:
+        stops, watchers, at = Stops(tokenizer, strings), Watchers(80), np.arange(80)
+        scripts = rng.integers(1, tokenizer.size + 1, size=(len(at), 14))
+        scripts[:, 0] = 1  # each prompt is this letter and one more token
+        for lane in at:
+            watchers.open(at[lane : lane + 1], stops.watcher(scripts[lane, :2], 0), at[lane : lane + 1])
+        for end in range(3, scripts.shape[1] + 1):
+            wanted = np.array([bool(stops.find(row[:2], row[2:end])) for row in scripts[at].tolist()], bool)
+            is_wrong = watchers.push(at, scripts[at, end - 1]) != wanted
+            assert not is_wrong.any(), (strings, scripts[at[is_wrong], :end])
+            at, stopped = at[~wanted], stopped + wanted.sum()
+    assert stopped > 20
+
+
+def test_a_stop_string_within_min_tokens_is_not_found_later(tokenizer):
+    """A run of fallback bytes is decoded anew whenever a character of it is complete."""
+    [prompt], [tokens] = tokenizer.encode(["so"]), tokenizer.encode_following(["\n字語"])
+    watcher = Stops(tokenizer, ("\n",)).watcher(prompt, 2)
+    for token in tokens.tolist():
+        assert not (watcher := watcher.after(token)).ended
