@@ -89,6 +89,6 @@ bench-cpu: $(INSTALLED_DEV) ## a real model on the CPU, beside transformers
 	$(RUN) -m benchmarks.cpu $(ARGS)
 
 schemas: $(INSTALLED) ## write schemas/ again from the code
-	$(RUN) -m batchgen.schemas schemas
+	$(RUN) -m batchgen.cli.schemas schemas
 
 include jobs/recipes.mk

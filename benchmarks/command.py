@@ -15,9 +15,9 @@ import pyarrow.parquet
 import torch
 import transformers
 
-from batchgen.engine import Engine
-from batchgen.options import Decoding
-from batchgen.records import Request
+from batchgen.core.options import Decoding
+from batchgen.core.records import Request
+from batchgen.engine.core import Engine
 from benchmarks import corpus
 from benchmarks.paper import load
 from benchmarks.workloads import SHAPES, Random

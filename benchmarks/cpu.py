@@ -205,7 +205,7 @@ def summarize(job: str, runs: dict[str, list[dict[str, Any]]]) -> list[dict[str,
 def default_is_float32() -> bool:
     import torch
 
-    from batchgen.device.host import Host
+    from batchgen.device.cpu import Host
 
     return not Host().computes(torch.bfloat16)
 

@@ -5,8 +5,8 @@ import json
 
 import torch
 
-from batchgen.device.machine import fastest
-from batchgen.device.startup import find_machine
+from batchgen.device.loader import find_machine
+from batchgen.device.platform import fastest
 
 HIDDEN, INNER, CHOSEN = 2048, 768, 8
 

@@ -25,15 +25,15 @@ from typing import Any
 
 import numpy as np
 
-from batchgen.engine import Engine
-from batchgen.options import Prompting
-from batchgen.records import Request, Result, Row
-from batchgen.schedule.lanes import row_noise
-from batchgen.step import Draws, Masks, Ranking, Runner, Step, StepResult
+from batchgen.core.options import Prompting
+from batchgen.core.records import Request, Result, Row
+from batchgen.core.step import Draws, Masks, Ranking, Runner, Step, StepResult
+from batchgen.engine.core import Engine
+from batchgen.schedule.sequences import row_noise
 from batchgen.text.constraints import Constraints
+from batchgen.text.processor import Translator
 from batchgen.text.settings import JobSettings
 from batchgen.text.tokenizer import Tokenizer
-from batchgen.text.translator import Translator
 from benchmarks import corpus
 from benchmarks.standins import NoDevice
 from benchmarks.workloads import SHAREGPT, Random, build

@@ -23,12 +23,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import KernelInterface
 
-from batchgen.device.card import Card
+from batchgen.core.step import RULE, Draws, Limits, Masks, Move, Step
+from batchgen.device.cuda import Card
 from batchgen.device.runner import ModelRunner
 from batchgen.device.sampler import Sampler
-from batchgen.model.assembly import Assembly
+from batchgen.model.builder import Assembly
 from batchgen.model.checkpoint import read_config, read_spec
-from batchgen.step import RULE, Draws, Limits, Masks, Move, Step
 from batchgen_kernels import gpu
 from benchmarks.standins import RandomWeights
 from benchmarks.workloads import SHAPES

@@ -14,15 +14,15 @@ import numpy as np
 import pyarrow.parquet
 
 import batchgen
-from batchgen.device.machine import fastest
+from batchgen.core.options import Decoding, EngineOptions
+from batchgen.core.records import Request, kv_figures
+from batchgen.core.step import Move
+from batchgen.device.loader import find_machine, start_runner
+from batchgen.device.platform import fastest
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
-from batchgen.device.startup import find_machine, start_runner
-from batchgen.engine import Engine
+from batchgen.engine.core import Engine
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.options import Decoding, EngineOptions
-from batchgen.records import Request, kv_figures
-from batchgen.step import Move
 from benchmarks.plots import plot_paper
 from benchmarks.reservation import POLICIES, reserve
 from benchmarks.simulation import simulate

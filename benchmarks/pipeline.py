@@ -20,8 +20,8 @@ from datetime import date
 from itertools import islice
 from pathlib import Path
 
-from batchgen.options import Decoding
-from batchgen.records import Completion, Counters, Result
+from batchgen.core.options import Decoding
+from batchgen.core.records import Completion, Counters, Result
 
 LEAST_ROWS_PER_SECOND = 10_000
 MOST_MEMORY_RATIO = 1.25
@@ -78,15 +78,15 @@ def write_input(path, rows):
 
 
 def run(path, output, rows):
-    from batchgen import pipeline
+    from batchgen.job import pipeline
 
     finished = pipeline.run(path, make_engine=InstantEngine, output=output, limit=rows)
     assert (finished.stats["rows"], finished.stats["errors"]) == (rows, 0)
 
 
 def export(output):
-    from batchgen.data.export import export
-    from batchgen.data.output import Output
+    from batchgen.cli.export import export
+    from batchgen.outputs.reader import Output
 
     export(Output.read(output, verify=True), output.with_suffix(".parquet"), token_text=str)
 

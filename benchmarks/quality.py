@@ -8,9 +8,9 @@ from pydoc_data.topics import topics
 import numpy as np
 from transformers import AutoTokenizer
 
-from batchgen.engine import Engine
-from batchgen.options import Decoding
-from batchgen.records import Request
+from batchgen.core.options import Decoding
+from batchgen.core.records import Request
+from batchgen.engine.core import Engine
 from benchmarks.paper import load
 
 SETTINGS = [

@@ -17,8 +17,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchgen import pipeline
-from batchgen.protocols import Observer
+from batchgen.engine.protocol import Observer
+from batchgen.job import pipeline
 from benchmarks.pipeline import InstantEngine
 
 LEAST_SPEEDUP = 1.8

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchgen.engine import Engine
-from batchgen.records import Counters, kv_figures
+from batchgen.core.records import Counters, kv_figures
+from batchgen.engine.core import Engine
 from benchmarks.standins import NoDevice, ScriptedEnds
 from benchmarks.workloads import Workload
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from batchgen.core.step import Draws, Limits, Masks, Ranking, Runner, Step, StepResult
 from batchgen.model.weights import Shape
-from batchgen.schedule.lanes import row_noise
-from batchgen.step import Draws, Limits, Masks, Ranking, Runner, Step, StepResult
+from batchgen.schedule.sequences import row_noise
 from benchmarks.workloads import Workload
 
 EOS = 2**30  # outside any vocabulary, so that no model says it

@@ -22,8 +22,8 @@ import torch
 import transformers
 
 import batchgen
-from batchgen import cli
-from batchgen.generator import TextEngine
+from batchgen.cli import commands
+from batchgen.engine.text_engine import TextEngine
 
 JOBS = Path(__file__).parent.parent / "jobs"
 Case = Callable[[], int]  # does the work, and gives the number of tokens generated
@@ -110,7 +110,7 @@ def ways(model: str, rows: int, rounds: int, scratch: Path) -> None:
             output := tempfile.mkdtemp(dir=scratch),
         ]
         with redirect_stderr(io.StringIO()) as said:
-            if cli.execute(["run", str(source), *flags]):
+            if commands.execute(["run", str(source), *flags]):
                 raise SystemExit(said.getvalue())
         return int(json.loads(Path(output, "_job.json").read_text())["stats"]["output_tokens"])
 

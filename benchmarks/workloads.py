@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from batchgen.core.options import Decoding
+from batchgen.core.records import Request
 from batchgen.model.spec import Spec
-from batchgen.options import Decoding
-from batchgen.records import Request
 
 
 def _shape(

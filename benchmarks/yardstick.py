@@ -9,17 +9,17 @@ from typing import Any, cast
 
 import torch
 
-from batchgen.device.machine import Machine, Tricks, fastest
+from batchgen.core.options import EngineOptions, Prompting
+from batchgen.core.records import Request, Row
+from batchgen.core.step import Draws, Masks, Runner, Step
+from batchgen.device.loader import find_machine, start_runner
+from batchgen.device.platform import Machine, Tricks, fastest
 from batchgen.device.precision import Precision
-from batchgen.device.startup import find_machine, start_runner
-from batchgen.engine import Engine
+from batchgen.engine.core import Engine
 from batchgen.model.checkpoint import read_config, read_spec
-from batchgen.options import EngineOptions, Prompting
-from batchgen.records import Request, Row
-from batchgen.step import Draws, Masks, Runner, Step
 from batchgen.text.constraints import Constraints
+from batchgen.text.processor import Translator
 from batchgen.text.settings import JobSettings
-from batchgen.text.translator import Translator
 from benchmarks import corpus
 from benchmarks.standins import RandomWeights, ScriptedEnds
 from benchmarks.workloads import EXTRA_NAMES, LONG_PROMPT, NAMES, SHAPES, Workload, build, floor_seconds

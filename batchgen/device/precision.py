@@ -7,10 +7,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from batchgen.device.machine import Machine
-from batchgen.errors import Refused
+from batchgen.core.errors import Refused
+from batchgen.core.options import EngineOptions
+from batchgen.device.platform import Machine
 from batchgen.model.spec import Spec
-from batchgen.options import EngineOptions
 from batchgen_kernels.interface import Batch, Kernels, Linear, PagedKV
 from batchgen_kernels.reference import fp8, int8
 from batchgen_kernels.reference.fp8 import FP8, round_slots

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor, int32, int64
 
-from batchgen.device.cache import Cache
-from batchgen.device.graphs import Graphs
-from batchgen.device.machine import Machine
+from batchgen.core.step import WIDE_LAUNCHES, Draws, Limits, Masks, Move, Step, StepResult
+from batchgen.device.cuda_graphs import Graphs
+from batchgen.device.kv_cache import Cache
+from batchgen.device.platform import Machine
 from batchgen.device.sampler import Sampler
 from batchgen.device.transfer import ALIGNMENT, Layout, upload, upload_into
 from batchgen.model.decoder import Context, Decoder
-from batchgen.step import WIDE_LAUNCHES, Draws, Limits, Masks, Move, Step, StepResult
 from batchgen_kernels.interface import SPAN_FIELDS, Batch, Launch
 
 if TYPE_CHECKING:
-    from batchgen_kernels.cpu.tapes import Tapes
+    from batchgen_kernels.cpu.graphs import Tapes
 
 
 class ModelRunner:

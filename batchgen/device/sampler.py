@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, float32, int32
 
-from batchgen.device.cache import Cache
-from batchgen.device.draws import edit_columns, filter_columns, needs_edits
+from batchgen.core.step import RULE, Draws, Masks, Ranking, StepResult
+from batchgen.device.kv_cache import Cache
+from batchgen.device.sampling_tables import edit_columns, filter_columns, needs_edits
 from batchgen.device.transfer import ALIGNMENT, Field, Layout, upload
 from batchgen.model.decoder import Decoder
-from batchgen.step import RULE, Draws, Masks, Ranking, StepResult
 from batchgen_kernels.interface import Drawn, Edits, EditTables, Filters, Logits, TopK
 
 BYTES_PER_LOGIT = 16  # the memory that a card sets aside for sampling, for each of `Machine.logits`

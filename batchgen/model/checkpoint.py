@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import transformers
 
-from batchgen.errors import Refused
-from batchgen.model.adapters import MergedWeights, check_adapter
+from batchgen.core.errors import Refused
 from batchgen.model.config import Config
 from batchgen.model.families import FAMILIES
-from batchgen.model.files import ModelFiles
+from batchgen.model.hub import ModelFiles
+from batchgen.model.lora import MergedWeights, check_adapter
 from batchgen.model.quantized import fp8_block
 from batchgen.model.spec import Spec
 from batchgen.model.weights import StoredWeights, Weights

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from batchgen.errors import Refused
+from batchgen.core.errors import Refused
 from batchgen_kernels.interface import Activation
 
 # Settings for training, for other heads, or for bookkeeping.

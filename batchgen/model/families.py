@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from batchgen.errors import Refused
+from batchgen.core.errors import Refused
 from batchgen.model.config import Config
 from batchgen.model.rope import read_rope, stretched_length
 from batchgen.model.spec import LayerSpec, Mixture, Names, Spec

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchgen.errors import Refused
+from batchgen.core.errors import Refused
 
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALE_SUFFIXES = ("_scale", "_scale_inv")  # despite the name, both multiply

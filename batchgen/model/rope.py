@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchgen.errors import Refused
+from batchgen.core.errors import Refused
 
 Parameters = Mapping[str, Any]
 

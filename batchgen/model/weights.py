@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from batchgen.errors import Refused
+from batchgen.core.errors import Refused
 from batchgen.model.quantized import FP8_TYPES, SCALE_SUFFIXES, UNUSED_SCALES, widen
 
 Shape = tuple[int | None, ...]  # None is any size

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from batchgen.errors import RowError
-from batchgen.records import Request
+from batchgen.core.errors import RowError
+from batchgen.core.records import Request
+from batchgen.schedule.allocation import Layout, lay_out
 from batchgen.schedule.forecast import Forecast
 from batchgen.schedule.groups import Group, Ticket
-from batchgen.schedule.layout import Layout, lay_out
-from batchgen.schedule.order import Waiting
 from batchgen.schedule.preemption import Preemption
 from batchgen.schedule.running import Running
+from batchgen.schedule.waiting import Waiting
 
 
 class Admission:

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from batchgen.watcher import Watcher, masks_of
+from batchgen.core.matcher import Watcher, masks_of
 
 SPARE = 1024  # room for shared states and masks, however few the lanes
 NO_STATE = 0

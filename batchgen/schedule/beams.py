@@ -12,14 +12,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchgen.records import Sequence
+from batchgen.core.records import Sequence
+from batchgen.core.step import StepResult
 from batchgen.schedule.arrays import falling_order
-from batchgen.schedule.flight import Flight
 from batchgen.schedule.groups import Group
-from batchgen.schedule.lanes import Lanes
+from batchgen.schedule.in_flight import Flight
 from batchgen.schedule.logprobs import entries_of, logprobs_of
 from batchgen.schedule.running import NO_TOKEN, NOT_FINITE, Running
-from batchgen.step import StepResult
+from batchgen.schedule.sequences import Lanes
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from batchgen.errors import RowError
-from batchgen.records import Answer, Request, Sequence
+from batchgen.core.errors import RowError
+from batchgen.core.records import Answer, Request, Sequence
 
 
 @dataclass(eq=False)

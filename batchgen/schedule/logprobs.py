@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchgen.records import Logprobs
-from batchgen.step import StepResult
+from batchgen.core.records import Logprobs
+from batchgen.core.step import StepResult
 
 PAGE = 32  # tokens whose entries are collected side by side, before they are set aside together
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from batchgen.core.step import Step, StepResult
 from batchgen.schedule.arrays import columns
 from batchgen.schedule.beams import Selection, beam_sets, select_beams
-from batchgen.schedule.flight import Flight
+from batchgen.schedule.in_flight import Flight
 from batchgen.schedule.running import Running
-from batchgen.step import Step, StepResult
 
 
 class Overlap:

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from batchgen.records import Counters
-from batchgen.schedule.blocks import FreeList
+from batchgen.core.records import Counters
+from batchgen.schedule.block_pool import FreeList
 from batchgen.schedule.groups import Group
 from batchgen.schedule.running import Running
 

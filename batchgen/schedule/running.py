@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from batchgen.errors import RowError
-from batchgen.records import Answer
-from batchgen.schedule.blocks import BlockPool
+from batchgen.core.errors import RowError
+from batchgen.core.records import Answer
+from batchgen.core.step import Limits
+from batchgen.schedule.block_pool import BlockPool
+from batchgen.schedule.block_tables import BlockTables
 from batchgen.schedule.groups import Group, Ticket
-from batchgen.schedule.lanes import Lanes
-from batchgen.schedule.lengths import Lengths
-from batchgen.schedule.tables import BlockTables
-from batchgen.step import Limits
+from batchgen.schedule.length_predictor import Lengths
+from batchgen.schedule.sequences import Lanes
 
 NOT_FINITE = RowError("not_finite", "the model's logits are not finite; in float16, try another --dtype")
 NO_TOKEN = RowError("no_token", "the constraint and the other options left no token to go on with")

@@ -4,11 +4,11 @@ from typing import Literal
 
 import numpy as np
 
-from batchgen.records import Sequence
-from batchgen.schedule.lanes import Lanes
+from batchgen.core.records import Sequence
+from batchgen.core.step import StepResult
 from batchgen.schedule.logprobs import entries_of, logprobs_of
 from batchgen.schedule.running import NO_TOKEN, NOT_FINITE, Running
-from batchgen.step import StepResult
+from batchgen.schedule.sequences import Lanes
 
 
 def find_twins(lanes: Lanes, at: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -8,19 +8,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchgen.records import Answer, Counters, Request
+from batchgen.core.records import Answer, Counters, Request
+from batchgen.core.step import Draws, Limits, Masks, Step, StepResult
 from batchgen.schedule.admission import Admission
 from batchgen.schedule.arrays import ranks, starts
 from batchgen.schedule.beams import Selection, advance_beams, beam_sets, select_beams
-from batchgen.schedule.drafts import write_drafts
-from batchgen.schedule.flight import DROPPED, Flight
 from batchgen.schedule.groups import Group
+from batchgen.schedule.in_flight import DROPPED, Flight
 from batchgen.schedule.overlap import Overlap
 from batchgen.schedule.preemption import Preemption
+from batchgen.schedule.prompt_lookup import write_drafts
 from batchgen.schedule.running import Running
 from batchgen.schedule.samples import advance_samples, find_twins
 from batchgen.schedule.spans import all_spans, find_shared
-from batchgen.step import Draws, Limits, Masks, Step, StepResult
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from batchgen.core.step import Limits
 from batchgen.schedule.arrays import columns, ranks, starts
-from batchgen.schedule.tables import BlockTables
-from batchgen.step import Limits
+from batchgen.schedule.block_tables import BlockTables
 
 LEVELS = 2  # say, the job's instructions, and then a prompt under its samples
 NONE = -1

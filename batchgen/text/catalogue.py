@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from batchgen.core.matcher import Watcher
 from batchgen.text.masks import mask_of
-from batchgen.watcher import Watcher
 
 
 class Branches(NamedTuple):

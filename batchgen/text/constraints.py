@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from batchgen.contents import Entries
-from batchgen.errors import Refused
-from batchgen.options import Decoding
+from batchgen.core.errors import Refused
+from batchgen.core.matcher import Watcher
+from batchgen.core.option_files import Entries
+from batchgen.core.options import Decoding
 from batchgen.text.catalogue import Catalogue
 from batchgen.text.reasoning import Reasoning
 from batchgen.text.tokenizer import Tokenizer
-from batchgen.watcher import Watcher
 
 if TYPE_CHECKING:
     from batchgen.text.grammars import Grammars

@@ -11,13 +11,13 @@ from typing import Any, Self
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from batchgen.errors import Refused
+from batchgen.core.errors import Refused
+from batchgen.core.matcher import Watcher
+from batchgen.text.grammar_history import History, Matchers
 from batchgen.text.json_position import Position, plain_length
 from batchgen.text.json_values import Values
 from batchgen.text.masks import mask_of
-from batchgen.text.matchers import History, Matchers
 from batchgen.text.tokenizer import REAL, Tokenizer
-from batchgen.watcher import Watcher
 
 # Given a free choice of white space, a model may write nothing else until its tokens run out.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

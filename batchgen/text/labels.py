@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from batchgen.errors import Refused
-from batchgen.records import Choice
+from batchgen.core.errors import Refused
+from batchgen.core.records import Choice
 
 
 class Labels:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchgen.errors import RowError
-from batchgen.options import Prompting
-from batchgen.text.shapes import Prompt, checked_text
+from batchgen.core.errors import RowError
+from batchgen.core.options import Prompting
 from batchgen.text.tokenizer import Message, Tokenizer
+from batchgen.text.validation import Prompt, checked_text
 
 CHARACTERS_PER_TOKEN = 16  # far more than real text has
 

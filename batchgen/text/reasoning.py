@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
+from batchgen.core.matcher import Watcher, masks_of
 from batchgen.text.masks import mask_of
 from batchgen.text.tokenizer import Tokenizer
-from batchgen.watcher import Watcher, masks_of
 
 OPEN, CLOSE = "<think>", "</think>"
 

@@ -6,15 +6,23 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from batchgen.contents import is_inline
-from batchgen.errors import Refused, RowError
-from batchgen.options import BEAMS_ONLY, CONSTRAINTS, ENDINGS, PENALTIES, SAMPLING_ONLY, Decoding, Prompting
-from batchgen.parsing import flag, parse
+from batchgen.core.errors import Refused, RowError
+from batchgen.core.matcher import Watcher
+from batchgen.core.option_files import is_inline
+from batchgen.core.option_parsing import flag, parse
+from batchgen.core.options import (
+    BEAMS_ONLY,
+    CONSTRAINTS,
+    ENDINGS,
+    PENALTIES,
+    SAMPLING_ONLY,
+    Decoding,
+    Prompting,
+)
 from batchgen.text.constraints import Constraints
 from batchgen.text.labels import Labels
 from batchgen.text.stops import Stops
 from batchgen.text.tokenizer import Tokenizer
-from batchgen.watcher import Watcher
 
 # These are arguments of the call that renders a template, which decide what the prompt is.
 NOT_VARIABLES = {"tokenize", "add_generation_prompt", "continue_final_message", "conversation", "messages"}

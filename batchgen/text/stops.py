@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from batchgen.core.matcher import Watcher
 from batchgen.text.tokenizer import BROKEN, CONTEXT, Tokenizer
-from batchgen.watcher import Watcher
 
 SUSPECT, HARMLESS = range(2)  # classes of tokens
 LONGEST_RUNS = 256  # fallback bytes that are decoded again at each step, at most

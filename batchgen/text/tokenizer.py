@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from batchgen.errors import Refused, RowError
+from batchgen.core.errors import Refused, RowError
 
 Message = dict[str, Any]
 BROKEN = "\ufffd"  # what a part of a character decodes to

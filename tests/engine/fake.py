@@ -7,8 +7,8 @@ numbers along the step's spans. A wrong block, table entry, copy, swap or span c
 
 import numpy as np
 
-from batchgen.schedule.lanes import row_noise
-from batchgen.step import WIDE_LAUNCHES, Limits, Ranking, StepResult
+from batchgen.core.step import WIDE_LAUNCHES, Limits, Ranking, StepResult
+from batchgen.schedule.sequences import row_noise
 
 VOCAB = 12
 POISON = VOCAB  # a prompt token that makes the logits NaN

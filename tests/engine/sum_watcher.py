@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from fake import VOCAB
 
-from batchgen.watcher import Watcher
+from batchgen.core.matcher import Watcher
 
 
 def sum_mask(total):

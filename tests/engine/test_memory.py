@@ -6,11 +6,11 @@ import fake
 import numpy as np
 import pytest
 
-from batchgen.engine import Engine
-from batchgen.options import Decoding
-from batchgen.records import Request
+from batchgen.core.options import Decoding
+from batchgen.core.records import Request
+from batchgen.engine.core import Engine
 from batchgen.schedule.groups import Group, Ticket
-from batchgen.schedule.order import LEAST_JOINERS, Waiting
+from batchgen.schedule.waiting import LEAST_JOINERS, Waiting
 from benchmarks.simulation import simulate
 from benchmarks.standins import NoDevice
 from benchmarks.workloads import build

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sum_watcher import SumWatcher
 
-from batchgen.engine import Engine
-from batchgen.options import Decoding
-from batchgen.records import Request
+from batchgen.core.options import Decoding
+from batchgen.core.records import Request
+from batchgen.engine.core import Engine
 from batchgen.schedule.arrays import falling_order
 from batchgen.schedule.scheduler import Scheduler
 

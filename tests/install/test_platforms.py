@@ -15,7 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import batchgen
-from batchgen import cli
+from batchgen.cli import commands
 from scripts import check_environment
 
 ROOT = Path(__file__).parents[2]
@@ -51,9 +51,9 @@ def test_only_a_job_with_a_grammar_needs_llguidance(tiny_model, tmp_path, monkey
     job = ["run", f"{ROOT}/jobs/sample.parquet", "--model", str(tiny_model), "-o", f"{tmp_path}/out"]
     job += ["--limit", "1", "--max-tokens", "2", "--device", "cpu"]
     for flags in (["--regex", "a+"], ["--json-schema", f"{tmp_path}/schema.json"]):
-        assert cli.execute([*job, *flags]) == 2
+        assert commands.execute([*job, *flags]) == 2
         assert re.fullmatch(r"error: .*pip install .*llguidance.*", capsys.readouterr().err.splitlines()[-1])
-    assert cli.execute(job) == 0
+    assert commands.execute(job) == 0
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,11 @@ import pytest
 import torch
 from torch import distributed
 
-from batchgen import forks
-from batchgen.device import ranks
-from batchgen.device.host import Host
-from batchgen.errors import Refused
-from batchgen.options import EngineOptions
+from batchgen.api import forks
+from batchgen.core.errors import Refused
+from batchgen.core.options import EngineOptions
+from batchgen.device import process_group
+from batchgen.device.cpu import Host
 from batchgen_kernels import cpu
 from batchgen_kernels.cpu import launch, processor
 from batchgen_kernels.cpu.products import OneDnnLinear
@@ -79,17 +79,17 @@ def test_gloo_sums_on_loopback_without_its_private_options(monkeypatch, tmp_path
         return group
 
     monkeypatch.delattr(gloo, "_Options")
-    monkeypatch.setenv(ranks.INTERFACE, "the-users-own")
+    monkeypatch.setenv(process_group.INTERFACE, "the-users-own")
     process = psutil.Process()
     sockets = getattr(process, "net_connections", None) or process.connections  # its name before psutil 6
     before = set(sockets())
     with ThreadPoolExecutor(1) as pool:  # the other rank is a thread, with options of its own
         other = pool.submit(other_rank)
-        sums = ranks.Sums(tmp_path / "meeting", 0, 2, torch.device("cpu"))
+        sums = process_group.Sums(tmp_path / "meeting", 0, 2, torch.device("cpu"))
         assert sums(torch.ones(2)).tolist() == [3, 3]
         other.result()
     assert {each.laddr.ip for each in set(sockets()) - before} == {"127.0.0.1"}
-    assert os.environ[ranks.INTERFACE] == "the-users-own"
+    assert os.environ[process_group.INTERFACE] == "the-users-own"
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,7 +1,7 @@
 import pytest
 
-from batchgen import job, writer
-from batchgen.data import mirror
+from batchgen.job import definition, writer
+from batchgen.outputs import mirror
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +15,7 @@ def scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def small_shards(monkeypatch):
     """Ranges of 50 rows and a flush every 40, so that a small job has many shards."""
-    monkeypatch.setattr(job, "_MOST_RANGE_ROWS", 50)
+    monkeypatch.setattr(definition, "_MOST_RANGE_ROWS", 50)
     monkeypatch.setattr(writer, "_PIECE_ROWS", 8)
     monkeypatch.setattr(writer, "FLUSH_ROWS", 40)
     monkeypatch.setattr(writer, "FLUSH_SECONDS", (60, 60))

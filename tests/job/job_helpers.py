@@ -12,8 +12,9 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 from stand_in import StandIn, text_for
 
-from batchgen import cli, pipeline
-from batchgen.protocols import Observer
+from batchgen.cli import commands
+from batchgen.engine.protocol import Observer
+from batchgen.job import pipeline
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
@@ -51,7 +52,7 @@ def run(inputs, engine=StandIn, **options):
 
 
 def command(*arguments, engine=StandIn):
-    return cli.execute([str(each) for each in arguments], engine)
+    return commands.execute([str(each) for each in arguments], engine)
 
 
 def spawn(*arguments, pause=0.0, flush=0.02, **popen):

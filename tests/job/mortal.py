@@ -5,9 +5,9 @@ import signal
 import time
 from pathlib import Path
 
-from batchgen import writer
-from batchgen.data.output import Output
-from batchgen.protocols import text_engine
+from batchgen.engine.protocol import text_engine
+from batchgen.job import writer
+from batchgen.outputs.reader import Output
 
 
 def dies_once(options, *, today=None):

@@ -13,9 +13,9 @@ from dataclasses import replace
 from datetime import date
 from itertools import islice
 
-from batchgen.errors import Refused, RowError
-from batchgen.options import Decoding
-from batchgen.records import Completion, Counters, Result, TokenLogprob
+from batchgen.core.errors import Refused, RowError
+from batchgen.core.options import Decoding
+from batchgen.core.records import Completion, Counters, Result, TokenLogprob
 
 
 def text_for(index, prompt, sample=0):
@@ -103,8 +103,9 @@ class StandIn:
 
 
 if __name__ == "__main__":
-    from batchgen import cli, writer
+    from batchgen.cli import commands
+    from batchgen.job import writer
 
     StandIn.pause = float(os.environ.get("STAND_IN_PAUSE", 0))
     writer.FLUSH_SECONDS = (float(os.environ.get("STAND_IN_FLUSH", 0.02)),) * 2
-    sys.exit(cli.execute(sys.argv[1:], StandIn))
+    sys.exit(commands.execute(sys.argv[1:], StandIn))

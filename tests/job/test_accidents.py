@@ -16,9 +16,9 @@ import pytest
 from job_helpers import assert_complete, command, numbered, parquet, run, shards_of, wait_for
 from stand_in import StandIn
 
-from batchgen import feed, job, writer
-from batchgen.data import tables
-from batchgen.errors import BatchgenError
+from batchgen.core.errors import BatchgenError
+from batchgen.inputs import arrow_reader
+from batchgen.job import definition, reader, writer
 
 
 def visible_rows(folder="out"):
@@ -32,7 +32,7 @@ def visible_rows(folder="out"):
 
 def run_until_killed(syncs, delay, options):
     """Dies `delay` seconds after some number of syncs, so that moments are spread on any machine."""
-    job._MOST_RANGE_ROWS, writer.FLUSH_SECONDS, StandIn.pause = 200, (0.005, 0.005), 0.002
+    definition._MOST_RANGE_ROWS, writer.FLUSH_SECONDS, StandIn.pause = 200, (0.005, 0.005), 0.002
     count, sync = itertools.count(), os.fsync
 
     def counted(descriptor):
@@ -47,7 +47,7 @@ def run_until_killed(syncs, delay, options):
 def test_fifty_kills():
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(
-        ["batchgen.pipeline", "batchgen.cli", "pyarrow.dataset", "fsspec", "pandas", "pytest"]
+        ["batchgen.job.pipeline", "batchgen.cli.commands", "pyarrow.dataset", "fsspec", "pandas", "pytest"]
     )
     prompts = numbered(12_000, bad_every=97)
     parquet({"prompt": prompts})
@@ -191,9 +191,9 @@ def test_reading_waits_while_large_rows_are_in_flight(monkeypatch):
                 self.ahead = max(getattr(self, "ahead", 0), read.qsize())
                 yield [self.answer(row, *settings[:2])]
 
-    monkeypatch.setattr(feed, "_MOST_HELD_BYTES", 50_000)
+    monkeypatch.setattr(reader, "_MOST_HELD_BYTES", 50_000)
     monkeypatch.setattr(writer, "FLUSH_BYTES", 20_000)
-    monkeypatch.setattr(tables, "CHUNK_ROWS", 2)
+    monkeypatch.setattr(arrow_reader, "CHUNK_ROWS", 2)
     [engine] = run(parquet({"prompt": ["a"] * 40, "image": [b"x" * 10_000] * 40}), ReadingAhead).engines
     assert len(visible_rows()) == 40
     assert engine.ahead <= 8

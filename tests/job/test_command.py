@@ -29,14 +29,14 @@ from job_helpers import (
 )
 from stand_in import StandIn
 
-from batchgen import schemas
-from batchgen.options import GROUPS
-from batchgen.parsing import declared, flag
+from batchgen.cli import schemas
+from batchgen.core.option_parsing import declared, flag
+from batchgen.core.options import GROUPS
 
 
 def modules_after(*arguments):
     script = (
-        "import sys; from stand_in import StandIn; from batchgen import cli\n"
+        "import sys; from stand_in import StandIn; from batchgen.cli import commands as cli\n"
         f"assert cli.execute({list(arguments)}, StandIn) == 0; print(*sys.modules, file=sys.stderr)"
     )
     path = {"PYTHONPATH": f"{ROOT}{os.pathsep}{HERE}"}

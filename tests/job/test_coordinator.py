@@ -17,12 +17,13 @@ import pytest
 from job_helpers import assert_complete, command, jsonl, numbered, parquet, rows_of, run, shards_of, wait_for
 from stand_in import StandIn
 
-from batchgen import actor, cluster, coordinator, dealer, pipeline
-from batchgen.cluster import Share, share_of
-from batchgen.coordinator import Died
-from batchgen.errors import Refused, Stopped
-from batchgen.options import EngineOptions
-from batchgen.protocols import Observer
+from batchgen.core.errors import Refused, Stopped
+from batchgen.core.options import EngineOptions
+from batchgen.engine.protocol import Observer
+from batchgen.job import pipeline
+from batchgen.job.distributed import actor, coordinator, partitioner, ray_cluster
+from batchgen.job.distributed.coordinator import Died
+from batchgen.job.distributed.ray_cluster import Share, share_of
 
 
 class Threaded:
@@ -49,8 +50,8 @@ class Threaded:
 def remotes(monkeypatch, small_shards):
     made = []
     monkeypatch.setattr(actor, "REPORT_SECONDS", 0.005)
-    monkeypatch.setattr(cluster, "connected", lambda address: nullcontext())
-    monkeypatch.setattr(cluster, "Spawner", lambda job: lambda: made.append(Threaded(job)) or made[-1])
+    monkeypatch.setattr(ray_cluster, "connected", lambda address: nullcontext())
+    monkeypatch.setattr(ray_cluster, "Spawner", lambda job: lambda: made.append(Threaded(job)) or made[-1])
     yield made
     for remote in made:
         remote.actor._stop.set()
@@ -70,7 +71,7 @@ def test_each_engine_gets_one_stream_and_each_row_one_engine(monkeypatch):
             self.streams += 1
             return super().stream(*arguments)
 
-    monkeypatch.setattr(dealer, "FULL_ROWS", 100)
+    monkeypatch.setattr(partitioner, "FULL_ROWS", 100)
     prompts = numbered(1500, bad_every=40)
     job = run(jsonl([{"prompt": each} for each in prompts]), Counting, workers=3, mirror="mirror")
     assert [engine.streams for engine in job.engines] == [1, 1, 1]
@@ -90,7 +91,7 @@ def test_a_faster_worker_takes_more_rows(monkeypatch):
                 wait_for(lambda: max(len(each.seen) for each in engines) > 1200)
             return super().stream(*arguments)
 
-    monkeypatch.setattr(dealer, "FULL_ROWS", 100)
+    monkeypatch.setattr(partitioner, "FULL_ROWS", 100)
     run(parquet({"prompt": numbered(2000)}), OneStalls, workers=2)
     assert len(engines[0].seen) < 800
     assert_complete(numbered(2000))
@@ -174,7 +175,7 @@ def test_workers_that_keep_dying_end_the_job():
             return super().call(method, *arguments)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped, match="worker 1 died 3 times"):
-        patch.setattr(cluster, "Spawner", lambda job: lambda: Doomed(job))
+        patch.setattr(ray_cluster, "Spawner", lambda job: lambda: Doomed(job))
         run(parquet({"prompt": numbered(100)}), workers=1)
     run("in.parquet", workers=2)
     assert_complete(numbered(100))
@@ -232,7 +233,7 @@ def test_a_second_signal_still_shuts_the_workers_out(monkeypatch):
     class Slow(StandIn):
         pause = 0.2
 
-    monkeypatch.setattr(cluster, "Spawner", lambda job: lambda: Impatient(job))
+    monkeypatch.setattr(ray_cluster, "Spawner", lambda job: lambda: Impatient(job))
     with pytest.raises(KeyboardInterrupt):
         run(parquet({"prompt": numbered(8)}), Slow, workers=1)
     assert not list(Path("out").glob(".unfinished*"))
@@ -252,7 +253,7 @@ def test_a_signal_that_also_ends_ray_is_still_an_interruption(monkeypatch):
         yield Signalled(job)
         raise Stopped("Ray has ended on this machine")
 
-    monkeypatch.setattr(cluster, "Spawner", lambda job: spawner(job).__next__)
+    monkeypatch.setattr(ray_cluster, "Spawner", lambda job: spawner(job).__next__)
     with pytest.raises(KeyboardInterrupt):
         run(parquet({"prompt": ["a"]}), workers=1)
 
@@ -288,7 +289,7 @@ def test_a_worker_that_cannot_reach_the_files_is_refused_before_any_engine(lacks
             monkeypatch.chdir(elsewhere)
             return super().call(method, *arguments)
 
-    monkeypatch.setattr(cluster, "Spawner", lambda job: lambda: Stranger(job))
+    monkeypatch.setattr(ray_cluster, "Spawner", lambda job: lambda: Stranger(job))
     with pytest.raises(Refused, match=f"shared file system.*{'out$' if lacks == 'output' else name}"):
         run(name, engine=None, workers=1)
     assert not list(Path(tmp_path).rglob("out"))
@@ -301,7 +302,7 @@ def test_another_part_may_make_the_output_while_workers_start(monkeypatch):
                 run("in.parquet", part="1/2")
             return super().call(method, *arguments)
 
-    monkeypatch.setattr(cluster, "Spawner", lambda job: lambda: Late(job))
+    monkeypatch.setattr(ray_cluster, "Spawner", lambda job: lambda: Late(job))
     run(parquet({"prompt": numbered(20)}), workers=1, part="2/2")
     assert_complete(numbered(20))
 

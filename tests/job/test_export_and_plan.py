@@ -11,8 +11,8 @@ import pytest
 from job_helpers import Watch, command, jsonl, numbered, parquet, rows_of, run, shards_of
 from stand_in import text_for
 
-from batchgen import plan
-from batchgen.data import output
+from batchgen.cli import plan
+from batchgen.outputs import reader
 
 READERS = {
     "parquet": polars.read_parquet,
@@ -30,7 +30,7 @@ def cells(name):
 @pytest.mark.parametrize("format", ["arrow", "parquet"])
 @pytest.mark.parametrize("suffix", READERS)
 def test_export_restores_input_order(suffix, format, small_shards, monkeypatch):
-    monkeypatch.setattr(output, "_WINDOW_BYTES", 2000)
+    monkeypatch.setattr(reader, "_WINDOW_BYTES", 2000)
     run(parquet({"prompt": numbered(170, bad_every=30)}), n=2, format=format)
     assert command("export", "out", f"all.{suffix}") == 0
     rows = READERS[suffix](f"all.{suffix}").to_dicts()

@@ -14,8 +14,8 @@ import pytest
 from job_helpers import jsonl, parquet, rows_of, run, table_of, write
 from stand_in import StandIn
 
-from batchgen.data import json_rows, lines, source, tables
-from batchgen.errors import Refused, Stopped
+from batchgen.core.errors import Refused, Stopped
+from batchgen.inputs import arrow_reader, json_reader, source, text_reader
 
 gzipped = partial(gzip.compress, mtime=0)  # a time would differ between the test ids of two workers
 
@@ -179,13 +179,13 @@ def test_one_malformed_csv_line_is_one_error_row(line, cause):
 def test_a_long_line_is_read_and_one_past_the_limit_is_an_error(name, text, monkeypatch):
     long = "x" * 3_000_000
     assert run(write(name, text.format(long))).prompts == ["a", long, "b"]
-    monkeypatch.setattr(lines, "MAX_LINE", 100_000)
+    monkeypatch.setattr(text_reader, "MAX_LINE", 100_000)
     assert run(name, overwrite=True).prompts == ["a", "too_large", "b"]
 
 
 def test_an_array_item_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(lines, "MAX_LINE", 100)
-    monkeypatch.setattr(json_rows, "_BLOCK", 64)
+    monkeypatch.setattr(text_reader, "MAX_LINE", 100)
+    monkeypatch.setattr(json_reader, "_BLOCK", 64)
     with pytest.raises(Refused, match="line 2: an item is longer than the limit"):
         run(write("a.json", '["a",\n"' + "x" * 500 + '"]'))
 
@@ -373,7 +373,7 @@ def test_a_parquet_string_that_is_not_utf8_is_one_error_row():
 
 
 def test_large_rows_come_in_small_chunks(monkeypatch):
-    monkeypatch.setattr(tables, "CHUNK_BYTES", 10_000)
+    monkeypatch.setattr(arrow_reader, "CHUNK_BYTES", 10_000)
     rows = [{"prompt": random.Random(at).randbytes(1000).hex()} for at in range(40)]
     table = pa.Table.from_pylist(rows)
     for name in (jsonl(rows), parquet(table), write("a.arrow", as_ipc(pa.ipc.new_file, table))):

@@ -8,8 +8,8 @@ import pytest
 from job_helpers import assert_complete, jsonl, run, write
 from stand_in import StandIn
 
-from batchgen.errors import Refused
-from batchgen.job import gather
+from batchgen.core.errors import Refused
+from batchgen.job.definition import gather
 
 
 class Reading(StandIn):

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 from job_helpers import command, parquet, rows_of, run
 
-from batchgen.data.column_types import conform
-from batchgen.data.examples import TypedList
+from batchgen.api.map_batches import TypedList
+from batchgen.inputs.column_types import conform
 
 CHAT = [{"role": "system", "content": "s", "name": None}, {"role": "user", "content": "u", "name": None}]
 TIMED = pa.struct({"at": pa.timestamp("s"), "none": pa.null()})  # Parquet stores milliseconds

@@ -25,8 +25,8 @@ from job_helpers import (
 )
 from stand_in import StandIn, text_for
 
-from batchgen import schemas
-from batchgen.errors import Refused
+from batchgen.cli import schemas
+from batchgen.core.errors import Refused
 
 OURS = ["row_index", "prompt_tokens", "completion", "completions", "error", "error_code"]
 ALWAYS = ["text", "token_ids", "logprob", "finish_reason", "stop"]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from job_helpers import assert_complete, jsonl, numbered, parquet, run, shards_of, write
 
-from batchgen.errors import Refused
+from batchgen.core.errors import Refused
 
 PROMPTS = numbered(6)
 DATED = "20240101-120000.parquet"

@@ -10,10 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from job_helpers import write
 
-from batchgen.data import json_rows, source, tables
-from batchgen.data.chunks import Chunk
-from batchgen.data.template import Template
-from batchgen.errors import Refused
+from batchgen.core.errors import Refused
+from batchgen.inputs import arrow_reader, json_reader, source
+from batchgen.inputs.batch import Chunk
+from batchgen.inputs.template import Template
 
 seeded = settings(
     max_examples=80, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -33,7 +33,7 @@ def read(name, start=0):
     """Rows as the output would hold them, and the rows that failed."""
     opened = source.Source.scan(source.identify([name]), None, lambda text: None)
     rows, failed = [], []
-    with mock.patch.object(tables, "CHUNK_ROWS", 2):
+    with mock.patch.object(arrow_reader, "CHUNK_ROWS", 2):
         for first, chunk in opened.chunks(opened.schema.names, start, opened.rows):
             columns = {name: Chunk(chunk.batch).values(name) for name in opened.schema.names}
             rows += [{name: column[at] for name, column in columns.items()} for at in range(len(chunk))]
@@ -72,8 +72,8 @@ def test_json_lines_round_trip_from_any_row(rows, ascii_only, end, encoding, sta
     st.integers(1, 40),
 )
 def test_a_json_array_round_trips_wherever_its_blocks_end(items, indent, block):
-    with mock.patch.object(json_rows, "_BLOCK", block):
-        document = json_rows._Document("a.json", io.StringIO(json.dumps(items, indent=indent)))
+    with mock.patch.object(json_reader, "_BLOCK", block):
+        document = json_reader._Document("a.json", io.StringIO(json.dumps(items, indent=indent)))
         assert [item.value for item in document.items()] == items
 
 

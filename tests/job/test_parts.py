@@ -12,12 +12,13 @@ import pytest
 from job_helpers import assert_complete, command, jsonl, manifest_of, numbered, parquet, run, shards_of, spawn
 from stand_in import StandIn
 
-from batchgen import feed
-from batchgen.data import ledger, shards, tables
-from batchgen.data.ledger import Ledger
-from batchgen.data.manifest import Manifest
-from batchgen.errors import Refused, Stopped
-from batchgen.scale import ScaleOptions
+from batchgen.core.errors import Refused, Stopped
+from batchgen.core.scale import ScaleOptions
+from batchgen.inputs import arrow_reader
+from batchgen.job import reader
+from batchgen.outputs import shard_index, shards
+from batchgen.outputs.manifest import Manifest
+from batchgen.outputs.shard_index import Ledger
 
 
 def together(*jobs):
@@ -177,15 +178,17 @@ def test_several_writers_are_refused_without_hard_links(monkeypatch):
 def test_a_listing_that_misses_a_shard_causes_no_duplicate(small_shards, monkeypatch):
     run(parquet({"prompt": numbered(50)}))
     _, first, _ = shards_of()
-    manifest, listed = Manifest.read(Path("out")), ledger.shard_names
-    monkeypatch.setattr(ledger, "shard_names", lambda at: [each for each in listed(at) if each != first.name])
+    manifest, listed = Manifest.read(Path("out")), shard_index.shard_names
+    monkeypatch.setattr(
+        shard_index, "shard_names", lambda at: [each for each in listed(at) if each != first.name]
+    )
     assert Ledger(Path("out"), manifest).publish(shards.load(first, manifest.schema), {}) is None
 
 
 @pytest.mark.parametrize("kind", ["parquet", "jsonl"])
 def test_rows_are_found_far_into_the_input(kind, small_shards, monkeypatch):
-    monkeypatch.setattr(feed, "_FAR_ROWS", 20)
-    monkeypatch.setattr(tables, "CHUNK_ROWS", 7)
+    monkeypatch.setattr(reader, "_FAR_ROWS", 20)
+    monkeypatch.setattr(arrow_reader, "CHUNK_ROWS", 7)
     prompts = numbered(330)
     if kind == "jsonl":
         name = jsonl([{"prompt": each} for each in prompts])

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from job_helpers import command, jsonl, parquet, rows_of, run, write
 
-from batchgen.errors import Refused
+from batchgen.core.errors import Refused
 
 
 def chat(*turns):

@@ -31,10 +31,11 @@ from ray._private import ray_constants
 from ray._private import utils as ray_utils
 from ray.exceptions import RayTaskError
 
-from batchgen import cluster, pipeline
-from batchgen.errors import Refused, Stopped
-from batchgen.private_ray import _hold, private_ray
-from batchgen.scale import ScaleOptions
+from batchgen.core.errors import Refused, Stopped
+from batchgen.core.scale import ScaleOptions
+from batchgen.job import pipeline
+from batchgen.job.distributed import ray_cluster
+from batchgen.job.distributed.ray_local import _hold, private_ray
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +139,7 @@ def test_a_workers_fault_keeps_its_traceback_for_whoever_asks():
     error = RayTaskError("load", 'File "weights.py", line 7', Refused("no weights"))
     failed.set_exception(error.as_instanceof_cause())
     method = SimpleNamespace(remote=lambda: SimpleNamespace(future=lambda: failed))
-    fault = cluster._Remote(SimpleNamespace(load=method)).call("load").exception(1)
+    fault = ray_cluster._Remote(SimpleNamespace(load=method)).call("load").exception(1)
     assert str(fault) == "no weights"
     assert "weights.py" in "".join(traceback.format_exception(fault))
 
@@ -150,7 +151,7 @@ def test_no_worker_is_waited_for_once_ray_has_ended_here(monkeypatch):
         monkeypatch.setattr("ray.nodes", lambda: [{**node, "NodeManagerPort": ours.getsockname()[1]}])
         monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "a"))
         monkeypatch.setattr("ray.remote", lambda **share: lambda actor: None)
-        monkeypatch.setattr(cluster, "connected", lambda address: nullcontext())
+        monkeypatch.setattr(ray_cluster, "connected", lambda address: nullcontext())
         with pytest.raises(Stopped, match="Ray has ended on this machine"):
             run(jsonl([{"prompt": "a"}]), workers=1)
 

@@ -10,8 +10,8 @@ import pytest
 from job_helpers import ROOT, command, jsonl, manifest_of, rows_of
 
 import batchgen
-from batchgen import pipeline
-from batchgen.protocols import text_engine
+from batchgen.engine.protocol import text_engine
+from batchgen.job import pipeline
 
 
 @pytest.fixture

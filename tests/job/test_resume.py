@@ -11,10 +11,11 @@ import pytest
 from job_helpers import assert_complete, jsonl, manifest_of, numbered, parquet, rows_of, run, shards_of, write
 from stand_in import StandIn
 
-from batchgen.data import files, shards
-from batchgen.data.ledger import Ledger
-from batchgen.data.manifest import Manifest
-from batchgen.errors import Refused, Stopped
+from batchgen.core.errors import Refused, Stopped
+from batchgen.inputs import files
+from batchgen.outputs import shards
+from batchgen.outputs.manifest import Manifest
+from batchgen.outputs.shard_index import Ledger
 
 
 class Crashing(StandIn):

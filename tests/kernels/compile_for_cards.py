@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from batchgen_kernels import gpu
 from batchgen_kernels.gpu import attention, fp8, mixture, tiles
-from batchgen_kernels.gpu.rehearsal import run_compiled
+from batchgen_kernels.gpu.precompile import run_compiled
 from batchgen_kernels.interface import (
     Activate,
     Batch,

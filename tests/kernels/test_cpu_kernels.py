@@ -15,12 +15,12 @@ from torch.nn import functional
 
 from batchgen_kernels import cpu, reference
 from batchgen_kernels.cpu import compiler, launch, processor, products
+from batchgen_kernels.cpu.graphs import Tapes
 from batchgen_kernels.cpu.launch import Kernel
 from batchgen_kernels.cpu.panels import PanelLinear
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.products import OneDnnLinear
 from batchgen_kernels.cpu.simd import exp, load, load_up_to, store, store_up_to
-from batchgen_kernels.cpu.tapes import Tapes
 from batchgen_kernels.cpu.values import Pointer
 from batchgen_kernels.interface import Activate
 

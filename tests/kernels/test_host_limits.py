@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from batchgen.device import host
+from batchgen.device import cpu
 
 GIB = 2**30
 VERSION_1 = "5:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n1:name=systemd:/docker/abc\n"
@@ -42,7 +42,7 @@ def machine(tmp_path, monkeypatch):
     ],
 )
 def test_cores(machine, groups, files, cores):
-    assert host.usable_cores(machine(groups, files)) == cores
+    assert cpu.usable_cores(machine(groups, files)) == cores
 
 
 @pytest.mark.parametrize(
@@ -61,19 +61,19 @@ def test_cores(machine, groups, files, cores):
     ],
 )
 def test_memory(machine, groups, files, gibibytes):
-    assert host.available_memory(machine(groups, files)) == gibibytes * GIB
+    assert cpu.available_memory(machine(groups, files)) == gibibytes * GIB
 
 
 def test_a_system_without_control_groups(machine, tmp_path):
-    assert (host.usable_cores(tmp_path), host.available_memory(tmp_path)) == (64, 100 * GIB)
+    assert (cpu.usable_cores(tmp_path), cpu.available_memory(tmp_path)) == (64, 100 * GIB)
 
 
 @pytest.mark.parametrize(("variable", "cores", "changes"), [(None, 3, [3]), (None, 64, []), ("8", 3, [])])
 def test_threads_are_only_lowered_and_never_against_the_user(monkeypatch, variable, cores, changes):
     made = []
     monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": variable} if variable else {})
-    monkeypatch.setattr(host, "usable_cores", lambda: cores)
+    monkeypatch.setattr(cpu, "usable_cores", lambda: cores)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
     monkeypatch.setattr(torch, "set_num_threads", made.append)
-    host.Host().kernels()
+    cpu.Host().kernels()
     assert made == changes

@@ -12,8 +12,8 @@ from llvmlite import ir
 from torch.nn import functional
 
 from batchgen_kernels.cpu import dots, int8
+from batchgen_kernels.cpu.graphs import Tapes
 from batchgen_kernels.cpu.int8 import Int8Linear
-from batchgen_kernels.cpu.tapes import Tapes
 from batchgen_kernels.interface import Activate
 from batchgen_kernels.reference.int8 import GROUP, rounded_groups, rounded_rows
 

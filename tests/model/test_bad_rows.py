@@ -6,10 +6,10 @@ import torch
 
 import batchgen
 import tiny
-from batchgen.engine import Engine
-from batchgen.options import Decoding
-from batchgen.records import Request
-from batchgen.watcher import Watcher
+from batchgen.core.matcher import Watcher
+from batchgen.core.options import Decoding
+from batchgen.core.records import Request
+from batchgen.engine.core import Engine
 
 GOOD = ["hello world", "one two three"]
 

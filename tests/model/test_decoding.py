@@ -205,8 +205,8 @@ def test_every_eos_id_ends_a_completion_unless_it_is_ignored_or_too_early(model,
 
 
 def test_the_checkpoint_supplies_sampling_defaults_but_no_lengths_or_beams(tmp_path):
-    from batchgen.generator import TextEngine
-    from batchgen.options import Decoding, EngineOptions, Prompting
+    from batchgen.core.options import Decoding, EngineOptions, Prompting
+    from batchgen.engine.text_engine import TextEngine
 
     model = tiny.build("llama")
     model.generation_config.update(

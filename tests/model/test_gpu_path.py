@@ -16,8 +16,8 @@ import torch
 import batchgen
 import oracle
 import tiny
-from batchgen.device.card import SLACK, Card
-from batchgen.device.graphs import bucket_sizes
+from batchgen.device.cuda import SLACK, Card
+from batchgen.device.cuda_graphs import bucket_sizes
 from batchgen.device.sampler import BYTES_PER_LOGIT
 from simulated_cuda import H100, L4, T4, simulated
 
@@ -281,7 +281,7 @@ def test_a_card_is_refused_where_triton_cannot_build_its_driver(simulated_cuda, 
 
 
 def test_compiling_can_be_tried_again_after_an_interrupt(monkeypatch):
-    from batchgen_kernels.gpu.rehearsal import compile_for
+    from batchgen_kernels.gpu.precompile import compile_for
 
     def interrupted(*_):
         raise KeyboardInterrupt

@@ -7,13 +7,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
-from batchgen.device.host import Host
-from batchgen.device.machine import Tricks
+from batchgen.core.options import EngineOptions
+from batchgen.device.cpu import Host
+from batchgen.device.loader import assemble, limits_for
+from batchgen.device.platform import Tricks
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
-from batchgen.device.startup import assemble, limits_for
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.options import EngineOptions
 
 pytest.importorskip("triton")
 LAYERS = 28  # those of Qwen3-0.6B

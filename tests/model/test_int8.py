@@ -6,11 +6,11 @@ import torch
 import batchgen
 import oracle
 import tiny
-from batchgen.device.host import Host
+from batchgen.core.errors import Refused
+from batchgen.core.options import EngineOptions
+from batchgen.device.cpu import Host
 from batchgen.device.precision import Precision
-from batchgen.errors import Refused
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.options import EngineOptions
 from batchgen_kernels.cpu import int8
 from batchgen_kernels.reference.int8 import rounded_groups, rounded_rows
 

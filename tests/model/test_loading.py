@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 import batchgen
 import oracle
 import tiny
-from batchgen.generator import TextEngine
-from batchgen.options import EngineOptions
+from batchgen.core.options import EngineOptions
+from batchgen.engine.text_engine import TextEngine
 
 PROMPT = list(range(10, 50))
 
@@ -249,7 +249,7 @@ def test_each_refusal_by_the_hub_says_what_to_do(tmp_path):
 
     program = """if True:
         from huggingface_hub import constants
-        from batchgen.model.files import ModelFiles
+        from batchgen.model.hub import ModelFiles
         for name in "a/GatedRepo", "a/RepoNotFound", "a/RevisionNotFound", "a/offline":
             constants.HF_HUB_OFFLINE = name == "a/offline"
             try:

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import tiny
-from batchgen.device.card import FIRST_CAPABILITY
+from batchgen.core.options import EngineOptions
+from batchgen.device.cuda import FIRST_CAPABILITY
 from batchgen.device.precision import Precision
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.options import EngineOptions
 
 T4, A100, H100 = (7, 5), (8, 0), (9, 0)
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+from batchgen.core.step import RULE, Draws, Masks
 from batchgen.device.sampler import Sampler
 from batchgen.model.decoder import Decoder
-from batchgen.step import RULE, Draws, Masks
 from batchgen_kernels import cpu, reference
 
 VOCAB, EOS = 90, 7

@@ -12,14 +12,14 @@ import torch
 
 import batchgen
 import tiny
-from batchgen import cli
+from batchgen.cli import commands
+from batchgen.core.errors import Refused, Stopped
+from batchgen.core.step import Limits
 from batchgen.device.checks import self_check
 from batchgen.device.checks.inputs import Comparison
 from batchgen.device.checks.verdicts import Verdict, VerdictStore
-from batchgen.device.parallel import all_ranks, common_limits
-from batchgen.device.ranks import Sums
-from batchgen.errors import Refused, Stopped
-from batchgen.step import Limits
+from batchgen.device.process_group import Sums
+from batchgen.device.tensor_parallel import all_ranks, common_limits
 from batchgen_kernels import reference
 from simulated_cuda import H100, L4, simulated
 
@@ -49,7 +49,7 @@ def _quick_collections():
 def card(tmp_path, monkeypatch):
     """A small card with one graph, and with a kernel cache of its own."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr("batchgen.device.card.bucket_sizes", lambda most: [8])
+    monkeypatch.setattr("batchgen.device.cuda.bucket_sizes", lambda most: [8])
     with simulated(L4, processors=1) as device:
         yield device
 
@@ -101,13 +101,13 @@ def raising(error):
 
 
 def doctor(model, *flags):
-    return cli.execute(["doctor", "--model", str(model[0]), "--dtype", "float32", *flags])
+    return commands.execute(["doctor", "--model", str(model[0]), "--dtype", "float32", *flags])
 
 
 def test_the_first_job_checks_every_kernel_in_its_own_variants_and_the_second_none(
     job, card, only, monkeypatch
 ):
-    from batchgen.device.card import Card
+    from batchgen.device.cuda import Card
 
     ran, prepare, compiled = only(*self_check.CHECKS), Card.prepare, []
 
@@ -248,10 +248,10 @@ def test_an_unwritable_cache_does_not_stop_a_job(job, only, tmp_path, monkeypatc
 
 
 def test_the_check_leaves_the_pool_its_size(card, model, only, monkeypatch):
-    from batchgen.device import startup
+    from batchgen.device import loader
 
     def pool_bytes():
-        machine = startup.find_machine("cuda")
+        machine = loader.find_machine("cuda")
         machine.check_itself(machine.kernels(), inputs)
         return machine.pool_bytes(inputs.spec, torch.float32)
 
@@ -268,13 +268,13 @@ def test_the_check_leaves_the_pool_its_size(card, model, only, monkeypatch):
 
 
 def inputs_on_the_card(model, **options):
-    from batchgen.device import startup
+    from batchgen.device import loader
     from batchgen.model.checkpoint import Checkpoint
 
-    given, machine = startup.EngineOptions(**options), startup.find_machine("cuda")
+    given, machine = loader.EngineOptions(**options), loader.find_machine("cuda")
     spec = Checkpoint(str(model[0]), max_length=given.max_length).spec
-    precision = startup.Precision.choose(spec, torch.bfloat16, machine, given)
-    return startup.check_inputs(spec, (), machine, precision, given)
+    precision = loader.Precision.choose(spec, torch.bfloat16, machine, given)
+    return loader.check_inputs(spec, (), machine, precision, given)
 
 
 def test_verdicts_are_kept_apart_by_shapes_types_versions_and_source(card, model, monkeypatch, tmp_path):
@@ -303,7 +303,7 @@ def test_the_doctor_passes_a_card_in_fp8_and_finds_a_wrong_product(
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     flags = ["doctor", "--model", str(model[0]), "--quantize", "fp8", "--kv-dtype", "fp8"]
     with simulated(H100, processors=1):
-        assert cli.execute(flags) == 0
+        assert commands.execute(flags) == 0
         report = capsys.readouterr().out
         assert all(each in report for each in ("Simulated H100, sm_90", "by Fp8Linear", "CUDA graphs"))
 
@@ -312,7 +312,7 @@ def test_the_doctor_passes_a_card_in_fp8_and_finds_a_wrong_product(
         monkeypatch.setattr(
             torch, "_scaled_mm", lambda x, w, own, scale, *a, **k: product(x, w, own, scale.flip(1), *a, **k)
         )
-        assert cli.execute(flags) == 1
+        assert commands.execute(flags) == 1
         assert "imitated, by RoundingLinear" in capsys.readouterr().out
 
 

@@ -9,8 +9,8 @@ import weakref
 import pytest
 
 import batchgen
-from batchgen.options import Prompting
-from batchgen.records import Row
+from batchgen.core.options import Prompting
+from batchgen.core.records import Row
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +23,9 @@ def stream_threads():
 
 
 def test_an_endless_source_is_read_a_bounded_way_ahead(generator, monkeypatch):
-    monkeypatch.setattr("batchgen.stream.WINDOW_ROWS", 200)
-    monkeypatch.setattr("batchgen.stream.BATCH", 8)
-    monkeypatch.setattr("batchgen.stream.UNDECODED_STEPS", 1)
+    monkeypatch.setattr("batchgen.engine.stream.WINDOW_ROWS", 200)
+    monkeypatch.setattr("batchgen.engine.stream.BATCH", 8)
+    monkeypatch.setattr("batchgen.engine.stream.UNDECODED_STEPS", 1)
     read = itertools.count()
     results = generator.stream(([5 + row % 300] for row in read), max_tokens=1)
     seen = [result.row_index for result in itertools.islice(results, 1500)]
@@ -39,7 +39,7 @@ def test_an_endless_source_is_read_a_bounded_way_ahead(generator, monkeypatch):
 @pytest.mark.parametrize("turns", [False, True])
 def test_large_rows_are_read_only_a_few_ahead(generator, monkeypatch, turns):
     """Neither text that is cut off nor a later turn counts among the waiting tokens."""
-    monkeypatch.setattr("batchgen.stream.WINDOW_BYTES", 50_000)
+    monkeypatch.setattr("batchgen.engine.stream.WINDOW_BYTES", 50_000)
     read, large = itertools.count(), "one two " * 1250
     prompts = (["one", large] if turns else large for _ in read)
     results = generator.stream(prompts, turns=turns, max_tokens=1, truncate="left", chat=turns)

@@ -9,10 +9,10 @@ import torch
 
 import batchgen
 import tiny
-from batchgen.model.assembly import Assembly
+from batchgen.model.builder import Assembly
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.decoder import Context
-from batchgen.model.split import SplitWeights, joined, share_of
+from batchgen.model.sharding import SplitWeights, joined, share_of
 from batchgen_kernels import reference
 from batchgen_kernels.interface import Batch, Launch, PagedKV
 

@@ -12,8 +12,8 @@ import pytest
 import batchgen
 import oracle
 import tiny
-from batchgen.device.machine import Tricks
-from batchgen.device.startup import find_machine
+from batchgen.device.loader import find_machine
+from batchgen.device.platform import Tricks
 from batchgen.model.checkpoint import Checkpoint
 
 NAMES = [each.name for each in fields(Tricks)]
@@ -25,7 +25,7 @@ def test_any_tricks_give_the_scores_of_transformers(names, device, tmp_path, mon
     model = tiny.build("llama", max_position_embeddings=2048)
     machine = find_machine(device)
     machine.tricks, machine.lanes, machine.tokens = Tricks(**dict.fromkeys(names, True)), 8, 128
-    monkeypatch.setattr("batchgen.generator.find_machine", lambda name: machine)
+    monkeypatch.setattr("batchgen.engine.text_engine.find_machine", lambda name: machine)
     long = np.random.default_rng(0).integers(3, tiny.VOCAB, 1300).tolist()
     prompts = [long, *([*long[:22], 3 + row, 9] for row in range(6))]
     kinds = [{}, {"n": 3, "temperature": 0.3}, {"beam": 2}, {"repetition_penalty": 1.3}, {}, {}, {}]
@@ -78,7 +78,7 @@ def test_transformers_reads_every_config_alike_without_torch(tmp_path):
     folders = [str(tiny.save(tiny.build(name).bfloat16(), tmp_path / name)) for name in tiny.VARIANTS]
     program = """
 import sys
-from batchgen.cli import import_transformers_without_torch
+from batchgen.cli.commands import import_transformers_without_torch
 import_transformers_without_torch()
 from batchgen.model.checkpoint import Checkpoint
 for checkpoint in map(Checkpoint, sys.argv[1:]):

@@ -1,4 +1,4 @@
-"""Runs Python on a simulated card: python -m tests.simulated_cuda [--card H100] -m batchgen.cli ..."""
+"""Runs Python on a simulated card: python -m tests.simulated_cuda [--card H100] -m batchgen ..."""
 
 import argparse
 import os

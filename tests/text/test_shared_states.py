@@ -12,11 +12,11 @@ from test_text import pieces
 from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 from tokenizers import Tokenizer as Backend
 
-from batchgen.errors import Refused
+from batchgen.core.errors import Refused
 from batchgen.schedule.automaton import Automaton
-from batchgen.schedule.watchers import Watchers
+from batchgen.schedule.matchers import Watchers
+from batchgen.text.grammar_history import Matchers
 from batchgen.text.grammars import Grammars
-from batchgen.text.matchers import Matchers
 from batchgen.text.stops import Stops
 from batchgen.text.tokenizer import Tokenizer
 
@@ -251,7 +251,7 @@ def test_few_masks_are_computed_for_sequences_that_differ_in_their_strings(token
 
 def test_memory_is_bounded_when_every_row_has_a_grammar_of_its_own(tokenizer, monkeypatch):
     monkeypatch.setattr("batchgen.schedule.automaton.SPARE", 2)
-    monkeypatch.setattr("batchgen.text.matchers.SPARE", 2)
+    monkeypatch.setattr("batchgen.text.grammar_history.SPARE", 2)
     grammars, watchers, at = Grammars(tokenizer, tokenizer.size, [tokenizer.eos]), Watchers(8), np.arange(8)
     [[letter]] = tokenizer.encode_following(["a"])
     for wave in range(6):

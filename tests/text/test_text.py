@@ -15,14 +15,14 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 import tiny
-from batchgen.contents import Entries
-from batchgen.errors import Refused
-from batchgen.options import Decoding, Prompting
-from batchgen.records import Answer, Row, Sequence
+from batchgen.core.errors import Refused
+from batchgen.core.option_files import Entries
+from batchgen.core.options import Decoding, Prompting
+from batchgen.core.records import Answer, Row, Sequence
 from batchgen.text.constraints import Constraints
+from batchgen.text.processor import Translator
 from batchgen.text.settings import JobSettings
 from batchgen.text.tokenizer import Tokenizer
-from batchgen.text.translator import Translator
 
 PIECES_TEMPLATE = (
     "{{ bos_token }}{{ strftime_now('%Y') if dated }}"

@@ -3,7 +3,7 @@ import transformers
 
 import batchgen
 import tiny
-from batchgen import generator as text_engine
+from batchgen.engine import text_engine
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from ways_in_helpers import chat_tokens, command, jsonl, rows_of
 import batchgen
 import oracle
 import tiny
-from batchgen.errors import Refused
+from batchgen.core.errors import Refused
 
 NESTED = {
     "type": "object",

@@ -15,10 +15,11 @@ from datasets.fingerprint import Hasher
 from ways_in_helpers import jsonl, rows_of
 
 import batchgen
-from batchgen import bars, forks, map_step
-from batchgen.data.schema import result_schema
-from batchgen.errors import Refused
-from batchgen.options import EngineOptions
+from batchgen.api import forks, map_step
+from batchgen.core.errors import Refused
+from batchgen.core.options import EngineOptions
+from batchgen.job import bars
+from batchgen.outputs.columns import result_schema
 
 SAMPLING = {"n": 2, "max_tokens": 5}
 PROMPTS = ["hello", "hello", "one two", "", "hello", "three", "hello"]

@@ -8,8 +8,8 @@ import torch
 from ways_in_helpers import command
 
 import batchgen
+from batchgen.cli.doctor import why_no_gpu
 from batchgen.device.checks import self_check
-from batchgen.doctor import why_no_gpu
 from batchgen_kernels import cpu
 
 
@@ -50,12 +50,12 @@ def test_a_wrong_kernel_sets_the_exit_status(tiny_model, monkeypatch, capsys):
 
 
 def test_a_tape_that_plays_nothing_is_found(tiny_model, monkeypatch, capsys):
-    from batchgen_kernels.cpu import tapes
+    from batchgen_kernels.cpu import graphs
 
     assert command("doctor", "--model", tiny_model, "--device", "cpu") == 0
     if report(capsys)[0]["tapes"] == "unused":
         pytest.skip("this CPU has no tapes")
-    monkeypatch.setattr(tapes, "_play", lambda *_: None)
+    monkeypatch.setattr(graphs, "_play", lambda *_: None)
     assert command("doctor", "--model", tiny_model, "--device", "cpu") == 1
     assert report(capsys)[0]["tapes"].startswith("FAILED")
 

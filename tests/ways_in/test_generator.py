@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import batchgen
-from batchgen.errors import Refused, Stopped
+from batchgen.core.errors import Refused, Stopped
 
 
 def test_a_call_waits_until_another_thread_has_left_its_step(generator, monkeypatch):

@@ -15,7 +15,7 @@ import pytest
 from ways_in_helpers import ROOT, command, jsonl, make_commands
 
 import tiny
-from batchgen import map_step
+from batchgen.api import map_step
 from batchgen.model import families
 from batchgen.model.config import Config
 

@@ -13,7 +13,7 @@ import jsonschema
 import pytest
 from ways_in_helpers import ROOT, command, jsonl, make_commands, rows_of
 
-from batchgen.progress import Display
+from batchgen.job.progress import Display
 
 
 def make(target, *variables):

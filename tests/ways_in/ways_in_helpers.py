@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pyarrow.dataset
 
-from batchgen import cli
+from batchgen.cli import commands
 
 ROOT = Path(__file__).parents[2]
 
 
 def command(*arguments):
-    return cli.execute([str(each) for each in arguments])
+    return commands.execute([str(each) for each in arguments])
 
 
 def jsonl(rows, name="in.jsonl"):

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
+from batchgen.core.step import WIDE_LAUNCHES
 from batchgen.device.checks.inputs import TOLERANCE, Comparison, Inputs, filled, integers
-from batchgen.step import WIDE_LAUNCHES
 from batchgen_kernels import reference
 from batchgen_kernels.interface import Batch, Kernels, Launch, PagedKV, SpanShape
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
+from batchgen.core.step import RULE, Draws, Step
 from batchgen.device.checks.inputs import Comparison
 from batchgen.device.runner import ModelRunner
-from batchgen.step import RULE, Draws, Step
 
 TOKENS = 8  # the smallest graph's, so that both runs have the same shapes
 # Both run the same kernels on the same numbers. But cuBLAS and NCCL may add in another order inside a

@@ -12,15 +12,15 @@ from typing import cast
 import torch
 
 import batchgen_kernels
+from batchgen.core.errors import Refused, Stopped
 from batchgen.device.checks import layers, paged, tokens
 from batchgen.device.checks.inputs import Comparison, Inputs
 from batchgen.device.checks.replay import replay
 from batchgen.device.checks.verdicts import Verdict, VerdictStore, blame, device_error, judge
-from batchgen.device.graphs import Graphs
-from batchgen.device.host import usable_cores
+from batchgen.device.cpu import usable_cores
+from batchgen.device.cuda_graphs import Graphs
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
-from batchgen.errors import Refused, Stopped
 from batchgen_kernels import reference
 from batchgen_kernels.interface import Kernels
 
@@ -65,7 +65,7 @@ class SelfCheck:
 
     def check_kernels(self) -> None:
         """Settle the verdict on each kernel, and warn of those that are replaced."""
-        from batchgen_kernels.gpu.rehearsal import run_compiled
+        from batchgen_kernels.gpu.precompile import run_compiled
 
         stored = {name: verdict for name in CHECKS if (verdict := self.store.read(name))}
         if not self._afresh:

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from batchgen.core.options import EngineOptions
 from batchgen.device.checks.inputs import Inputs
 from batchgen.device.checks.replay import TOKENS
-from batchgen.device.machine import Machine
+from batchgen.device.loader import assemble, limits_for
+from batchgen.device.platform import Machine
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
-from batchgen.device.startup import assemble, limits_for
 from batchgen.model.spec import Spec
 from batchgen.model.weights import Shape
-from batchgen.options import EngineOptions
 from batchgen_kernels.interface import Kernels
 
 VOCAB = 128  # the head is outside the graph

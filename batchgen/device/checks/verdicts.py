@@ -12,8 +12,8 @@ from typing import Literal
 
 import torch
 
+from batchgen.core.errors import Stopped
 from batchgen.device.checks.inputs import Comparison
-from batchgen.errors import Stopped
 
 # `unchecked` is a trouble that may pass, such as a lack of memory. `faulted` has left the GPU unusable.
 Outcome = Literal["passed", "unused", "failed", "faulted", "unchecked"]

@@ -1,0 +1,1 @@
+"""The Python interface: `Generator`, `run`, and the two ways to work with Hugging Face `datasets`."""

@@ -1,0 +1,194 @@
+"""Generation from Python: for prompts in memory or from an iterator, and for whole jobs."""
+
+import os
+from collections.abc import Generator as Stream
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import closing
+from dataclasses import replace
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, Self
+
+from tqdm.auto import tqdm
+
+from batchgen.core.errors import Refused
+from batchgen.core.option_parsing import parse
+from batchgen.core.options import Decoding, EngineOptions, Prompting, check_scoring
+from batchgen.core.records import Result, Row
+from batchgen.job.bars import Bar, is_watched
+
+if TYPE_CHECKING:
+    from batchgen.job.definition import Inputs
+    from batchgen.job.pipeline import Finished
+
+RowOptions = Iterable[Mapping[str, Any] | None]
+
+
+class Generator:
+    """A loaded model.
+
+    `options` are the engine's flags by their Python names, such as `dtype="float32"` or `kv_cache="2GiB"`.
+    Use it for one call at a time. `close`, or the end of a `with` block, frees its memory.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        [given] = parse({"model": model, **options}, EngineOptions)
+        from batchgen.engine.text_engine import TextEngine  # torch takes seconds to import
+
+        self._engine = TextEngine(EngineOptions(**given))
+        self._engine.load()
+        self._calls = 0
+        self._closed = False
+
+    def generate(
+        self,
+        prompts: Iterable[Any],
+        *,
+        row_options: RowOptions | None = None,
+        turns: bool = False,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> list[Result]:
+        """A result for each prompt, in their order. A prompt that fails has `error` set.
+
+        A prompt is text, a list of chat messages or a list of token ids; with `turns`, it is a list of
+        user turns to answer one after another. `options` are the flags for prompts and decoding, such as
+        `n=4, beam=4`, and `row_options` has a mapping for each prompt that overrides them. Each call gives
+        other samples unless `seed` is passed. `progress` shows a bar; by default, only to a person.
+        """
+        results = self.stream(prompts, row_options=row_options, turns=turns, **options)
+        return _collected(results, prompts, progress)
+
+    def score(
+        self,
+        prompts: Iterable[Any],
+        continuations: Iterable[Any],
+        *,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> list[Result]:
+        """The log-probability of what follows each prompt: text or token ids, or a list of either.
+
+        Each continuation comes back as a completion, with `logprob` and `is_greedy`.
+        """
+        prompting, decoding = parse(options, Prompting, Decoding)
+        check_scoring(decoding)
+        rows = (
+            Row(index, prompt, continuations=() if following is None else following)
+            for index, (prompt, following) in enumerate(_paired(prompts, continuations, "continuations"))
+        )
+        return _collected(self._results(rows, Prompting(**prompting), decoding), prompts, progress)
+
+    def stream(
+        self,
+        prompts: Iterable[Any],
+        *,
+        row_options: RowOptions | None = None,
+        turns: bool = False,
+        **options: Any,
+    ) -> Stream[Result, None, None]:
+        """Like `generate`, but in order of finishing, and `prompts` may be endless.
+
+        They are read by another thread, up to some 35,000 ahead. `result.row_index` is a prompt's position.
+        """
+        prompting, decoding = parse(options, Prompting, Decoding)
+        if turns and decoding.get("choice"):
+            raise Refused("--choice cannot be used with --turns")
+        decoding.setdefault("seed", self._calls << 32)
+        rows = (
+            Row(index, prompt, own, is_conversation=turns)
+            for index, (prompt, own) in enumerate(_paired(prompts, row_options, "row_options"))
+        )
+        results = self._results(rows, Prompting(**prompting), decoding)
+        self._calls += 1
+        return results
+
+    def close(self) -> None:
+        self._closed = True
+        self._engine.close()
+
+    def _results(
+        self, rows: Iterable[Row], prompting: Prompting, decoding: Mapping[str, Any]
+    ) -> Stream[Result, None, None]:
+        """What can be refused is refused now, and not when the first result is asked for."""
+        self._check_open()
+        self._engine.resolve(prompting, decoding)
+        return self._flattened(self._engine.stream(rows, prompting, decoding))
+
+    def _flattened(self, steps: Stream[list[Result], None, None]) -> Stream[Result, None, None]:
+        self._check_open()  # or a stream that is first read after `close` would load the model again
+        with closing(steps):
+            for results in steps:
+                yield from map(_with_lists, results)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Refused("this generator is closed")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def run(inputs: "Inputs" = (), *, progress: bool | None = None, **options: Any) -> "Finished":
+    """The `batchgen run` command. `options` are its flags, such as `output="out", n=4` or `job="job.toml"`.
+
+    It returns the job's `stats` and its `output` folder. The same call again resumes the job. `progress`
+    shows a bar, the notices and the summary; by default only to a person, and otherwise they are logged.
+    """
+    from batchgen.engine.protocol import Observer, text_engine
+    from batchgen.job import pipeline, summary
+    from batchgen.outputs.reader import Output
+
+    observer = Bar() if is_watched(progress) else Observer()
+    finished = pipeline.run(inputs, make_engine=text_engine, observer=observer, **options)
+    for line in summary.summary(Output.read(finished.output)):
+        observer.notice(line)
+    return finished
+
+
+def _with_lists(result: Result) -> Result:
+    """Return the result with its top log-probabilities as the lists that a caller is promised."""
+    if not result.completions or result.completions[0].top_logprobs is None:
+        return result
+    listed = (replace(each, top_logprobs=list(each.top_logprobs or ())) for each in result.completions)
+    return replace(result, completions=tuple(listed))
+
+
+def _paired(prompts: Iterable[Any], others: Iterable[Any] | None, name: str) -> Iterator[tuple[Any, Any]]:
+    """Each prompt with its item of `others`, which must not end first."""
+    if isinstance(prompts, str | bytes | Mapping):
+        raise Refused("prompts must be a list; put a single prompt in one")
+    if isinstance(others, str | bytes | Mapping):
+        raise Refused(f"{name} must be a list, with an item for each prompt")
+    _check_list(prompts, "prompts")
+    if others is not None:
+        _check_list(others, name)
+    if isinstance(prompts, Sized) and isinstance(others, Sized) and len(prompts) != len(others):
+        raise Refused(f"there are {len(prompts)} prompts, but {name} for {len(others)}")
+
+    def pairs() -> Iterator[tuple[Any, Any]]:
+        items, missing = repeat(None) if others is None else iter(others), object()
+        for index, prompt in enumerate(prompts):
+            if (item := next(items, missing)) is missing:
+                raise Refused(f"{name} ends before prompt {index}")
+            yield prompt, item
+
+    return pairs()
+
+
+def _check_list(items: object, name: str) -> None:
+    kind = type(items)
+    if hasattr(kind, "columns"):  # iterating a table gives its columns, or their names
+        raise Refused(f"{name} must be a list, not a {kind.__name__}: pass one of its columns")
+    if not (isinstance(items, Iterable) or hasattr(kind, "__getitem__")):
+        raise Refused(f"{name} must be a list, not {items!r:.40}")
+
+
+def _collected(
+    results: Stream[Result, None, None], prompts: Iterable[Any], progress: bool | None
+) -> list[Result]:
+    total, hidden = len(prompts) if isinstance(prompts, Sized) else None, not is_watched(progress)
+    with closing(results), tqdm(results, total=total, unit="row", disable=hidden, delay=1) as counted:
+        return sorted(counted, key=lambda result: result.row_index)

@@ -1,0 +1,133 @@
+"""What `datasets` hands a function that it maps, and what it must get back.
+
+That is a row or a batch, as a mapping or as a table, depending on the kind of dataset and its format.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import pyarrow as pa
+
+from batchgen.core.errors import Refused
+from batchgen.core.options import JobOptions
+from batchgen.inputs import column_names
+from batchgen.inputs.batch import Chunk
+from batchgen.inputs.column_types import is_text, json_field
+from batchgen.outputs.arrow_compat import cast
+from batchgen.outputs.columns import output_schema
+
+
+class TypedList(list[Any]):
+    """A column that keeps its Arrow type. `datasets` wants lists, and would guess null for one of nulls."""
+
+    def __init__(self, column: pa.ChunkedArray) -> None:
+        super().__init__(column.to_pylist())
+        self._array = column.combine_chunks()
+
+    def __arrow_array__(self, type: pa.DataType | None = None) -> pa.Array:
+        return self._array if type is None else cast(self._array, type)
+
+
+@dataclass(frozen=True)
+class Examples:
+    given: Mapping[str, Any]
+    table: pa.Table | None  # the same rows, where `datasets` lets us see them as Arrow
+    is_batch: bool
+    wants_table: bool = False
+
+    @classmethod
+    def of(cls, given: Any, has_indices: bool, options: JobOptions) -> Self:
+        """`has_indices` says that a list of them came too, so this is surely a batch."""
+        from datasets.formatting.formatting import LazyBatch, LazyRow
+
+        if isinstance(given, LazyBatch | LazyRow):
+            return cls(given, given.pa_table, isinstance(given, LazyBatch))
+        if isinstance(given, pa.Table) or hasattr(given, "__arrow_c_stream__"):  # pandas and polars too
+            table = pa.table(given)
+            return cls(dict(zip(table.column_names, table.columns, strict=True)), table, True, True)
+        if not isinstance(given, Mapping) or not given:
+            raise Refused("a MapStep needs whole rows: leave out input_columns, and give the step a column")
+        return cls(given, None, has_indices or _is_batch(given, options))
+
+    def __len__(self) -> int:
+        if self.table is not None:
+            return len(self.table)
+        return len(next(iter(self.given.values()))) if self.is_batch else 1
+
+    @property
+    def schema(self) -> pa.Schema:
+        """A column whose type is not known counts as JSON, of which only a row can tell what it holds."""
+        known = {} if self.table is None else {each.name: each for each in self.table.schema}
+        return pa.schema(
+            known[name]
+            if name in known and not isinstance(known[name].type, pa.BaseExtensionType)
+            else json_field(name)
+            for name in self.given
+        )
+
+    def chunk(self, columns: Sequence[str]) -> Chunk:
+        """Only these columns are decoded: others may hold images."""
+        values = [_plain(self.given[name] if self.is_batch else [self.given[name]]) for name in columns]
+        records = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
+        return Chunk(pa.record_batch({"": pa.nulls(len(self))}), records=records)
+
+    def extended(self, results: pa.Table) -> Any:
+        """What the mapped function returns. An input column with one of our names is kept under another."""
+        own = output_schema(list(self.schema), results.schema).names[: len(self.given)]
+        if self.wants_table:
+            assert self.table is not None
+            return pa.table([*self.table.columns, *results.columns], names=[*own, *results.column_names])
+        moved = {new: old for old, new in zip(self.given, own, strict=True) if new != old}
+        ours = dict(zip(results.column_names, results.columns, strict=True))
+        if self.table is None:
+            added = {
+                name: TypedList(each) if self.is_batch else each[0].as_py() for name, each in ours.items()
+            }
+            return {new: self.given[old] for new, old in moved.items()} | added
+        if self.is_batch:
+            for name in moved.values():
+                _check_replaceable(self.table.schema.field(name), ours[name].type if name in ours else None)
+        columns = {new: self.table[old] for new, old in moved.items()} | ours
+        # A single row keeps its types as arrays of one value.
+        return {name: TypedList(each) for name, each in columns.items()} if self.is_batch else columns
+
+
+def _check_replaceable(field: pa.Field, ours: pa.DataType | None) -> None:
+    """`datasets` casts a batch to the type that a column of its name had: the answer "007" would become 7."""
+    if ours is not None and is_text(ours) and not (is_text(field.type) or pa.types.is_null(field.type)):
+        raise Refused(
+            f"the dataset's column {field.name!r} is not text, and the step's own would take its type: "
+            "rename it with rename_column"
+        )
+
+
+def _plain(value: Any) -> Any:
+    """Python's own values, from those of a dataset that is formatted as arrays or tensors."""
+    if hasattr(value, "to_pylist"):
+        return value.to_pylist()
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list) and value and not isinstance(value[0], int | float):
+        return [_plain(each) for each in value]
+    return value
+
+
+def _is_batch(given: Mapping[str, Any], options: JobOptions) -> bool:
+    """A row may be made of lists too, but then they are the parts of one prompt."""
+    if not all(isinstance(each, list) or getattr(each, "ndim", 0) for each in given.values()):
+        return False
+    sizes = {len(each) for each in given.values()}
+    if len(sizes) > 1 or sizes == {0}:
+        return False
+    if options.template is not None:
+        return True
+    named = column_names.match(options.column or options.turns or "prompt", list(given))
+    firsts = [_plain(given[name][0]) for name in ([named] if named else given)]
+    if options.turns is not None:
+        return not all(isinstance(each, str) and not each.startswith("[") for each in firsts)
+    return not all(
+        isinstance(each, int) or (isinstance(each, dict) and {"role", "from"} & each.keys())
+        for each in firsts
+    )

@@ -1,0 +1,221 @@
+"""The `batchgen` command. Each subcommand imports what it needs when it runs, so `--help` is quick."""
+
+import gc
+import os
+import signal
+import sys
+from collections.abc import Iterable
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from batchgen import __version__
+from batchgen.cli.flags import engine_flags, job_command
+from batchgen.core.errors import BatchgenError, Refused
+from batchgen.core.options import EngineOptions
+from batchgen.engine.protocol import Engine, EngineFactory, text_engine
+from batchgen.job.progress import Display, plain_console, printable
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"batchgen {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def batchgen(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Offline batch generation for language models: prompts in, Arrow shards out."""
+
+
+@app.command()
+@job_command
+def run(context: typer.Context, **options: Any) -> None:
+    """Generate for every row; the same command again resumes.
+
+    An INPUT is a file, a folder, a glob or an fsspec URL.
+    """
+    _run_job(context.obj, options)
+
+
+@app.command()
+@job_command
+def score(context: typer.Context, **options: Any) -> None:
+    """Log-probabilities of given text, as a job like any other.
+
+    --continuation names the column of text, or of lists of texts, that follows each prompt.
+    """
+    from batchgen.job.definition import gather
+
+    if "continuation" not in options and not gather((), {"job": options.get("job")})[1].job.continuation:
+        raise Refused("score needs --continuation, the column of text to score")
+    _run_job(context.obj, options)
+
+
+def _run_job(make_engine: EngineFactory, options: dict[str, Any]) -> None:
+    from batchgen.job import pipeline, summary
+    from batchgen.outputs.reader import Output
+
+    finished = pipeline.run(make_engine=make_engine, observer=Display(), **options)
+    _print(summary.summary(Output.read(finished.output)), stderr=True)
+
+
+@app.command()
+@job_command
+def plan(
+    context: typer.Context,
+    trial: Annotated[bool, typer.Option(help="Load the model and time some rows.")] = True,
+    **options: Any,
+) -> None:
+    """A dry run: prompts, bad rows, memory and time.
+
+    It takes the arguments of `run`, and writes nothing.
+    """
+    from batchgen.cli.plan import plan
+
+    _print(plan(trial=trial, make_engine=context.obj, observer=Display(), **options))
+
+
+@app.command()
+def show(
+    output: Path, rows: Annotated[int, typer.Option(min=0, metavar="N", help="Rows to print.")] = 3
+) -> None:
+    """Progress, figures, errors by cause, and some rows.
+
+    It works while the job runs.
+    """
+    from batchgen.inputs.files import reading
+    from batchgen.job import summary
+    from batchgen.outputs.reader import Output
+
+    with reading(str(output)):
+        lines = list(summary.show(Output.read(output), rows))
+    _print(lines)
+
+
+@app.command()
+def export(
+    context: typer.Context,
+    output: Path,
+    file: Path,
+    flat: Annotated[bool, typer.Option("--flat", help="A row for each completion.")] = False,
+    raw: Annotated[bool, typer.Option("--raw", help="In CSV, leave formulas as they are.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write one file, in input order.
+
+    FILE ends in .parquet, .jsonl, .csv or .arrow. For an OpenAI batch file, .jsonl gives its results file.
+    """
+    from batchgen.cli.export import export
+    from batchgen.inputs.files import reading
+    from batchgen.job import identity, summary
+    from batchgen.outputs.reader import Output
+
+    with reading(str(output)):
+        job = Output.read(output, verify=True)
+    export(
+        job, file, identity.token_texts(job.manifest, context.obj), flat=flat, raw=raw, overwrite=overwrite
+    )
+    _print([*summary.gaps(job), f"{file}: {job.ledger.rows:,} of {job.manifest.rows:,} rows"], stderr=True)
+
+
+@app.command()
+@engine_flags(
+    "model",
+    "revision",
+    "device",
+    "dtype",
+    "quantize",
+    "kv_dtype",
+    "max_length",
+    "block_size",
+    "tensor_parallel",
+)
+def doctor(**options: Any) -> None:
+    """Check each kernel on this machine, and print a report.
+
+    It reads a model's config and no weights. Without --model it uses built-in shapes and no network.
+    """
+    from batchgen.cli.doctor import examine
+
+    examine(options, lambda line: _print([line]))
+
+
+def _print(lines: Iterable[str], stderr: bool = False) -> None:
+    console = plain_console(stderr)
+    for line in lines:
+        console.print(printable(line))
+
+
+class _Signalled(BaseException):
+    """Not an Exception, so that nothing on the way up mistakes it for a fault."""
+
+
+def _on_signal(number: int, _frame: object) -> NoReturn:
+    raise _Signalled(number)
+
+
+def execute(arguments: list[str], make_engine: EngineFactory = text_engine) -> int:
+    """Run a command and give its exit status. A fault is one line on stderr."""
+    usual = {number: signal.signal(number, _on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        return (
+            typer.main.get_command(app).main(
+                arguments or ["--help"], "batchgen", standalone_mode=False, obj=make_engine
+            )
+            or 0
+        )
+    except _Signalled as signalled:
+        message = "interrupted" + (
+            "; the same command resumes" if arguments[:1] in (["run"], ["score"]) else ""
+        )
+        status = 128 + signalled.args[0]
+    except typer.TyperException as error:
+        message, status = f"error: {error.format_message()}", 2
+    except BatchgenError as error:
+        if os.environ.get("BATCHGEN_TRACEBACK"):
+            raise
+        message, status = f"error: {error}", 2 if isinstance(error, Refused) else 1
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+    _print([message], stderr=True)
+    return int(status)
+
+
+def _engine_of_the_command(options: EngineOptions, *, today: date | None = None) -> Engine:
+    import_transformers_without_torch()
+    return text_engine(options, today=today)
+
+
+def import_transformers_without_torch() -> None:
+    """It supplies only configs and tokenizers, yet with torch at hand it imports for a second or two more.
+
+    It looks once and remembers, so this is only for a process that no other code shares.
+    """
+    if "torch" not in sys.modules:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import transformers  # noqa: F401
+        finally:
+            del sys.modules["torch"]
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):  # a model writes any character, whatever the locale
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # By default OpenMP's threads spin for milliseconds, waiting for one that has lost its core.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    gc.set_threshold(100_000)  # importing torch makes many objects and little garbage
+    status = execute(sys.argv[1:], _engine_of_the_command)
+    gc.freeze()  # spares the exit from searching them all
+    sys.exit(status)

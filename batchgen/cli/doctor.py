@@ -1,0 +1,237 @@
+"""`batchgen doctor`: what this machine would run, with each kernel checked on it."""
+
+import os
+import platform
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+import psutil
+import torch
+
+from batchgen import __version__
+from batchgen.core.errors import BatchgenError, Refused
+from batchgen.core.option_parsing import parse
+from batchgen.core.options import EngineOptions
+from batchgen.device.checks.inputs import Inputs
+from batchgen.device.checks.replay import TOKENS, replay
+from batchgen.device.checks.self_check import (
+    CHECKS,
+    GRAPHS,
+    SelfCheck,
+    check_kernel,
+    driver_version,
+    store_for,
+)
+from batchgen.device.checks.small_model import small_runner, small_spec
+from batchgen.device.checks.verdicts import Verdict, judge
+from batchgen.device.cpu import usable_cores
+from batchgen.device.cuda import Card
+from batchgen.device.cuda_graphs import Graphs, bucket_sizes
+from batchgen.device.loader import check_inputs, find_machine, format_size
+from batchgen.device.platform import Machine
+from batchgen.device.precision import Precision
+from batchgen.device.tensor_parallel import check_degree
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.rope import read_rope
+from batchgen.model.sharding import share_of
+from batchgen.model.spec import LayerSpec, Mixture, Names, Spec
+from batchgen_kernels.interface import Kernels
+
+LIBRARIES = ("torch", "triton", "transformers", "numpy", "numba", "llguidance")
+BUILT_IN = "built-in shapes; --model checks a model's own"
+TAPES = "tapes"
+LABELS = {
+    "passed": "ok",
+    "unused": "unused",
+    "failed": "FAILED",
+    "faulted": "CRASHED",
+    "unchecked": "NOT CHECKED",
+}
+
+Say = Callable[[str], None]
+
+
+def examine(given: Mapping[str, Any], say: Say) -> None:
+    """Say the report line by line, so that a crash leaves what came before. Raise unless all checks pass."""
+    options = EngineOptions(**parse(given, EngineOptions)[0])
+    _section(say, "Versions", _versions())
+    try:
+        machine = find_machine(options.device)
+    except Refused as refusal:
+        if options.device.startswith("cuda") and not torch.cuda.is_available():
+            raise Refused(f"--device {options.device} is not there: {why_no_gpu()}") from None
+        raise refusal
+    _section(say, "Device", _device(machine))
+
+    name, whole, stored, eos = BUILT_IN, _built_in(options), torch.bfloat16, {0}
+    if "model" in given or os.environ.get("BATCHGEN_MODEL"):
+        checkpoint = Checkpoint(options.model, options.revision, options.max_length)
+        name, whole, stored, eos = options.model, checkpoint.spec, checkpoint.dtype, checkpoint.eos
+    precision = Precision.choose(whole, stored, machine, options)
+    check_degree(whole, machine, options)
+    spec, kernels = share_of(whole, options.tensor_parallel), machine.kernels()
+    _section(say, "Model", _model(name, spec, machine, precision, options))
+    if (needed := _check_bytes(spec, precision)) > (free := machine.free_bytes()):
+        raise Refused(
+            f"the checks need {format_size(needed)}, but {machine.device} has {format_size(free)} free"
+        )
+
+    inputs = check_inputs(spec, eos, machine, precision, options)
+    verdicts = (_examine_card if isinstance(machine, Card) else _examine_host)(
+        kernels, inputs, machine, options, say
+    )
+    if bad := [name for name, verdict in verdicts.items() if not verdict.is_good]:
+        on_a_card = isinstance(machine, Card)
+        outlook = (
+            "jobs take the slower routes above" if on_a_card else "jobs on this CPU may give wrong tokens"
+        )
+        raise BatchgenError(f"not all checks passed ({', '.join(bad)}), so {outlook}")
+    say("All checks passed.")
+
+
+def _examine_card(
+    kernels: Kernels, inputs: Inputs, machine: Machine, options: EngineOptions, say: Say
+) -> dict[str, Verdict]:
+    check = SelfCheck(kernels, inputs, store_for(inputs), afresh=True)
+    try:
+        check.check_kernels()
+        runner = small_runner(check.kernels, inputs, machine, check.precision, options)
+        check.install_graphs(runner, lambda: Graphs.capture(runner.run_model, [TOKENS]))
+    finally:
+        _section(say, "Checks", _checks([*CHECKS, GRAPHS], check.verdicts))
+    kept = f"cannot be written to {check.store.folder}" if check.unstored else str(check.store.folder)
+    steps = f"CUDA graphs, for {len(bucket_sizes(machine.tokens))} sizes" if runner.graphs else "eager"
+    replaced = f", but the reference for {', '.join(check.replaced)}" if check.replaced else ""
+    routes = _routes(f"Triton{replaced}", steps, check.kernels, inputs, check.precision, machine)
+    _section(say, "Routes", iter([*routes, ("verdicts", kept)]))
+    return check.verdicts
+
+
+def _examine_host(
+    kernels: Kernels, inputs: Inputs, machine: Machine, options: EngineOptions, say: Say
+) -> dict[str, Verdict]:
+    from batchgen_kernels.cpu import processor
+
+    verdicts, steps = {name: check_kernel(name, kernels, inputs) for name in CHECKS}, "unknown"
+    if all(verdict.is_good for verdict in verdicts.values()):  # no reference stands in on a CPU
+        runner = small_runner(kernels, inputs, machine, inputs.precision, options)
+        machine.prepare(runner)
+        with torch.inference_mode():
+            verdicts[TAPES] = judge(partial(replay, runner), machine.device)
+        steps = (
+            "CPU tapes" if runner.tapes and runner.tapes.possible else "eager: this model has no CPU tapes"
+        )
+        if steps != "CPU tapes" and verdicts[TAPES].is_good:
+            verdicts[TAPES] = Verdict("unused")
+    _section(say, "Checks", _checks([*CHECKS, TAPES], verdicts))
+    compiled = f"Numba, for {processor.NAME} with {processor.LANES} floats to a vector"
+    _section(say, "Routes", _routes(compiled, steps, kernels, inputs, inputs.precision, machine))
+    return verdicts
+
+
+def _section(say: Say, title: str, facts: Iterator[tuple[str, str]]) -> None:
+    say(title)
+    for name, value in facts:
+        say(f"  {name:<18}{value}".rstrip())
+    say("")
+
+
+def _versions() -> Iterator[tuple[str, str]]:
+    yield "batchgen", __version__
+    yield "python", f"{platform.python_version()} on {platform.platform()}"
+    for library in LIBRARIES:
+        try:
+            yield library, torch.__version__ if library == "torch" else metadata.version(library)
+        except metadata.PackageNotFoundError:
+            yield library, "not installed"
+    yield "CUDA", torch.version.cuda or "none in this build of torch"
+    yield "NVIDIA driver", driver_version() or "not found"
+
+
+def why_no_gpu() -> str:
+    """Why torch sees no GPU, by the first of the usual causes that applies."""
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} is built without CUDA"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+        return f"CUDA_VISIBLE_DEVICES={visible!r} hides every GPU"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:  # it says whether the driver is missing or too old
+        return f"CUDA cannot start ({' '.join(str(error).split()).split('. ')[0]:.200})"
+    return "the NVIDIA driver reports no GPU"
+
+
+def _device(machine: Machine) -> Iterator[tuple[str, str]]:
+    if isinstance(machine, Card):
+        card = torch.cuda.get_device_properties(machine.device)
+        major, minor = torch.cuda.get_device_capability(machine.device)
+        yield str(machine.device), f"{card.name}, sm_{major}{minor}, {card.multi_processor_count} SMs"
+        total = card.total_memory
+    else:
+        yield "cpu", f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+        total = psutil.virtual_memory().total
+    yield "memory", f"{format_size(machine.free_bytes())} free of {format_size(total)}"
+    yield "usable cores", str(usable_cores())
+    yield "GPUs", str(torch.cuda.device_count()) if torch.cuda.is_available() else f"none: {why_no_gpu()}"
+
+
+def _built_in(options: EngineOptions) -> Spec:
+    """A small model with something for every kernel. It has no experts where they would be refused."""
+    length = options.max_length or 2048
+    rope = read_rope({"rope_theta": 10_000.0}, 64, length)
+    mixture = None if options.quantize else Mixture(experts=8, chosen=2, inner=128, renormalize=True)
+    layers = LayerSpec(0.125, rope), LayerSpec(0.125, rope, window=128, mixture=mixture)
+    return Spec(
+        vocab=6000, hidden=256, inner=512, heads=8, kv_heads=2, head_dim=64, max_length=length,
+        layers=layers, tied=True, eps=1e-6, names=Names(qk_norms=("self_attn.q_norm", "self_attn.k_norm")),
+    )  # fmt: skip
+
+
+def _model(
+    name: str, spec: Spec, machine: Machine, precision: Precision, options: EngineOptions
+) -> Iterator[tuple[str, str]]:
+    yield "name", name
+    if options.tensor_parallel > 1:
+        yield "share", f"one rank's of {options.tensor_parallel}; the sums between ranks are not checked"
+    yield "shape", f"{len(spec.layers)} layers of {spec.hidden}, vocabulary {spec.vocab}"
+    yield "attention", f"{spec.heads} heads and {spec.kv_heads} KV heads of {spec.head_dim}"
+    weights = precision.weight_bytes(spec)
+    yield "weights", format_size(weights) + (", which does not fit" if weights > machine.free_bytes() else "")
+    yield "KV cache", f"{precision.token_bytes(spec):,} bytes a token, in blocks of {options.block_size}"
+
+
+def _check_bytes(spec: Spec, precision: Precision) -> int:
+    """About what the checks take at once: the head or the small model, and a packed copy of it."""
+    return 2 * max(small_spec(spec).parameters, spec.vocab * spec.hidden) * precision.dtype.itemsize
+
+
+def _checks(names: list[str], verdicts: dict[str, Verdict]) -> Iterator[tuple[str, str]]:
+    for name in names:
+        verdict = verdicts.get(name)
+        yield name, f"{LABELS[verdict.outcome]:<12}{verdict.detail}" if verdict else "not run"
+
+
+def _routes(
+    compiled: str, steps: str, kernels: Kernels, inputs: Inputs, precision: Precision, machine: Machine
+) -> Iterator[tuple[str, str]]:
+    def name(dtype: torch.dtype) -> str:
+        return str(dtype).removeprefix("torch.")
+
+    yield "type", name(precision.dtype) + (f" ({precision.notice})" if precision.notice else "")
+    is_imitated = precision.fp8_cache and not precision.has_fp8
+    yield "KV cache type", name(precision.cache_dtype) + (", imitating FP8's rounding" if is_imitated else "")
+    yield "kernels", compiled
+    with torch.inference_mode():
+        route = type(precision.layer_linear(kernels)(inputs.weight(128, 128), None)).__name__
+    imitated = ", imitated" if precision.imitated else ""
+    yield "products", f"{name(precision.products or precision.dtype)}{imitated}, by {route}"
+    yield "steps", f"{steps}; at most {machine.tokens} tokens and {machine.lanes} sequences"
+    yield (
+        "optimizations",
+        ", ".join(each for each, is_on in asdict(machine.tricks).items() if is_on) or "none",
+    )

@@ -1,0 +1,151 @@
+"""`batchgen plan`: what a job would do, found without writing anything."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import islice
+from time import monotonic
+from typing import Any
+
+from batchgen.core.errors import Refused, RowError
+from batchgen.core.records import Row
+from batchgen.engine.protocol import Engine, EngineFactory, Observer, text_engine
+from batchgen.inputs import source
+from batchgen.job.definition import Inputs, Job, gather
+from batchgen.job.guards import model_faults
+from batchgen.job.progress import duration, settings_line
+from batchgen.job.summary import shortened
+
+TOKENIZED_ROWS = 50_000  # a longer input is read whole, but only evenly spaced rows are tokenized
+TRIAL_SECONDS = 20.0
+_TRIAL_ROWS = {"cpu": 32, "gpu": 2048}  # enough to fill a batch
+_SHOWN_ROWS = 3
+
+
+@dataclass
+class _Survey:
+    unreadable: Counter[str] = field(default_factory=Counter)  # of all rows
+    rejected: Counter[str] = field(default_factory=Counter)  # of those that were tokenized
+    examples: dict[str, str] = field(default_factory=dict)
+    lengths: list[int] = field(default_factory=list)
+    shown: list[tuple[int, list[int]]] = field(default_factory=list)
+    trial: list[Row] = field(default_factory=list)
+    trial_tokens: int = 0
+
+    def note(self, counts: Counter[str], row: Row, error: RowError) -> None:
+        counts[error.code] += 1
+        self.examples.setdefault(error.code, f"row {row.index}: {shortened(error.message)}")
+
+
+def plan(
+    inputs: Inputs = (),
+    *,
+    trial: bool = True,
+    make_engine: EngineFactory = text_engine,
+    observer: Observer | None = None,
+    **options: Any,
+) -> Iterator[str]:
+    """Lines of text, each as soon as it is known. Only the trial loads the weights."""
+    paths, parsed = gather(inputs, options)
+    job = Job.open(source.identify(paths), parsed, None, (observer or Observer()).notice)
+    with model_faults(Refused), closing(make_engine(parsed.engine)) as engine:
+        settings = job.manifest(engine).settings
+        yield f"{job.rows:,} rows, with prompts from {job.shape.description}"
+        yield f"settings: {settings_line({**settings, 'device': engine.device})}"
+        survey = _survey(job, engine)
+        for index, tokens in survey.shown:
+            yield from ("", f"row {index} as the model sees it, {len(tokens):,} tokens:")
+            yield from (f"  | {line}" for line in shortened(engine.text_of(tokens), 3000).split("\n"))
+        yield ""
+        readable = job.rows - survey.unreadable.total()
+        tokenized = len(survey.lengths) + survey.rejected.total()
+        scale = readable / tokenized if tokenized else 1.0
+        if scale > 1:
+            yield f"counts are estimated from {tokenized:,} evenly spaced rows"
+        failing = survey.unreadable + Counter(
+            {code: round(rows * scale) for code, rows in survey.rejected.items()}
+        )
+        yield f"{failing.total():,} of {job.rows:,} rows would fail"
+        for code, rows in failing.most_common():
+            yield f"  {rows:,} with {code}, such as {survey.examples[code]}"
+        if not survey.lengths:
+            return
+        good = round(len(survey.lengths) * scale)
+        yield from _sizes(survey.lengths, good, settings, engine)
+        if trial:
+            yield _trial(job, engine, survey, good, settings)
+
+
+def _survey(job: Job, engine: Engine) -> _Survey:
+    survey = _Survey()
+    trial_rows = _TRIAL_ROWS["cpu" if engine.device == "cpu" else "gpu"]
+    sample = _sample(job, survey)
+    while rows := list(islice(sample, 256)):
+        previews = engine.preview(rows, job.options.prompting, job.options.decoding)
+        for row, preview in zip(rows, previews, strict=True):
+            if isinstance(preview, RowError):
+                survey.note(survey.rejected, row, preview)
+                continue
+            survey.lengths.append(len(preview))
+            if len(survey.shown) < _SHOWN_ROWS:
+                survey.shown.append((row.index, preview))
+            if row.index * trial_rows >= len(survey.trial) * job.rows:
+                survey.trial.append(row)
+                survey.trial_tokens += len(preview)
+    return survey
+
+
+def _sample(job: Job, survey: _Survey) -> Iterator[Row]:
+    for start, chunk in job.source.chunks(job.shape.columns, 0, job.rows):
+        for row in job.shape.rows(start, chunk, range(min(len(chunk), job.rows - start))):
+            if row.error:
+                survey.note(survey.unreadable, row, row.error)
+            elif row.index * TOKENIZED_ROWS % job.rows < TOKENIZED_ROWS:
+                yield row
+
+
+def _sizes(lengths: list[int], good: int, settings: Mapping[str, Any], engine: Engine) -> Iterator[str]:
+    lengths = sorted(lengths)
+    total = round(sum(lengths) * good / len(lengths))
+    median = lengths[len(lengths) // 2]
+    yield f"prompt tokens: {total:,} in all, {median:,} at the median, {lengths[-1]:,} at most"
+    if not settings["continuation"] and (engine.thinks or not settings["choice"]):
+        yield f"output tokens: up to {good * settings['n'] * settings['max_tokens']:,}"
+    longest = lengths[-1] + max(settings["n"], settings["beam"]) * settings["max_tokens"]
+    yield (
+        f"memory: {_size(engine.weight_bytes)} of weights, and {_size(engine.kv_bytes_per_token)} of KV "
+        f"cache a token, which is up to {_size(longest * engine.kv_bytes_per_token)} for the longest row"
+    )
+
+
+def _size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GiB"
+
+
+def _trial(job: Job, engine: Engine, survey: _Survey, good: int, settings: Mapping[str, Any]) -> str:
+    engine.load()
+    rows = survey.trial
+    stop, finished = threading.Event(), 0
+    began = monotonic()
+    for results in engine.stream(rows, job.options.prompting, job.options.decoding, stop):
+        finished += len(results)
+        if monotonic() - began > TRIAL_SECONDS:
+            stop.set()
+    seconds = monotonic() - began
+    share = 1.0
+    if finished < len(rows):
+        # Short rows finish first, so the share is judged by tokens, with every row at its limit.
+        most_output = len(rows) * max(settings["n"], settings["beam"]) * settings["max_tokens"]
+        tokens = engine.counters.prompt_tokens_computed + engine.counters.tokens_generated
+        share = min(share, tokens / (survey.trial_tokens + most_output))
+    basis = f"a trial of {len(rows):,} rows for {duration(seconds)} on {engine.device}"
+    if not share:
+        return f"time: unknown, as {basis} gave no token"
+    caveat = "" if finished == len(rows) else "; a rough figure, as the trial was cut off"
+    return f"time: about {duration(seconds / share * good / len(rows))}, from {basis}{caveat}"

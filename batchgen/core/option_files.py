@@ -1,0 +1,97 @@
+"""Options that name a file. Each is read at once, so a job depends on the contents and not on the path."""
+
+import codecs
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from batchgen.core.errors import Refused
+
+_LITERALS = ("const", "enum", "default", "examples")  # keywords whose values are data, not schemas
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+
+
+class Entries:
+    """The distinct strings of a catalogue. Their order makes no difference to a job."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self.texts = tuple(sorted(set(texts)))
+        self._digest = hashlib.sha256(json.dumps(self.texts).encode()).hexdigest()[:32]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Entries) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __repr__(self) -> str:
+        """This stands for them in a job's manifest, so it must never change."""
+        return f"{len(self.texts)} entries, sha256 {self._digest}"
+
+
+def parse_entries(value: Any) -> Entries:
+    """From a file with an entry on each line, or from a list."""
+    if isinstance(value, Entries):
+        return value
+    if isinstance(value, str | os.PathLike):
+        lines = _read(value, "--choices-file").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    elif isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+        lines = list(value)
+    else:
+        raise ValueError("a file with an entry on each line")
+    entries = Entries(line for line in lines if line.strip())
+    if not entries.texts:
+        raise Refused(f"--choices-file {value!s:.200} has no entries")
+    return entries
+
+
+def is_inline(value: Any) -> bool:
+    """Whether a schema is given as itself, where it might be the name of a file."""
+    return isinstance(value, Mapping) or (isinstance(value, str) and value.lstrip().startswith("{"))
+
+
+def parse_schema(value: Any) -> str:
+    """A JSON Schema as compact text, from a file, from JSON text or from a mapping."""
+    source = "--json-schema"
+    if not is_inline(value):
+        if not isinstance(value, str | os.PathLike):
+            raise ValueError("a file or a JSON object")
+        source, value = f"{source} {value}", _read(value, source)
+    try:
+        schema = json.loads(value) if isinstance(value, str) else value
+        if isinstance(schema, Mapping):
+            # Keys keep their order, which is the order in which properties are generated.
+            return json.dumps(_without_gaps(schema), separators=(",", ":"), allow_nan=False)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise Refused(f"{source} is not valid JSON: {error}") from None
+    raise Refused(f"{source} is not a JSON object")
+
+
+def _without_gaps(schema: Any, keys_are_names: bool = False) -> Any:
+    """A table gives every object each key that any of them has, as null, which no subschema can be."""
+    if isinstance(schema, list | tuple):
+        return [_without_gaps(each) for each in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    if keys_are_names:
+        return {key: _without_gaps(each) for key, each in schema.items() if each is not None}
+    return {
+        key: each if key in _LITERALS else _without_gaps(each, key in _BY_NAME)
+        for key, each in schema.items()
+        if each is not None or key == "const"
+    }
+
+
+def _read(path: str | os.PathLike[str], flag: str) -> str:
+    try:
+        content = Path(os.path.expanduser(path)).read_bytes()
+        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return content.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Refused(f"{flag} {path}: line {line} is not UTF-8") from None
+    except (OSError, ValueError) as error:
+        raise Refused(f"{flag} {path} cannot be read: {getattr(error, 'strerror', error)}") from None

@@ -1,0 +1,186 @@
+"""What the layers hand each other: a Row becomes a Request, whose Answer becomes a Result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from collections.abc import Sequence as Many
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Literal
+
+from batchgen.core.errors import RowError
+from batchgen.core.matcher import Watcher
+from batchgen.core.options import Decoding
+
+if TYPE_CHECKING:
+    import numpy as np
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One row of input. Its values are as the user gave them, and are checked when it is tokenized."""
+
+    index: int
+    prompt: Any = None  # text, a list of chat messages or a list of token ids
+    options: Any = None  # a mapping that overrides the job's decoding options
+    is_conversation: bool = False  # `prompt` is a list of user turns, to answer one after another
+    error: RowError | None = None  # the row could not be read
+    continuations: Any = None  # to score in place of generating: text or token ids, or a list of either
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    token_id: int
+    text: str
+    logprob: float
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class TopLogprobs(Many[list[TokenLogprob]]):
+    """A completion's `top_logprobs` as arrays of shape [tokens, k].
+
+    A job writes them to Arrow as they are, since an object for each would take longer than a GPU's step.
+    """
+
+    token_id: np.ndarray
+    text: np.ndarray  # of str
+    logprob: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.token_id)
+
+    def __getitem__(self, place: Any) -> Any:
+        columns = self.token_id[place], self.text[place], self.logprob[place]
+        if isinstance(place, slice):
+            return TopLogprobs(*columns)
+        return list(map(TokenLogprob, *(each.tolist() for each in columns)))
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """One generated text. A field that the job did not ask for is None."""
+
+    text: str
+    token_ids: list[int]
+    logprob: float
+    finish_reason: FinishReason
+    stop: str | None = None
+    score: float | None = None
+    token_logprobs: list[float] | None = None
+    top_logprobs: Many[list[TokenLogprob]] | None = None
+    turn: int | None = None
+    reasoning: str | None = None
+    is_greedy: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    label: str
+    probability: float
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """A row's completions, or the reason why it has none."""
+
+    row_index: int
+    prompt_tokens: int = 0
+    completions: tuple[Completion, ...] = ()
+    error: str | None = None
+    error_code: str | None = None
+    choices: tuple[Choice, ...] | None = None
+
+    @property
+    def completion(self) -> str | None:
+        """The first completion's text; in a conversation, the first sample's last answer."""
+        if not self.completions:
+            return None
+        last_turn = self.completions[-1].turn
+        return next(each.text for each in self.completions if each.turn == last_turn)
+
+    @classmethod
+    def failed(cls, row_index: int, error: RowError, prompt_tokens: int = 0) -> Result:
+        return cls(row_index, prompt_tokens, error=error.message, error_code=error.code)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Request:
+    """A prompt in token ids, and how to continue it."""
+
+    row: int
+    prompt: np.ndarray  # [tokens] int32
+    decoding: Decoding
+    watcher: Watcher | None = None
+    turn: int = 0
+    first_sample: int = 0  # the samples of a conversation go on separately, each with its own noise
+    continued: bool = False  # a later request will start with this one's prompt and answer
+    given: tuple[np.ndarray, ...] = ()  # continuations to score, in place of generating
+    context: Any = None  # the caller's own, which the engine hands back untouched
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Logprobs:
+    """The log-probability of each token of a completion, and those of the likeliest tokens in its place."""
+
+    own: np.ndarray  # [tokens]
+    top_tokens: np.ndarray  # [tokens, k], best first
+    top_logprobs: np.ndarray  # [tokens, k]
+
+    def __add__(self, later: Logprobs) -> Logprobs:
+        import numpy as np
+
+        names = (each.name for each in fields(self))
+        return Logprobs(*(np.concatenate([getattr(self, name), getattr(later, name)]) for name in names))
+
+
+@dataclass(frozen=True, slots=True)
+class Sequence:
+    """One completion in token ids."""
+
+    tokens: list[int]
+    logprob: float
+    ended_by: Literal["eos", "watcher", "length"]
+    score: float | None = None
+    details: Logprobs | None = None
+    is_greedy: bool | None = None  # of a given continuation: each token was the likeliest
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """All of a request's sequences (samples in order, beams best first), or an error."""
+
+    request: Request
+    sequences: tuple[Sequence, ...] = ()
+    error: RowError | None = None
+
+
+@dataclass(slots=True)
+class Counters:
+    """The engine's work so far. Every field is a sum, so the figures of two runs add up."""
+
+    steps: int = 0
+    prompt_tokens_computed: int = 0
+    tokens_generated: int = 0  # on every lane, so dead beams count too
+    tokens_recomputed: int = 0  # computed again after a preemption
+    drafts: int = 0  # tokens that were guessed,
+    drafts_accepted: int = 0  # and those that were right
+    preemptions: int = 0
+    blocks_swapped: int = 0
+    # Summed over steps:
+    slots_filled: int = 0  # slots that hold a token
+    slots_allocated: int = 0
+    blocks_allocated: int = 0
+    blocks_unshared: int = 0  # what the same lanes would need with no sharing
+
+    def as_dict(self) -> dict[str, int]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+
+def kv_figures(counters: Mapping[str, float]) -> dict[str, float]:
+    """The two ratios that describe the KV cache, from the sums in `Counters`."""
+    slots, unshared = counters.get("slots_allocated"), counters.get("blocks_unshared")
+    return {
+        "kv_utilization": counters["slots_filled"] / slots if slots else 0.0,
+        "kv_saved_by_sharing": 1 - counters["blocks_allocated"] / unshared if unshared else 0.0,
+    }

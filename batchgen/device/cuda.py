@@ -1,0 +1,116 @@
+"""An NVIDIA GPU as a device."""
+
+import atexit
+import gc
+import logging
+import os
+import shutil
+import tempfile
+from subprocess import CalledProcessError
+
+import torch
+
+from batchgen.core.errors import Refused
+from batchgen.device.checks.inputs import Inputs
+from batchgen.device.checks.self_check import AllRanks, SelfCheck, store_for
+from batchgen.device.cpu import available_memory, usable_cores
+from batchgen.device.cuda_graphs import Graphs, bucket_sizes
+from batchgen.device.platform import Tricks
+from batchgen.device.runner import ModelRunner
+from batchgen.device.sampler import BYTES_PER_LOGIT
+from batchgen.model.spec import Spec
+from batchgen_kernels.interface import Kernels
+
+GIB = 2**30
+SLACK = GIB  # for the graphs themselves, cuBLAS, compiled kernels and the allocator's rounding
+FIRST_CAPABILITY = {torch.bfloat16: (8, 0), torch.float8_e4m3fn: (8, 9)}
+
+
+class Card:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        properties = torch.cuda.get_device_properties(device)
+        self.workers, large = 2 * properties.multi_processor_count, properties.total_memory > 30 * GIB
+        self.lanes, self.tokens, self.logits = (4096, 8192, 2**27) if large else (1024, 4096, 2**25)
+        self.tricks = Tricks(plan_early=True)
+        self._self_check: SelfCheck | None = None  # of the model that is being loaded
+        self.all_ranks: AllRanks = bool  # a model that is not split has only this rank
+        self._slack = SLACK
+
+    def kernels(self) -> Kernels:
+        try:
+            from batchgen_kernels import gpu
+            from batchgen_kernels.gpu.tiles import card_of
+        except ImportError as error:
+            raise Refused(f"a GPU needs Triton, which is for Linux ({error}); use --device cpu") from None
+        torch.cuda.set_device(self.device)  # Triton launches on the current device, whatever its arguments'
+        _ensure_kernel_cache()
+        try:
+            card_of(self.device)  # the first use of Triton's driver, which it builds from C
+        except (RuntimeError, AssertionError, OSError, CalledProcessError) as error:
+            raise Refused(
+                "Triton cannot start: it needs a C compiler, Python's headers and libcuda.so.1 "
+                f"({' '.join(str(error).split()):.200})"
+            ) from None
+        return gpu
+
+    def check_itself(self, kernels: Kernels, inputs: Inputs) -> SelfCheck:
+        """Settle which kernels a model of these shapes may use. `prepare` goes on to check its graphs."""
+        before = self._unreserved_bytes()
+        self._self_check = SelfCheck(kernels, inputs, store_for(inputs))
+        self._self_check.check_kernels()
+        # What stays taken is cuBLAS's and the compiled kernels', which the pool must not pay for twice.
+        after = self.free_bytes() if self._self_check.replaced else self._unreserved_bytes()
+        self._slack = SLACK - min(max(before - after, 0), SLACK // 2)
+        return self._self_check
+
+    def computes(self, dtype: torch.dtype) -> bool:
+        return torch.cuda.get_device_capability(self.device) >= FIRST_CAPABILITY.get(dtype, (0, 0))
+
+    def free_bytes(self) -> int:
+        gc.collect()  # a generator that was dropped unclosed may still hold the whole card
+        return self._unreserved_bytes()
+
+    def _unreserved_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def pool_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
+        """All that is free, but for the largest step's activations and its logits."""
+        # Twice a layer's tensors, since the allocator cannot always reuse the last layer's at once.
+        activations = 2 * self.tokens * spec.activation_elements * dtype.itemsize
+        partial = self.lanes * spec.heads * spec.head_dim * 4
+        return self.free_bytes() - activations - partial - self.logits * BYTES_PER_LOGIT - self._slack
+
+    def swap_bytes(self, asked_to_swap: bool) -> int:
+        return min(4 * GIB, available_memory() // 4)
+
+    def prepare(self, runner: ModelRunner) -> None:
+        from batchgen_kernels.gpu.precompile import compile_for
+
+        assert self._self_check is not None
+        compile_for(runner.warm_up, usable_cores())
+        runner.warm_up()
+        sizes = bucket_sizes(self.tokens)
+        self._self_check.install_graphs(
+            runner, lambda: Graphs.capture(runner.run_model, sizes), self.all_ranks
+        )
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+
+def _ensure_kernel_cache() -> None:
+    """Triton cannot compile without a folder to write to, and a container's home is often read-only."""
+    from triton import knobs
+
+    try:
+        os.makedirs(knobs.cache.dir, exist_ok=True)
+        tempfile.TemporaryFile(dir=knobs.cache.dir).close()
+    except OSError as error:
+        logging.getLogger("batchgen").warning(
+            f"Triton's cache {knobs.cache.dir} cannot be written ({error.strerror}), so kernels are compiled "
+            "and checked at every start; set TRITON_CACHE_DIR to a folder that can"
+        )
+        knobs.cache.dir = tempfile.mkdtemp(prefix="batchgen-triton-")
+        atexit.register(shutil.rmtree, knobs.cache.dir, ignore_errors=True)

@@ -1,0 +1,49 @@
+"""The memory behind the pool's block ids, and its overflow in host memory."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchgen.core.step import Limits, Move
+from batchgen.device.transfer import upload
+from batchgen.model.decoder import Decoder
+from batchgen_kernels.interface import PagedKV
+
+
+class Cache:
+    """A block holds its tokens' keys and values in every layer, and their ids, which the penalties read."""
+
+    def __init__(self, decoder: Decoder, limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
+        spec, blocks = decoder.spec, limits.blocks + 1
+        shape = (len(spec.layers), 2, blocks, spec.kv_heads, limits.block_size, spec.head_dim)
+        kv = torch.empty(shape, dtype=dtype, device=device)  # on a CPU, pages cost nothing until used
+        self.layers = [PagedKV(keys, values) for keys, values in kv]
+        self.token_ids = torch.zeros(blocks, limits.block_size, dtype=torch.int32, device=device)
+        self.tables = torch.zeros(limits.lanes, limits.table_width, dtype=torch.int32, device=device)
+        # [planes, blocks, heads, block_size, dim]
+        self._stores = (kv.flatten(0, 1), self.token_ids[None, :, None, :, None])
+        self._kernels, self._device, self._swap_blocks = decoder.kernels, device, limits.swap_blocks
+
+    def move(self, move: Move, host: list[Tensor] | None = None) -> None:
+        filled = np.full(len(move.pairs), self.token_ids.shape[1]) if move.filled is None else move.filled
+        copies = upload({"pairs": (torch.int32, move.pairs), "filled": (torch.int32, filled)}, self._device)
+        others = self._stores if move.kind == "copy" else host or self._host
+        for store, other in zip(self._stores, others, strict=True):
+            source, target = (other, store) if move.kind == "in" else (store, other)
+            self._kernels.copy_blocks(source, target, copies["pairs"], copies["filled"])
+
+    def host_memory(self, blocks: int) -> list[Tensor]:
+        pinned = self._device.type == "cuda"
+        return [
+            torch.empty(
+                len(store), blocks, *store.shape[2:], dtype=store.dtype, device="cpu", pin_memory=pinned
+            )
+            for store in self._stores
+        ]
+
+    @cached_property
+    def _host(self) -> list[Tensor]:
+        """Pinning is slow, and most jobs never swap."""
+        return self.host_memory(self._swap_blocks)

@@ -1,0 +1,163 @@
+"""Text in, text out: a model with its tokenizer and engine."""
+
+import gc
+import logging
+import threading
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from datetime import date
+from typing import Any
+
+import torch
+
+from batchgen.core.errors import Refused, RowError, Stopped
+from batchgen.core.options import Decoding, EngineOptions, Prompting
+from batchgen.core.records import Counters, Request, Result, Row
+from batchgen.device.loader import find_machine
+from batchgen.device.precision import Precision
+from batchgen.device.runner import ModelRunner
+from batchgen.device.tensor_parallel import check_degree, load_runner
+from batchgen.engine.core import Engine
+from batchgen.engine.stream import Stream
+from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.hub import ModelFiles
+from batchgen.text.constraints import Constraints
+from batchgen.text.processor import Translator
+from batchgen.text.settings import JobSettings
+from batchgen.text.tokenizer import Tokenizer
+
+# Seconds. On a CPU, tokenizing takes the engine's cores anyway, so waiting for it costs nothing.
+HEAD_START = {"cpu": 10.0, "cuda": 0.25}
+
+
+class TextEngine:
+    """Reads the config and the tokenizer at once, and the weights on `load`."""
+
+    def __init__(
+        self, options: EngineOptions, *, today: date | None = None, files: ModelFiles | None = None
+    ) -> None:
+        self._options = options
+        self._machine = find_machine(options.device)
+        self._checkpoint = checkpoint = Checkpoint(
+            files or options.model, options.revision, options.max_length
+        )
+        self._precision = Precision.choose(checkpoint.spec, checkpoint.dtype, self._machine, options)
+        check_degree(checkpoint.spec, self._machine, options)
+        self.today = today or date.today()
+        self._tokenizer = Tokenizer(checkpoint.tokenizer_folder, self.today, checkpoint.config)
+        self._eos = checkpoint.eos | ({self._tokenizer.eos} if self._tokenizer.eos is not None else set())
+        self._constraints = Constraints(self._tokenizer, checkpoint.spec.vocab, self._eos)
+        self._runner: ModelRunner | None = None
+        self._engine: Engine | None = None
+        self._stream: Stream | None = None
+        self._latest_call = object()
+        self._stepping = threading.RLock()
+
+        self.revision = checkpoint.revision
+        self.fingerprint = checkpoint.fingerprint()
+        self.dtype = str(self._precision.dtype).removeprefix("torch.")
+        self.device = str(self._machine.device)
+        self.max_length = checkpoint.spec.max_length
+        self.weight_bytes = self._precision.weight_bytes(checkpoint.spec)
+        self.kv_bytes_per_token = self._precision.token_bytes(checkpoint.spec)
+        self.thinks = self._constraints.reasoning is not None
+        self.counters = Counters()
+
+    @property
+    def kv_tokens(self) -> int:
+        return self._runner.limits.blocks * self._runner.limits.block_size if self._runner else 0
+
+    @property
+    def kv_used(self) -> float:
+        return self._engine.kv_used if self._engine else 0.0
+
+    def resolve(self, prompting: Prompting, decoding: Mapping[str, Any]) -> tuple[Prompting, Decoding]:
+        """The settings in force, now that the checkpoint's defaults are known."""
+        settings = self._settings(prompting, decoding).job
+        if settings.decoding.beam > self._machine.lanes:
+            raise Refused(f"--beam can be at most {self._machine.lanes} on {self.device}")
+        return settings.prompting, settings.decoding
+
+    def preview(
+        self, rows: list[Row], prompting: Prompting, decoding: Mapping[str, Any]
+    ) -> list[list[int] | RowError]:
+        """Each row's prompt as the model would get it, or why it would fail."""
+        return [
+            each.prompt.tolist()
+            if isinstance(each, Request)
+            else RowError(each.error_code or "", each.error or "")
+            for each in self._translator(prompting, decoding).begin(rows)
+        ]
+
+    def text_of(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens)
+
+    def load(self) -> None:
+        if self._runner is None:
+            if self._precision.imitated:
+                logging.getLogger("batchgen").warning(
+                    f"{self.device} lacks the instructions for --quantize {self._options.quantize}, "
+                    "so its rounding is only imitated: that is slower than leaving it out"
+                )
+            if self._precision.notice:
+                logging.getLogger("batchgen").warning(self._precision.notice)
+            self._runner = load_runner(
+                self._checkpoint, self._eos, self._machine, self._precision, self._options
+            )
+
+    def stream(
+        self,
+        rows: Iterable[Row],
+        prompting: Prompting,
+        decoding: Mapping[str, Any],
+        stop: threading.Event | None = None,
+    ) -> Generator[list[Result], None, None]:
+        """One result for each row, in order of finishing. A new stream ends the one before it."""
+        translator = self._translator(prompting, decoding)
+        head_start = HEAD_START[self._machine.device.type] if self._options.prefix_sharing else 0.0
+        self._latest_call = call = object()
+        with self._runner_for(call):
+            self.load()
+            assert self._runner is not None
+            # An engine that ran dry is kept, with its cached prefixes and the lengths that it has learned.
+            if self._engine is None or (self._stream and not self._stream.finished):
+                self._engine = Engine(
+                    self._runner, prefix_sharing=self._options.prefix_sharing, counters=self.counters
+                )
+            self._stream = stream = Stream(self._engine, translator, stop or threading.Event(), head_start)
+        try:
+            with closing(stream.run(rows)) as steps:
+                while True:
+                    with self._runner_for(call):
+                        if (results := next(steps, None)) is None:
+                            return
+                    yield results
+        except torch.OutOfMemoryError:
+            raise Stopped(f"{self.device} ran out of memory; run again with a smaller --kv-cache") from None
+
+    def close(self) -> None:
+        """Free the weights and the cache."""
+        self._latest_call = object()
+        with self._stepping:
+            if self._runner is not None:
+                self._runner.close()
+                self._runner = self._engine = self._stream = None
+                gc.collect()
+                if self._machine.device.type == "cuda":
+                    torch.cuda.empty_cache()
+
+    @contextmanager
+    def _runner_for(self, call: object) -> Iterator[None]:
+        """A call on another thread must leave its step before the next call writes to the same cache."""
+        with self._stepping:
+            if self._latest_call is not call:
+                raise Stopped("this stream was given up: its generator has been closed or used again")
+            yield
+
+    def _settings(self, prompting: Prompting, decoding: Mapping[str, Any]) -> JobSettings:
+        defaults = self._checkpoint.decoding_defaults
+        return JobSettings(self._tokenizer, self._constraints, defaults, prompting, decoding)
+
+    def _translator(self, prompting: Prompting, decoding: Mapping[str, Any]) -> Translator:
+        spec = self._checkpoint.spec
+        return Translator(self._tokenizer, self._settings(prompting, decoding), spec.vocab, spec.max_length)

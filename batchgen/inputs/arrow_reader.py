@@ -1,0 +1,78 @@
+"""Streams the files that carry their own types: Parquet, Arrow, and the output of an earlier job."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchgen.inputs.files import InputFile
+from batchgen.outputs.arrow_compat import bytes_of
+from batchgen.outputs.manifest import Manifest
+from batchgen.outputs.reader import Output
+
+CHUNK_ROWS = 1024
+CHUNK_BYTES = 8 << 20
+KINDS = ("parquet", "arrow", "job")
+
+
+def schema_of(file: InputFile) -> pa.Schema:
+    if file.kind == "job":
+        return Manifest.read(Path(file.path)).schema
+    with file.open() as stream:
+        return pq.ParquetFile(stream).schema_arrow if file.kind == "parquet" else _open_arrow(stream)[0]
+
+
+def count(file: InputFile) -> int:
+    if file.kind == "job":
+        return Manifest.read(Path(file.path)).rows
+    with file.open() as stream:
+        if file.kind == "parquet":
+            return int(pq.ParquetFile(stream).metadata.num_rows)
+        return sum(len(part) for part in _open_arrow(stream)[1])
+
+
+def batches(file: InputFile, columns: list[str], skip: int) -> Iterator[pa.RecordBatch]:
+    """Small batches of some of the file's columns, from row `skip` on."""
+    if file.kind == "job":
+        tables = Output.read(Path(file.path)).in_order()
+        yield from _cut((part for table in tables for part in table.to_batches()), columns, skip)
+        return
+    with file.open() as stream:
+        if file.kind == "arrow":
+            yield from _cut(_open_arrow(stream)[1], columns, skip)
+            return
+        # With either default, a whole row group is read at once, and one may hold the whole file.
+        parquet = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
+        for place in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(place)
+            if skip < group.num_rows:
+                rows = _rows_per_chunk(group.num_rows, group.total_byte_size)
+                yield from _cut(
+                    parquet.iter_batches(rows, [place], columns, use_threads=False), columns, skip
+                )
+            skip = max(0, skip - group.num_rows)
+
+
+def _open_arrow(stream: pa.NativeFile) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    is_file_format = stream.read(6) == b"ARROW1"
+    stream.seek(0)
+    if not is_file_format:
+        reader = pa.ipc.open_stream(stream)
+        return reader.schema, iter(reader)
+    reader = pa.ipc.open_file(stream)
+    return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _rows_per_chunk(rows: int, size: int) -> int:
+    return max(1, min(CHUNK_ROWS, CHUNK_BYTES * rows // max(size, 1)))
+
+
+def _cut(parts: Iterator[pa.RecordBatch], columns: list[str], skip: int) -> Iterator[pa.RecordBatch]:
+    for part in parts:
+        if skip < len(part):
+            chosen = part.select(columns)
+            rows = _rows_per_chunk(len(part), bytes_of(chosen))
+            for start in range(skip, len(part), rows):
+                yield chosen.slice(start, min(rows, len(part) - start))
+        skip = max(0, skip - len(part))

@@ -1,0 +1,240 @@
+"""Finds the files that an input names, and tells each one's kind and fingerprint."""
+
+import glob
+import hashlib
+import json
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from batchgen.core.errors import BatchgenError, Refused
+from batchgen.outputs.disk import LOCK, describe
+from batchgen.outputs.manifest import MANIFEST
+
+SUFFIXES = {
+    ".parquet": "parquet",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".arrows": "arrow",
+    ".feather": "arrow",
+    ".ipc": "arrow",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".txt": "text",
+}
+_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$", re.IGNORECASE)
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
+
+# These fix the fingerprints of stored jobs.
+_HASHED_WHOLE = 16 << 20
+_SAMPLES, _SAMPLE_BYTES = 32, 64 << 10
+
+
+@dataclass(frozen=True)
+class InputFile:
+    path: str  # local, or an fsspec URL
+    kind: str  # a value of SUFFIXES, or "job" for the folder of an earlier job
+    size: int = 0
+    fingerprint: str = ""
+    codec: str | None = None
+
+    @contextmanager
+    def open(self) -> Iterator[pa.NativeFile]:
+        """The file's bytes, decompressed."""
+        with _open_raw(self.path) as raw:
+            yield pa.CompressedInputStream(raw, self.codec) if self.codec else raw
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def stem(name: str) -> str:
+    """A name to call an input by: `data/reviews.jsonl.gz` is `reviews`."""
+    fixed = re.split(r"[*?\[]", name if is_url(name) else os.path.abspath(name))[0].rstrip("/-_.")
+    base = _COMPRESSED.sub("", posixpath.basename(fixed))
+    return (posixpath.splitext(base)[0] if _suffix(base) in SUFFIXES else base) or "input"
+
+
+@contextmanager
+def reading(path: str, fault: type[BatchgenError] = Refused) -> Iterator[None]:
+    """Turns whatever a file system or a decoder raises into one line that names the file."""
+    try:
+        yield
+    except BatchgenError as error:
+        raise fault(str(error)) from None
+    except Exception as error:  # each fsspec back end has exceptions of its own
+        raise fault(f"cannot read {path}: {describe(error)}") from error
+
+
+def find(names: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFile]:
+    """The files behind paths, folders, globs and URLs, in the order given and by name within each.
+
+    `outputs` are the folders that this job writes, which no glob takes.
+    """
+    if not names:
+        raise Refused("no input is given")
+    files = []
+    for name in names:
+        with reading(name):
+            paths = _expand(name if is_url(name) else os.path.expanduser(name), outputs)
+        files += [inspect(path) for path in paths]
+    return files
+
+
+def inspect(path: str) -> InputFile:
+    if os.path.isdir(path):
+        return InputFile(path, "job")
+    with reading(path):
+        if not is_url(path) and not os.path.isfile(path):
+            raise Refused(f"{path} is not a regular file; an input is read more than once, so save it first")
+        with _open_raw(path) as raw:
+            size = raw.size()
+            codec = _by_magic(raw.read(4), _CODECS)
+            fingerprint = _fingerprint(raw, size)
+        with InputFile(path, "", codec=codec).open() as stream:
+            kind = _kind(path, stream.read(64))
+    if codec and kind in ("parquet", "arrow"):
+        raise Refused(f"{path} is {kind.title()} inside {codec}, which cannot be streamed: decompress it")
+    return InputFile(path, kind, size, fingerprint, codec)
+
+
+def _expand(name: str, outputs: Sequence[str]) -> list[str]:
+    fs, path = _file_system(name)
+    is_pattern = glob.has_magic(path) and not name.startswith("http") and not fs.exists(path)
+    if is_pattern:
+        matches = [each for each in sorted(fs.glob(path)) if not posixpath.basename(each).startswith(".")]
+        if matches and not (matches := _outside_jobs(fs, path, matches, outputs)):
+            raise Refused(f"{name} matches only what jobs wrote: to read an earlier job, name its folder")
+    else:
+        matches = [path] if fs.exists(path) else []
+    if not matches:
+        raise Refused(f"no file matches {name}" if is_pattern else f"{name} does not exist")
+    if not is_pattern and (name.startswith("http") or not fs.isdir(path)):
+        return [name]
+    remote = is_url(name)
+    found = [
+        each for match in matches for each in (_folder(fs, match, remote) if fs.isdir(match) else [match])
+    ]
+    if not found:
+        raise Refused(f"{name} holds no file that ends in {', '.join(SUFFIXES)}")
+    return [fs.unstrip_protocol(each) if remote else _shortened(each) for each in found]
+
+
+def _outside_jobs(fs: Any, pattern: str, matches: list[str], outputs: Sequence[str]) -> list[str]:
+    """A wildcard may match an earlier job's folder, but does not reach into it, nor match this job's."""
+    fixed = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
+    real: Callable[[str], str] = os.path.realpath if "file" in fs.protocol else posixpath.normpath
+    own = {real(fs._strip_protocol(each)) for each in outputs}
+
+    def is_own(folder: str) -> bool:
+        return real(folder) in own and any(fs.exists(f"{folder}/{name}") for name in (MANIFEST, LOCK))
+
+    @cache
+    def is_in_job(folder: str) -> bool:
+        return len(folder) > len(fixed) and (
+            is_own(folder) or fs.exists(f"{folder}/{MANIFEST}") or is_in_job(posixpath.dirname(folder))
+        )
+
+    return [each for each in matches if not (is_own(each) or is_in_job(posixpath.dirname(each)))]
+
+
+def _folder(fs: Any, folder: str, remote: bool, top: bool = True) -> list[str]:
+    entries = {posixpath.basename(each["name"].rstrip("/")): each for each in fs.ls(folder, detail=True)}
+    if MANIFEST in entries or LOCK in entries:
+        # A job's output inside a folder of inputs, this job's own perhaps, is not one of them.
+        if not top:
+            return []
+        if not remote:
+            return [folder]
+    if "dataset_dict.json" in entries:
+        splits = json.loads(fs.cat_file(f"{folder}/dataset_dict.json"))["splits"]
+        if len(splits) > 1:
+            raise Refused(
+                f"{folder} has the splits {', '.join(splits)}: name one, as in {folder}/{splits[0]}"
+            )
+        return _folder(fs, f"{folder}/{splits[0]}", remote)
+    if "state.json" in entries and "dataset_info.json" in entries:
+        state = json.loads(fs.cat_file(f"{folder}/state.json"))
+        return [f"{folder}/{each['filename']}" for each in state["_data_files"]]
+    found = []
+    for name, entry in sorted(entries.items()):
+        path = f"{folder}/{name}"
+        if name.startswith((".", "_")) or _NOT_DATA.fullmatch(name) or entry["name"].rstrip("/") == folder:
+            continue
+        if entry["type"] == "directory":
+            found += _folder(fs, path, remote, top=False)
+        elif _suffix(name) in SUFFIXES:
+            found.append(path)
+    return found
+
+
+def _file_system(name: str) -> tuple[Any, str]:
+    import fsspec
+
+    if is_url(name):
+        fs, path = fsspec.core.url_to_fs(name)
+        return fs, path.rstrip("/")
+    return fsspec.filesystem("file"), os.path.abspath(name)
+
+
+def _shortened(path: str) -> str:
+    return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
+
+
+@contextmanager
+def _open_raw(path: str) -> Iterator[pa.NativeFile]:
+    # The file system must outlive its file: one that reads an archive closes it when it goes.
+    fs, inner = _file_system(path)
+    with pa.PythonFile(fs.open(inner, "rb"), mode="r") if is_url(path) else pa.OSFile(path) as raw:
+        yield raw
+
+
+def _suffix(path: str) -> str:
+    if is_url(path):  # the name comes before a chained URL or a query
+        path = re.split(r"::|\?", path)[0]
+    return posixpath.splitext(_COMPRESSED.sub("", path))[1].lower()
+
+
+def _by_magic(head: bytes, names: dict[bytes, str]) -> str | None:
+    return next((name for magic, name in names.items() if head.startswith(magic)), None)
+
+
+def _kind(path: str, head: bytes) -> str:
+    if kind := _by_magic(head, _MAGIC):
+        return kind
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise Refused(f"{path} is a workbook or a zip archive: save its table as CSV")
+    if head.startswith(b"version https://git-lfs"):
+        raise Refused(f"{path} is a Git LFS pointer, not the data: run `git lfs pull`")
+    if kind := SUFFIXES.get(_suffix(path)):
+        return kind
+    if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
+        return "jsonl"
+    raise Refused(f"cannot tell what kind of file {path} is: end its name in one of {', '.join(SUFFIXES)}")
+
+
+def _fingerprint(raw: pa.NativeFile, size: int) -> str:
+    """A hash of a small file, or of samples of a large one that include both its ends."""
+    if size <= _HASHED_WHOLE:
+        starts = list(range(0, size, _SAMPLE_BYTES))
+    else:
+        starts = [(size - _SAMPLE_BYTES) * place // (_SAMPLES - 1) for place in range(_SAMPLES)]
+    digest = hashlib.sha256()
+    for start in starts:
+        raw.seek(start)
+        digest.update(raw.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:32]

@@ -1,0 +1,159 @@
+"""OpenAI's batch format: a request line becomes a row, and an output row becomes a result line."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from batchgen.core.errors import RowError
+
+TextOf = Callable[[int], str]
+COLUMNS = ("custom_id", "url", "body")
+ECHOED = ("custom_id", "url")  # a result line needs these of the request
+RESULT_COLUMNS = ("row_index", "prompt_tokens", "completions", "error", "error_code")
+_CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
+
+_SAME_NAME = (
+    *("n", "seed", "stop", "temperature", "top_p", "max_tokens", "presence_penalty", "frequency_penalty"),
+    *("top_k", "min_p", "min_tokens", "repetition_penalty", "ignore_eos", "length_penalty"),
+)
+# These say nothing about the text to generate. The model is the job's.
+_BOOKKEEPING = ("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
+# Fields that can be honoured only when they ask for nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "stream": (False,),
+    "echo": (False,),
+    "suffix": ("",),
+    "best_of": (1,),
+    "logit_bias": ({},),
+    "tools": ([],),
+    "tool_choice": ("none",),
+    "stop_token_ids": ([],),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "skip_special_tokens": (True,),
+    "include_stop_str_in_output": (False,),
+}
+
+
+def request(line: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A line's prompt and options."""
+    url, body = line["url"], _without_nulls(line["body"])
+    if url not in (_CHAT, _TEXT):
+        raise RowError("unsupported", f"the url must be {_CHAT} or {_TEXT}, not {url!r:.80}")
+    if line.get("method") not in (None, "POST"):
+        raise RowError("unsupported", f"the method must be POST, not {line['method']!r:.80}")
+    needed = "messages" if url == _CHAT else "prompt"
+    if not isinstance(body, dict) or needed not in body:
+        raise RowError("malformed", f"the body of a request to {url} needs {needed!r}")
+    prompt = _messages(body.pop(needed)) if url == _CHAT else _prompt(body.pop(needed))
+    options = {name: body.pop(name) for name in _SAME_NAME if name in body}
+    options["chat"] = url == _CHAT
+    if "max_completion_tokens" in body:
+        options["max_tokens"] = body.pop("max_completion_tokens")
+    if body.pop("response_format", None) is not None:
+        options |= _format(line["body"]["response_format"])  # a schema may have nulls of its own
+    if body.pop("use_beam_search", False):
+        options["beam"] = options.get("n", 1)
+    logprobs = body.pop("logprobs", False)
+    if logprobs is not False:
+        options["logprobs"] = body.pop("top_logprobs", 0) if logprobs is True else logprobs
+    for name, value in body.items():
+        if name not in _BOOKKEEPING and value not in _NEUTRAL.get(name, ()):
+            raise RowError("unsupported", f"the request's {name!r:.80} is not supported")
+    return prompt, options
+
+
+def _format(asked: Any) -> dict[str, Any]:
+    kind = asked.get("type") if isinstance(asked, dict) else None
+    if kind == "text":
+        return {}
+    if kind == "json_object":
+        return {"json_schema": {"type": "object"}}
+    if kind != "json_schema":
+        raise RowError("unsupported", f"the request's 'response_format' {asked!r:.80} is not supported")
+    if not isinstance(named := asked.get("json_schema"), dict) or not isinstance(named.get("schema"), dict):
+        raise RowError("malformed", "the request's 'response_format' needs an object at json_schema.schema")
+    return {"json_schema": named["schema"]}
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives every object every key that any of them has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+
+
+def _prompt(prompt: Any) -> Any:
+    if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+        if len(prompt) > 1:
+            raise RowError("unsupported", "a request with several prompts is not supported: give each a line")
+        return prompt[0]
+    return prompt
+
+
+def _messages(messages: Any) -> list[dict[str, Any]]:
+    if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
+        raise RowError("malformed", "the request's 'messages' must be a list of objects")
+    for message in messages:
+        if message.get("role") == "developer":
+            message["role"] = "system"
+        if isinstance(parts := message.get("content"), list):
+            if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+                raise RowError("unsupported", "only text is supported in a message's content")
+            message["content"] = "\n".join(part["text"] for part in parts)
+    return messages
+
+
+def result(row: Mapping[str, Any], model: str, created: int, text_of: TextOf) -> dict[str, Any]:
+    """The result line of an output row, whose request's columns are named as in ECHOED."""
+    line = {"id": f"batch_req_{row['row_index']}", "custom_id": row["custom_id"]}
+    if row["error"] is not None:
+        return {**line, "response": None, "error": {"code": row["error_code"], "message": row["error"]}}
+    is_chat = row["url"] == _CHAT
+    generated = sum(len(each["token_ids"]) for each in row["completions"])
+    body = {
+        "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{row['row_index']}",
+        "object": "chat.completion" if is_chat else "text_completion",
+        "created": created,
+        "model": model,
+        "choices": [_choice(index, each, is_chat, text_of) for index, each in enumerate(row["completions"])],
+        "usage": {
+            "prompt_tokens": row["prompt_tokens"],
+            "completion_tokens": generated,
+            "total_tokens": row["prompt_tokens"] + generated,
+        },
+    }
+    response = {"status_code": 200, "request_id": f"req_{row['row_index']}", "body": body}
+    return {**line, "response": response, "error": None}
+
+
+def _choice(index: int, completion: Mapping[str, Any], is_chat: bool, text_of: TextOf) -> dict[str, Any]:
+    text = completion["text"]
+    thought = {} if completion.get("reasoning") is None else {"reasoning": completion["reasoning"]}
+    answer = (
+        {"message": {"role": "assistant", "content": text, **thought}}
+        if is_chat
+        else {"text": text, **thought}
+    )
+    logprobs = None if completion["token_logprobs"] is None else _logprobs(completion, is_chat, text_of)
+    return {"index": index, **answer, "finish_reason": completion["finish_reason"], "logprobs": logprobs}
+
+
+def _logprobs(completion: Mapping[str, Any], is_chat: bool, text_of: TextOf) -> dict[str, Any]:
+    own = completion["token_logprobs"]
+    rivals = completion["top_logprobs"] or [[] for _ in own]
+    # The shards have a token's text only where it is among the likeliest.
+    known = {each["token_id"]: each["text"] for step in rivals for each in step}
+    texts = [known[token] if token in known else text_of(token) for token in completion["token_ids"]]
+    if not is_chat:
+        top = [{each["text"]: each["logprob"] for each in step} for step in rivals]
+        return {"tokens": texts, "token_logprobs": own, "top_logprobs": top}
+    content = [
+        {**_token(text, logprob), "top_logprobs": [_token(each["text"], each["logprob"]) for each in step]}
+        for text, logprob, step in zip(texts, own, rivals, strict=True)
+    ]
+    return {"content": content}
+
+
+def _token(text: str, logprob: float) -> dict[str, Any]:
+    # A token that holds part of a character has no text of its own to take bytes from.
+    return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}

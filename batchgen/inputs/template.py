@@ -1,0 +1,117 @@
+"""`--template`: fills `{column}` from a row. Nothing is evaluated, and other braces are left alone."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import pyarrow as pa
+
+from batchgen.core.errors import Refused, RowError
+from batchgen.inputs import column_names
+from batchgen.inputs.column_types import is_json, is_list, jsonable, to_json
+
+_NAME = r"[^\W\d][\w-]*(?:\.[\w-]+)*"
+_BRACES = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{([^{{}}\n]+)\}}")
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A column, and the steps into its structs and lists, as in `messages.0.content`."""
+
+    column: str
+    steps: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str, schema: pa.Schema, asked_by: str) -> Self:
+        if column := column_names.match(text, schema.names):  # a name may have dots in it
+            return cls(column)
+        first, *steps = text.split(".")
+        field = schema.field(column_names.require(first, schema.names, asked_by))
+        kind = field.type
+        for at, step in enumerate(steps):
+            reached = ".".join([field.name, *steps[:at]])
+            if is_json(field) or isinstance(kind, pa.MapType | pa.JsonType):  # only the row can tell
+                break
+            if pa.types.is_struct(kind):
+                steps[at] = column_names.require(
+                    step, [each.name for each in kind], f"{asked_by}, in {reached!r}"
+                )
+                kind = kind.field(steps[at]).type
+            elif is_list(kind) and _is_place(step):
+                kind = kind.value_type
+            elif is_list(kind):
+                raise Refused(
+                    f"{asked_by}: {reached!r} is a list; write {reached}.0.{step}, or use --explode"
+                )
+            else:
+                raise Refused(f"{asked_by}: {reached!r} is of type {kind}, and has no {step!r}")
+        return cls(field.name, tuple(steps))
+
+    def __str__(self) -> str:
+        return ".".join([self.column, *self.steps])
+
+    def value(self, row: Mapping[str, Any]) -> Any:
+        value = row[self.column]
+        for step in self.steps:
+            if isinstance(value, list) and value and isinstance(value[0], tuple):  # an Arrow map
+                value = {str(key): each for key, each in value}
+            if isinstance(value, dict):
+                value = value.get(step)
+            elif isinstance(value, list) and _is_place(step) and -len(value) <= int(step) < len(value):
+                value = value[int(step)]
+            else:
+                return None
+        return value
+
+
+def _is_place(step: str) -> bool:
+    return bool(re.fullmatch(r"-?[0-9]{1,9}", step))
+
+
+def _is_meant_as_a_column(inner: str, columns: list[str]) -> bool:
+    """A name always is. Other text, such as `Review Text`, is if it is a column or a slip for one."""
+    if re.fullmatch(_NAME, inner) or inner in columns or column_names.match(inner.partition(".")[0], columns):
+        return True
+    return bool(re.fullmatch(r"\w[\w ]*", inner) and difflib.get_close_matches(inner, columns, 1, 0.8))
+
+
+class Template:
+    def __init__(self, text: str, schema: pa.Schema) -> None:
+        self._parts: list[str | Reference] = []
+        at = 0
+        for found in _BRACES.finditer(text):
+            escaped, inner = found.groups()
+            if escaped:
+                self._parts += [text[at : found.start()], escaped]
+            elif _is_meant_as_a_column(inner, schema.names):
+                self._parts += [text[at : found.start()], self._reference(inner, schema)]
+            else:
+                continue
+            at = found.end()
+        self._parts.append(text[at:])
+        self.columns = [part.column for part in self._parts if isinstance(part, Reference)]
+        if not self.columns:
+            raise Refused(
+                f"--template names no column in braces; there are {column_names.listed(schema.names)}"
+            )
+
+    @staticmethod
+    def _reference(inner: str, schema: pa.Schema) -> Reference:
+        try:
+            return Reference.parse(inner, schema, "--template")
+        except Refused as refusal:
+            raise Refused(f"{refusal} (for the braces themselves, write {{{{{inner}}}}})") from None
+
+    def fill(self, row: Mapping[str, Any]) -> str:
+        return "".join(part if isinstance(part, str) else _as_text(part, row) for part in self._parts)
+
+
+def _as_text(reference: Reference, row: Mapping[str, Any]) -> str:
+    value = reference.value(row)
+    if value is None:
+        raise RowError("empty", f"the template needs {{{reference}}}, and this row has none")
+    if isinstance(value, str):
+        return value
+    return to_json(value) if isinstance(value, dict | list | int | float) else jsonable(value)

@@ -1,0 +1,1 @@
+"""A job from start to finish: its identity, its run, its progress and its summary."""

@@ -1,0 +1,181 @@
+"""Runs a job: files -> engine -> shards. After any accident, the same call resumes it."""
+
+import os
+import threading
+import time
+from collections.abc import Generator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib.util import find_spec
+from itertools import chain
+from pathlib import Path
+from typing import Any, Protocol
+
+from batchgen.core.errors import Refused, Stopped
+from batchgen.core.option_parsing import flag
+from batchgen.core.options import Options
+from batchgen.engine.protocol import EngineFactory, Observer, Progress, text_engine
+from batchgen.inputs.files import is_url
+from batchgen.job import identity
+from batchgen.job.definition import Inputs, Job, find_inputs, gather, output_folder
+from batchgen.job.distributed.actor import Assignment, Notices
+from batchgen.job.distributed.coordinator import Coordinator
+from batchgen.job.guards import Alarm, deferred_signals
+from batchgen.job.worker import Advance, Worker
+from batchgen.outputs import disk
+from batchgen.outputs.manifest import Manifest
+from batchgen.outputs.part_store import PartStore
+from batchgen.outputs.store import Store, writing
+
+
+class Crew(Protocol):
+    """Whoever does the rows: a `Worker` in this process, or the `Coordinator` of several in others."""
+
+    def prepare(self, stored: Manifest | None) -> Manifest: ...
+    def load(self) -> str: ...
+    def generate(
+        self, store: Store, span: range, stop: threading.Event
+    ) -> Generator[Advance, None, None]: ...
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Finished:
+    output: Path
+    stats: dict[str, float]
+
+
+def run(
+    inputs: Inputs = (),
+    *,
+    make_engine: EngineFactory = text_engine,
+    observer: Observer | None = None,
+    **options: Any,
+) -> Finished:
+    """Generate for every row of the inputs. The options are the command's, with `_` for `-`.
+
+    Raises Refused if no work was done, and Stopped if the job ended early.
+    """
+    observer = observer or Observer()
+    paths, parsed = gather(inputs, options)
+    _check_scale(parsed)
+    found = find_inputs(paths, parsed)
+    folder = output_folder(paths, parsed)
+    with writing(folder), ExitStack() as stack:
+        store = stack.enter_context(closing(_store(folder, parsed, observer)))
+        stored = store.find([file.path for file in found if not is_url(file.path)], parsed.job.overwrite)
+        if (parsed.scale.part or parsed.scale.workers) and not disk.has_links(disk.nearest(folder)):
+            raise Refused(f"--workers and --part need hard links, which the file system of {folder} lacks")
+        if stored:
+            identity.check_input(found, stored, folder)
+        notices = Notices(observer.notice)
+        job = Job.open(found, parsed, stored, notices)
+        span = parsed.scale.span(job.rows)
+
+        @cache
+        def prepare() -> tuple[Crew, Manifest]:
+            crew = stack.enter_context(closing(_crew(job, folder, make_engine, notices, stack)))
+            return crew, crew.prepare(stored)
+
+        if stored:
+            if not identity.is_same_request(parsed, stored):
+                prepare()  # so that another job is refused before anything is fetched or mended
+            store.resume(stored)
+            if not _has_work(job, span, store, observer):
+                store.finish()
+                return Finished(folder, store.ledger.stats())
+        crew, manifest = prepare()
+        observer.notice(f"{job.rows:,} rows, with prompts from {job.shape.description}")
+        if parsed.scale.part:
+            observer.notice(f"part {parsed.scale.part} is {len(span):,} of them, from row {span.start:,} on")
+        device = crew.load()
+        with deferred_signals() as stop:
+            standing = manifest if stored else store.create(manifest, parsed.job.overwrite)
+            if standing.created != manifest.created:
+                # Another part began the job meanwhile, so this one resumes it.
+                identity.check_input(found, standing, folder)
+                manifest, device = crew.prepare(standing), crew.load()
+            earlier_errors = store.ledger.count_failed(span)
+            store.proceed(manifest, parsed.job.retry_errors)
+            alarm = Alarm(chain.from_iterable(store.ledger.missing(span)), earlier_errors)
+            shown = {"device": device, "workers": parsed.scale.workers}
+            try:
+                _generate(crew, store, span, alarm, stop, observer, {**manifest.settings, **shown})
+            finally:
+                store.finish()
+        if missing := store.ledger.count_missing(span):
+            raise Stopped(f"the job ended with {len(span) - missing:,} of its {len(span):,} rows written")
+        return Finished(folder, store.ledger.stats())
+
+
+def _check_scale(options: Options) -> None:
+    for name in ("overwrite", "retry_errors", "mirror"):
+        if options.scale.part and getattr(options.job, name):
+            raise Refused(f"{flag(name)} needs the whole output to itself, and cannot be used with --part")
+    if options.scale.workers:
+        if options.engine.device not in ("auto", "cpu", "cuda"):
+            raise Refused(
+                "with --workers, --device must be auto, cpu or cuda; CUDA_VISIBLE_DEVICES picks GPUs"
+            )
+        if find_spec("ray") is None:
+            raise Refused("--workers needs Ray, which is not installed: pip install 'batchgen[ray]'")
+
+
+def _store(folder: Path, options: Options, observer: Observer) -> Store:
+    if options.scale.part:
+        return PartStore(folder, options.scale.span, observer.notice)
+    return Store(folder, options.job.mirror, observer.notice)
+
+
+def _crew(job: Job, folder: Path, make_engine: EngineFactory, notices: Notices, stack: ExitStack) -> Crew:
+    scale = job.options.scale
+    if scale.workers is None:
+        return Worker(job, folder, make_engine)
+    from batchgen.job.distributed import ray_cluster
+
+    stack.enter_context(ray_cluster.connected(scale.ray_address))
+    spawn = ray_cluster.Spawner(Assignment(job, notices, folder, make_engine, scale.workers, os.getcwd()))
+    return Coordinator(spawn, scale.workers, folder, notices)
+
+
+def _has_work(job: Job, span: range, store: Store, observer: Observer) -> bool:
+    ledger = store.ledger
+    if ledger.extent() > job.rows:
+        raise Refused(
+            f"--limit cannot shrink to {job.rows:,}: {store.folder} has rows up to {ledger.extent():,}"
+        )
+    redone = ledger.stats()["errors"] if job.options.job.retry_errors else 0
+    if not (ledger.count_missing(span) or redone):
+        part = job.options.scale.part
+        observer.notice(f"{f'part {part}' if part else 'the job'} is already finished")
+        store.manifest = replace(store.manifest, rows=job.rows)  # --limit may have shrunk to what is done
+        return False
+    retrying = f", of which {redone:,} failed and are tried again" if redone else ""
+    observer.notice(f"resuming: {ledger.rows:,} rows are written{retrying}")
+    return True
+
+
+def _generate(
+    crew: Crew,
+    store: Store,
+    span: range,
+    alarm: Alarm,
+    stop: threading.Event,
+    observer: Observer,
+    settings: dict[str, Any],
+) -> None:
+    ledger = store.ledger
+    progress = Progress(len(span), len(span) - ledger.count_missing(span), ledger.count_failed(span))
+    observer.begin(settings, progress)
+    began = time.monotonic()
+    with ExitStack() as stack:
+        stack.callback(observer.end)
+        for advance in stack.enter_context(closing(crew.generate(store, span, stop))):
+            progress.rows += advance.rows
+            progress.new_rows += advance.rows
+            progress.errors += len(advance.failed)
+            progress.tokens += advance.tokens
+            progress.seconds, progress.kv_used = time.monotonic() - began, advance.kv_used
+            observer.advance(progress)
+            alarm.count(advance.failed)

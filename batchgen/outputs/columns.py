@@ -1,0 +1,122 @@
+"""The columns of the output, and how results fill them."""
+
+from collections.abc import Collection, Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from batchgen.core.records import Result, TopLogprobs
+
+_TOP_TOKEN = pa.struct({"token_id": pa.int32(), "text": pa.string(), "logprob": pa.float32()})
+_TOP_LOGPROBS = pa.list_(pa.list_(_TOP_TOKEN))
+_CHOICES = pa.list_(pa.struct({"label": pa.string(), "probability": pa.float64()}))
+
+# A completion's fields: the type, and the feature that brings the field, if it is not always there.
+COMPLETION_FIELDS: dict[str, tuple[pa.DataType, str | None]] = {
+    "text": (pa.string(), None),
+    "token_ids": (pa.list_(pa.int32()), None),
+    "logprob": (pa.float64(), None),
+    "finish_reason": (pa.string(), None),
+    "stop": (pa.string(), None),
+    "score": (pa.float64(), "beam"),
+    "token_logprobs": (pa.list_(pa.float32()), "logprobs"),
+    "top_logprobs": (_TOP_LOGPROBS, "logprobs"),
+    "turn": (pa.int32(), "turns"),
+    "reasoning": (pa.string(), "reasoning"),
+    "is_greedy": (pa.bool_(), "scores"),
+}
+
+
+def result_schema(features: Collection[str]) -> pa.Schema:
+    """Our own columns. Each is named after the attribute of `Result` that fills it."""
+    completion = {
+        name: kind for name, (kind, needs) in COMPLETION_FIELDS.items() if needs in (None, *features)
+    }
+    return pa.schema(
+        {
+            "row_index": pa.int64(),
+            "prompt_tokens": pa.int32(),
+            "completion": pa.string(),
+            "completions": pa.list_(pa.struct(completion)),
+            **({"choices": _CHOICES} if "choices" in features else {}),
+            "error": pa.string(),
+            "error_code": pa.string(),
+        }
+    )
+
+
+def output_schema(kept: Sequence[pa.Field], ours: pa.Schema) -> pa.Schema:
+    """The input's columns, then ours. An input column gives way, so that one job can feed the next."""
+    taken = {*ours.names, *(field.name for field in kept)}
+    fields = []
+    for field in kept:
+        if field.name in ours.names:
+            field = field.with_name(_unique_name(field.name, taken))
+            taken.add(field.name)
+        fields.append(field)
+    return pa.schema([*fields, *ours])
+
+
+def no_rows(schema: pa.Schema) -> pa.RecordBatch:
+    """`Schema.empty_table` fails on unions and tensors."""
+    return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
+def input_names(schema: pa.Schema) -> list[str]:
+    """The columns of an output that came from its input."""
+    return list(schema.names[: schema.get_field_index("row_index")])
+
+
+def _unique_name(name: str, taken: Collection[str]) -> str:
+    while name in taken:
+        name = f"input_{name}"
+    return name
+
+
+def results_table(results: Sequence[Result], schema: pa.Schema) -> pa.Table:
+    """Our own columns of an output's schema, filled."""
+    ours = list(schema)[len(input_names(schema)) :]
+    return pa.Table.from_arrays(_arrays(results, ours), schema=pa.schema(ours))
+
+
+def _arrays(records: Sequence[Any], fields: Sequence[pa.Field]) -> list[pa.Array]:
+    return [_array(list(map(attrgetter(field.name), records)), field.type) for field in fields]
+
+
+def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
+    """An array from records, built a column at a time, which is several times faster than from dicts."""
+    if pa.types.is_struct(kind):
+        return pa.StructArray.from_arrays(_arrays(values, list(kind)), fields=list(kind))
+    if kind == _TOP_LOGPROBS and any(isinstance(value, TopLogprobs) for value in values):
+        return _top_logprobs(values)
+    if pa.types.is_list(kind) and pa.types.is_nested(kind.value_type):
+        offsets = np.cumsum([0, *(len(value or ()) for value in values)], dtype=np.int32)
+        items = _array([item for value in values for item in value or ()], kind.value_type)
+        return pa.ListArray.from_arrays(
+            offsets, items, kind, mask=pa.array([value is None for value in values], pa.bool_())
+        )
+    try:
+        return pa.array(values, kind)
+    except UnicodeEncodeError:  # an error's message may quote text that is not Unicode
+        return pa.array([text and text.encode(errors="replace").decode() for text in values], kind)
+
+
+def _top_logprobs(values: list[TopLogprobs | None]) -> pa.Array:
+    """Return the column of top log-probabilities, without making an object for any token."""
+    present = [value for value in values if value is not None]
+    columns = [
+        pa.array(np.concatenate([getattr(value, field.name).ravel() for value in present]), field.type)
+        for field in _TOP_TOKEN
+    ]
+    lengths, widths = np.array([value.token_id.shape for value in present]).T
+    places = pa.ListArray.from_arrays(
+        np.append(0, widths.repeat(lengths).cumsum()).astype(np.int32),
+        pa.StructArray.from_arrays(columns, fields=list(_TOP_TOKEN)),
+        _TOP_LOGPROBS.value_type,
+    )
+    offsets = np.cumsum([0, *(len(value or ()) for value in values)], dtype=np.int32)
+    return pa.ListArray.from_arrays(
+        offsets, places, _TOP_LOGPROBS, mask=pa.array([value is None for value in values])
+    )

@@ -1,0 +1,95 @@
+"""From an answer's token ids to text."""
+
+from collections.abc import Sequence as Many
+
+import numpy as np
+
+from batchgen.core.records import Completion, Sequence, TopLogprobs
+from batchgen.text.reasoning import Reasoning
+from batchgen.text.stops import Stops
+from batchgen.text.tokenizer import CONTEXT, Tokenizer
+
+
+class CompletionDecoder:
+    def __init__(self, tokenizer: Tokenizer, reasoning: Reasoning | None) -> None:
+        self._tokenizer, self._reasoning = tokenizer, reasoning
+        self._pieces = np.zeros(0, object)  # by token id, for the tokens that have been needed
+        self._is_known = np.zeros(0, bool)
+
+    def decode(
+        self, prompt: np.ndarray, sequences: Many[Sequence], stops: Stops | None, turn: int | None
+    ) -> list[Completion]:
+        """Each text comes from one decode of all its tokens, so no character is left in halves."""
+        tokenizer = self._tokenizer
+        context = tokenizer.context(prompt)
+        bodies = [each.tokens[:-1] if each.ended_by == "eos" else each.tokens for each in sequences]
+        if self._reasoning:
+            phase = self._reasoning.phase_after(prompt)
+            splits = [self._reasoning.split(phase, body) for body in bodies]
+        else:
+            splits = [(None, 0)] * len(bodies)
+        unthinking = [body for body, (thought, _) in zip(bodies, splits, strict=True) if thought is None]
+        texts = iter(tokenizer.decode_after(context, unthinking))
+
+        completions = []
+        for sequence, body, (thought, start) in zip(sequences, bodies, splits, strict=True):
+            before, answer, reasoning, stop = context, body[start:], None, None
+            if thought is None:
+                text = next(texts)
+            else:
+                reasoning = tokenizer.without_controls(tokenizer.decode(thought), thought).strip()
+                before = tokenizer.from_whole_character(body[:start][-CONTEXT:])
+                [text] = tokenizer.decode_after(before, [answer])
+            if stops and sequence.ended_by == "watcher" and (match := stops.find(before, answer)):
+                text, stop = match
+            completions.append(
+                Completion(
+                    tokenizer.without_controls(text, answer),
+                    sequence.tokens,
+                    sequence.logprob,
+                    "length" if sequence.ended_by == "length" else "stop",
+                    stop=stop,
+                    score=sequence.score,
+                    token_logprobs=_own_logprobs(sequence),
+                    top_logprobs=self._rivals(sequence),
+                    turn=turn,
+                    reasoning=reasoning,
+                )
+            )
+        return completions
+
+    def given(self, prompt: np.ndarray, sequence: Sequence, text: str | None) -> Completion:
+        """A continuation that was scored. It keeps its own text, unless it came as token ids."""
+        if text is None:
+            [text] = self._tokenizer.decode_after(self._tokenizer.context(prompt), [sequence.tokens])
+            text = self._tokenizer.without_controls(text, sequence.tokens)
+        return Completion(
+            text,
+            sequence.tokens,
+            sequence.logprob,
+            "stop",
+            token_logprobs=_own_logprobs(sequence),
+            top_logprobs=self._rivals(sequence),
+            is_greedy=sequence.is_greedy,
+        )
+
+    def _rivals(self, sequence: Sequence) -> TopLogprobs | None:
+        if (details := sequence.details) is None:
+            return None
+        return TopLogprobs(details.top_tokens, self._texts(details.top_tokens), details.top_logprobs)
+
+    def _texts(self, tokens: np.ndarray) -> np.ndarray:
+        """Return each token's text as it reads in mid-sentence."""
+        if (missing := tokens.max(initial=-1) + 1 - len(self._pieces)) > 0:
+            self._pieces, self._is_known = (
+                np.pad(each, (0, missing)) for each in (self._pieces, self._is_known)
+            )
+        if len(new := np.unique(tokens[~self._is_known[tokens]])):
+            [context] = self._tokenizer.encode_bare(["a"])
+            self._pieces[new] = self._tokenizer.decode_after(context.tolist(), new[:, None].tolist())
+            self._is_known[new] = True
+        return self._pieces[tokens]
+
+
+def _own_logprobs(sequence: Sequence) -> list[float] | None:
+    return None if sequence.details is None else sequence.details.own.tolist()

@@ -1,0 +1,199 @@
+"""A row that has requests in the engine. There is a kind for each thing that a row can ask.
+
+Each says what to `start` with, given its prompt's tokens, and what follows when it is to `take` an answer.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from batchgen.core.errors import RowError
+from batchgen.core.matcher import Watcher
+from batchgen.core.options import Decoding
+from batchgen.core.records import Answer, Choice, Completion, Request, Result, Sequence
+from batchgen.text.catalogue import CatalogueWatcher
+from batchgen.text.detokenizer import CompletionDecoder
+from batchgen.text.labels import Labels
+from batchgen.text.prompts import Draft, PromptEncoder
+from batchgen.text.reasoning import AnswerWatcher, Phase, Reasoning, ThoughtWatcher
+from batchgen.text.settings import Settings
+from batchgen.text.tokenizer import Message, Tokenizer
+
+
+@dataclass(frozen=True)
+class Codec:
+    """A model's ways from text to tokens and back."""
+
+    tokenizer: Tokenizer
+    encoder: PromptEncoder
+    decoder: CompletionDecoder
+    reasoning: Reasoning | None
+
+
+@dataclass
+class OpenRow(ABC):
+    index: int
+    settings: Settings
+    codec: Codec
+    requests: int = field(default=0, init=False)  # not answered yet
+    prompt_tokens: int = field(default=0, init=False)
+    completions: dict[tuple[int, int], Completion] = field(
+        default_factory=dict, init=False
+    )  # by turn, sample
+    choices: tuple[Choice, ...] | None = field(default=None, init=False)
+    error: RowError | None = field(default=None, init=False)
+
+    @abstractmethod
+    def start(self, prompt: np.ndarray) -> Request: ...
+
+    @abstractmethod
+    def take(self, answer: Answer) -> list[Request]: ...
+
+    def result(self) -> Result:
+        if self.error:
+            return Result.failed(self.index, self.error, self.prompt_tokens)
+        completions = tuple(self.completions[key] for key in sorted(self.completions))
+        return Result(self.index, self.prompt_tokens, completions, choices=self.choices)
+
+    def _scoring(self, prompt: np.ndarray, given: tuple[np.ndarray, ...]) -> Request:
+        plain = Decoding(logprobs=self.settings.decoding.logprobs)
+        return Request(self.index, prompt, plain, given=given, context=self)
+
+
+@dataclass
+class Generation(OpenRow):
+    """Completions of a prompt, or of each turn. Each sample of a conversation has a history of its own."""
+
+    turns: list[str] | None
+
+    def history(self, turn: int, sample: int) -> list[Message]:
+        assert self.turns is not None
+        messages = [{"role": "user", "content": self.turns[0]}]
+        for earlier in range(turn):
+            messages.append({"role": "assistant", "content": self.completions[earlier, sample].text})
+            messages.append({"role": "user", "content": self.turns[earlier + 1]})
+        return messages
+
+    def start(self, prompt: np.ndarray, turn: int = 0, sample: int = 0) -> Request:
+        decoding = self.settings.decoding
+        self.prompt_tokens += len(prompt)
+        return Request(
+            self.index,
+            prompt,
+            replace(decoding, n=1) if turn else decoding,
+            watcher=self._watcher(prompt),
+            turn=turn,
+            first_sample=sample,
+            continued=turn + 1 < len(self.turns or ()),
+            context=self,
+        )
+
+    def take(self, answer: Answer) -> list[Request]:
+        request, turn = answer.request, answer.request.turn
+        completions = self.codec.decoder.decode(
+            request.prompt, answer.sequences, self.settings.stops, turn if self.turns else None
+        )
+        if isinstance(constraint := self.settings.constraint, CatalogueWatcher):
+            originals = constraint.catalogue.originals
+            completions = [replace(each, text=originals.get(each.text, each.text)) for each in completions]
+        if self._searches_catalogue:  # where the template opens a thought, several may lead to one entry
+            best: dict[str, Completion] = {}
+            completions = [each for each in completions if best.setdefault(each.text, each) is each]
+        samples = range(request.first_sample, request.first_sample + len(completions))
+        for sample, completion in zip(samples, completions, strict=True):
+            self.completions[turn, sample] = completion
+        return self._next_turn(turn + 1, samples) if request.continued else []
+
+    @property
+    def _searches_catalogue(self) -> bool:
+        return self.settings.decoding.choices_file is not None and self.settings.decoding.beam > 1
+
+    def _watcher(self, prompt: np.ndarray) -> Watcher | None:
+        settings, reasoning = self.settings, self.codec.reasoning
+        watcher = settings.constraint
+        if settings.stops:
+            watcher = settings.stops.watcher(prompt, settings.decoding.min_tokens)
+        if watcher is None or reasoning is None:
+            return watcher
+        phase = reasoning.phase_after(prompt)
+        # Beams that think differ in their thoughts, and a search of a catalogue is for different entries.
+        if phase is Phase.READY or (phase is Phase.UNDECIDED and self._searches_catalogue):
+            return watcher
+        return AnswerWatcher(reasoning, phase, watcher, must_answer=settings.constraint is not None)
+
+    def _next_turn(self, turn: int, samples: range) -> list[Request]:
+        prompting, max_tokens = self.settings.prompting, self.settings.decoding.max_tokens
+        drafts = [Draft(self.history(turn, sample), prompting, max_tokens) for sample in samples]
+        requests = []
+        for sample, tokens in zip(samples, self.codec.encoder.encode(drafts), strict=True):
+            if isinstance(tokens, RowError):
+                self.error = RowError(tokens.code, f"in turn {turn}, {tokens.message}")
+            else:
+                requests.append(self.start(tokens, turn, sample))
+        return requests
+
+
+@dataclass
+class Scoring(OpenRow):
+    """The log-probabilities of given continuations."""
+
+    texts: list[str | None]  # None for one that came as token ids
+    given: tuple[np.ndarray, ...]
+
+    def start(self, prompt: np.ndarray) -> Request:
+        self.prompt_tokens = len(prompt)
+        return self._scoring(prompt, self.given)
+
+    def take(self, answer: Answer) -> list[Request]:
+        for place, (sequence, text) in enumerate(zip(answer.sequences, self.texts, strict=True)):
+            self.completions[0, place] = self.codec.decoder.given(answer.request.prompt, sequence, text)
+        return []
+
+
+@dataclass
+class Choosing(OpenRow):
+    """The likeliest of some labels. They are all scored, after the model's thought if it has one."""
+
+    labels: Labels
+    thought: Sequence | None = field(default=None, init=False)
+
+    def start(self, prompt: np.ndarray) -> Request:
+        self.prompt_tokens, reasoning = len(prompt), self.codec.reasoning
+        if reasoning is None or (phase := reasoning.phase_after(prompt)) is Phase.READY:
+            return self._scoring(prompt, self.labels.tokens)
+        decoding = self.settings.decoding
+        # The thought leaves room to be closed, and for any label.
+        room = self.codec.encoder.max_length - len(prompt) - max(map(len, self.labels.tokens))
+        decoding = replace(
+            decoding, max_tokens=max(1, min(decoding.max_tokens, room - 1 - len(reasoning.gap)))
+        )
+        watcher = ThoughtWatcher(reasoning, phase)
+        return Request(self.index, prompt, decoding, watcher, continued=True, context=self)
+
+    def take(self, answer: Answer) -> list[Request]:
+        if not answer.request.given:
+            # As a later turn it goes ahead of new rows, while its blocks are still in the cache.
+            return [replace(self._after_thought(answer.request.prompt, answer.sequences[0]), turn=1)]
+        self.choices = choices = self.labels.weigh([each.logprob for each in answer.sequences])
+        best = max(range(len(choices)), key=lambda place: choices[place].probability)
+        label, thought = answer.sequences[best], self.thought
+        whole = replace(label, ended_by="watcher")
+        if thought:
+            details = thought.details and label.details and thought.details + label.details
+            tokens, logprob = thought.tokens + label.tokens, thought.logprob + label.logprob
+            whole = Sequence(tokens, logprob, thought.ended_by, details=details)
+        prompt = answer.request.prompt[: self.prompt_tokens]
+        [completion] = self.codec.decoder.decode(prompt, [whole], None, None)
+        self.completions[0, 0] = replace(completion, text=choices[best].label)
+        return []
+
+    def _after_thought(self, prompt: np.ndarray, generated: Sequence) -> Request:
+        reasoning = self.codec.reasoning
+        assert reasoning is not None
+        if reasoning.split(reasoning.phase_after(prompt), generated.tokens)[0] is None:
+            return self._scoring(prompt, self.labels.tokens)
+        self.thought = generated
+        bridge = reasoning.gap if generated.ended_by == "watcher" else [reasoning.closer, *reasoning.gap]
+        given = tuple(np.concatenate([bridge, each], dtype=np.int32) for each in self.labels.tokens)
+        return self._scoring(np.concatenate([prompt, generated.tokens], dtype=np.int32), given)

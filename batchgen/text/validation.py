@@ -1,0 +1,116 @@
+"""Checks that a row's value is one of the three kinds of prompt: text, chat messages or token ids."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from batchgen.core.errors import RowError
+from batchgen.text.tokenizer import Message
+
+Prompt = str | list[Message] | np.ndarray
+
+
+def read_prompt(value: Any, vocab: int) -> Prompt:
+    if value is None:
+        raise RowError("empty", "the prompt is null")
+    if isinstance(value, str):
+        if not value.strip():
+            raise RowError("empty", "the prompt is empty")
+        return checked_text(value, "the prompt")
+    if hasattr(value, "tolist"):  # an array or a tensor
+        value = value.tolist()
+    if not isinstance(value, list | tuple):
+        raise RowError("malformed", f"the prompt is {value!r:.40}, not text, chat messages or token ids")
+    if not value:
+        raise RowError("empty", "the prompt is an empty list")
+    if isinstance(value[0], Mapping):
+        messages = [_message(each, number) for number, each in enumerate(value, 1)]
+        if not any(each.get("content", "tool call").strip() for each in messages):
+            raise RowError("empty", "the prompt's messages are empty")
+        return messages
+    return token_ids(value, vocab, "the prompt")
+
+
+def read_turns(value: Any) -> list[str]:
+    """The user's side of a conversation."""
+    turns = [value] if isinstance(value, str) else value.tolist() if hasattr(value, "tolist") else value
+    if _is_empty(turns):
+        raise RowError("empty", "the row has no turns")
+    if not isinstance(turns, list | tuple) or not all(isinstance(turn, str) for turn in turns):
+        raise RowError("malformed", f"the turns are {turns!r:.40}, not a list of texts")
+    for number, turn in enumerate(turns):
+        if not turn.strip():
+            raise RowError("empty", f"turn {number} is empty")
+    return [checked_text(turn, f"turn {number}") for number, turn in enumerate(turns)]
+
+
+def read_continuations(value: Any, vocab: int) -> list[str | np.ndarray]:
+    """Text or token ids to score, or a list of either."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    is_many = isinstance(value, list | tuple) and value and not isinstance(value[0], int | np.integer)
+    continuations: list[str | np.ndarray] = []
+    for number, each in enumerate(value if is_many else [value]):
+        what = f"continuation {number}" if is_many else "the continuation"
+        each = each.tolist() if hasattr(each, "tolist") else each
+        if _is_empty(each):
+            raise RowError("empty", f"{what} is empty")
+        if isinstance(each, str):
+            continuations.append(checked_text(each, what))
+        elif isinstance(each, list | tuple):
+            continuations.append(token_ids(each, vocab, what))
+        else:
+            raise RowError("malformed", f"{what} is {each!r:.40}, not text or token ids")
+    return continuations
+
+
+def checked_text(text: str, what: str) -> str:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RowError(
+                "malformed", f"{what} has half of a surrogate pair at character {error.start}"
+            ) from None
+    return text
+
+
+def token_ids(value: list[Any] | tuple[Any, ...], vocab: int, what: str) -> np.ndarray:
+    kinds = set(map(type, value))
+    if not all(issubclass(kind, int | np.integer) and kind is not bool for kind in kinds):
+        raise RowError("malformed", f"{what} is {value!r:.40}: a list must hold chat messages or token ids")
+    for extreme in (min(value), max(value)):
+        if not 0 <= extreme < vocab:
+            raise RowError(
+                "malformed", f"{what} has the token id {extreme}, and the model's end at {vocab - 1}"
+            )
+    return np.array(value, np.int32)
+
+
+def _is_empty(value: Any) -> bool:
+    """Without comparing, which a table's own null may not allow."""
+    return value is None or (isinstance(value, str | list | tuple) and not value)
+
+
+def _message(value: Any, number: int) -> Message:
+    what = f"message {number}"
+    if not isinstance(value, Mapping) or not isinstance(value.get("role"), str):
+        raise RowError("malformed", f"{what} has no role")
+    if not value["role"].isidentifier():
+        raise RowError("malformed", f"{what} has the role {value['role']!r:.40}, which is not a word")
+    # Parquet gives every struct in a column all the fields that any of them has.
+    message = {
+        key: item.tolist() if hasattr(item, "tolist") else item
+        for key, item in value.items()
+        if item is not None
+    }
+    content = message.get("content")
+    if isinstance(content, list | tuple):
+        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+            raise RowError("malformed", f"{what} has a part that is not text")
+        content = "\n".join(part["text"] for part in content)
+    if content is None and message.get("tool_calls"):
+        return message
+    if not isinstance(content, str):
+        raise RowError("malformed", f"{what} has no text as its content")
+    return message | {"content": checked_text(content, what)}
