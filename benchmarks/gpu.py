@@ -43,7 +43,7 @@ SMALL, BOTH, TESTS = "qwen3-0.6b", "qwen3-0.6b llama-8b", "pytest -q -m gpu"
 # The limits of the first four add up to less than ten minutes.
 PARTS = {
     "doctor": Part(90, "batchgen doctor --device cuda", ""),
-    "smoke": Part(90, f"{TESTS} tests/model/test_gpu_path.py -k main_job", ""),
+    "smoke": Part(90, f"{TESTS} tests/device/test_gpu_path.py -k main_job", ""),
     "small": Part(150, _cells(SMALL)),
     "large": Part(240, _cells("llama-8b")),
     "kernel-tests": Part(240, f"{TESTS} tests/kernels", "-k 'bfloat16 and normalize'"),

@@ -1,11 +1,14 @@
 import importlib.util
 import os
+import sys
 
 # The models are tiny, and the tests run side by side. A test of threads asks for them itself.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 import torch
+
+import batchgen
 
 # Without a GPU, Triton's kernels run in its interpreter, which must be chosen before they are defined.
 if not torch.cuda.is_available():
@@ -30,3 +33,61 @@ def tiny_model(tmp_path_factory):
     import tiny
 
     return tiny.save("llama", tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def roomy_model(tmp_path_factory):
+    """The same with more positions: real prompts are long in a vocabulary of little more than bytes."""
+    import tiny
+
+    return tiny.save(tiny.build("llama", max_position_embeddings=2048), tmp_path_factory.mktemp("roomy"))
+
+
+@pytest.fixture(scope="session")
+def generator(tiny_model):
+    with batchgen.Generator(tiny_model, device="cpu") as generator:
+        yield generator
+
+
+@pytest.fixture(scope="session")
+def reference(tiny_model):
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tiny_model):
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(tiny_model)
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    """Each test runs in an empty folder, with none of the user's settings or cached datasets."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("BATCHGEN_MODEL", raising=False)
+    monkeypatch.delenv("BATCHGEN_TRACEBACK", raising=False)
+    monkeypatch.setattr("batchgen.outputs.mirror.RETRY_SECONDS", 0.001)
+    if sys.modules.get("datasets"):
+        monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets-cache")
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    """Ranges of 50 rows and a flush every 40, so that a small job has many shards."""
+    monkeypatch.setattr("batchgen.job.definition._MOST_RANGE_ROWS", 50)
+    monkeypatch.setattr("batchgen.job.writer._PIECE_ROWS", 8)
+    monkeypatch.setattr("batchgen.job.writer.FLUSH_ROWS", 40)
+    monkeypatch.setattr("batchgen.job.writer.FLUSH_SECONDS", (60, 60))
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """Gets an item whenever weights are loaded."""
+    from batchgen.engine import text_engine
+
+    loaded, load = [], text_engine.load_runner
+    monkeypatch.setattr(text_engine, "load_runner", lambda *given: loaded.append(given) or load(*given))
+    return loaded

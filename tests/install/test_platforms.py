@@ -83,7 +83,7 @@ def test_no_gpu_test_needs_a_package_that_a_gpu_host_may_lack(monkeypatch):
     ended = python_without(LACKING, f"import pytest; sys.exit(pytest.main({flags}))")
     assert ended.returncode == 0, ended.stdout[-3000:]
     skipped = re.findall(r"(tests/\S+\.py) needs", ended.stdout)
-    assert "tests/engine/test_properties.py" in skipped
+    assert "tests/schedule/test_properties.py" in skipped
     on_a_gpu = re.compile(r"mark\.gpu|def test_\w+\([^)]*\bbackend\b")  # that fixture brings the mark
     assert not [each for each in skipped if on_a_gpu.search((ROOT / each).read_text())]
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from ways_in_helpers import ROOT, command, jsonl, make_commands
 
 import tiny
+from api_helpers import ROOT, command, jsonl, make_commands
 from batchgen.api import map_step
 from batchgen.model import families
 from batchgen.model.config import Config

@@ -10,6 +10,9 @@ import numpy as np
 import polars
 import pyarrow as pa
 import pytest
+
+from batchgen.cli import schemas
+from batchgen.core.errors import Refused
 from job_helpers import (
     HERE,
     ROOT,
@@ -24,9 +27,6 @@ from job_helpers import (
     table_of,
 )
 from stand_in import StandIn, text_for
-
-from batchgen.cli import schemas
-from batchgen.core.errors import Refused
 
 OURS = ["row_index", "prompt_tokens", "completion", "completions", "error", "error_code"]
 ALWAYS = ["text", "token_ids", "logprob", "finish_reason", "stop"]
@@ -172,11 +172,11 @@ def test_the_schemas_reject_what_is_wrong():
 
 def test_a_job_stored_in_format_1_resumes():
     """The folder was written by the first release, with --limit 4. Never write it again."""
-    shutil.copytree(HERE / "format_1", "stored")
+    shutil.copytree(HERE / "outputs/format_1", "stored")
     watch = run("stored/in.jsonl", output="stored/output", n=2, seed=5)
     assert [row.index for row in watch.rows] == [4, 5]
     assert watch.engines[0].today == datetime.date.fromisoformat(
-        manifest_of(HERE / "format_1/output")["today"]
+        manifest_of(HERE / "outputs/format_1/output")["today"]
     )
     assert_complete(numbered(6, bad_every=100), "stored/output")
 

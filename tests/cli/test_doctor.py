@@ -1,13 +1,13 @@
-"""`batchgen doctor` on a CPU. tests/model/test_self_check.py runs it on a simulated card."""
+"""`batchgen doctor` on a CPU. tests/device/test_self_check.py runs it on a simulated card."""
 
 import shutil
 import socket
 
 import pytest
 import torch
-from ways_in_helpers import command
 
 import batchgen
+from api_helpers import command
 from batchgen.cli.doctor import why_no_gpu
 from batchgen.device.checks import self_check
 from batchgen_kernels import cpu

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pytest
 import torch
 from datasets.fingerprint import Hasher
-from ways_in_helpers import jsonl, rows_of
 
 import batchgen
+from api_helpers import jsonl, rows_of
 from batchgen.api import forks, map_step
 from batchgen.core.errors import Refused
 from batchgen.core.options import EngineOptions

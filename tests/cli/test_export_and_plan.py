@@ -8,11 +8,11 @@ from pathlib import Path
 
 import polars
 import pytest
-from job_helpers import Watch, command, jsonl, numbered, parquet, rows_of, run, shards_of
-from stand_in import text_for
 
 from batchgen.cli import plan
 from batchgen.outputs import reader
+from job_helpers import Watch, command, jsonl, numbered, parquet, rows_of, run, shards_of
+from stand_in import text_for
 
 READERS = {
     "parquet": polars.read_parquet,

@@ -11,6 +11,10 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+
+from batchgen.cli import schemas
+from batchgen.core.option_parsing import declared, flag
+from batchgen.core.options import GROUPS
 from job_helpers import (
     HERE,
     ROOT,
@@ -28,10 +32,6 @@ from job_helpers import (
     write,
 )
 from stand_in import StandIn
-
-from batchgen.cli import schemas
-from batchgen.core.option_parsing import declared, flag
-from batchgen.core.options import GROUPS
 
 
 def modules_after(*arguments):

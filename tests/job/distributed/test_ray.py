@@ -12,6 +12,16 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from mortal import dies_once
+from ray._private import ray_constants
+from ray._private import utils as ray_utils
+from ray.exceptions import RayTaskError
+
+from batchgen.core.errors import Refused, Stopped
+from batchgen.core.scale import ScaleOptions
+from batchgen.job import pipeline
+from batchgen.job.distributed import ray_cluster
+from batchgen.job.distributed.ray_local import _hold, private_ray
 from job_helpers import (
     Watch,
     assert_complete,
@@ -26,16 +36,6 @@ from job_helpers import (
     wait_for,
     write,
 )
-from mortal import dies_once
-from ray._private import ray_constants
-from ray._private import utils as ray_utils
-from ray.exceptions import RayTaskError
-
-from batchgen.core.errors import Refused, Stopped
-from batchgen.core.scale import ScaleOptions
-from batchgen.job import pipeline
-from batchgen.job.distributed import ray_cluster
-from batchgen.job.distributed.ray_local import _hold, private_ray
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 import pytest
-from job_helpers import assert_complete, jsonl, numbered, parquet, run, shards_of, write
 
 from batchgen.core.errors import Refused
+from job_helpers import assert_complete, jsonl, numbered, parquet, run, shards_of, write
 
 PROMPTS = numbered(6)
 DATED = "20240101-120000.parquet"

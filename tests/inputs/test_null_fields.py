@@ -5,10 +5,10 @@ from datetime import datetime
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from job_helpers import command, parquet, rows_of, run
 
 from batchgen.api.map_batches import TypedList
 from batchgen.inputs.column_types import conform
+from job_helpers import command, parquet, rows_of, run
 
 CHAT = [{"role": "system", "content": "s", "name": None}, {"role": "user", "content": "u", "name": None}]
 TIMED = pa.struct({"at": pa.timestamp("s"), "none": pa.null()})  # Parquet stores milliseconds

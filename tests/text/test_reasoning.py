@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from ways_in_helpers import chat_tokens, command, jsonl, rows_of
 
 import batchgen
 import oracle
 import tiny
+from api_helpers import chat_tokens, command, jsonl, rows_of
 
 TEMPLATE = tiny.CHAT_TEMPLATE + (
     "{% if opened %}<think>\n{% elif enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"

@@ -10,14 +10,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
-from stand_in import StandIn, text_for
 
 from batchgen.cli import commands
 from batchgen.engine.protocol import Observer
 from batchgen.job import pipeline
+from stand_in import StandIn, text_for
 
 HERE = Path(__file__).parent
-ROOT = HERE.parent.parent
+ROOT = HERE.parent
 
 
 class Watch(Observer):

@@ -11,11 +11,11 @@ from functools import partial
 import fsspec
 import pyarrow as pa
 import pytest
-from job_helpers import jsonl, parquet, rows_of, run, table_of, write
-from stand_in import StandIn
 
 from batchgen.core.errors import Refused, Stopped
 from batchgen.inputs import arrow_reader, json_reader, source, text_reader
+from job_helpers import jsonl, parquet, rows_of, run, table_of, write
+from stand_in import StandIn
 
 gzipped = partial(gzip.compress, mtime=0)  # a time would differ between the test ids of two workers
 

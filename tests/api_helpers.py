@@ -7,7 +7,7 @@ import pyarrow.dataset
 
 from batchgen.cli import commands
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
 def command(*arguments):

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from ways_in_helpers import chat_tokens, command, jsonl, rows_of
 
 import batchgen
 import oracle
 import tiny
+from api_helpers import chat_tokens, command, jsonl, rows_of
 from batchgen.core.errors import Refused
 
 NESTED = {

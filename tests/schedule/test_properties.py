@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sum_watcher import SumWatcher
+from sum_matcher import SumWatcher
 
 from batchgen.core.options import Decoding
 from batchgen.core.records import Request

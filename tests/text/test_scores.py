@@ -5,10 +5,10 @@ import math
 
 import jsonschema
 import pytest
-from ways_in_helpers import ROOT, chat_tokens, command, jsonl, rows_of
 
 import batchgen
 import oracle
+from api_helpers import ROOT, chat_tokens, command, jsonl, rows_of
 
 PROMPT = "hello world, the user asks " * 6
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from job_helpers import command, jsonl, parquet, rows_of, run, write
 
 from batchgen.core.errors import Refused
+from job_helpers import command, jsonl, parquet, rows_of, run, write
 
 
 def chat(*turns):

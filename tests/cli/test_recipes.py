@@ -11,8 +11,8 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from ways_in_helpers import ROOT, command, jsonl, make_commands, rows_of
 
+from api_helpers import ROOT, command, jsonl, make_commands, rows_of
 from batchgen.job.progress import Display
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from job_helpers import assert_complete, numbered, parquet, rows_of, run, shards_of, wait_for
-from stand_in import StandIn
 
 from batchgen.core.errors import Refused, Stopped
+from job_helpers import assert_complete, numbered, parquet, rows_of, run, shards_of, wait_for
+from stand_in import StandIn
 
 PROMPTS = numbered(150, bad_every=40)
 

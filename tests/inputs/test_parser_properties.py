@@ -8,12 +8,12 @@ from unittest import mock
 import pyarrow as pa
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from job_helpers import write
 
 from batchgen.core.errors import Refused
 from batchgen.inputs import arrow_reader, json_reader, source
 from batchgen.inputs.batch import Chunk
 from batchgen.inputs.template import Template
+from job_helpers import write
 
 seeded = settings(
     max_examples=80, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

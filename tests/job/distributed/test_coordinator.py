@@ -14,8 +14,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from job_helpers import assert_complete, command, jsonl, numbered, parquet, rows_of, run, shards_of, wait_for
-from stand_in import StandIn
 
 from batchgen.core.errors import Refused, Stopped
 from batchgen.core.options import EngineOptions
@@ -24,6 +22,8 @@ from batchgen.job import pipeline
 from batchgen.job.distributed import actor, coordinator, partitioner, ray_cluster
 from batchgen.job.distributed.coordinator import Died
 from batchgen.job.distributed.ray_cluster import Share, share_of
+from job_helpers import assert_complete, command, jsonl, numbered, parquet, rows_of, run, shards_of, wait_for
+from stand_in import StandIn
 
 
 class Threaded:
