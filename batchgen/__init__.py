@@ -29,7 +29,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'batchgen' has no attribute {name!r}")
     if name != "BatchgenError":  # a caller needs that one to catch the refusal
-        import_module("batchgen.core.operating_system").check_platform()
+        import_module("batchgen.core.operating_system").check_operating_system()
     return getattr(import_module(f"batchgen.{_HOMES[name]}"), name)
 
 

@@ -17,7 +17,7 @@ import transformers
 
 from batchgen.core.options import Decoding
 from batchgen.core.records import Request
-from batchgen.engine.core import Engine
+from batchgen.engine.core import EngineCore
 from benchmarks import corpus
 from benchmarks.paper import load
 from benchmarks.workloads import SHAPES, Random
@@ -70,7 +70,7 @@ def main() -> None:
             torch.tensor(ids, dtype=torch.int32).numpy()
             for ids in tokenizer.apply_chat_template(chats, return_dict=False)
         ]
-        engine, decoding = Engine(load(str(folder / "model"))), Decoding(max_tokens=answer)
+        engine, decoding = EngineCore(load(str(folder / "model"))), Decoding(max_tokens=answer)
         began = time.perf_counter()
         engine.run(Request(row, prompt, decoding) for row, prompt in enumerate(prompts))
         alone = time.perf_counter() - began

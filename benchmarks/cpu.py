@@ -205,9 +205,9 @@ def summarize(job: str, runs: dict[str, list[dict[str, Any]]]) -> list[dict[str,
 def default_is_float32() -> bool:
     import torch
 
-    from batchgen.device.cpu import Host
+    from batchgen.device.cpu import CpuPlatform
 
-    return not Host().computes(torch.bfloat16)
+    return not CpuPlatform().computes(torch.bfloat16)
 
 
 def parse_arguments() -> argparse.Namespace:

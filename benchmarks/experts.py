@@ -5,7 +5,7 @@ import json
 
 import torch
 
-from batchgen.device.loader import find_machine
+from batchgen.device.loader import find_platform
 from batchgen.device.platform import fastest
 
 HIDDEN, INNER, CHOSEN = 2048, 768, 8
@@ -20,7 +20,7 @@ def main() -> None:
     options = parser.parse_args()
     tokens, count = (4, CHOSEN) if options.toy else (options.tokens, options.experts)
     hidden, inner = (32, 16) if options.toy else (HIDDEN, INNER)
-    machine = find_machine("auto")
+    machine = find_platform("auto")
     kernels, dtype = machine.kernels(), torch.bfloat16 if machine.computes(torch.bfloat16) else torch.float32
 
     def random(*shape: int) -> torch.Tensor:

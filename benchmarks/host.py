@@ -3,7 +3,7 @@
 All figures are CPU time, less the mock's own, and are means over the steps that follow a warm-up:
 
     engine       the engine's thread, without masks. It includes the admission of new rows
-    watchers     the part of that which follows the tokens for stop strings or a grammar
+    matchers     the part of that which follows the tokens for stop strings or a grammar
     exposed      the part between a step's result and the next launch, when a device would be idle
     masks        making the step's masks, on all threads
     completions  turning answers into completions, on all threads. It competes with the engine for the GIL
@@ -27,11 +27,11 @@ import numpy as np
 
 from batchgen.core.options import Prompting
 from batchgen.core.records import Request, Result, Row
-from batchgen.core.step import Draws, Masks, Ranking, Runner, Step, StepResult
-from batchgen.engine.core import Engine
+from batchgen.core.step import Masks, Ranking, Runner, SamplingBatch, Step, StepResult
+from batchgen.engine.core import EngineCore
 from batchgen.schedule.sequences import row_noise
 from batchgen.text.constraints import Constraints
-from batchgen.text.processor import Translator
+from batchgen.text.processor import Processor
 from batchgen.text.settings import JobSettings
 from batchgen.text.tokenizer import Tokenizer
 from benchmarks import corpus
@@ -43,7 +43,7 @@ JOBS = ("plain", "stop", "logprobs", "short", "schema", "beam")
 # These share few masks or none, so they take minutes: a pattern, and a schema of its own for each row.
 SLOW_JOBS = ("regex", "own-schemas")
 PATTERN = r'\{"name": "[^"]{1,30}", "age": [0-9]{1,3}, "job": "[^"]{1,30}", "city": "[^"]{1,30}"\}'
-COLUMNS = ("sequences", "rows", "engine", "watchers", "exposed", "masks", "completions", "warm-up")
+COLUMNS = ("sequences", "rows", "engine", "matchers", "exposed", "masks", "completions", "warm-up")
 STOPS = ("\n\n", "Question:", "</answer>")
 SCHEMA = Path(__file__).parent.parent / "jobs/person.schema.json"
 POOL_TOKENS = 2**22  # so many that the number of sequences is the limit
@@ -124,7 +124,7 @@ class ScriptedDevice(NoDevice):
         for script, row in zip(self._scripts, noise.argsort(), strict=True):
             script[: len(job.scripts[row])] = job.scripts[row]
 
-    def sample(self, draws: Draws, masks: Masks | None) -> None:
+    def sample(self, draws: SamplingBatch, masks: Masks | None) -> None:
         rows = np.searchsorted(self._noise, draws.noise, side="right") - 1
         made = draws.length - draws.prompt_length
         if masks:
@@ -134,13 +134,17 @@ class ScriptedDevice(NoDevice):
         tokens, count, k = (
             self._scripts[rows, made].astype(np.int64),
             len(rows),
-            draws.rules["rivals"].max(initial=0),
+            draws.params["top_logprobs"].max(initial=0),
         )
-        rivals = None
+        top_logprobs = None
         if k:
             logprobs = -self._rng.exponential(size=(count, k)).cumsum(1).astype(np.float32)
-            rivals = Ranking(self._rng.choice(self._text, (count, k)).astype(np.int64), logprobs, logprobs)
-        self._result = StepResult(tokens, np.full(count, -1, np.float32), np.zeros(count, bool), None, rivals)
+            top_logprobs = Ranking(
+                self._rng.choice(self._text, (count, k)).astype(np.int64), logprobs, logprobs
+            )
+        self._result = StepResult(
+            tokens, np.full(count, -1, np.float32), np.zeros(count, bool), None, top_logprobs
+        )
 
     def _respell(self, script: np.ndarray, masks: Masks, row: int) -> None:
         text = self._tokenizer.decode(script[script != corpus.EOS].tolist())
@@ -162,13 +166,13 @@ def _allows(masks: Masks, rows: np.ndarray, tokens: np.ndarray) -> np.ndarray:
 class Meter:
     """Wraps a runner, and sums the seconds of each part of a step."""
 
-    def __init__(self, runner: Runner, sequences: int, plans_early: bool) -> None:
-        self.limits = replace(
-            runner.limits,
-            lanes=sequences,
-            tokens=max(2 * sequences, 512),
+    def __init__(self, runner: Runner, sequences: int, overlap_scheduling: bool) -> None:
+        self.config = replace(
+            runner.config,
+            max_seqs=sequences,
+            token_budget=max(2 * sequences, 512),
             eos=(corpus.EOS,),
-            plans_early=plans_early,
+            overlap_scheduling=overlap_scheduling,
         )
         self.sums: defaultdict[str, float] = defaultdict(float)
         self._runner, self._woken = runner, 0.0
@@ -192,7 +196,7 @@ class Meter:
         if self._woken:
             self.sums["exposed"] += time.thread_time() - self._woken
 
-    def sample(self, draws: Draws, masks: Masks | None) -> None:
+    def sample(self, draws: SamplingBatch, masks: Masks | None) -> None:
         self.sums["sequences"] += len(draws.source)
         with self.apart("mock"):
             self._runner.sample(draws, masks)
@@ -207,15 +211,15 @@ def measure(name: str, jobs: Jobs, tokenizer: Tokenizer, options: argparse.Names
     job, vocab = jobs.make(name), options.vocab
     constraints = Constraints(tokenizer, vocab, [corpus.EOS])
     settings = JobSettings(tokenizer, constraints, {}, Prompting(chat=False), job.options)
-    translator = Translator(tokenizer, settings, vocab, 8192)
+    processor = Processor(tokenizer, settings, vocab, 8192)
     own: Any = job.row_options or [None] * len(job.prompts)
-    requests: Any = translator.begin([Row(row, prompt, own[row]) for row, prompt in enumerate(job.prompts)])
+    requests: Any = processor.begin([Row(row, prompt, own[row]) for row, prompt in enumerate(job.prompts)])
     device = ScriptedDevice(job, requests, tokenizer, jobs.tokens) if job.scripts else NoDevice(POOL_TOKENS)
     meter = Meter(device, options.sequences, not options.plan_late)
-    engine, unsent = Engine(meter), iter(requests)
+    engine, unsent = EngineCore(meter), iter(requests)
     engine.scheduler.masks = meter.apart("masks")(engine.scheduler.masks)  # type: ignore[method-assign]
-    watchers = engine.scheduler.running.lanes.watchers
-    watchers.push = meter.within("watchers")(watchers.push)  # type: ignore[method-assign]
+    matchers = engine.scheduler.running.seqs.matchers
+    matchers.push = meter.within("matchers")(matchers.push)  # type: ignore[method-assign]
     gc.collect()
     gc.freeze()  # the scripts and the rows that a real job has not read yet are not the collector's work
 
@@ -229,7 +233,7 @@ def measure(name: str, jobs: Jobs, tokenizer: Tokenizer, options: argparse.Names
     for answers in islice(engine.steps(), WARM_UP + options.steps):
         submit(len(answers))
         with meter.apart("completions"):
-            results = [result for answer in answers for result in translator.advance(answer)]
+            results = [result for answer in answers for result in processor.advance(answer)]
         with meter.apart("mock"):
             _check(job, results)
         meter.sums["rows"] += len(answers)
@@ -257,7 +261,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--sequences", type=int, default=4096)
     parser.add_argument("--vocab", type=int, default=corpus.VOCAB)
     parser.add_argument("--steps", type=int, default=200, help=f"measured after the first {WARM_UP}")
-    parser.add_argument("--plan-late", action="store_true", help="turn plan_early off")
+    parser.add_argument("--plan-late", action="store_true", help="turn overlap_scheduling off")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args(arguments)
     tokenizer = corpus.load_tokenizer(options.vocab)

@@ -23,11 +23,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import KernelInterface
 
-from batchgen.core.step import RULE, Draws, Limits, Masks, Move, Step
-from batchgen.device.cuda import Card
+from batchgen.core.step import SAMPLING_PARAMS, Masks, Move, SamplingBatch, SchedulerConfig, Step
+from batchgen.device.cuda import CudaPlatform
 from batchgen.device.runner import ModelRunner
 from batchgen.device.sampler import Sampler
-from batchgen.model.builder import Assembly
+from batchgen.model.builder import ModelBuilder
 from batchgen.model.checkpoint import read_config, read_spec
 from batchgen_kernels import gpu
 from benchmarks.standins import RandomWeights
@@ -39,7 +39,7 @@ DRAWS, LENGTH, META = 4096, 200, torch.device("meta")
 
 @dataclass(frozen=True)
 class Job:
-    rules: dict[str, float]
+    params: dict[str, float]
     masks: int = 0  # distinct ones, which three draws in four share; the fourth has a forced token
 
 
@@ -47,9 +47,9 @@ JOBS = {
     "plain": Job({}),
     "top-k and a penalty": Job({"top_k": 50, "repetition_penalty": 1.1}),
     "beams": Job({"candidates": 8, "temperature": 0}),
-    "--logprobs 5": Job({"rivals": 5}),
+    "--logprobs 5": Job({"top_logprobs": 5}),
     "64 masks": Job({}, masks=64),
-    "all but beams": Job({"top_k": 50, "repetition_penalty": 1.1, "rivals": 5}, masks=64),
+    "all but beams": Job({"top_k": 50, "repetition_penalty": 1.1, "top_logprobs": 5}, masks=64),
 }
 
 
@@ -97,36 +97,36 @@ def without_kernels(note: Callable[[str], object]) -> AbstractContextManager[Any
     )
 
 
-def large_card() -> Card:
+def large_card() -> CudaPlatform:
     properties = mock.Mock(multi_processor_count=132, total_memory=80 * 2**30)
     with mock.patch("torch.cuda.get_device_properties", return_value=properties):
-        return Card(torch.device("cuda", 0))
+        return CudaPlatform(torch.device("cuda", 0))
 
 
 def runner_on(device: torch.device, dtype: torch.dtype = torch.bfloat16, **shape: int) -> ModelRunner:
     spec, card = read_spec(read_config(SHAPE | shape)), large_card()
     card.device = device
-    decoder = Assembly(spec, RandomWeights(device, dtype), gpu, gpu.linear, device, dtype).decoder()
+    decoder = ModelBuilder(spec, RandomWeights(device, dtype), gpu, gpu.linear, device, dtype).decoder()
     if device != META:  # the product would really be computed
         logits = torch.zeros(1, spec.vocab, dtype=dtype)
         decoder = replace(decoder, head=lambda x: logits.expand(len(x), -1))  # type: ignore[arg-type]
-    limits = Limits(64, 16, card.lanes, card.tokens, 1024, (1, 2), 16, 4, 192)
-    return ModelRunner(decoder, limits, card, dtype)
+    config = SchedulerConfig(64, 16, card.seqs, card.tokens, 1024, (1, 2), 16, 4, 192)
+    return ModelRunner(decoder, config, card, dtype)
 
 
 def step_of(job: Job) -> tuple[Step, Masks | None]:
-    """A decoding step in which lanes fork and take new blocks, and every launch of attention has spans."""
-    lanes, rules = np.arange(DRAWS), np.zeros(DRAWS, RULE)
-    for name, value in ({"temperature": 1, "top_p": 0.9, "repetition_penalty": 1} | job.rules).items():
-        rules[name] = value
+    """A decoding step in which sequences fork and take new blocks, and every launch of attention has spans."""
+    seqs, params = np.arange(DRAWS), np.zeros(DRAWS, SAMPLING_PARAMS)
+    for name, value in ({"temperature": 1, "top_p": 0.9, "repetition_penalty": 1} | job.params).items():
+        params[name] = value
     lengths, pairs, never = np.full(DRAWS, LENGTH), np.ones((DRAWS // 16, 2), int), np.zeros(DRAWS, bool)
-    draws = Draws(lanes, lanes, lengths, lengths // 2, lanes, never, np.full(DRAWS, -1), rules)
+    draws = SamplingBatch(seqs, seqs, lengths, lengths // 2, seqs, never, np.full(DRAWS, -1), params)
     spans = tuple(np.zeros((count, 8), int) for count in (16, 256, DRAWS))
-    step = Step((Move("copy", pairs),), pairs, lanes, lengths, never, lanes, spans, draws)
+    step = Step((Move("copy", pairs),), pairs, seqs, lengths, never, seqs, spans, draws)
     if not job.masks:
         return step, None
     bits = np.full((job.masks, SHAPE["vocab_size"] // 32), -1, np.int32)
-    return step, Masks(lanes, np.where(lanes % 4, lanes % job.masks, ~lanes), bits)
+    return step, Masks(seqs, np.where(seqs % 4, seqs % job.masks, ~seqs), bits)
 
 
 def count(runner: ModelRunner, job: Job) -> tuple[Launches, Launches]:

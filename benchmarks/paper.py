@@ -17,11 +17,11 @@ import batchgen
 from batchgen.core.options import Decoding, EngineOptions
 from batchgen.core.records import Request, kv_figures
 from batchgen.core.step import Move
-from batchgen.device.loader import find_machine, start_runner
+from batchgen.device.loader import find_platform, start_runner
 from batchgen.device.platform import fastest
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
-from batchgen.engine.core import Engine
+from batchgen.engine.core import EngineCore
 from batchgen.model.checkpoint import Checkpoint
 from benchmarks.plots import plot_paper
 from benchmarks.reservation import POLICIES, reserve
@@ -44,7 +44,7 @@ def useful_memory() -> Figures:
     }
     ours = simulate(work, NoDevice(PAPER_POOL))
     return figures | {
-        "batchgen": {"useful": ours.useful, "rows": ours.lanes, "of allocated": ours.utilization}
+        "batchgen": {"useful": ours.useful, "rows": ours.seqs, "of allocated": ours.utilization}
     }
 
 
@@ -66,7 +66,7 @@ def block_sizes() -> Figures:
     ):
         outcomes = {size: simulate(work, NoDevice(PAPER_POOL, size)) for size in BLOCK_SIZES}
         figures[name] = {
-            size: {"of allocated": each.utilization, "rows": each.lanes} for size, each in outcomes.items()
+            size: {"of allocated": each.utilization, "rows": each.seqs} for size, each in outcomes.items()
         }
     return figures
 
@@ -98,13 +98,13 @@ def saved_by_beams(model: str, prompts: list[str]) -> Figures:
 
 def load(model: str, **options: Any) -> ModelRunner:
     given = EngineOptions(**options)
-    checkpoint, machine = Checkpoint(model), find_machine(given.device)
+    checkpoint, machine = Checkpoint(model), find_platform(given.device)
     precision = Precision.choose(checkpoint.spec, checkpoint.dtype, machine, given)
     return start_runner(checkpoint.spec, checkpoint.weights, (), machine, precision, given)
 
 
 def seconds_for(runner: ModelRunner, prompts: list[np.ndarray], max_tokens: int, sharing: bool) -> float:
-    engine, decoding = Engine(runner, prefix_sharing=sharing), Decoding(max_tokens=max_tokens)
+    engine, decoding = EngineCore(runner, prefix_sharing=sharing), Decoding(max_tokens=max_tokens)
     began = time.perf_counter()
     engine.run(Request(row, prompt, decoding) for row, prompt in enumerate(prompts))
     return time.perf_counter() - began
@@ -113,7 +113,7 @@ def seconds_for(runner: ModelRunner, prompts: list[np.ndarray], max_tokens: int,
 def shared_prefix(model: str) -> Figures:
     """The speed with sharing over that without, for sentences of 25 tokens in and 25 out."""
     runner, draw, figures = load(model), Random(0), {}
-    rows = runner.limits.lanes // 16
+    rows = runner.config.max_seqs // 16
     seconds_for(runner, draw.prompts(np.full(2, 64)), 2, True)
     for name, length in EXAMPLES.items():
         [prefix] = draw.prompts(np.array([length]))
@@ -132,7 +132,7 @@ def recovery(model: str, block_size: int) -> Figures:
         runner.cache.move(Move("out", pairs))
         runner.cache.move(Move("in", pairs[:, ::-1]))
 
-    prompts, machine = draw.prompts(np.array([512])), find_machine("auto")
+    prompts, machine = draw.prompts(np.array([512])), find_platform("auto")
     recompute = fastest(lambda: seconds_for(runner, prompts, 1, False), machine, rounds=2)
     return {"swap": 1000 * fastest(swap, machine), "recompute": 1000 * recompute}
 

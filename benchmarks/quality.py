@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from batchgen.core.options import Decoding
 from batchgen.core.records import Request
-from batchgen.engine.core import Engine
+from batchgen.engine.core import EngineCore
 from benchmarks.paper import load
 
 SETTINGS = [
@@ -42,7 +42,7 @@ def main() -> None:
 
     plain = None
     for settings in SETTINGS:
-        answers = Engine(load(options.model, **settings)).run(requests)
+        answers = EngineCore(load(options.model, **settings)).run(requests)
         perplexity = math.exp(
             -sum(answer.sequences[0].logprob for answer in answers) / (len(answers) * (LENGTH - 1))
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchgen.core.records import Counters, kv_figures
-from batchgen.engine.core import Engine
+from batchgen.engine.core import EngineCore
 from benchmarks.standins import NoDevice, ScriptedEnds
 from benchmarks.workloads import Workload
 
@@ -17,7 +17,7 @@ class Outcome:
     # Means over the steps in which rows were waiting:
     fullness: float  # the share of the pool that is allocated
     useful: float  # and that holds tokens
-    lanes: float
+    seqs: float
     twice: float  # the share of all tokens that were computed a second time
 
     @property
@@ -30,8 +30,8 @@ class Outcome:
 
 
 def simulate(work: Workload, device: NoDevice, prefix_sharing: bool = True) -> Outcome:
-    engine = Engine(ScriptedEnds(device, work), prefix_sharing=prefix_sharing)
-    counters, size = engine.scheduler.counters, device.limits.blocks * device.limits.block_size
+    engine = EngineCore(ScriptedEnds(device, work), prefix_sharing=prefix_sharing)
+    counters, size = engine.scheduler.counters, device.config.blocks * device.config.block_size
     for request in work.requests():
         engine.submit(request)
     made, log = 0, [(0, 0, 0, 0)]
@@ -44,6 +44,6 @@ def simulate(work: Workload, device: NoDevice, prefix_sharing: bool = True) -> O
 
     sums = np.array(log)
     steps, waiting = np.diff(sums[:, :3], axis=0), sums[1:, 3] > 0
-    allocated, filled, lanes = steps[waiting].mean(0) if waiting.any() else steps.mean(0)
+    allocated, filled, seqs = steps[waiting].mean(0) if waiting.any() else steps.mean(0)
     twice = counters.tokens_recomputed / (work.distinct_prompt_tokens + work.output_tokens)
-    return Outcome(counters, int(steps[:, 0].max()), allocated / size, filled / size, lanes, twice)
+    return Outcome(counters, int(steps[:, 0].max()), allocated / size, filled / size, seqs, twice)

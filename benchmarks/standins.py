@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from batchgen.core.step import Draws, Limits, Masks, Ranking, Runner, Step, StepResult
+from batchgen.core.step import Masks, Ranking, Runner, SamplingBatch, SchedulerConfig, Step, StepResult
 from batchgen.model.weights import Shape
 from batchgen.schedule.sequences import row_noise
 from benchmarks.workloads import Workload
@@ -33,15 +33,15 @@ class NoDevice:
     """Answers every step at once with random tokens, which leaves the scheduler to be measured."""
 
     def __init__(self, pool_tokens: int, block_size: int = 16, **changes: int) -> None:
-        limits = Limits(pool_tokens // block_size, block_size, 4096, 8192, 8192, (), 16, 4, 192)
-        self.limits = replace(limits, **changes)
+        config = SchedulerConfig(pool_tokens // block_size, block_size, 4096, 8192, 8192, (), 16, 4, 192)
+        self.config = replace(config, **changes)
         self._rng = np.random.default_rng(0)
 
     def forward(self, step: Step) -> None:
         pass
 
-    def sample(self, draws: Draws, masks: Masks | None) -> None:
-        count, k = len(draws.source), draws.rules["candidates"].max(initial=0)
+    def sample(self, draws: SamplingBatch, masks: Masks | None) -> None:
+        count, k = len(draws.source), draws.params["candidates"].max(initial=0)
         scores = -self._rng.exponential(size=(count, k)).cumsum(1).astype(np.float32)
         candidates = Ranking(self._rng.integers(10, 30_000, (count, k)), scores, scores) if k else None
         tokens = self._rng.integers(10, 30_000, count)
@@ -55,7 +55,7 @@ class ScriptedEnds:
     """Wraps a runner, and puts an EOS where the workload says that a row ends."""
 
     def __init__(self, runner: Runner, work: Workload) -> None:
-        self.limits = replace(runner.limits, eos=(EOS,))
+        self.config = replace(runner.config, eos=(EOS,))
         self.exposed = 0.0  # seconds between a step's result and the next step, in which a device is idle
         self._runner, self._woken = runner, 0.0
         # A draw names no row, but its noise is the row's plus a small offset.
@@ -67,7 +67,7 @@ class ScriptedEnds:
         step.tokens[step.tokens == EOS] = 0  # a step that was planned early is fed it
         self._runner.forward(step)
 
-    def sample(self, draws: Draws, masks: Masks | None) -> None:
+    def sample(self, draws: SamplingBatch, masks: Masks | None) -> None:
         self._runner.sample(draws, masks)
         row = np.searchsorted(self._noise, draws.noise, side="right") - 1
         self._ends = draws.length - draws.prompt_length + 1 >= self._lengths[row]

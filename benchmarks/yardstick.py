@@ -11,14 +11,14 @@ import torch
 
 from batchgen.core.options import EngineOptions, Prompting
 from batchgen.core.records import Request, Row
-from batchgen.core.step import Draws, Masks, Runner, Step
-from batchgen.device.loader import find_machine, start_runner
-from batchgen.device.platform import Machine, Tricks, fastest
+from batchgen.core.step import Masks, Runner, SamplingBatch, Step
+from batchgen.device.loader import find_platform, start_runner
+from batchgen.device.platform import Optimizations, Platform, fastest
 from batchgen.device.precision import Precision
-from batchgen.engine.core import Engine
+from batchgen.engine.core import EngineCore
 from batchgen.model.checkpoint import read_config, read_spec
 from batchgen.text.constraints import Constraints
-from batchgen.text.processor import Translator
+from batchgen.text.processor import Processor
 from batchgen.text.settings import JobSettings
 from benchmarks import corpus
 from benchmarks.standins import RandomWeights, ScriptedEnds
@@ -40,7 +40,7 @@ class Watched(ScriptedEnds):
         self._mark()
         super().forward(step)
 
-    def sample(self, draws: Draws, masks: Masks | None) -> None:
+    def sample(self, draws: SamplingBatch, masks: Masks | None) -> None:
         super().sample(draws, masks)
         self._mark()
 
@@ -64,19 +64,22 @@ def requests_for(work: Workload, vocab: int) -> list[Request]:
     constraints = Constraints(tokenizer, vocab, [corpus.EOS])
     settings = JobSettings(tokenizer, constraints, {}, Prompting(chat=False), given)
     rows = [Row(row, prompt) for row, prompt in enumerate(work.prompts)]
-    return cast(list[Request], Translator(tokenizer, settings, vocab, 2 * LONG_PROMPT).begin(rows))
+    return cast(list[Request], Processor(tokenizer, settings, vocab, 2 * LONG_PROMPT).begin(rows))
 
 
 def time_workload(runner: Runner, work: Workload, on_gpu: bool, vocab: int) -> dict[str, Any]:
     scripted = (Watched if on_gpu else ScriptedEnds)(runner, work)
-    engine, requests = Engine(scripted), requests_for(work, vocab)  # a new engine, so that nothing is cached
+    engine, requests = (
+        EngineCore(scripted),
+        requests_for(work, vocab),
+    )  # a new engine, so that nothing is cached
     began = time.perf_counter()
     answers = engine.run(requests)
     seconds = time.perf_counter() - began
     sequences = [sequence for answer in answers for sequence in answer.sequences]
     assert len(sequences) == work.decoding.n * len(requests)
     made, planned = sum(len(each.tokens) for each in sequences), work.decoding.n * int(work.lengths.sum())
-    assert made == planned or any(each.ended_by == "watcher" for each in sequences)
+    assert made == planned or any(each.ended_by == "matcher" for each in sequences)
     counters = engine.scheduler.counters
     figures = {"seconds": seconds, "tokens_per_s": work.output_tokens * made / planned / seconds}
     figures |= {"steps": counters.steps, "preemptions": counters.preemptions, "exposed": scripted.exposed}
@@ -85,36 +88,36 @@ def time_workload(runner: Runner, work: Workload, on_gpu: bool, vocab: int) -> d
     )
 
 
-def measure_rates(machine: Machine, dtype: torch.dtype, size: int) -> tuple[float, float]:
+def measure_rates(platform: Platform, dtype: torch.dtype, size: int) -> tuple[float, float]:
     """Return the operations a second of a product of this size, and the bytes a second of a copy."""
-    x = torch.randn(size, size, dtype=dtype, device=machine.device)
-    product = machine.kernels().linear(x.clone(), None)
-    memory = torch.ones(2, min(256 * size**2, 2**28), dtype=torch.uint8, device=machine.device)
+    x = torch.randn(size, size, dtype=dtype, device=platform.device)
+    product = platform.kernels().linear(x.clone(), None)
+    memory = torch.ones(2, min(256 * size**2, 2**28), dtype=torch.uint8, device=platform.device)
     return (
-        2 * size**3 / fastest(lambda: product(x), machine),
-        memory.numel() / fastest(lambda: memory[0].copy_(memory[1]), machine),
+        2 * size**3 / fastest(lambda: product(x), platform),
+        memory.numel() / fastest(lambda: memory[0].copy_(memory[1]), platform),
     )
 
 
 def run_shape(shape: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Load a shape with random weights, and yield the figures of each workload."""
     longer = {"max_position_embeddings": LONG_PROMPT + 768} if "long" in options.workloads else {}
-    machine, spec = find_machine("auto"), read_spec(read_config(SHAPES[shape] | longer))
-    tricks = dict.fromkeys(options.tricks, True) | dict.fromkeys(options.without, False)
-    machine.tricks = replace(machine.tricks, **tricks)
-    on_gpu = machine.device.type == "cuda"
+    platform, spec = find_platform("auto"), read_spec(read_config(SHAPES[shape] | longer))
+    optimizations = dict.fromkeys(options.optimizations, True) | dict.fromkeys(options.without, False)
+    platform.optimizations = replace(platform.optimizations, **optimizations)
+    on_gpu = platform.device.type == "cuda"
     card, stored = (torch.cuda.get_device_name(), torch.bfloat16) if on_gpu else ("CPU", torch.float32)
     given = EngineOptions(quantize="fp8", kv_dtype="fp8") if options.fp8 else EngineOptions()
     given = replace(given, kv_cache=2**16) if options.toy else given
-    precision = Precision.choose(spec, stored, machine, given)
+    precision = Precision.choose(spec, stored, platform, given)
     dtype, rates = precision.dtype, next((rates for name, rates in RATES.items() if name in card), None)
     if options.toy or not rates:
-        rates = measure_rates(machine, dtype, 16 if options.toy else 8192 if on_gpu else 1024)
+        rates = measure_rates(platform, dtype, 16 if options.toy else 8192 if on_gpu else 1024)
     began = time.perf_counter()
-    runner = start_runner(spec, lambda: RandomWeights(machine.device, dtype), (), machine, precision, given)
+    runner = start_runner(spec, lambda: RandomWeights(platform.device, dtype), (), platform, precision, given)
     about = {"device": card, "shape": shape, "dtype": str(dtype), "fp8": options.fp8}
-    about |= {"tricks": [name for name, is_on in asdict(machine.tricks).items() if is_on]}
-    about |= {"start_seconds": time.perf_counter() - began, "blocks": runner.limits.blocks}
+    about |= {"optimizations": [name for name, is_on in asdict(platform.optimizations).items() if is_on]}
+    about |= {"start_seconds": time.perf_counter() - began, "blocks": runner.config.blocks}
 
     for name in options.workloads:
         work, warm_up = build(name, times=options.times), build(name, seed=1).first(64 if on_gpu else 2)
@@ -133,13 +136,13 @@ def run_shape(shape: str, options: argparse.Namespace) -> Iterator[dict[str, Any
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    tricks = [each.name for each in fields(Tricks)]
+    optimizations = [each.name for each in fields(Optimizations)]
     parser.add_argument("--shapes", nargs="+", choices=SHAPES)
     parser.add_argument("--workloads", nargs="+", choices=[*NAMES, *EXTRA_NAMES], default=list(NAMES))
     parser.add_argument("--times", type=int, default=1, help="so many times the rows")
     parser.add_argument("--fp8", action="store_true", help="with --quantize fp8 --kv-dtype fp8")
-    parser.add_argument("--tricks", nargs="+", choices=tricks, default=[], help="turn on")
-    parser.add_argument("--without", nargs="+", choices=tricks, default=[], help="turn off")
+    parser.add_argument("--optimizations", nargs="+", choices=optimizations, default=[], help="turn on")
+    parser.add_argument("--without", nargs="+", choices=optimizations, default=[], help="turn off")
     parser.add_argument(
         "--toy", action="store_true", help="a tiny shape and two short rows, to try the script"
     )

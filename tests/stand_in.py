@@ -88,8 +88,8 @@ class StandIn:
         own = json.loads(row.options) if isinstance(row.options, str) else row.options or {}
         options = {**decoding, **{name: value for name, value in own.items() if value is not None}}
         extra = {"score": -0.5} if options.get("beam", 1) > 1 else {}
-        if (rivals := options.get("logprobs")) is not None:
-            top = [TokenLogprob(65 + rank, chr(65 + rank), -0.5) for rank in range(rivals)]
+        if (top_logprobs := options.get("logprobs")) is not None:
+            top = [TokenLogprob(65 + rank, chr(65 + rank), -0.5) for rank in range(top_logprobs)]
             extra |= {"token_logprobs": [-0.5, -0.5], "top_logprobs": [top, top]}
         reason = "length" if options.get("max_tokens") == 2 else "stop"
         completions = tuple(

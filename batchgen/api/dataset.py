@@ -107,7 +107,7 @@ def _features(dataset: datasets.Dataset, options: Options, schema: pa.Schema) ->
 def _in_order(output: Output, features: datasets.Features, cache: Path, split: Any) -> datasets.Dataset:
     """One file, which is mapped and not read, so the result may be larger than memory."""
     schema = features.arrow_schema
-    key = _digest(output.manifest.created, output.ledger.fingerprint(), repr(features))
+    key = _digest(output.manifest.created, output.shard_index.fingerprint(), repr(features))
     if not (path := cache / f"ordered-{key}.arrow").exists():
         with disk.unfinished(cache) as draft:
             with pa.ipc.new_stream(str(draft), schema) as writer:

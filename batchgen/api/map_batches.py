@@ -12,7 +12,7 @@ import pyarrow as pa
 from batchgen.core.errors import Refused
 from batchgen.core.options import JobOptions
 from batchgen.inputs import column_names
-from batchgen.inputs.batch import Chunk
+from batchgen.inputs.batch import RowBatch
 from batchgen.inputs.column_types import is_text, json_field
 from batchgen.outputs.arrow_compat import cast
 from batchgen.outputs.columns import output_schema
@@ -66,11 +66,11 @@ class Examples:
             for name in self.given
         )
 
-    def chunk(self, columns: Sequence[str]) -> Chunk:
+    def chunk(self, columns: Sequence[str]) -> RowBatch:
         """Only these columns are decoded: others may hold images."""
         values = [_plain(self.given[name] if self.is_batch else [self.given[name]]) for name in columns]
         records = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
-        return Chunk(pa.record_batch({"": pa.nulls(len(self))}), records=records)
+        return RowBatch(pa.record_batch({"": pa.nulls(len(self))}), records=records)
 
     def extended(self, results: pa.Table) -> Any:
         """What the mapped function returns. An input column with one of our names is kept under another."""

@@ -124,7 +124,9 @@ def export(
     export(
         job, file, identity.token_texts(job.manifest, context.obj), flat=flat, raw=raw, overwrite=overwrite
     )
-    _print([*summary.gaps(job), f"{file}: {job.ledger.rows:,} of {job.manifest.rows:,} rows"], stderr=True)
+    _print(
+        [*summary.gaps(job), f"{file}: {job.shard_index.rows:,} of {job.manifest.rows:,} rows"], stderr=True
+    )
 
 
 @app.command()

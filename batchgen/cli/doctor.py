@@ -1,12 +1,13 @@
 """`batchgen doctor`: what this machine would run, with each kernel checked on it."""
 
 import os
-import platform
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from functools import partial
 from importlib import metadata
+from platform import platform as system_name
+from platform import python_version
 from typing import Any
 
 import psutil
@@ -29,10 +30,10 @@ from batchgen.device.checks.self_check import (
 from batchgen.device.checks.small_model import small_runner, small_spec
 from batchgen.device.checks.verdicts import Verdict, judge
 from batchgen.device.cpu import usable_cores
-from batchgen.device.cuda import Card
-from batchgen.device.cuda_graphs import Graphs, bucket_sizes
-from batchgen.device.loader import check_inputs, find_machine, format_size
-from batchgen.device.platform import Machine
+from batchgen.device.cuda import CudaPlatform
+from batchgen.device.cuda_graphs import CudaGraphs, bucket_sizes
+from batchgen.device.loader import check_inputs, find_platform, format_size
+from batchgen.device.platform import Platform
 from batchgen.device.precision import Precision
 from batchgen.device.tensor_parallel import check_degree
 from batchgen.model.checkpoint import Checkpoint
@@ -43,7 +44,7 @@ from batchgen_kernels.interface import Kernels
 
 LIBRARIES = ("torch", "triton", "transformers", "numpy", "numba", "llguidance")
 BUILT_IN = "built-in shapes; --model checks a model's own"
-TAPES = "tapes"
+CPU_GRAPHS = "tapes"
 LABELS = {
     "passed": "ok",
     "unused": "unused",
@@ -60,32 +61,32 @@ def examine(given: Mapping[str, Any], say: Say) -> None:
     options = EngineOptions(**parse(given, EngineOptions)[0])
     _section(say, "Versions", _versions())
     try:
-        machine = find_machine(options.device)
+        platform = find_platform(options.device)
     except Refused as refusal:
         if options.device.startswith("cuda") and not torch.cuda.is_available():
             raise Refused(f"--device {options.device} is not there: {why_no_gpu()}") from None
         raise refusal
-    _section(say, "Device", _device(machine))
+    _section(say, "Device", _device(platform))
 
     name, whole, stored, eos = BUILT_IN, _built_in(options), torch.bfloat16, {0}
     if "model" in given or os.environ.get("BATCHGEN_MODEL"):
         checkpoint = Checkpoint(options.model, options.revision, options.max_length)
         name, whole, stored, eos = options.model, checkpoint.spec, checkpoint.dtype, checkpoint.eos
-    precision = Precision.choose(whole, stored, machine, options)
-    check_degree(whole, machine, options)
-    spec, kernels = share_of(whole, options.tensor_parallel), machine.kernels()
-    _section(say, "Model", _model(name, spec, machine, precision, options))
-    if (needed := _check_bytes(spec, precision)) > (free := machine.free_bytes()):
+    precision = Precision.choose(whole, stored, platform, options)
+    check_degree(whole, platform, options)
+    spec, kernels = share_of(whole, options.tensor_parallel), platform.kernels()
+    _section(say, "Model", _model(name, spec, platform, precision, options))
+    if (needed := _check_bytes(spec, precision)) > (free := platform.free_bytes()):
         raise Refused(
-            f"the checks need {format_size(needed)}, but {machine.device} has {format_size(free)} free"
+            f"the checks need {format_size(needed)}, but {platform.device} has {format_size(free)} free"
         )
 
-    inputs = check_inputs(spec, eos, machine, precision, options)
-    verdicts = (_examine_card if isinstance(machine, Card) else _examine_host)(
-        kernels, inputs, machine, options, say
+    inputs = check_inputs(spec, eos, platform, precision, options)
+    verdicts = (_examine_card if isinstance(platform, CudaPlatform) else _examine_host)(
+        kernels, inputs, platform, options, say
     )
     if bad := [name for name, verdict in verdicts.items() if not verdict.is_good]:
-        on_a_card = isinstance(machine, Card)
+        on_a_card = isinstance(platform, CudaPlatform)
         outlook = (
             "jobs take the slower routes above" if on_a_card else "jobs on this CPU may give wrong tokens"
         )
@@ -94,42 +95,44 @@ def examine(given: Mapping[str, Any], say: Say) -> None:
 
 
 def _examine_card(
-    kernels: Kernels, inputs: Inputs, machine: Machine, options: EngineOptions, say: Say
+    kernels: Kernels, inputs: Inputs, platform: Platform, options: EngineOptions, say: Say
 ) -> dict[str, Verdict]:
     check = SelfCheck(kernels, inputs, store_for(inputs), afresh=True)
     try:
         check.check_kernels()
-        runner = small_runner(check.kernels, inputs, machine, check.precision, options)
-        check.install_graphs(runner, lambda: Graphs.capture(runner.run_model, [TOKENS]))
+        runner = small_runner(check.kernels, inputs, platform, check.precision, options)
+        check.install_graphs(runner, lambda: CudaGraphs.capture(runner.run_model, [TOKENS]))
     finally:
         _section(say, "Checks", _checks([*CHECKS, GRAPHS], check.verdicts))
     kept = f"cannot be written to {check.store.folder}" if check.unstored else str(check.store.folder)
-    steps = f"CUDA graphs, for {len(bucket_sizes(machine.tokens))} sizes" if runner.graphs else "eager"
+    steps = f"CUDA graphs, for {len(bucket_sizes(platform.token_budget))} sizes" if runner.graphs else "eager"
     replaced = f", but the reference for {', '.join(check.replaced)}" if check.replaced else ""
-    routes = _routes(f"Triton{replaced}", steps, check.kernels, inputs, check.precision, machine)
+    routes = _routes(f"Triton{replaced}", steps, check.kernels, inputs, check.precision, platform)
     _section(say, "Routes", iter([*routes, ("verdicts", kept)]))
     return check.verdicts
 
 
 def _examine_host(
-    kernels: Kernels, inputs: Inputs, machine: Machine, options: EngineOptions, say: Say
+    kernels: Kernels, inputs: Inputs, platform: Platform, options: EngineOptions, say: Say
 ) -> dict[str, Verdict]:
     from batchgen_kernels.cpu import processor
 
     verdicts, steps = {name: check_kernel(name, kernels, inputs) for name in CHECKS}, "unknown"
     if all(verdict.is_good for verdict in verdicts.values()):  # no reference stands in on a CPU
-        runner = small_runner(kernels, inputs, machine, inputs.precision, options)
-        machine.prepare(runner)
+        runner = small_runner(kernels, inputs, platform, inputs.precision, options)
+        platform.prepare(runner)
         with torch.inference_mode():
-            verdicts[TAPES] = judge(partial(replay, runner), machine.device)
+            verdicts[CPU_GRAPHS] = judge(partial(replay, runner), platform.device)
         steps = (
-            "CPU tapes" if runner.tapes and runner.tapes.possible else "eager: this model has no CPU tapes"
+            "CPU tapes"
+            if runner.cpu_graphs and runner.cpu_graphs.possible
+            else "eager: this model has no CPU tapes"
         )
-        if steps != "CPU tapes" and verdicts[TAPES].is_good:
-            verdicts[TAPES] = Verdict("unused")
-    _section(say, "Checks", _checks([*CHECKS, TAPES], verdicts))
+        if steps != "CPU tapes" and verdicts[CPU_GRAPHS].is_good:
+            verdicts[CPU_GRAPHS] = Verdict("unused")
+    _section(say, "Checks", _checks([*CHECKS, CPU_GRAPHS], verdicts))
     compiled = f"Numba, for {processor.NAME} with {processor.LANES} floats to a vector"
-    _section(say, "Routes", _routes(compiled, steps, kernels, inputs, inputs.precision, machine))
+    _section(say, "Routes", _routes(compiled, steps, kernels, inputs, inputs.precision, platform))
     return verdicts
 
 
@@ -142,7 +145,7 @@ def _section(say: Say, title: str, facts: Iterator[tuple[str, str]]) -> None:
 
 def _versions() -> Iterator[tuple[str, str]]:
     yield "batchgen", __version__
-    yield "python", f"{platform.python_version()} on {platform.platform()}"
+    yield "python", f"{python_version()} on {system_name()}"
     for library in LIBRARIES:
         try:
             yield library, torch.__version__ if library == "torch" else metadata.version(library)
@@ -166,16 +169,16 @@ def why_no_gpu() -> str:
     return "the NVIDIA driver reports no GPU"
 
 
-def _device(machine: Machine) -> Iterator[tuple[str, str]]:
-    if isinstance(machine, Card):
-        card = torch.cuda.get_device_properties(machine.device)
-        major, minor = torch.cuda.get_device_capability(machine.device)
-        yield str(machine.device), f"{card.name}, sm_{major}{minor}, {card.multi_processor_count} SMs"
+def _device(platform: Platform) -> Iterator[tuple[str, str]]:
+    if isinstance(platform, CudaPlatform):
+        card = torch.cuda.get_device_properties(platform.device)
+        major, minor = torch.cuda.get_device_capability(platform.device)
+        yield str(platform.device), f"{card.name}, sm_{major}{minor}, {card.multi_processor_count} SMs"
         total = card.total_memory
     else:
-        yield "cpu", f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+        yield "cpu", f"{system_name()}, {torch.backends.cpu.get_cpu_capability()}"
         total = psutil.virtual_memory().total
-    yield "memory", f"{format_size(machine.free_bytes())} free of {format_size(total)}"
+    yield "memory", f"{format_size(platform.free_bytes())} free of {format_size(total)}"
     yield "usable cores", str(usable_cores())
     yield "GPUs", str(torch.cuda.device_count()) if torch.cuda.is_available() else f"none: {why_no_gpu()}"
 
@@ -193,7 +196,7 @@ def _built_in(options: EngineOptions) -> Spec:
 
 
 def _model(
-    name: str, spec: Spec, machine: Machine, precision: Precision, options: EngineOptions
+    name: str, spec: Spec, platform: Platform, precision: Precision, options: EngineOptions
 ) -> Iterator[tuple[str, str]]:
     yield "name", name
     if options.tensor_parallel > 1:
@@ -201,7 +204,10 @@ def _model(
     yield "shape", f"{len(spec.layers)} layers of {spec.hidden}, vocabulary {spec.vocab}"
     yield "attention", f"{spec.heads} heads and {spec.kv_heads} KV heads of {spec.head_dim}"
     weights = precision.weight_bytes(spec)
-    yield "weights", format_size(weights) + (", which does not fit" if weights > machine.free_bytes() else "")
+    yield (
+        "weights",
+        format_size(weights) + (", which does not fit" if weights > platform.free_bytes() else ""),
+    )
     yield "KV cache", f"{precision.token_bytes(spec):,} bytes a token, in blocks of {options.block_size}"
 
 
@@ -217,7 +223,7 @@ def _checks(names: list[str], verdicts: dict[str, Verdict]) -> Iterator[tuple[st
 
 
 def _routes(
-    compiled: str, steps: str, kernels: Kernels, inputs: Inputs, precision: Precision, machine: Machine
+    compiled: str, steps: str, kernels: Kernels, inputs: Inputs, precision: Precision, platform: Platform
 ) -> Iterator[tuple[str, str]]:
     def name(dtype: torch.dtype) -> str:
         return str(dtype).removeprefix("torch.")
@@ -230,8 +236,8 @@ def _routes(
         route = type(precision.layer_linear(kernels)(inputs.weight(128, 128), None)).__name__
     imitated = ", imitated" if precision.imitated else ""
     yield "products", f"{name(precision.products or precision.dtype)}{imitated}, by {route}"
-    yield "steps", f"{steps}; at most {machine.tokens} tokens and {machine.lanes} sequences"
+    yield "steps", f"{steps}; at most {platform.token_budget} tokens and {platform.max_seqs} sequences"
     yield (
         "optimizations",
-        ", ".join(each for each, is_on in asdict(machine.tricks).items() if is_on) or "none",
+        ", ".join(each for each, is_on in asdict(platform.optimizations).items() if is_on) or "none",
     )

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from batchgen.core.errors import Refused, Stopped
 from batchgen.inputs import column_names, openai_batch
-from batchgen.inputs.batch import Chunk, spread
+from batchgen.inputs.batch import RowBatch, spread
 from batchgen.inputs.column_types import jsonable
 from batchgen.outputs import disk
 from batchgen.outputs.columns import input_names, no_rows, output_schema
@@ -104,7 +104,7 @@ def _objects(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
     """Rows as dicts. A column of JSON text gets back the values that the input had."""
     for batch in batches:
         for start in range(0, len(batch), _ROWS_AS_OBJECTS):
-            chunk = Chunk(batch.slice(start, _ROWS_AS_OBJECTS))
+            chunk = RowBatch(batch.slice(start, _ROWS_AS_OBJECTS))
             columns = [chunk.values(name) for name in batch.schema.names]
             for offset, error in chunk.errors.items():
                 row = chunk.batch.column("row_index")[offset]

@@ -10,17 +10,17 @@ if TYPE_CHECKING:
     import numpy as np
 
 
-class Watcher(ABC):
+class Matcher(ABC):
     """A state of an automaton over a sequence's tokens, which may mask the next token or end the sequence.
 
-    It is immutable and hashable, and equal watchers behave alike from then on. So a fork copies nothing,
+    It is immutable and hashable, and equal matchers behave alike from then on. So a fork copies nothing,
     and the scheduler asks each question once, for all the sequences that ever reach an equal state.
     """
 
     __slots__ = ()
 
     @abstractmethod
-    def after(self, token: int) -> Watcher:
+    def after(self, token: int) -> Matcher:
         """Return the state that follows a token which the mask allows. Leave costly work to `mask`."""
 
     @property
@@ -33,9 +33,9 @@ class Watcher(ABC):
         return None
 
     @classmethod
-    def masks(cls, watchers: Sequence[Self]) -> list[np.ndarray | None]:
-        """Return the mask of each. A kind of watcher that makes many at once faster overrides this."""
-        return [watcher.mask() for watcher in watchers]
+    def masks(cls, matchers: Sequence[Self]) -> list[np.ndarray | None]:
+        """Return the mask of each. A kind of matcher that makes many at once faster overrides this."""
+        return [matcher.mask() for matcher in matchers]
 
     @property
     def classifier(self) -> Callable[[int], int] | None:
@@ -45,15 +45,15 @@ class Watcher(ABC):
         """
         return None
 
-    def after_class(self, token_class: int) -> Watcher | None:
+    def after_class(self, token_class: int) -> Matcher | None:
         """Return the state that follows every token of a class, or None if it depends on the token."""
         return None
 
 
-def masks_of(watchers: Sequence[Watcher]) -> list[np.ndarray | None]:
-    """Return the masks of watchers of any kinds, with one call for each kind."""
+def masks_of(matchers: Sequence[Matcher]) -> list[np.ndarray | None]:
+    """Return the masks of matchers of any kinds, with one call for each kind."""
     masks: dict[int, np.ndarray | None] = {}
-    for kind in {type(watcher) for watcher in watchers}:
-        places = [place for place, watcher in enumerate(watchers) if type(watcher) is kind]
-        masks.update(zip(places, kind.masks([watchers[place] for place in places]), strict=True))
-    return [masks[place] for place in range(len(watchers))]
+    for kind in {type(matcher) for matcher in matchers}:
+        places = [place for place, matcher in enumerate(matchers) if type(matcher) is kind]
+        masks.update(zip(places, kind.masks([matchers[place] for place in places]), strict=True))
+    return [masks[place] for place in range(len(matchers))]

@@ -62,7 +62,7 @@ class Decoding:
     seed: int = option(0, "The same seed gives the same samples.", least=-(2**63), most=2**64 - 1)
     logprobs: int | None = option(
         None,
-        "Keep each token's log-probability, and its K likeliest rivals.",
+        "Keep each token's log-probability, and its K likeliest top_logprobs.",
         metavar="K",
         least=0,
         most=MAX_LOGPROBS,
@@ -218,14 +218,14 @@ class JobOptions:
     )
 
     def __post_init__(self) -> None:
-        for rivals in (
+        for top_logprobs in (
             ("column", "template", "turns"),
             ("continuation", "turns"),
             ("continuation", "row_options"),
             ("keep", "drop"),
             ("overwrite", "retry_errors"),
         ):
-            used = [flag(name) for name in rivals if getattr(self, name) != getattr(JobOptions, name)]
+            used = [flag(name) for name in top_logprobs if getattr(self, name) != getattr(JobOptions, name)]
             if len(used) > 1:
                 raise Refused(f"{used[0]} and {used[1]} cannot be used together")
         for name in ("column", "continuation", "output", "mirror"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal
 
 from batchgen.core.errors import RowError
-from batchgen.core.matcher import Watcher
+from batchgen.core.matcher import Matcher
 from batchgen.core.options import Decoding
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ class Request:
     row: int
     prompt: np.ndarray  # [tokens] int32
     decoding: Decoding
-    watcher: Watcher | None = None
+    matcher: Matcher | None = None
     turn: int = 0
     first_sample: int = 0  # the samples of a conversation go on separately, each with its own noise
     continued: bool = False  # a later request will start with this one's prompt and answer
@@ -135,23 +135,23 @@ class Logprobs:
 
 
 @dataclass(frozen=True, slots=True)
-class Sequence:
+class SequenceOutput:
     """One completion in token ids."""
 
     tokens: list[int]
     logprob: float
-    ended_by: Literal["eos", "watcher", "length"]
+    ended_by: Literal["eos", "matcher", "length"]
     score: float | None = None
     details: Logprobs | None = None
     is_greedy: bool | None = None  # of a given continuation: each token was the likeliest
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class RequestOutput:
     """All of a request's sequences (samples in order, beams best first), or an error."""
 
     request: Request
-    sequences: tuple[Sequence, ...] = ()
+    sequences: tuple[SequenceOutput, ...] = ()
     error: RowError | None = None
 
 
@@ -161,7 +161,7 @@ class Counters:
 
     steps: int = 0
     prompt_tokens_computed: int = 0
-    tokens_generated: int = 0  # on every lane, so dead beams count too
+    tokens_generated: int = 0  # on every sequence, so dead beams count too
     tokens_recomputed: int = 0  # computed again after a preemption
     drafts: int = 0  # tokens that were guessed,
     drafts_accepted: int = 0  # and those that were right
@@ -171,7 +171,7 @@ class Counters:
     slots_filled: int = 0  # slots that hold a token
     slots_allocated: int = 0
     blocks_allocated: int = 0
-    blocks_unshared: int = 0  # what the same lanes would need with no sharing
+    blocks_unshared: int = 0  # what the same sequences would need with no sharing
 
     def as_dict(self) -> dict[str, int]:
         return {each.name: getattr(self, each.name) for each in fields(self)}

@@ -5,8 +5,8 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-# The options by which a lane's next token is chosen, as one NumPy record.
-RULE = np.dtype(
+# The options by which a sequence's next token is chosen, as one NumPy record.
+SAMPLING_PARAMS = np.dtype(
     [
         ("temperature", np.float32),
         ("top_p", np.float32),
@@ -16,35 +16,37 @@ RULE = np.dtype(
         ("presence_penalty", np.float32),
         ("frequency_penalty", np.float32),
         ("candidates", np.int32),  # for a beam, how many of the best tokens to return; 0 draws one
-        ("rivals", np.int32),  # how many of the likeliest tokens to report
+        ("top_logprobs", np.int32),  # how many of the likeliest tokens to report
     ]
 )
 
 # Attention takes three launches, each of which may continue the results of those before it.
-# The first two read keys that lanes share; the second also has the prompts, and the pieces of long
-# lanes; the last has single tokens.
+# The first two read keys that sequences share; the second also has the prompts, and the pieces of long
+# sequences; the last has single tokens.
 WIDE_LAUNCHES = (True, True, False)
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
     """What a runner can do, which is all that the scheduler knows of the model and the machine."""
 
     blocks: int  # in the pool. Their ids start at 1: block 0 takes the writes of padding tokens
     block_size: int
-    lanes: int
-    tokens: int  # in one step; at least `lanes`
+    max_seqs: int
+    token_budget: int  # in one step; at least `seqs`
     max_length: int
     eos: tuple[int, ...]
     wide_span: int  # most queries in a span of a wide launch
     narrow_span: int
-    min_shared: int  # fewer common keys than this are read by each lane for itself
+    min_shared: int  # fewer common keys than this are read by each sequence for itself
     swap_blocks: int = 0  # in host memory
     swap_cost: float = 0.0  # tokens that can be computed while one block goes to the host and back
     draft_tokens: int = 0  # a step of fewer tokens is filled up to so many with guesses
-    copies_beginnings: bool = False  # prompts share even the part of a block that they have in common
-    plans_early: bool = False  # each step is planned while the one before it runs, where that can be done
-    pieces: int = 0  # long lanes' keys are cut up, so that a step has about this many spans; 0 is never
+    copy_partial_blocks: bool = False  # prompts share even the part of a block that they have in common
+    overlap_scheduling: bool = (
+        False  # each step is planned while the one before it runs, where that can be done
+    )
+    pieces: int = 0  # long sequences' keys are cut up, so that a step has about this many spans; 0 is never
     min_piece: int = 256
     # LongRoPE rotates all of a sequence's keys differently once it is longer than this. 0 is never.
     short_length: int = 0
@@ -64,7 +66,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingBatch:
     """The tokens to choose after a step. All are [draws], in order of `source`."""
 
     source: np.ndarray  # the step's token whose logits are used; a prompt's samples share one
@@ -74,12 +76,12 @@ class Draws:
     noise: np.ndarray  # int64
     no_eos: np.ndarray  # bool
     target: np.ndarray  # the token whose log-probability is wanted, or -1 for the chosen one
-    rules: np.ndarray  # RULE
+    params: np.ndarray  # SAMPLING_PARAMS
 
 
 @dataclass(frozen=True)
 class Masks:
-    """The tokens that some draws are confined to. Draws with the same mask share a row of `bits`."""
+    """The tokens that some draws are confined to. SamplingBatch with the same mask share a row of `bits`."""
 
     draws: np.ndarray  # [count], rising
     rows: np.ndarray  # [count]: the draw's row of `bits`; or ~token, if only that token is allowed
@@ -91,13 +93,13 @@ class Step:
     """One forward pass. Every array is a snapshot, which the scheduler never touches again."""
 
     moves: tuple[Move, ...]  # done first, in order
-    table_changes: np.ndarray  # [count, 2]: lane * table_width + place, block
+    table_changes: np.ndarray  # [count, 2]: sequence * table_width + place, block
     tokens: np.ndarray  # [tokens]
     positions: np.ndarray  # [tokens]
     is_long: np.ndarray  # [tokens] bool: its sequence is longer than `short_length`
     slots: np.ndarray  # [tokens]: block * block_size + offset
     spans: tuple[np.ndarray, ...]  # for each launch, [count, 8]: see batchgen_kernels.interface
-    draws: Draws
+    draws: SamplingBatch
 
 
 @dataclass(frozen=True)
@@ -117,17 +119,17 @@ class StepResult:
     logprobs: np.ndarray  # [draws], under the model itself; NaN if its logits were not finite
     stuck: np.ndarray  # [draws] bool: no token has a finite score, as when masks left none
     candidates: Ranking | None = None  # by score, if any draw is a beam's
-    rivals: Ranking | None = None  # by log-probability, if any draw asked
+    top_logprobs: Ranking | None = None  # by log-probability, if any draw asked
 
 
 class Runner(Protocol):
     """The device. Its first two methods may return before their work is done."""
 
     @property
-    def limits(self) -> Limits: ...
+    def config(self) -> SchedulerConfig: ...
 
     def forward(self, step: Step) -> None: ...
 
-    def sample(self, draws: Draws, masks: Masks | None) -> None: ...
+    def sample(self, draws: SamplingBatch, masks: Masks | None) -> None: ...
 
     def wait(self) -> StepResult: ...

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from batchgen.device.platform import Tricks
+from batchgen.device.platform import Optimizations
 from batchgen.device.runner import ModelRunner
 from batchgen.model.spec import Spec
 from batchgen_kernels.interface import Kernels
@@ -23,14 +23,14 @@ MEMORY_FILES = (
 )
 
 
-class Host:
+class CpuPlatform:
     def __init__(self) -> None:
         self.device = torch.device("cpu")
-        self.lanes = 512
-        self.tokens = 512  # products gain nothing from more, and later steps can copy from earlier ones
+        self.max_seqs = 512
+        self.token_budget = 512  # products gain nothing from more, and later steps can copy from earlier ones
         # In float32 this is under 32 MiB, above which glibc maps fresh pages for every allocation.
         self.logits = 8_000_000
-        self.tricks = Tricks(trim_last_layer=True, copy_beginnings=True, split_keys=True)
+        self.optimizations = Optimizations(trim_last_layer=True, copy_partial_blocks=True, split_kv=True)
 
     @property
     def workers(self) -> int:
@@ -65,9 +65,9 @@ class Host:
         return available_memory() // 8 if asked_to_swap else 0
 
     def prepare(self, runner: ModelRunner) -> None:
-        from batchgen_kernels.cpu.graphs import Tapes
+        from batchgen_kernels.cpu.graphs import CpuGraphs
 
-        runner.tapes = Tapes()
+        runner.cpu_graphs = CpuGraphs()
         # Huge pages for the pool: far fewer faults as it fills, and fewer TLB misses between blocks.
         if hasattr(mmap, "MADV_HUGEPAGE"):
             pool = runner.cache.layers[0].keys.untyped_storage()

@@ -14,8 +14,8 @@ from batchgen.core.errors import Refused
 from batchgen.device.checks.inputs import Inputs
 from batchgen.device.checks.self_check import AllRanks, SelfCheck, store_for
 from batchgen.device.cpu import available_memory, usable_cores
-from batchgen.device.cuda_graphs import Graphs, bucket_sizes
-from batchgen.device.platform import Tricks
+from batchgen.device.cuda_graphs import CudaGraphs, bucket_sizes
+from batchgen.device.platform import Optimizations
 from batchgen.device.runner import ModelRunner
 from batchgen.device.sampler import BYTES_PER_LOGIT
 from batchgen.model.spec import Spec
@@ -26,13 +26,13 @@ SLACK = GIB  # for the graphs themselves, cuBLAS, compiled kernels and the alloc
 FIRST_CAPABILITY = {torch.bfloat16: (8, 0), torch.float8_e4m3fn: (8, 9)}
 
 
-class Card:
+class CudaPlatform:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         properties = torch.cuda.get_device_properties(device)
         self.workers, large = 2 * properties.multi_processor_count, properties.total_memory > 30 * GIB
-        self.lanes, self.tokens, self.logits = (4096, 8192, 2**27) if large else (1024, 4096, 2**25)
-        self.tricks = Tricks(plan_early=True)
+        self.max_seqs, self.token_budget, self.logits = (4096, 8192, 2**27) if large else (1024, 4096, 2**25)
+        self.optimizations = Optimizations(overlap_scheduling=True)
         self._self_check: SelfCheck | None = None  # of the model that is being loaded
         self.all_ranks: AllRanks = bool  # a model that is not split has only this rank
         self._slack = SLACK
@@ -78,8 +78,8 @@ class Card:
     def pool_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
         """All that is free, but for the largest step's activations and its logits."""
         # Twice a layer's tensors, since the allocator cannot always reuse the last layer's at once.
-        activations = 2 * self.tokens * spec.activation_elements * dtype.itemsize
-        partial = self.lanes * spec.heads * spec.head_dim * 4
+        activations = 2 * self.token_budget * spec.activation_elements * dtype.itemsize
+        partial = self.max_seqs * spec.heads * spec.head_dim * 4
         return self.free_bytes() - activations - partial - self.logits * BYTES_PER_LOGIT - self._slack
 
     def swap_bytes(self, asked_to_swap: bool) -> int:
@@ -91,9 +91,9 @@ class Card:
         assert self._self_check is not None
         compile_for(runner.warm_up, usable_cores())
         runner.warm_up()
-        sizes = bucket_sizes(self.tokens)
+        sizes = bucket_sizes(self.token_budget)
         self._self_check.install_graphs(
-            runner, lambda: Graphs.capture(runner.run_model, sizes), self.all_ranks
+            runner, lambda: CudaGraphs.capture(runner.run_model, sizes), self.all_ranks
         )
 
     def synchronize(self) -> None:

@@ -16,13 +16,13 @@ def bucket_sizes(most: int) -> list[int]:
     return [size for size in sizes if size < most] + [most]
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(self, replays: dict[int, Callable[[], None]]) -> None:
         self._replays = replays
         self._sizes = sorted(replays)
 
     @classmethod
-    def capture(cls, forward: Forward, sizes: Sequence[int]) -> "Graphs":
+    def capture(cls, forward: Forward, sizes: Sequence[int]) -> "CudaGraphs":
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         replays: dict[int, Callable[[], None]] = {}
         stream.wait_stream(torch.cuda.current_stream())

@@ -6,25 +6,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from batchgen.core.step import Limits, Move
+from batchgen.core.step import Move, SchedulerConfig
 from batchgen.device.transfer import upload
 from batchgen.model.decoder import Decoder
 from batchgen_kernels.interface import PagedKV
 
 
-class Cache:
+class KVCache:
     """A block holds its tokens' keys and values in every layer, and their ids, which the penalties read."""
 
-    def __init__(self, decoder: Decoder, limits: Limits, device: torch.device, dtype: torch.dtype) -> None:
-        spec, blocks = decoder.spec, limits.blocks + 1
-        shape = (len(spec.layers), 2, blocks, spec.kv_heads, limits.block_size, spec.head_dim)
+    def __init__(
+        self, decoder: Decoder, config: SchedulerConfig, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        spec, blocks = decoder.spec, config.blocks + 1
+        shape = (len(spec.layers), 2, blocks, spec.kv_heads, config.block_size, spec.head_dim)
         kv = torch.empty(shape, dtype=dtype, device=device)  # on a CPU, pages cost nothing until used
         self.layers = [PagedKV(keys, values) for keys, values in kv]
-        self.token_ids = torch.zeros(blocks, limits.block_size, dtype=torch.int32, device=device)
-        self.tables = torch.zeros(limits.lanes, limits.table_width, dtype=torch.int32, device=device)
+        self.token_ids = torch.zeros(blocks, config.block_size, dtype=torch.int32, device=device)
+        self.tables = torch.zeros(config.max_seqs, config.table_width, dtype=torch.int32, device=device)
         # [planes, blocks, heads, block_size, dim]
         self._stores = (kv.flatten(0, 1), self.token_ids[None, :, None, :, None])
-        self._kernels, self._device, self._swap_blocks = decoder.kernels, device, limits.swap_blocks
+        self._kernels, self._device, self._swap_blocks = decoder.kernels, device, config.swap_blocks
 
     def move(self, move: Move, host: list[Tensor] | None = None) -> None:
         filled = np.full(len(move.pairs), self.token_ids.shape[1]) if move.filled is None else move.filled

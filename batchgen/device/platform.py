@@ -15,21 +15,23 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Tricks:
+class Optimizations:
     """Savings that also cost something. A kind of device has those on that were measured to pay there."""
 
     trim_last_layer: bool = False  # finish it only for tokens that yield logits, outside any graph
-    copy_beginnings: bool = False  # copy the part of a block that prompts share, with work on the host
-    split_keys: bool = False  # cut a long lane's keys into pieces, whose results must then be merged
-    plan_early: bool = False  # plan a step while the one before runs, at a token for each lane that ends
+    copy_partial_blocks: bool = False  # copy the part of a block that prompts share, with work on the host
+    split_kv: bool = False  # cut a long sequence's keys into pieces, whose results must then be merged
+    overlap_scheduling: bool = (
+        False  # plan a step while the one before runs, at a token for each sequence that ends
+    )
 
 
-class Machine(Protocol):
+class Platform(Protocol):
     device: torch.device
-    lanes: int
-    tokens: int  # in a step
+    max_seqs: int
+    token_budget: int  # in a step
     logits: int  # at a time
-    tricks: Tricks
+    optimizations: Optimizations
 
     @property
     def workers(self) -> int:
@@ -54,13 +56,13 @@ class Machine(Protocol):
     def synchronize(self) -> None: ...
 
 
-def fastest(work: Callable[[], object], machine: Machine, rounds: int = 5) -> float:
+def fastest(work: Callable[[], object], platform: Platform, rounds: int = 5) -> float:
     """The seconds that `work` takes at best. Its first round may compile something."""
     times = []
     for _ in range(rounds):
-        machine.synchronize()
+        platform.synchronize()
         began = time.perf_counter()
         work()
-        machine.synchronize()
+        platform.synchronize()
         times.append(time.perf_counter() - began)
     return min(times)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from batchgen.core.errors import Refused
 from batchgen.core.options import EngineOptions
-from batchgen.device.platform import Machine
+from batchgen.device.platform import Platform
 from batchgen.model.spec import Spec
 from batchgen_kernels.interface import Batch, Kernels, Linear, PagedKV
 from batchgen_kernels.reference import fp8, int8
@@ -30,11 +30,13 @@ class Precision:
     notice: str | None = None  # what the user should know of `dtype` before the job begins
 
     @classmethod
-    def choose(cls, spec: Spec, stored: torch.dtype, machine: Machine, options: EngineOptions) -> "Precision":
+    def choose(
+        cls, spec: Spec, stored: torch.dtype, platform: Platform, options: EngineOptions
+    ) -> "Precision":
         """The types for these options. A type that is named is never changed: a resumed job names its own."""
-        dtype, computes = options.dtype, machine.computes
+        dtype, computes = options.dtype, platform.computes
         native = stored if stored in (torch.bfloat16, torch.float16) and computes(stored) else torch.float32
-        on_card = machine.device.type == "cuda"
+        on_card = platform.device.type == "cuda"
         # Before sm_80, only float16 gets tensor cores, and float32 would double the weights. The risk is an
         # overflow, which fails its row with an error that names the cure. A CPU gains too little to take it.
         if on_card and stored == torch.bfloat16 and not computes(stored) and not spec.overflows_float16:
@@ -43,7 +45,7 @@ class Precision:
         if products and any(layer.mixture for layer in spec.layers):
             raise Refused(f"--quantize {options.quantize} does not support a mixture of experts")
         if products == torch.int8:
-            if machine.device.type != "cpu":
+            if platform.device.type != "cpu":
                 raise Refused("--quantize int8 is for CPUs; on a GPU, use --quantize fp8")
             native = torch.float32
         if products == FP8 and computes(FP8):
@@ -57,7 +59,7 @@ class Precision:
             fp8_cache=options.kv_dtype == "fp8",
             imitated=products is not None and not computes(products),
             has_fp8=computes(FP8),
-            notice=_notice(spec, stored, chosen, dtype == "auto", machine) if on_card else None,
+            notice=_notice(spec, stored, chosen, dtype == "auto", platform) if on_card else None,
         )
 
     @property
@@ -90,10 +92,12 @@ class Precision:
         return cast(Kernels, _RoundingCache(kernels)) if self.fp8_cache and not self.has_fp8 else kernels
 
 
-def _notice(spec: Spec, stored: torch.dtype, chosen: torch.dtype, auto: bool, machine: Machine) -> str | None:
+def _notice(
+    spec: Spec, stored: torch.dtype, chosen: torch.dtype, auto: bool, platform: Platform
+) -> str | None:
     """One line for a type that will surprise the user of a GPU: a slow one, or not the stored one."""
-    has_bfloat16 = machine.computes(torch.bfloat16)
-    lacks = f"{machine.device} has no bfloat16 arithmetic"
+    has_bfloat16 = platform.computes(torch.bfloat16)
+    lacks = f"{platform.device} has no bfloat16 arithmetic"
     if chosen == torch.bfloat16 and not has_bfloat16:
         faster = "float32" if spec.overflows_float16 else "float16"
         return f"{lacks}, so it is emulated, which is slow; a new job can use --dtype {faster}"

@@ -20,7 +20,7 @@ MEETING, SUMMING = timedelta(minutes=2), timedelta(minutes=10)  # for a rank tha
 INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
-class Sums:
+class AllReduce:
     """NCCL between GPUs, and gloo on loopback between CPU processes. torch's default group is left alone."""
 
     def __init__(self, meeting_place: Path, rank: int, ranks: int, device: torch.device) -> None:
@@ -109,7 +109,7 @@ class Follower:
     def death(self) -> Stopped:
         return Stopped(f"rank {self.rank} of --tensor-parallel has died")
 
-    def abort_on_death(self, sums: Sums) -> None:
+    def abort_on_death(self, sums: AllReduce) -> None:
         def watch() -> None:
             self.process.wait()
             if not self._closing:

@@ -7,51 +7,55 @@ import numpy as np
 import torch
 from torch import Tensor, int32, int64
 
-from batchgen.core.step import WIDE_LAUNCHES, Draws, Limits, Masks, Move, Step, StepResult
-from batchgen.device.cuda_graphs import Graphs
-from batchgen.device.kv_cache import Cache
-from batchgen.device.platform import Machine
+from batchgen.core.step import WIDE_LAUNCHES, Masks, Move, SamplingBatch, SchedulerConfig, Step, StepResult
+from batchgen.device.cuda_graphs import CudaGraphs
+from batchgen.device.kv_cache import KVCache
+from batchgen.device.platform import Platform
 from batchgen.device.sampler import Sampler
-from batchgen.device.transfer import ALIGNMENT, Layout, upload, upload_into
+from batchgen.device.transfer import ALIGNMENT, BufferLayout, upload, upload_into
 from batchgen.model.decoder import Context, Decoder
 from batchgen_kernels.interface import SPAN_FIELDS, Batch, Launch
 
 if TYPE_CHECKING:
-    from batchgen_kernels.cpu.graphs import Tapes
+    from batchgen_kernels.cpu.graphs import CpuGraphs
 
 
 class ModelRunner:
     """A step's inputs and outputs lie at fixed addresses, so a CUDA graph or a tape can replay any step."""
 
-    def __init__(self, decoder: Decoder, limits: Limits, machine: Machine, cache_dtype: torch.dtype) -> None:
-        spec, device = decoder.spec, machine.device
-        self.decoder, self.limits, self.device = decoder, limits, device
-        self.cache = Cache(decoder, limits, device, cache_dtype)
-        self.graphs: Graphs | None = None
-        self.tapes: Tapes | None = None
-        self._sampler = Sampler(decoder, self.cache, limits.eos, machine.logits)
+    def __init__(
+        self, decoder: Decoder, config: SchedulerConfig, platform: Platform, cache_dtype: torch.dtype
+    ) -> None:
+        spec, device = decoder.spec, platform.device
+        self.decoder, self.config, self.device = decoder, config, device
+        self.cache = KVCache(decoder, config, device, cache_dtype)
+        self.graphs: CudaGraphs | None = None
+        self.cpu_graphs: CpuGraphs | None = None
+        self._sampler = Sampler(decoder, self.cache, config.eos, platform.logits)
 
-        self._layout = Layout(
-            dict.fromkeys(("tokens", "positions", "angle_rows", "slots"), (int32, (limits.tokens,)))
-            | {"long_slots": (int64, (limits.tokens,))}  # torch's indexing would cast them in every step
+        self._layout = BufferLayout(
+            dict.fromkeys(("tokens", "positions", "angle_rows", "slots"), (int32, (config.token_budget,)))
+            | {
+                "long_slots": (int64, (config.token_budget,))
+            }  # torch's indexing would cast them in every step
             | {"span_counts": (int32, (len(WIDE_LAUNCHES), ALIGNMENT // 4))}  # rows, so that each is aligned
         )
         self._input_buffer = self._layout.empty(device).zero_()
         self._inputs = self._layout.tensors(self._input_buffer)
-        spans = limits.tokens + limits.pieces
+        spans = config.token_budget + config.pieces
         self._launches = tuple(
             Launch(torch.zeros(spans, len(SPAN_FIELDS), dtype=int32, device=device), count[:1], wide)
             for count, wide in zip(self._inputs["span_counts"], WIDE_LAUNCHES, strict=True)
         )
-        # Only lanes with one token each have partial results, and they come first in a step.
-        rows = limits.lanes + limits.pieces
+        # Only sequences with one token each have partial results, and they come first in a step.
+        rows = config.max_seqs + config.pieces
         self._partial = torch.empty(rows, spec.heads, spec.head_dim, dtype=torch.float32, device=device)
         self._partial_lse = self._partial.new_empty(rows, spec.heads)
-        self.hidden = torch.empty(limits.tokens, spec.hidden, dtype=decoder.dtype, device=device)
+        self.hidden = torch.empty(config.token_budget, spec.hidden, dtype=decoder.dtype, device=device)
         # The last layer's attention, where the rest of that layer is left to the tokens that yield logits.
         self._attended: Tensor | None = None
-        if machine.tricks.trim_last_layer:
-            self._attended = self.hidden.new_empty(limits.tokens, spec.qkv_widths[0])
+        if platform.optimizations.trim_last_layer:
+            self._attended = self.hidden.new_empty(config.token_budget, spec.qkv_widths[0])
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
@@ -73,7 +77,7 @@ class ModelRunner:
         inputs = self._layout.arrays(staged)
         inputs["tokens"][:count] = step.tokens
         inputs["positions"][:count] = step.positions
-        inputs["angle_rows"][:count] = step.positions + step.is_long * self.limits.max_length
+        inputs["angle_rows"][:count] = step.positions + step.is_long * self.config.max_length
         inputs["slots"][:count] = inputs["long_slots"][:count] = step.slots
         inputs["span_counts"][:, 0] = [len(spans) for spans in step.spans]
         self._input_buffer.copy_(staged, non_blocking=True)
@@ -95,7 +99,7 @@ class ModelRunner:
         )
         self.cache.token_ids.view(-1).index_copy_(0, slots, tokens)
         self.decoder.embed(tokens, positions, out=self.hidden[:count])
-        x, attended = self.tapes.play(self._mix, count) if self.tapes else self._mix(count)
+        x, attended = self.cpu_graphs.play(self._mix, count) if self.cpu_graphs else self._mix(count)
         if self._attended is None:  # most families add in place, and torch skips a copy onto itself
             self.hidden[:count] = self.decoder.finish(x, attended)
         else:
@@ -127,7 +131,7 @@ class ModelRunner:
             self._sampler.warm_up(self.hidden)
 
     @torch.inference_mode()
-    def sample(self, draws: Draws, masks: Masks | None) -> None:
+    def sample(self, draws: SamplingBatch, masks: Masks | None) -> None:
         self._sampler.launch(self.hidden, draws, masks)
 
     @torch.inference_mode()
@@ -135,4 +139,4 @@ class ModelRunner:
         return self._sampler.wait()
 
     def close(self) -> None:
-        self.graphs = self.tapes = None
+        self.graphs = self.cpu_graphs = None

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, float32, int32
 
-from batchgen.core.step import RULE, Draws, Masks, Ranking, StepResult
-from batchgen.device.kv_cache import Cache
+from batchgen.core.step import SAMPLING_PARAMS, Masks, Ranking, SamplingBatch, StepResult
+from batchgen.device.kv_cache import KVCache
 from batchgen.device.sampling_tables import edit_columns, filter_columns, needs_edits
-from batchgen.device.transfer import ALIGNMENT, Field, Layout, upload
+from batchgen.device.transfer import ALIGNMENT, BufferLayout, Field, upload
 from batchgen.model.decoder import Decoder
 from batchgen_kernels.interface import Drawn, Edits, EditTables, Filters, Logits, TopK
 
-BYTES_PER_LOGIT = 16  # the memory that a card sets aside for sampling, for each of `Machine.logits`
+BYTES_PER_LOGIT = 16  # the memory that a card sets aside for sampling, for each of `Platform.logits`
 CHUNK_BYTES_PER_LOGIT = 12  # a chunk's share of it; the rest is for masks and the allocator's rounding
 RANK_BYTES = 64  # for each rank of a large top-k, which torch sorts
 
@@ -32,11 +32,11 @@ class Wanted:
     is_edited: np.ndarray  # [draws] bool
     top_k: int  # the largest of each
     candidates: int
-    rivals: int
+    top_logprobs: int
     only_beams: bool  # they rank tokens, and draw none
 
-    def outputs(self) -> Layout:
-        """The fields of `Drawn`, and of a `TopK` for the candidates and for the rivals."""
+    def outputs(self) -> BufferLayout:
+        """The fields of `Drawn`, and of a `TopK` for the candidates and for the top_logprobs."""
         count = len(self.is_edited)
         outputs: dict[str, Field] = {}
         if not self.only_beams:
@@ -45,15 +45,15 @@ class Wanted:
                 "logprobs": (float32, (count,)),
                 "stuck": (int32, (count,)),
             }
-        for prefix, k in ("candidate_", self.candidates), ("rival_", self.rivals):
+        for prefix, k in ("candidate_", self.candidates), ("top_", self.top_logprobs):
             if k:
                 types = {"tokens": int32, "logprobs": float32, "scores": float32}
                 outputs |= {prefix + name: (dtype, (count, k)) for name, dtype in types.items()}
-        return Layout(outputs)
+        return BufferLayout(outputs)
 
 
 class Sampler:
-    def __init__(self, decoder: Decoder, cache: Cache, eos: tuple[int, ...], most_logits: int) -> None:
+    def __init__(self, decoder: Decoder, cache: KVCache, eos: tuple[int, ...], most_logits: int) -> None:
         self._decoder, self._kernels, self._cache = decoder, decoder.kernels, cache
         self._head = replace(decoder, final_norm=None).logits  # the norm is taken once for all chunks
         self._eos = upload({"eos": (int32, np.array(eos))}, cache.tables.device)["eos"]
@@ -63,7 +63,7 @@ class Sampler:
         )
         self._arrived: torch.cuda.Event | None = None
 
-    def launch(self, hidden: Tensor, draws: Draws, masks: Masks | None) -> None:
+    def launch(self, hidden: Tensor, draws: SamplingBatch, masks: Masks | None) -> None:
         """Queue all the work. Nothing here waits for the device."""
         self._arriving = self._queue(hidden, draws, masks) if len(draws.source) else None
         if hidden.is_cuda:  # by `wait`, the caller may be on another thread, card or stream
@@ -80,9 +80,9 @@ class Sampler:
             return StepResult(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, bool))
         wanted, buffer = self._arriving
         host = wanted.outputs().arrays(buffer)
-        candidates = rivals = None
-        if wanted.rivals:
-            rivals = Ranking(host["rival_tokens"], host["rival_logprobs"], host["rival_logprobs"])
+        candidates = top_logprobs = None
+        if wanted.top_logprobs:
+            top_logprobs = Ranking(host["top_tokens"], host["top_logprobs"], host["top_logprobs"])
         if wanted.candidates:
             tokens, logprobs = host["candidate_tokens"], host["candidate_logprobs"]
             # A draw without edits may have been ranked by its logits, which are not normalised.
@@ -90,33 +90,33 @@ class Sampler:
             candidates = Ranking(tokens, logprobs, scores)
             if wanted.only_beams:
                 return StepResult(
-                    tokens[:, 0], logprobs[:, 0], ~np.isfinite(scores[:, 0]), candidates, rivals
+                    tokens[:, 0], logprobs[:, 0], ~np.isfinite(scores[:, 0]), candidates, top_logprobs
                 )
-        return StepResult(host["tokens"], host["logprobs"], host["stuck"] != 0, candidates, rivals)
+        return StepResult(host["tokens"], host["logprobs"], host["stuck"] != 0, candidates, top_logprobs)
 
     def warm_up(self, hidden: Tensor) -> None:
         """Use each kernel on plain and on edited logits, so that none compiles in mid-run."""
-        rules, zero = np.zeros(1, RULE), np.zeros(1, np.int64)
-        rules[["temperature", "top_p", "top_k", "repetition_penalty"]] = 1
+        params, zero = np.zeros(1, SAMPLING_PARAMS), np.zeros(1, np.int64)
+        params[["temperature", "top_p", "top_k", "repetition_penalty"]] = 1
         for no_eos in (False, True):
-            draws = Draws(zero, zero, zero + 1, zero + 1, zero, np.array([no_eos]), zero - 1, rules)
+            draws = SamplingBatch(zero, zero, zero + 1, zero + 1, zero, np.array([no_eos]), zero - 1, params)
             self.launch(hidden, draws, None)
             self.wait()
 
-    def _queue(self, hidden: Tensor, draws: Draws, masks: Masks | None) -> tuple[Wanted, Tensor]:
-        decoder, rules, count = self._decoder, draws.rules, len(draws.source)
+    def _queue(self, hidden: Tensor, draws: SamplingBatch, masks: Masks | None) -> tuple[Wanted, Tensor]:
+        decoder, params, count = self._decoder, draws.params, len(draws.source)
         columns = dict(filter_columns(draws, decoder.spec.vocab))
         wanted = Wanted(
             is_edited=needs_edits(draws, masks),
             top_k=int(columns["top_k"][1].max()),
-            candidates=min(int(rules["candidates"].max()), decoder.spec.vocab),
-            rivals=min(int(rules["rivals"].max()), decoder.spec.vocab),
-            only_beams=bool(rules["candidates"].all()),
+            candidates=min(int(params["candidates"].max()), decoder.spec.vocab),
+            top_logprobs=min(int(params["top_logprobs"].max()), decoder.spec.vocab),
+            only_beams=bool(params["candidates"].all()),
         )
         if wanted.is_edited.any():
             columns |= edit_columns(draws, masks)
 
-        # Draws with one source are side by side, and share a row of their chunk's logits.
+        # SamplingBatch with one source are side by side, and share a row of their chunk's logits.
         is_new = np.concatenate([[True], draws.source[1:] != draws.source[:-1]])
         size, rows = self._chunk_size(wanted, hidden.device), is_new.cumsum() - 1
         columns["sources"] = int32, draws.source[is_new]
@@ -136,7 +136,7 @@ class Sampler:
     def _chunk_size(self, wanted: Wanted, device: torch.device) -> int:
         """How many draws get their logits at a time."""
         vocab, itemsize = self._decoder.spec.vocab, self._decoder.dtype.itemsize
-        ranks = max(wanted.top_k, wanted.candidates, wanted.rivals)
+        ranks = max(wanted.top_k, wanted.candidates, wanted.top_logprobs)
         # Edits are made in a float32 copy of the logits, and a large top-k takes a plain one.
         copy = 4 if wanted.is_edited.any() else itemsize if ranks else 0
         size = CHUNK_BYTES_PER_LOGIT * self._most_logits // (vocab * (itemsize + copy) + RANK_BYTES * ranks)
@@ -154,8 +154,8 @@ class Sampler:
             return kind(*[tensors[prefix + name][chunk] for name in kind.__dataclass_fields__])
 
         kernels, logits = self._kernels, Logits(self._head(x), tensors["rows"][chunk])
-        if wanted.rivals:
-            kernels.top_k(logits, record(TopK, "rival_"))
+        if wanted.top_logprobs:
+            kernels.top_k(logits, record(TopK, "top_"))
         if wanted.is_edited[chunk].any():
             tables = EditTables(self._cache.tables, self._cache.token_ids, self._eos, tensors["bits"])
             logits = kernels.edit(logits, record(Edits), tables)

@@ -3,50 +3,50 @@
 import numpy as np
 from torch import float32, int32, int64
 
-from batchgen.core.step import Draws, Masks
+from batchgen.core.step import Masks, SamplingBatch
 from batchgen.device.transfer import Columns
 
 COLDEST = 1e-10  # any temperature below this picks the same tokens, and its reciprocal may overflow
 
 
-def filter_columns(draws: Draws, vocab: int) -> Columns:
+def filter_columns(draws: SamplingBatch, vocab: int) -> Columns:
     """The fields of `Filters`."""
-    temperature, top_k = draws.rules["temperature"], draws.rules["top_k"]
+    temperature, top_k = draws.params["temperature"], draws.params["top_k"]
     is_random = temperature > 0
     return {
         "noise": (int64, draws.noise),
         "temperature": (float32, np.maximum(temperature, COLDEST) * is_random),
         "top_k": (int32, top_k * (is_random & (top_k < vocab))),
-        "top_p": (float32, draws.rules["top_p"]),
-        "min_p": (float32, draws.rules["min_p"]),
+        "top_p": (float32, draws.params["top_p"]),
+        "min_p": (float32, draws.params["min_p"]),
         "target": (int32, draws.target),
     }
 
 
-def needs_edits(draws: Draws, masks: Masks | None) -> np.ndarray:
+def needs_edits(draws: SamplingBatch, masks: Masks | None) -> np.ndarray:
     """[draws] bool: whether a penalty, a mask or a forbidden EOS changes the draw's logits."""
-    rules = draws.rules
-    needs = (rules["repetition_penalty"] != 1) | draws.no_eos
-    needs |= (rules["presence_penalty"] != 0) | (rules["frequency_penalty"] != 0)
+    params = draws.params
+    needs = (params["repetition_penalty"] != 1) | draws.no_eos
+    needs |= (params["presence_penalty"] != 0) | (params["frequency_penalty"] != 0)
     if masks is not None:
         needs[masks.draws] = True
     return needs
 
 
-def edit_columns(draws: Draws, masks: Masks | None) -> Columns:
+def edit_columns(draws: SamplingBatch, masks: Masks | None) -> Columns:
     """The fields of `Edits`, and the `bits` of `EditTables`."""
-    rules, (mask, forced) = draws.rules, np.full((2, len(draws.rules)), -1, np.int32)
+    params, (mask, forced) = draws.params, np.full((2, len(draws.params)), -1, np.int32)
     if masks is not None:
         mask[masks.draws], forced[masks.draws] = np.maximum(masks.rows, -1), np.maximum(~masks.rows, -1)
     return {
         # As in transformers, a beam's penalties act on log-probabilities, and a sample's on logits.
-        "log_softmax": (int32, rules["candidates"] > 0),
+        "log_softmax": (int32, params["candidates"] > 0),
         "table": (int32, draws.table),
         "length": (int32, draws.length),
         "prompt_length": (int32, draws.prompt_length),
-        "repetition_penalty": (float32, rules["repetition_penalty"]),
-        "presence_penalty": (float32, rules["presence_penalty"]),
-        "frequency_penalty": (float32, rules["frequency_penalty"]),
+        "repetition_penalty": (float32, params["repetition_penalty"]),
+        "presence_penalty": (float32, params["presence_penalty"]),
+        "frequency_penalty": (float32, params["frequency_penalty"]),
         "no_eos": (int32, draws.no_eos),
         "mask": (int32, mask),
         "forced": (int32, forced),

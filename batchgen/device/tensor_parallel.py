@@ -25,13 +25,19 @@ import torch
 
 from batchgen.core.errors import Refused, Stopped
 from batchgen.core.options import EngineOptions
-from batchgen.core.step import Limits, Step, StepResult
+from batchgen.core.step import SchedulerConfig, Step, StepResult
 from batchgen.device.checks.self_check import Faulted
-from batchgen.device.cuda import Card
-from batchgen.device.loader import find_machine, limits_for, load_decoder, make_runner, start_runner
-from batchgen.device.platform import Machine
+from batchgen.device.cuda import CudaPlatform
+from batchgen.device.loader import (
+    find_platform,
+    load_decoder,
+    make_runner,
+    scheduler_config_for,
+    start_runner,
+)
+from batchgen.device.platform import Platform
 from batchgen.device.precision import Precision
-from batchgen.device.process_group import Follower, Sums
+from batchgen.device.process_group import AllReduce, Follower
 from batchgen.device.runner import ModelRunner
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.decoder import Decoder
@@ -68,24 +74,28 @@ class LeadingRunner(ModelRunner):
         self.shut_down()
 
 
-def check_degree(spec: Spec, machine: Machine, options: EngineOptions) -> None:
+def check_degree(spec: Spec, platform: Platform, options: EngineOptions) -> None:
     ranks = options.tensor_parallel
     share_of(spec, ranks)
-    if machine.device.type == "cuda" and (have := torch.cuda.device_count() - machine.device.index) < ranks:
+    if platform.device.type == "cuda" and (have := torch.cuda.device_count() - platform.device.index) < ranks:
         raise Refused(
-            f"--tensor-parallel {ranks} needs as many GPUs, and from {machine.device} on there are {have}"
+            f"--tensor-parallel {ranks} needs as many GPUs, and from {platform.device} on there are {have}"
         )
 
 
 def load_runner(
-    checkpoint: Checkpoint, eos: Iterable[int], machine: Machine, precision: Precision, options: EngineOptions
+    checkpoint: Checkpoint,
+    eos: Iterable[int],
+    platform: Platform,
+    precision: Precision,
+    options: EngineOptions,
 ) -> ModelRunner:
-    ranks, device = options.tensor_parallel, machine.device
+    ranks, device = options.tensor_parallel, platform.device
     if ranks == 1:
-        return start_runner(checkpoint.spec, checkpoint.weights, eos, machine, precision, options)
+        return start_runner(checkpoint.spec, checkpoint.weights, eos, platform, precision, options)
 
     with ExitStack() as stack:
-        machine.kernels()  # which settles the number of threads
+        platform.kernels()  # which settles the number of threads
         threads = max(torch.get_num_threads() // ranks, 1)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
@@ -98,30 +108,30 @@ def load_runner(
             own = replace(options, device=name, revision=checkpoint.revision)
             follower.send((rank, own, precision, meeting_place))
 
-        decoder = _load_share(checkpoint, 0, eos, machine, precision, options)
+        decoder = _load_share(checkpoint, 0, eos, platform, precision, options)
         for follower in followers:
             follower.receive()  # it has its weights, so it is about to meet us
         for follower in followers:
             follower.send(None)
-        decoder, limits, sums = _meet(decoder, 0, meeting_place, eos, machine, precision, options)
+        decoder, config, sums = _meet(decoder, 0, meeting_place, eos, platform, precision, options)
         stack.callback(sums.abort)
         for follower in followers:
             follower.abort_on_death(sums)
-        limits = common_limits([limits, *(follower.receive() for follower in followers)])
+        config = common_config([config, *(follower.receive() for follower in followers)])
         for follower in followers:
-            follower.send(limits)
-        runner = make_runner(LeadingRunner, decoder, limits, machine, precision, options)
+            follower.send(config)
+        runner = make_runner(LeadingRunner, decoder, config, platform, precision, options)
         runner.followers, runner.shut_down = followers, weakref.finalize(runner, stack.pop_all().close)
         return runner
 
 
-def common_limits(every: list[Limits]) -> Limits:
+def common_config(every: list[SchedulerConfig]) -> SchedulerConfig:
     """The first rank's limits, cut down to what all can do: a self-check may have replaced a kernel."""
     names = "blocks", "wide_span", "narrow_span"
     return replace(every[0], **{name: min(getattr(each, name) for each in every) for name in names})
 
 
-def all_ranks(sums: Sums, device: torch.device, is_true: bool) -> bool:
+def all_ranks(sums: AllReduce, device: torch.device, is_true: bool) -> bool:
     """Whether something is true on every rank. All of them must ask at once."""
     return not sums(torch.tensor([float(not is_true)], dtype=torch.float32, device=device)).item()
 
@@ -130,7 +140,7 @@ def _load_share(
     checkpoint: Checkpoint,
     rank: int,
     eos: Iterable[int],
-    machine: Machine,
+    platform: Platform,
     precision: Precision,
     options: EngineOptions,
 ) -> Decoder:
@@ -139,7 +149,7 @@ def _load_share(
         share_of(spec, ranks),
         lambda: SplitWeights(checkpoint.weights(), spec, rank, ranks),
         eos,
-        machine,
+        platform,
         precision,
         options,
         with_head=rank == 0,
@@ -151,18 +161,18 @@ def _meet(
     rank: int,
     place: Path,
     eos: Iterable[int],
-    machine: Machine,
+    platform: Platform,
     precision: Precision,
     options: EngineOptions,
-) -> tuple[Decoder, Limits, Sums]:
-    sums = Sums(place, rank, options.tensor_parallel, machine.device)
+) -> tuple[Decoder, SchedulerConfig, AllReduce]:
+    sums = AllReduce(place, rank, options.tensor_parallel, platform.device)
     # NCCL takes its memory now, before the pool is sized.
-    sums(torch.zeros(1, dtype=torch.float32, device=machine.device))
-    if isinstance(machine, Card):
-        machine.all_ranks = partial(all_ranks, sums, machine.device)
+    sums(torch.zeros(1, dtype=torch.float32, device=platform.device))
+    if isinstance(platform, CudaPlatform):
+        platform.all_ranks = partial(all_ranks, sums, platform.device)
     return (
         joined(decoder, options.tensor_parallel, sums),
-        limits_for(decoder, eos, machine, precision, options),
+        scheduler_config_for(decoder, eos, platform, precision, options),
         sums,
     )
 
@@ -181,20 +191,20 @@ def _follow(connection: Connection) -> None:
     threading.Thread(target=listen, daemon=True).start()
     rank, options, precision, meeting_place = inbox.get()
     try:
-        machine = find_machine(options.device)
+        platform = find_platform(options.device)
         decoder = _load_share(
             Checkpoint(options.model, options.revision, options.max_length),
             rank,
             (),
-            machine,
+            platform,
             precision,
             options,
         )
         connection.send(None)
         inbox.get()
-        decoder, limits, _ = _meet(decoder, rank, meeting_place, (), machine, precision, options)
-        connection.send(limits)
-        runner = make_runner(ModelRunner, decoder, inbox.get(), machine, precision, options)
+        decoder, config, _ = _meet(decoder, rank, meeting_place, (), platform, precision, options)
+        connection.send(config)
+        runner = make_runner(ModelRunner, decoder, inbox.get(), platform, precision, options)
         while True:
             runner.forward(inbox.get())
     except Refused as refusal:

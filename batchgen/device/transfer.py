@@ -15,7 +15,7 @@ Columns = Mapping[str, tuple[torch.dtype, np.ndarray]]  # arrays by name, with t
 NUMPY_TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
 
 
-class Layout:
+class BufferLayout:
     """Where some named arrays lie in one buffer of bytes."""
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
@@ -48,7 +48,7 @@ class Layout:
 
 def upload(columns: Columns, device: torch.device) -> dict[str, Tensor]:
     """Snapshots of the arrays on the device, sent in one copy."""
-    layout = Layout({name: (dtype, values.shape) for name, (dtype, values) in columns.items()})
+    layout = BufferLayout({name: (dtype, values.shape) for name, (dtype, values) in columns.items()})
     staged = layout.staging(device)
     for name, array in layout.arrays(staged).items():
         array[...] = columns[name][1]

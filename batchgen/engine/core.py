@@ -2,19 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 
-from batchgen.core.records import Answer, Counters, Request
+from batchgen.core.records import Counters, Request, RequestOutput
 from batchgen.core.step import Runner
 from batchgen.schedule.scheduler import Scheduler
 
 
-class Engine:
+class EngineCore:
     """Answers requests in whatever order finishes all of them soonest."""
 
     def __init__(
         self, runner: Runner, *, prefix_sharing: bool = True, counters: Counters | None = None
     ) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(runner.limits, prefix_sharing, counters or Counters())
+        self.scheduler = Scheduler(runner.config, prefix_sharing, counters or Counters())
 
     @property
     def waiting(self) -> int:
@@ -33,27 +33,27 @@ class Engine:
     def submit(self, request: Request) -> None:
         self.scheduler.submit(request)
 
-    def steps(self) -> Iterator[list[Answer]]:
+    def steps(self) -> Iterator[list[RequestOutput]]:
         """Run until nothing is left, and yield the finished answers once a step.
 
         The caller's turn comes while the device is busy, so submitting requests and handing off
         answers cost no time. An engine that is left in mid-run cannot be used again; its runner can.
         """
         scheduler, runner = self.scheduler, self.runner
-        while step := scheduler.plan():
+        while step := scheduler.schedule():
             runner.forward(step)
             while step:
                 runner.sample(step.draws, scheduler.masks())
-                yield scheduler.take_answers()
+                yield scheduler.take_outputs()
                 scheduler.admit()
-                step = scheduler.plan_early()
+                step = scheduler.schedule_ahead()
                 result = runner.wait()
                 if step:  # the device goes on at once, and the books are kept meanwhile
-                    runner.forward(scheduler.feed(step, result))
-                scheduler.apply(result)
-        yield scheduler.take_answers()
+                    runner.forward(scheduler.complete(step, result))
+                scheduler.update(result)
+        yield scheduler.take_outputs()
 
-    def run(self, requests: Iterable[Request]) -> list[Answer]:
+    def run(self, requests: Iterable[Request]) -> list[RequestOutput]:
         """Answer all of these, in order of finishing."""
         for request in requests:
             self.submit(request)

@@ -11,9 +11,9 @@ from contextlib import suppress
 from queue import Empty, Full, Queue, SimpleQueue
 from typing import Any
 
-from batchgen.core.records import Answer, Request, Result, Row
-from batchgen.engine.core import Engine
-from batchgen.text.processor import Translator
+from batchgen.core.records import Request, RequestOutput, Result, Row
+from batchgen.engine.core import EngineCore
+from batchgen.text.processor import Processor
 
 # The look-ahead within which rows are reordered.
 WINDOW_ROWS, WINDOW_TOKENS = 32_768, 2**25
@@ -69,14 +69,14 @@ def _size(value: Any, levels: int = 8) -> int:
 
 class Stream:
     def __init__(
-        self, engine: Engine, translator: Translator, stop: threading.Event, head_start: float
+        self, engine: EngineCore, processor: Processor, stop: threading.Event, head_start: float
     ) -> None:
         """The window gets up to `head_start` seconds to fill, so that the first rows are in order too."""
         self.finished = False  # every row has its result, so the engine is empty
-        self._engine, self._translator, self._stop, self._head_start = engine, translator, stop, head_start
+        self._engine, self._processor, self._stop, self._head_start = engine, processor, stop, head_start
         self._rows: Queue[Row | None] = Queue(8 * BATCH)  # None ends each of these queues
         self._begun: Queue[list[Request | Result] | None] = Queue(BATCHES_A_STEP)
-        self._answers: Queue[list[Answer]] = Queue(UNDECODED_STEPS)
+        self._answers: Queue[list[RequestOutput]] = Queue(UNDECODED_STEPS)
         self._advanced: SimpleQueue[list[Request | Result]] = SimpleQueue()  # drained at every step
         self._held = HeldBytes()
         self._news = threading.Event()
@@ -163,7 +163,7 @@ class Stream:
                 self._held.remove(each.row_index)
                 self._open_rows -= 1
 
-    def _hand_off(self, answers: list[Answer]) -> None:
+    def _hand_off(self, answers: list[RequestOutput]) -> None:
         while True:
             with suppress(Full):
                 return self._answers.put(answers, timeout=PATIENCE)
@@ -202,7 +202,7 @@ class Stream:
             batch = [self._get(self._rows)]
             while len(batch) < BATCH and not self._rows.empty():
                 batch.append(self._rows.get())
-            self._put(self._begun, self._translator.begin([row for row in batch if row is not None]))
+            self._put(self._begun, self._processor.begin([row for row in batch if row is not None]))
             if batch[-1] is None:
                 self._put(self._begun, None)
             self._news.set()
@@ -210,7 +210,7 @@ class Stream:
     def _decode(self) -> None:
         while True:
             answers = self._get(self._answers)
-            self._advanced.put([each for answer in answers for each in self._translator.advance(answer)])
+            self._advanced.put([each for answer in answers for each in self._processor.advance(answer)])
             self._answers.task_done()
             self._news.set()
 

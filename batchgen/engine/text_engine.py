@@ -13,16 +13,16 @@ import torch
 from batchgen.core.errors import Refused, RowError, Stopped
 from batchgen.core.options import Decoding, EngineOptions, Prompting
 from batchgen.core.records import Counters, Request, Result, Row
-from batchgen.device.loader import find_machine
+from batchgen.device.loader import find_platform
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
 from batchgen.device.tensor_parallel import check_degree, load_runner
-from batchgen.engine.core import Engine
+from batchgen.engine.core import EngineCore
 from batchgen.engine.stream import Stream
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.hub import ModelFiles
 from batchgen.text.constraints import Constraints
-from batchgen.text.processor import Translator
+from batchgen.text.processor import Processor
 from batchgen.text.settings import JobSettings
 from batchgen.text.tokenizer import Tokenizer
 
@@ -37,18 +37,18 @@ class TextEngine:
         self, options: EngineOptions, *, today: date | None = None, files: ModelFiles | None = None
     ) -> None:
         self._options = options
-        self._machine = find_machine(options.device)
+        self._platform = find_platform(options.device)
         self._checkpoint = checkpoint = Checkpoint(
             files or options.model, options.revision, options.max_length
         )
-        self._precision = Precision.choose(checkpoint.spec, checkpoint.dtype, self._machine, options)
-        check_degree(checkpoint.spec, self._machine, options)
+        self._precision = Precision.choose(checkpoint.spec, checkpoint.dtype, self._platform, options)
+        check_degree(checkpoint.spec, self._platform, options)
         self.today = today or date.today()
         self._tokenizer = Tokenizer(checkpoint.tokenizer_folder, self.today, checkpoint.config)
         self._eos = checkpoint.eos | ({self._tokenizer.eos} if self._tokenizer.eos is not None else set())
         self._constraints = Constraints(self._tokenizer, checkpoint.spec.vocab, self._eos)
         self._runner: ModelRunner | None = None
-        self._engine: Engine | None = None
+        self._engine: EngineCore | None = None
         self._stream: Stream | None = None
         self._latest_call = object()
         self._stepping = threading.RLock()
@@ -56,7 +56,7 @@ class TextEngine:
         self.revision = checkpoint.revision
         self.fingerprint = checkpoint.fingerprint()
         self.dtype = str(self._precision.dtype).removeprefix("torch.")
-        self.device = str(self._machine.device)
+        self.device = str(self._platform.device)
         self.max_length = checkpoint.spec.max_length
         self.weight_bytes = self._precision.weight_bytes(checkpoint.spec)
         self.kv_bytes_per_token = self._precision.token_bytes(checkpoint.spec)
@@ -65,7 +65,7 @@ class TextEngine:
 
     @property
     def kv_tokens(self) -> int:
-        return self._runner.limits.blocks * self._runner.limits.block_size if self._runner else 0
+        return self._runner.config.blocks * self._runner.config.block_size if self._runner else 0
 
     @property
     def kv_used(self) -> float:
@@ -74,8 +74,8 @@ class TextEngine:
     def resolve(self, prompting: Prompting, decoding: Mapping[str, Any]) -> tuple[Prompting, Decoding]:
         """The settings in force, now that the checkpoint's defaults are known."""
         settings = self._settings(prompting, decoding).job
-        if settings.decoding.beam > self._machine.lanes:
-            raise Refused(f"--beam can be at most {self._machine.lanes} on {self.device}")
+        if settings.decoding.beam > self._platform.max_seqs:
+            raise Refused(f"--beam can be at most {self._platform.max_seqs} on {self.device}")
         return settings.prompting, settings.decoding
 
     def preview(
@@ -86,7 +86,7 @@ class TextEngine:
             each.prompt.tolist()
             if isinstance(each, Request)
             else RowError(each.error_code or "", each.error or "")
-            for each in self._translator(prompting, decoding).begin(rows)
+            for each in self._processor(prompting, decoding).begin(rows)
         ]
 
     def text_of(self, tokens: list[int]) -> str:
@@ -102,7 +102,7 @@ class TextEngine:
             if self._precision.notice:
                 logging.getLogger("batchgen").warning(self._precision.notice)
             self._runner = load_runner(
-                self._checkpoint, self._eos, self._machine, self._precision, self._options
+                self._checkpoint, self._eos, self._platform, self._precision, self._options
             )
 
     def stream(
@@ -113,18 +113,18 @@ class TextEngine:
         stop: threading.Event | None = None,
     ) -> Generator[list[Result], None, None]:
         """One result for each row, in order of finishing. A new stream ends the one before it."""
-        translator = self._translator(prompting, decoding)
-        head_start = HEAD_START[self._machine.device.type] if self._options.prefix_sharing else 0.0
+        processor = self._processor(prompting, decoding)
+        head_start = HEAD_START[self._platform.device.type] if self._options.prefix_sharing else 0.0
         self._latest_call = call = object()
         with self._runner_for(call):
             self.load()
             assert self._runner is not None
             # An engine that ran dry is kept, with its cached prefixes and the lengths that it has learned.
             if self._engine is None or (self._stream and not self._stream.finished):
-                self._engine = Engine(
+                self._engine = EngineCore(
                     self._runner, prefix_sharing=self._options.prefix_sharing, counters=self.counters
                 )
-            self._stream = stream = Stream(self._engine, translator, stop or threading.Event(), head_start)
+            self._stream = stream = Stream(self._engine, processor, stop or threading.Event(), head_start)
         try:
             with closing(stream.run(rows)) as steps:
                 while True:
@@ -143,7 +143,7 @@ class TextEngine:
                 self._runner.close()
                 self._runner = self._engine = self._stream = None
                 gc.collect()
-                if self._machine.device.type == "cuda":
+                if self._platform.device.type == "cuda":
                     torch.cuda.empty_cache()
 
     @contextmanager
@@ -158,6 +158,6 @@ class TextEngine:
         defaults = self._checkpoint.decoding_defaults
         return JobSettings(self._tokenizer, self._constraints, defaults, prompting, decoding)
 
-    def _translator(self, prompting: Prompting, decoding: Mapping[str, Any]) -> Translator:
+    def _processor(self, prompting: Prompting, decoding: Mapping[str, Any]) -> Processor:
         spec = self._checkpoint.spec
-        return Translator(self._tokenizer, self._settings(prompting, decoding), spec.vocab, spec.max_length)
+        return Processor(self._tokenizer, self._settings(prompting, decoding), spec.vocab, spec.max_length)

@@ -12,7 +12,7 @@ from batchgen.inputs.column_types import holds_json_type, is_json, parse_json_ty
 
 
 @dataclass
-class Chunk:
+class RowBatch:
     batch: pa.RecordBatch
     errors: dict[int, RowError] = field(default_factory=dict)  # by offset: rows that could not be read
     records: list[dict[str, Any]] | None = None  # a text file's values, as they were written
@@ -41,7 +41,7 @@ class Chunk:
             self.errors[offset] = RowError("malformed", f"the value of {name!r} cannot be read: {error}")
             return None
 
-    def explode(self, name: str) -> "Chunk":
+    def explode(self, name: str) -> "RowBatch":
         """A row for each item of a list column. A row with no items is not lost: it stays, as an error."""
         parents, places, items = spread(self.batch.column(name))
         place = self.batch.schema.get_field_index(name)
@@ -54,7 +54,7 @@ class Chunk:
         errors = dict.fromkeys(np.flatnonzero(places < 0).tolist(), no_items)
         for offset in np.flatnonzero(np.isin(parents, list(self.errors))).tolist():
             errors[offset] = self.errors[parents[offset]]
-        return Chunk(batch, errors)
+        return RowBatch(batch, errors)
 
 
 def spread(lists: pa.Array) -> tuple[np.ndarray, np.ndarray, pa.Array]:

@@ -140,16 +140,16 @@ def _choice(index: int, completion: Mapping[str, Any], is_chat: bool, text_of: T
 
 def _logprobs(completion: Mapping[str, Any], is_chat: bool, text_of: TextOf) -> dict[str, Any]:
     own = completion["token_logprobs"]
-    rivals = completion["top_logprobs"] or [[] for _ in own]
+    top_logprobs = completion["top_logprobs"] or [[] for _ in own]
     # The shards have a token's text only where it is among the likeliest.
-    known = {each["token_id"]: each["text"] for step in rivals for each in step}
+    known = {each["token_id"]: each["text"] for step in top_logprobs for each in step}
     texts = [known[token] if token in known else text_of(token) for token in completion["token_ids"]]
     if not is_chat:
-        top = [{each["text"]: each["logprob"] for each in step} for step in rivals]
+        top = [{each["text"]: each["logprob"] for each in step} for step in top_logprobs]
         return {"tokens": texts, "token_logprobs": own, "top_logprobs": top}
     content = [
         {**_token(text, logprob), "top_logprobs": [_token(each["text"], each["logprob"]) for each in step]}
-        for text, logprob, step in zip(texts, own, rivals, strict=True)
+        for text, logprob, step in zip(texts, own, top_logprobs, strict=True)
     ]
     return {"content": content}
 

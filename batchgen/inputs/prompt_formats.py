@@ -10,7 +10,7 @@ from batchgen.core.errors import Refused, RowError
 from batchgen.core.options import JobOptions
 from batchgen.core.records import Row
 from batchgen.inputs import column_names, openai_batch
-from batchgen.inputs.batch import Chunk
+from batchgen.inputs.batch import RowBatch
 from batchgen.inputs.column_types import is_json, is_list, is_text
 from batchgen.inputs.template import Reference, Template
 from batchgen.outputs.columns import result_schema
@@ -118,7 +118,7 @@ class Shape:
             f"cannot tell which column has the prompts: pass --template, or --column with one of {candidates}"
         )
 
-    def rows(self, start: int, chunk: Chunk, offsets: Sequence[int]) -> Iterator[Row]:
+    def rows(self, start: int, chunk: RowBatch, offsets: Sequence[int]) -> Iterator[Row]:
         columns = {name: chunk.values(name) for name in self.columns}
         for offset in offsets:
             index = start + offset

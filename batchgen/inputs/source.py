@@ -11,7 +11,7 @@ import pyarrow as pa
 from batchgen.core.errors import Refused, Stopped
 from batchgen.inputs import arrow_reader, column_names, csv_reader, files
 from batchgen.inputs import column_types as types
-from batchgen.inputs.batch import Chunk
+from batchgen.inputs.batch import RowBatch
 from batchgen.inputs.files import InputFile, reading
 from batchgen.inputs.json_reader import json_records
 from batchgen.inputs.text_reader import BARE_COLUMN, Record, text_records
@@ -31,7 +31,7 @@ def identify(inputs: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFi
             output = Output.read(Path(file.path), verify=True)
             if output.missing:
                 raise Refused(f"the job in {file.path} lacks {output.missing:,} rows: finish it first")
-            found[place] = replace(file, fingerprint=output.ledger.fingerprint())
+            found[place] = replace(file, fingerprint=output.shard_index.fingerprint())
     return found
 
 
@@ -75,7 +75,7 @@ class Source:
             place, pa.field(self.explode, self.stored_schema[place].type.value_type)
         )
 
-    def chunks(self, columns: Sequence[str], start: int, stop: int) -> Iterator[tuple[int, Chunk]]:
+    def chunks(self, columns: Sequence[str], start: int, stop: int) -> Iterator[tuple[int, RowBatch]]:
         """Chunks that cover the rows from `start` to `stop`, with the index of each one's first row.
 
         They may reach beyond both ends.
@@ -98,7 +98,7 @@ class Source:
 
     def _read(
         self, file: InputFile, scanned: ScannedFile, columns: Sequence[str], skip: int
-    ) -> Iterator[Chunk]:
+    ) -> Iterator[RowBatch]:
         wanted = {*columns, self.explode}
         schema = pa.schema([each for each in self.stored_schema if each.name in wanted])
         read = _table_chunks if file.kind in arrow_reader.KINDS else _text_chunks
@@ -141,14 +141,16 @@ def _records(file: InputFile, renamed: dict[str, str], skip: int) -> Iterator[Re
     )
 
 
-def _text_chunks(file: InputFile, renamed: dict[str, str], schema: pa.Schema, skip: int) -> Iterator[Chunk]:
+def _text_chunks(
+    file: InputFile, renamed: dict[str, str], schema: pa.Schema, skip: int
+) -> Iterator[RowBatch]:
     build = types.array_of_cells if file.kind in _DELIMITED else types.array_of
 
-    def chunk_of(held: list[Record]) -> Chunk:
+    def chunk_of(held: list[Record]) -> RowBatch:
         records = [record.values for record in held]
         arrays = [build([record.get(field.name) for record in records], field) for field in schema]
         errors = {offset: record.error for offset, record in enumerate(held) if record.error}
-        return Chunk(pa.RecordBatch.from_arrays(arrays, schema=schema), errors, records)
+        return RowBatch(pa.RecordBatch.from_arrays(arrays, schema=schema), errors, records)
 
     held, size = [], 0
     for record in _records(file, renamed, skip):
@@ -161,7 +163,9 @@ def _text_chunks(file: InputFile, renamed: dict[str, str], schema: pa.Schema, sk
         yield chunk_of(held)
 
 
-def _table_chunks(file: InputFile, renamed: dict[str, str], schema: pa.Schema, skip: int) -> Iterator[Chunk]:
+def _table_chunks(
+    file: InputFile, renamed: dict[str, str], schema: pa.Schema, skip: int
+) -> Iterator[RowBatch]:
     own = {renamed.get(field.name, field.name): field for field in arrow_reader.schema_of(file)}
     for batch in arrow_reader.batches(file, [own[name].name for name in schema.names if name in own], skip):
         arrays = [
@@ -170,7 +174,7 @@ def _table_chunks(file: InputFile, renamed: dict[str, str], schema: pa.Schema, s
             else pa.nulls(len(batch), field.type)
             for field in schema
         ]
-        yield Chunk(pa.RecordBatch.from_arrays(arrays, schema=schema))
+        yield RowBatch(pa.RecordBatch.from_arrays(arrays, schema=schema))
 
 
 class _Scan:

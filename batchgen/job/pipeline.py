@@ -29,7 +29,7 @@ from batchgen.outputs.part_store import PartStore
 from batchgen.outputs.store import Store, writing
 
 
-class Crew(Protocol):
+class Executor(Protocol):
     """Whoever does the rows: a `Worker` in this process, or the `Coordinator` of several in others."""
 
     def prepare(self, stored: Manifest | None) -> Manifest: ...
@@ -74,9 +74,9 @@ def run(
         span = parsed.scale.span(job.rows)
 
         @cache
-        def prepare() -> tuple[Crew, Manifest]:
-            crew = stack.enter_context(closing(_crew(job, folder, make_engine, notices, stack)))
-            return crew, crew.prepare(stored)
+        def prepare() -> tuple[Executor, Manifest]:
+            executor = stack.enter_context(closing(_executor(job, folder, make_engine, notices, stack)))
+            return executor, executor.prepare(stored)
 
         if stored:
             if not identity.is_same_request(parsed, stored):
@@ -84,29 +84,29 @@ def run(
             store.resume(stored)
             if not _has_work(job, span, store, observer):
                 store.finish()
-                return Finished(folder, store.ledger.stats())
-        crew, manifest = prepare()
+                return Finished(folder, store.shard_index.stats())
+        executor, manifest = prepare()
         observer.notice(f"{job.rows:,} rows, with prompts from {job.shape.description}")
         if parsed.scale.part:
             observer.notice(f"part {parsed.scale.part} is {len(span):,} of them, from row {span.start:,} on")
-        device = crew.load()
+        device = executor.load()
         with deferred_signals() as stop:
             standing = manifest if stored else store.create(manifest, parsed.job.overwrite)
             if standing.created != manifest.created:
                 # Another part began the job meanwhile, so this one resumes it.
                 identity.check_input(found, standing, folder)
-                manifest, device = crew.prepare(standing), crew.load()
-            earlier_errors = store.ledger.count_failed(span)
+                manifest, device = executor.prepare(standing), executor.load()
+            earlier_errors = store.shard_index.count_failed(span)
             store.proceed(manifest, parsed.job.retry_errors)
-            alarm = Alarm(chain.from_iterable(store.ledger.missing(span)), earlier_errors)
+            alarm = Alarm(chain.from_iterable(store.shard_index.missing(span)), earlier_errors)
             shown = {"device": device, "workers": parsed.scale.workers}
             try:
-                _generate(crew, store, span, alarm, stop, observer, {**manifest.settings, **shown})
+                _generate(executor, store, span, alarm, stop, observer, {**manifest.settings, **shown})
             finally:
                 store.finish()
-        if missing := store.ledger.count_missing(span):
+        if missing := store.shard_index.count_missing(span):
             raise Stopped(f"the job ended with {len(span) - missing:,} of its {len(span):,} rows written")
-        return Finished(folder, store.ledger.stats())
+        return Finished(folder, store.shard_index.stats())
 
 
 def _check_scale(options: Options) -> None:
@@ -128,7 +128,9 @@ def _store(folder: Path, options: Options, observer: Observer) -> Store:
     return Store(folder, options.job.mirror, observer.notice)
 
 
-def _crew(job: Job, folder: Path, make_engine: EngineFactory, notices: Notices, stack: ExitStack) -> Crew:
+def _executor(
+    job: Job, folder: Path, make_engine: EngineFactory, notices: Notices, stack: ExitStack
+) -> Executor:
     scale = job.options.scale
     if scale.workers is None:
         return Worker(job, folder, make_engine)
@@ -140,24 +142,24 @@ def _crew(job: Job, folder: Path, make_engine: EngineFactory, notices: Notices, 
 
 
 def _has_work(job: Job, span: range, store: Store, observer: Observer) -> bool:
-    ledger = store.ledger
-    if ledger.extent() > job.rows:
+    shard_index = store.shard_index
+    if shard_index.extent() > job.rows:
         raise Refused(
-            f"--limit cannot shrink to {job.rows:,}: {store.folder} has rows up to {ledger.extent():,}"
+            f"--limit cannot shrink to {job.rows:,}: {store.folder} has rows up to {shard_index.extent():,}"
         )
-    redone = ledger.stats()["errors"] if job.options.job.retry_errors else 0
-    if not (ledger.count_missing(span) or redone):
+    redone = shard_index.stats()["errors"] if job.options.job.retry_errors else 0
+    if not (shard_index.count_missing(span) or redone):
         part = job.options.scale.part
         observer.notice(f"{f'part {part}' if part else 'the job'} is already finished")
         store.manifest = replace(store.manifest, rows=job.rows)  # --limit may have shrunk to what is done
         return False
     retrying = f", of which {redone:,} failed and are tried again" if redone else ""
-    observer.notice(f"resuming: {ledger.rows:,} rows are written{retrying}")
+    observer.notice(f"resuming: {shard_index.rows:,} rows are written{retrying}")
     return True
 
 
 def _generate(
-    crew: Crew,
+    executor: Executor,
     store: Store,
     span: range,
     alarm: Alarm,
@@ -165,13 +167,15 @@ def _generate(
     observer: Observer,
     settings: dict[str, Any],
 ) -> None:
-    ledger = store.ledger
-    progress = Progress(len(span), len(span) - ledger.count_missing(span), ledger.count_failed(span))
+    shard_index = store.shard_index
+    progress = Progress(
+        len(span), len(span) - shard_index.count_missing(span), shard_index.count_failed(span)
+    )
     observer.begin(settings, progress)
     began = time.monotonic()
     with ExitStack() as stack:
         stack.callback(observer.end)
-        for advance in stack.enter_context(closing(crew.generate(store, span, stop))):
+        for advance in stack.enter_context(closing(executor.generate(store, span, stop))):
             progress.rows += advance.rows
             progress.new_rows += advance.rows
             progress.errors += len(advance.failed)

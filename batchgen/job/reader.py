@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from batchgen.core.errors import Stopped
 from batchgen.core.records import Row
-from batchgen.inputs.batch import Chunk
+from batchgen.inputs.batch import RowBatch
 from batchgen.job.definition import Job
 from batchgen.outputs.arrow_compat import bytes_of
 
@@ -25,7 +25,7 @@ class _Held:
     row_bytes: int
 
 
-class Feed:
+class RowReader:
     """`rows` runs on the engine's reading thread, and the rest on the writer's."""
 
     def __init__(self, job: Job) -> None:
@@ -49,9 +49,9 @@ class Feed:
             self._waiting.update((start + offset, held) for offset in offsets)
             yield from job.shape.rows(start, chunk, offsets)
 
-    def _chunks(self, partitions: Iterable[np.ndarray]) -> Iterator[tuple[int, Chunk, list[int]]]:
+    def _chunks(self, partitions: Iterable[np.ndarray]) -> Iterator[tuple[int, RowBatch, list[int]]]:
         job = self._job
-        chunks: Iterator[tuple[int, Chunk]] = iter(())
+        chunks: Iterator[tuple[int, RowBatch]] = iter(())
         start = stop = -1  # of the chunk in hand
         for wanted in partitions:
             first = int(wanted[0])

@@ -23,7 +23,7 @@ def shortened(text: str, width: int = _WIDTH) -> str:
 
 
 def summary(output: Output) -> Iterator[str]:
-    stats = output.ledger.stats()
+    stats = output.shard_index.stats()
     seconds, written = stats["seconds"], f"{stats['rows']:,} of {output.manifest.rows:,} rows"
     yield f"{output.folder}: {output.state}, {written}, {stats['errors']:,} failed"
     yield from gaps(output)
@@ -51,13 +51,13 @@ def summary(output: Output) -> Iterator[str]:
 def gaps(output: Output) -> Iterator[str]:
     if output.missing > 0:
         yield f"{output.missing:,} rows are missing: {_missing_spans(output)}"
-    for name, cause in output.ledger.damaged.items():
+    for name, cause in output.shard_index.damaged.items():
         yield f"the shard {name} is damaged ({cause}); running the job again replaces it"
 
 
 def _missing_spans(output: Output) -> str:
     spans: list[list[int]] = []  # first and last
-    for rows in output.ledger.missing(range(output.manifest.rows)):
+    for rows in output.shard_index.missing(range(output.manifest.rows)):
         for run in np.split(rows, np.flatnonzero(np.diff(rows) > 1)[: _MOST_SPANS + 1] + 1):
             if spans and spans[-1][1] + 1 == run[0]:
                 spans[-1][1] = run[-1]

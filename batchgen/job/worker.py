@@ -15,7 +15,7 @@ from batchgen.engine.protocol import Engine, EngineFactory
 from batchgen.job import identity
 from batchgen.job.definition import Job
 from batchgen.job.guards import model_faults
-from batchgen.job.reader import Feed
+from batchgen.job.reader import RowReader
 from batchgen.job.writer import Destination, Writer
 from batchgen.outputs.manifest import Manifest
 from batchgen.outputs.store import Store, writing
@@ -70,21 +70,21 @@ class Worker:
     def generate(self, store: Store, span: range, stop: threading.Event) -> Generator[Advance, None, None]:
         """Do the rows of the span that are missing."""
         return self.stream(
-            store.ledger.missing(span), Destination(store.manifest, store.ledger, store.save), stop
+            store.shard_index.missing(span), Destination(store.manifest, store.shard_index, store.save), stop
         )
 
     def stream(
         self, partitions: Iterable[np.ndarray], destination: Destination, stop: threading.Event
     ) -> Generator[Advance, None, None]:
         """Run partitions as one stream of rows, so that the engine does not drain between them."""
-        engine, options, feed = self._engine, self._job.options, Feed(self._job)
+        engine, options, reader = self._engine, self._job.options, RowReader(self._job)
         tokens = engine.counters.tokens_generated
         with ExitStack() as stack:
             stack.enter_context(model_faults(Stopped))
             stack.enter_context(writing(self._folder))
             # However the loop ends, closing the writer saves the rows that are finished.
-            writer = stack.enter_context(closing(Writer(destination, feed, lambda: engine.counters)))
-            steps = engine.stream(feed.rows(partitions), options.prompting, options.decoding, stop)
+            writer = stack.enter_context(closing(Writer(destination, reader, lambda: engine.counters)))
+            steps = engine.stream(reader.rows(partitions), options.prompting, options.decoding, stop)
             stack.callback(getattr(steps, "close", lambda: None))
             for results in _engine_steps(steps):
                 writer.put(results)

@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from batchgen.core.records import Completion, Counters, Result
-from batchgen.job.reader import Feed
+from batchgen.job.reader import RowReader
 from batchgen.outputs.columns import results_table
 from batchgen.outputs.manifest import Manifest
 from batchgen.outputs.reader import by_row_index
-from batchgen.outputs.shard_index import Ledger
+from batchgen.outputs.shard_index import ShardIndex
 
 # Shards are flushed after a tenth of the time that the run has taken so far, within these bounds:
 # a crash costs little, and a long job does not leave a heap of tiny files.
@@ -30,14 +30,14 @@ _PIECE_BYTES = 1 << 20
 @dataclass(frozen=True)
 class Destination:
     manifest: Manifest
-    ledger: Ledger
+    shard_index: ShardIndex
     on_flush: Callable[[], None]
     writers: int = 1  # that run side by side; each records its share of the time, so the sum is wall time
 
 
 class Writer:
-    def __init__(self, destination: Destination, feed: Feed, counters: Callable[[], Counters]) -> None:
-        self._to, self._feed, self._counters = destination, feed, counters
+    def __init__(self, destination: Destination, reader: RowReader, counters: Callable[[], Counters]) -> None:
+        self._to, self._reader, self._counters = destination, reader, counters
         self._queue: queue.Queue[list[Result] | None] = queue.Queue(64)
         self._failure: BaseException | None = None
         self._piece: list[Result] = []
@@ -92,7 +92,7 @@ class Writer:
         self._piece.append(result)
         self._piece_bytes += size
         self._rows += 1
-        self._bytes += size + self._feed.claim(result.row_index)
+        self._bytes += size + self._reader.claim(result.row_index)
         if self._rows >= FLUSH_ROWS or self._bytes >= FLUSH_BYTES:
             self._flush()
         elif len(self._piece) >= _PIECE_ROWS or self._piece_bytes >= _PIECE_BYTES:
@@ -114,7 +114,7 @@ class Writer:
         manifest = self._to.manifest
         results, self._converted = by_row_index(self._converted), []
         indices = results["row_index"].to_numpy()
-        columns = [*self._feed.take(indices.tolist()), *results.columns]
+        columns = [*self._reader.take(indices.tolist()), *results.columns]
         table = pa.Table.from_arrays(columns, schema=manifest.schema)
         failed, ranges = results["error"].is_valid().to_numpy(), indices // manifest.range_rows
         # Good rows go first and take the figures with them, as a retry deletes the shards of failed ones.
@@ -122,7 +122,9 @@ class Writer:
             for range_ in np.unique(ranges[kind]):
                 work = self._work()
                 unrecorded = {name: value - self._recorded[name] for name, value in work.items()}
-                if self._to.ledger.publish(table.take(np.flatnonzero(kind & (ranges == range_))), unrecorded):
+                if self._to.shard_index.publish(
+                    table.take(np.flatnonzero(kind & (ranges == range_))), unrecorded
+                ):
                     self._recorded = work
         self._to.on_flush()
         self._rows = self._bytes = 0

@@ -13,7 +13,7 @@ from batchgen.model.weights import Weights
 from batchgen_kernels.interface import Kernels, Linear, Norm
 
 
-class Assembly:
+class ModelBuilder:
     def __init__(
         self,
         spec: Spec,

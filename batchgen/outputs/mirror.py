@@ -13,7 +13,7 @@ from batchgen.core.errors import BatchgenError, Refused, Stopped
 from batchgen.outputs import shards
 from batchgen.outputs.disk import describe
 from batchgen.outputs.manifest import MANIFEST, Manifest
-from batchgen.outputs.shard_index import Ledger, check_own
+from batchgen.outputs.shard_index import ShardIndex, check_own
 
 RETRY_SECONDS = 0.25  # the first wait after a failure; each next one is twice as long
 _LONGEST_WAIT = 60.0
@@ -71,24 +71,24 @@ class Mirror:
 
         check_own(sizes, manifest, footer_of, self.url.rstrip("/"))
 
-    def restore(self, ledger: Ledger) -> None:
+    def restore(self, shard_index: ShardIndex) -> None:
         """Fetch what only the mirror has. An answer beats a failure, and otherwise the local row stands."""
         sizes, fetched = self.sizes(), 0
-        self._copied = self._equal_to_local(ledger, sizes)
+        self._copied = self._equal_to_local(shard_index, sizes)
         for name in [name for name in sizes if name not in self._copied]:
             with self._reaching():
                 content = self._fs.cat_file(self._path(name))
             try:
                 shard, rows = shards.decode(name, content)
-                superseded = ledger.superseded(shard, rows)
+                superseded = shard_index.superseded(shard, rows)
             except shards.Damaged as damage:
                 self._notify(f"the mirror's shard {name} is not used: {damage}")
                 self.remove([name])
                 continue
             if superseded:
                 self.remove(self._copied.intersection(superseded))
-                ledger.remove(superseded)
-            if ledger.adopt(shard, rows, content):
+                shard_index.remove(superseded)
+            if shard_index.adopt(shard, rows, content):
                 self._copied.add(name)
                 fetched += 1
             else:
@@ -96,16 +96,18 @@ class Mirror:
         if fetched:
             self._notify(f"fetched {fetched:,} shards from {self.url}")
 
-    def _equal_to_local(self, ledger: Ledger, sizes: dict[str, int]) -> set[str]:
+    def _equal_to_local(self, shard_index: ShardIndex, sizes: dict[str, int]) -> set[str]:
         """Two machines that resumed from one mirror give one name to different shards: compare checksums."""
-        names = [name for name in ledger.shards if sizes.get(name) == os.path.getsize(ledger.path(name))]
+        names = [
+            name for name in shard_index.shards if sizes.get(name) == os.path.getsize(shard_index.path(name))
+        ]
         if not names:
             return set()
-        sums = [ledger.shards[name].checksum for name in names]
+        sums = [shard_index.shards[name].checksum for name in names]
         starts = []
         for name, checksum in zip(names, sums, strict=True):
             with (
-                open(ledger.path(name), "rb") as file,
+                open(shard_index.path(name), "rb") as file,
                 mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as view,
             ):
                 starts.append(view.rfind(checksum))
@@ -123,21 +125,21 @@ class Mirror:
     def clear(self) -> None:
         self.remove([*self.sizes(), MANIFEST])
 
-    def follow(self, ledger: Ledger) -> None:
+    def follow(self, shard_index: ShardIndex) -> None:
         """Start copying. An outage never holds up the job: its shards wait on the local disk."""
-        self._thread = threading.Thread(target=self._keep_up, args=(ledger,), name="mirror", daemon=True)
+        self._thread = threading.Thread(target=self._keep_up, args=(shard_index,), name="mirror", daemon=True)
         self._thread.start()
         self.wake()
 
     def wake(self) -> None:
         self._changed.set()
 
-    def _keep_up(self, ledger: Ledger) -> None:
+    def _keep_up(self, shard_index: ShardIndex) -> None:
         failures = 0
         while self._changed.wait() and not self._closing.is_set():
             self._changed.clear()
             try:
-                self._copy(ledger)
+                self._copy(shard_index)
                 failures = 0
             except Exception as error:
                 failures += 1
@@ -148,7 +150,7 @@ class Mirror:
             if self._closing.is_set():
                 return
 
-    def finish(self, ledger: Ledger) -> None:
+    def finish(self, shard_index: ShardIndex) -> None:
         """Copy what is left, or raise Stopped."""
         self._closing.set()
         self.wake()
@@ -158,7 +160,7 @@ class Mirror:
         while True:
             copied = len(self._copied)
             try:
-                return self._copy(ledger)
+                return self._copy(shard_index)
             except Exception as error:
                 failures = 1 if len(self._copied) > copied else failures + 1
                 if failures == _LAST_TRIES:
@@ -168,13 +170,13 @@ class Mirror:
                     ) from error
                 time.sleep(RETRY_SECONDS * 2 ** (failures - 1))
 
-    def _copy(self, ledger: Ledger) -> None:
+    def _copy(self, shard_index: ShardIndex) -> None:
         if MANIFEST not in self._copied:  # first, so that the mirror never has shards of an unknown job
             self._fs.makedirs(f"{self._root}/{shards.DATA}", exist_ok=True)
             self._put(MANIFEST, self._folder / MANIFEST)
-        for name in list(ledger.shards):
+        for name in list(shard_index.shards):
             if name not in self._copied:
-                self._put(name, ledger.path(name))
+                self._put(name, shard_index.path(name))
         self._put(MANIFEST, self._folder / MANIFEST)
 
     def _put(self, name: str, local: Path) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from batchgen.core.errors import Refused
 from batchgen.outputs import disk
 from batchgen.outputs.manifest import MANIFEST, Manifest
-from batchgen.outputs.shard_index import Ledger, shard_names
+from batchgen.outputs.shard_index import ShardIndex, shard_names
 from batchgen.outputs.store import Store
 
 
@@ -36,14 +36,14 @@ class PartStore(Store):
 
     def resume(self, manifest: Manifest) -> None:
         self._take_lock()
-        self.manifest, self.ledger = manifest, Ledger(self.folder, manifest)
-        self.ledger.read(only=self.ledger.ranges_of(self._span(manifest.rows)))
-        for name, cause in self.ledger.damaged.items():
+        self.manifest, self.shard_index = manifest, ShardIndex(self.folder, manifest)
+        self.shard_index.read(only=self.shard_index.ranges_of(self._span(manifest.rows)))
+        for name, cause in self.shard_index.damaged.items():
             raise Refused(
-                f"the shard {self.ledger.path(name)} is damaged ({cause}); a run without --part replaces it"
+                f"the shard {self.shard_index.path(name)} is damaged ({cause}); a run without --part replaces it"
             )
-        self.ledger.read(verify=False)
-        self.ledger.start()
+        self.shard_index.read(verify=False)
+        self.shard_index.start()
 
     def proceed(self, manifest: Manifest, retry_errors: bool) -> None:
         self.manifest = manifest
@@ -54,8 +54,8 @@ class PartStore(Store):
         written = None
         # Another part may save in between. Whichever writes last looks again, and so has seen every shard.
         while ending:
-            self.ledger.read(verify=False)
-            if written == len(self.ledger.shards):
+            self.shard_index.read(verify=False)
+            if written == len(self.shard_index.shards):
                 return
             super().save(ending)
-            written = len(self.ledger.shards)
+            written = len(self.shard_index.shards)

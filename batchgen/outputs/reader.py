@@ -13,7 +13,7 @@ import pyarrow as pa
 from batchgen.outputs import disk, shards
 from batchgen.outputs.arrow_compat import bytes_of
 from batchgen.outputs.manifest import Manifest
-from batchgen.outputs.shard_index import Ledger
+from batchgen.outputs.shard_index import ShardIndex
 
 _WINDOW_BYTES = 4 << 20
 
@@ -29,29 +29,29 @@ class Cause(NamedTuple):
 class Output:
     folder: Path
     manifest: Manifest
-    ledger: Ledger
+    shard_index: ShardIndex
 
     @classmethod
     def read(cls, folder: Path, verify: bool = False) -> Self:
         manifest = Manifest.read(folder)
-        ledger = Ledger(folder, manifest)
-        ledger.read(verify)
-        return cls(folder, manifest, ledger)
+        shard_index = ShardIndex(folder, manifest)
+        shard_index.read(verify)
+        return cls(folder, manifest, shard_index)
 
     @property
     def missing(self) -> int:
-        return self.manifest.rows - self.ledger.rows
+        return self.manifest.rows - self.shard_index.rows
 
     @property
     def state(self) -> str:
         return "finished" if self.missing <= 0 else "running" if disk.is_locked(self.folder) else "stopped"
 
     def _load(self, shard: shards.Shard) -> pa.Table:
-        return shards.load(self.ledger.path(shard.name), self.manifest.schema)
+        return shards.load(self.shard_index.path(shard.name), self.manifest.schema)
 
     def in_order(self) -> Iterator[pa.Table]:
         """The rows in input order, in small tables. One range is open at a time."""
-        filled = (shard for shard in self.ledger.shards.values() if shard.figures["rows"])
+        filled = (shard for shard in self.shard_index.shards.values() if shard.figures["rows"])
         for _, group in groupby(sorted(filled, key=lambda shard: shard.range), lambda shard: shard.range):
             tables = [self._load(shard) for shard in group]
             indices = [table["row_index"].to_numpy() for table in tables]
@@ -70,7 +70,7 @@ class Output:
         """Why rows failed, commonest first."""
         counts: Counter[str] = Counter()
         first: dict[str, tuple[int, str]] = {}
-        for shard in self.ledger.shards.values():
+        for shard in self.shard_index.shards.values():
             if shard.failed:
                 columns = self._load(shard).select(["error_code", "row_index", "error"]).to_pydict()
                 for code, row, message in zip(*columns.values(), strict=True):

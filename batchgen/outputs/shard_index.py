@@ -49,7 +49,7 @@ def check_own(
             )
 
 
-class Ledger:
+class ShardIndex:
     """The rows are cut into fixed ranges, and the shards of a range are numbered from 0.
 
     A writer publishes the number after the last that it has read. So it succeeds only if it has seen

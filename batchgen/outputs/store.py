@@ -13,7 +13,7 @@ from batchgen.core.errors import Refused, Stopped
 from batchgen.outputs import disk, shards
 from batchgen.outputs.manifest import MANIFEST, Manifest, State
 from batchgen.outputs.mirror import Mirror
-from batchgen.outputs.shard_index import Ledger, check_own, shard_names
+from batchgen.outputs.shard_index import ShardIndex, check_own, shard_names
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def _if_readable(read: Callable[[], Manifest | None]) -> Manifest | None:
 
 class Store:
     manifest: Manifest  # these two exist after `resume` or `create`
-    ledger: Ledger
+    shard_index: ShardIndex
     shares_lock = False
 
     def __init__(self, folder: Path, mirror: str | None, notify: Callable[[str], None]) -> None:
@@ -115,8 +115,8 @@ class Store:
             self._mirror.clear()
         self._clear()
         # The empty shard comes first: without one, `datasets` takes the manifest for the data.
-        self.manifest, self.ledger = manifest, Ledger(self.folder, manifest)
-        self.ledger.start()
+        self.manifest, self.shard_index = manifest, ShardIndex(self.folder, manifest)
+        self.shard_index.start()
         self.save()
         disk.sync(self.folder.resolve().parent)
         return manifest
@@ -133,37 +133,37 @@ class Store:
     def resume(self, manifest: Manifest) -> None:
         """Read the shards, drop the damaged ones, and fetch what only the mirror has."""
         self._take_lock()
-        self.manifest, self.ledger = manifest, Ledger(self.folder, manifest)
+        self.manifest, self.shard_index = manifest, ShardIndex(self.folder, manifest)
         disk.sweep(self.folder)
         (self.folder / shards.DATA).mkdir(exist_ok=True)
         if not (self.folder / MANIFEST).exists():
             manifest.write(self.folder)
-        self.ledger.read()
-        for name, cause in self.ledger.damaged.items():
-            self._notify(f"the shard {self.ledger.path(name)} is damaged ({cause}), and is replaced")
-        self.ledger.remove(self.ledger.damaged)
+        self.shard_index.read()
+        for name, cause in self.shard_index.damaged.items():
+            self._notify(f"the shard {self.shard_index.path(name)} is damaged ({cause}), and is replaced")
+        self.shard_index.remove(self.shard_index.damaged)
         if self._mirror:
-            self._mirror.restore(self.ledger)
-        self.ledger.start()
+            self._mirror.restore(self.shard_index)
+        self.shard_index.start()
 
     def proceed(self, manifest: Manifest, retry_errors: bool) -> None:
         """Take on a longer --limit or the settings of a retry, and get ready for shards."""
         self.manifest = manifest
         self.save()
         if retry_errors:
-            failed = [name for name, shard in self.ledger.shards.items() if shard.failed]
+            failed = [name for name, shard in self.shard_index.shards.items() if shard.failed]
             if self._mirror:  # first, or the next resume would fetch them back
                 self._mirror.remove(failed)
-            self.ledger.remove(failed)
+            self.shard_index.remove(failed)
             self.save()
         if self._mirror:
-            self._mirror.follow(self.ledger)
+            self._mirror.follow(self.shard_index)
 
     def save(self, ending: bool = False) -> None:
         """Copy the shards' sums into the manifest."""
         unfinished: State = "stopped" if ending else "running"
-        state: State = "finished" if self.ledger.rows >= self.manifest.rows else unfinished
-        self.manifest = replace(self.manifest, state=state, stats=self.ledger.stats())
+        state: State = "finished" if self.shard_index.rows >= self.manifest.rows else unfinished
+        self.manifest = replace(self.manifest, state=state, stats=self.shard_index.stats())
         self.manifest.write(self.folder)
         if self._mirror:
             self._mirror.wake()
@@ -171,11 +171,11 @@ class Store:
     def finish(self) -> None:
         """End a run, whether or not the job is complete."""
         try:
-            if self.manifest.stats != self.ledger.stats() or self.manifest.state != "finished":
+            if self.manifest.stats != self.shard_index.stats() or self.manifest.state != "finished":
                 self.save(ending=True)
         finally:
             if self._mirror:
-                self._mirror.finish(self.ledger)
+                self._mirror.finish(self.shard_index)
 
     def close(self) -> None:
         if self._lock:

@@ -1,13 +1,13 @@
-"""The watchers that a job has met, numbered, with their answers in NumPy tables: a lazily built automaton."""
+"""The matchers that a job has met, numbered, with their answers in NumPy tables: a lazily built automaton."""
 
 from collections.abc import Callable
 from typing import Self
 
 import numpy as np
 
-from batchgen.core.matcher import Watcher, masks_of
+from batchgen.core.matcher import Matcher, masks_of
 
-SPARE = 1024  # room for shared states and masks, however few the lanes
+SPARE = 1024  # room for shared states and masks, however few the sequences
 NO_STATE = 0
 # A state's mask is one of these, a number from `FIRST_MASK` on, or ~token if only that token is allowed.
 UNKNOWN, UNMASKED, FIRST_MASK = 0, 1, 2
@@ -36,51 +36,51 @@ class PairCache:
 
 
 class Automaton:
-    """It calls a watcher only for what it has not seen before. It grows until it is replaced by `trimmed`."""
+    """It calls a matcher only for what it has not seen before. It grows until it is replaced by `trimmed`."""
 
-    def __init__(self, lanes: int) -> None:
-        self._lanes = lanes
-        self._watchers: dict[int, Watcher] = {}
-        self._numbers: dict[Watcher, int] = {}
+    def __init__(self, seqs: int) -> None:
+        self._seqs = seqs
+        self._matchers: dict[int, Matcher] = {}
+        self._numbers: dict[Matcher, int] = {}
         self._states = np.zeros(64, STATE)
         self._states["mask"][NO_STATE] = UNMASKED
-        self._classifiers: list[Callable[[int], int]] = [lambda token: 0]  # for watchers that have none
+        self._classifiers: list[Callable[[int], int]] = [lambda token: 0]  # for matchers that have none
         self._classifier_numbers: dict[Callable[[int], int] | None, int] = {None: 0}
         self._masks: list[bytes] = []
         self._mask_numbers: dict[bytes, int] = {}
-        self._classes, self._by_class, self._by_token = (PairCache(128 * lanes) for _ in range(3))
+        self._classes, self._by_class, self._by_token = (PairCache(128 * seqs) for _ in range(3))
 
     @property
     def is_full(self) -> bool:
         """Whether it holds well over what the running sequences can need. A mask is about 20 KB."""
-        return len(self._watchers) > 16 * (self._lanes + SPARE) or len(self._masks) > self._lanes + SPARE
+        return len(self._matchers) > 16 * (self._seqs + SPARE) or len(self._masks) > self._seqs + SPARE
 
     def trimmed(self, states: np.ndarray) -> tuple[Self, np.ndarray]:
         """Return an automaton that has only these states and their masks, and their numbers there."""
-        fresh, numbers = type(self)(self._lanes), np.zeros(len(self._states), np.intp)
+        fresh, numbers = type(self)(self._seqs), np.zeros(len(self._states), np.intp)
         for state in np.unique(states[states != NO_STATE]).tolist():
-            numbers[state] = number = fresh.number(self._watchers[state])
+            numbers[state] = number = fresh.number(self._matchers[state])
             if (mask := int(self._states["mask"][state])) >= FIRST_MASK:
                 mask = fresh._number_bits(self._masks[mask - FIRST_MASK])
             fresh._states["mask"][number] = mask
         return fresh, numbers[states]
 
-    def number(self, watcher: Watcher) -> int:
-        """Return the state's number, which equal watchers share."""
-        state = self._numbers.setdefault(watcher, len(self._watchers) + 1)
-        if state not in self._watchers:
-            self._watchers[state] = watcher
+    def number(self, matcher: Matcher) -> int:
+        """Return the state's number, which equal matchers share."""
+        state = self._numbers.setdefault(matcher, len(self._matchers) + 1)
+        if state not in self._matchers:
+            self._matchers[state] = matcher
             if state == len(self._states):
                 self._states = np.concatenate([self._states, np.zeros_like(self._states)])
-            classifier = watcher.classifier
+            classifier = matcher.classifier
             if classifier and classifier not in self._classifier_numbers:
                 self._classifier_numbers[classifier] = len(self._classifiers)
                 self._classifiers.append(classifier)
-            self._states[state] = self._classifier_numbers[classifier], UNKNOWN, watcher.ended
+            self._states[state] = self._classifier_numbers[classifier], UNKNOWN, matcher.ended
         return state
 
-    def watcher(self, state: int) -> Watcher | None:
-        return self._watchers.get(state)
+    def matcher(self, state: int) -> Matcher | None:
+        return self._matchers.get(state)
 
     def advance(self, states: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the state that follows each token, and whether its sequence ends there."""
@@ -96,7 +96,7 @@ class Automaton:
         if masks.all():
             return masks
         new = np.unique(states[masks == UNKNOWN])
-        found = masks_of([self._watchers[state] for state in new.tolist()])
+        found = masks_of([self._matchers[state] for state in new.tolist()])
         self._states["mask"][new] = [self._number_mask(mask) for mask in found]
         return self._states["mask"].take(states)
 
@@ -109,11 +109,11 @@ class Automaton:
         return self._classifiers[classifier - 1](token)
 
     def _after_class(self, state: int, token_class: int) -> int:
-        following = self._watchers[state].after_class(token_class)
+        following = self._matchers[state].after_class(token_class)
         return NO_STATE if following is None else self.number(following)
 
     def _after(self, state: int, token: int) -> int:
-        return self.number(self._watchers[state].after(token))
+        return self.number(self._matchers[state].after(token))
 
     def _number_mask(self, mask: np.ndarray | None) -> int:
         if mask is None:

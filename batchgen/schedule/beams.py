@@ -12,22 +12,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchgen.core.records import Sequence
+from batchgen.core.records import SequenceOutput
 from batchgen.core.step import StepResult
 from batchgen.schedule.arrays import falling_order
-from batchgen.schedule.groups import Group
-from batchgen.schedule.in_flight import Flight
+from batchgen.schedule.groups import SequenceGroup
+from batchgen.schedule.in_flight import InFlightStep
 from batchgen.schedule.logprobs import entries_of, logprobs_of
 from batchgen.schedule.running import NO_TOKEN, NOT_FINITE, Running
-from batchgen.schedule.sequences import Lanes
+from batchgen.schedule.sequences import Sequences
 
 
 @dataclass(frozen=True)
 class BeamSets:
     """The beam searches of one width that draw in a step. Both arrays are [sets, width]."""
 
-    lanes: np.ndarray
-    draws: np.ndarray  # -1 for a lane that holds no beam, as in a search's first step
+    seqs: np.ndarray
+    draws: np.ndarray  # -1 for a sequence that holds no beam, as in a search's first step
 
 
 @dataclass(frozen=True)
@@ -41,40 +41,40 @@ class Selection:
     token: np.ndarray
     total: np.ndarray  # the beam's score plus the token's; -inf where there is no candidate
     by_eos: np.ndarray
-    by_watcher: np.ndarray
-    watchers: np.ndarray
+    by_matcher: np.ndarray
+    matchers: np.ndarray
     # The next beams. These are [beams].
     chosen: np.ndarray  # its index in the flattened arrays above
-    parents: np.ndarray  # the lane that it continues
-    targets: np.ndarray  # the lane that it goes on in
+    parents: np.ndarray  # the sequence that it continues
+    targets: np.ndarray  # the sequence that it goes on in
 
 
-def beam_sets(lanes: Lanes, flight: Flight) -> list[BeamSets]:
+def beam_sets(seqs: Sequences, in_flight: InFlightStep) -> list[BeamSets]:
     """Return the beam searches that have draws in a step, gathered by width."""
-    draws = np.flatnonzero((flight.ahead == 0) & (lanes.width[flight.lane] > 1))
+    draws = np.flatnonzero((in_flight.ahead == 0) & (seqs.width[in_flight.seq] > 1))
     if not len(draws):
         return []
-    leaders, draw_of = np.unique(lanes.leader[flight.lane[draws]]), flight.first_draws(len(lanes.width))
+    leaders, draw_of = np.unique(seqs.leader[in_flight.seq[draws]]), in_flight.first_draws(len(seqs.width))
     found = []
-    for width in np.unique(lanes.width[leaders]):
-        members = np.array([group.lanes for group in lanes.group[leaders[lanes.width[leaders] == width]]])
+    for width in np.unique(seqs.width[leaders]):
+        members = np.array([group.seqs for group in seqs.group[leaders[seqs.width[leaders] == width]]])
         found.append(BeamSets(members, draw_of[members]))
     return found
 
 
 def select_beams(running: Running, sets: BeamSets, result: StepResult) -> Selection:
-    """Choose the next beams. A beam's best child keeps its lane, and the others take dead beams' lanes."""
-    lanes, members = running.lanes, sets.lanes
+    """Choose the next beams. A beam's best child keeps its sequence, and the others take dead beams' sequences."""
+    seqs, members = running.seqs, sets.seqs
     leaders, width = members[:, 0], members.shape[1]
-    beam, choice, total = _best_candidates(lanes, sets, result)
+    beam, choice, total = _best_candidates(seqs, sets, result)
     assert result.candidates is not None
     token, offsets = result.candidates.tokens.take(choice), np.arange(0, members.size, width)[:, None]
 
-    by_eos = running.is_eos(token) & lanes.heeds_eos[leaders, None]
+    by_eos = running.is_eos(token) & seqs.heeds_eos[leaders, None]
     goes_on = (total > -np.inf) & ~by_eos
-    asked = goes_on & lanes.watchers.watched[leaders, None]
-    by_watcher, watchers = lanes.watchers.branch(members.take(offsets + beam), token, asked, width)
-    goes_on &= ~by_watcher & (_age(lanes, sets) + 1 < lanes.limit[leaders])[:, None]
+    asked = goes_on & seqs.matchers.watched[leaders, None]
+    by_matcher, matchers = seqs.matchers.branch(members.take(offsets + beam), token, asked, width)
+    goes_on &= ~by_matcher & (_age(seqs, sets) + 1 < seqs.limit[leaders])[:, None]
     chosen = np.flatnonzero(goes_on & (goes_on.cumsum(1) <= width))
 
     # A seat is an index into the flattened `members`.
@@ -85,20 +85,20 @@ def select_beams(running: Running, sets: BeamSets, result: StepResult) -> Select
     parents = members.take(seats)
     targets = parents.copy()
     targets[is_forked] = members[is_vacant & (is_vacant.cumsum(1) <= forks[:, None])]
-    return Selection(sets, beam, choice, token, total, by_eos, by_watcher, watchers, chosen, parents, targets)
+    return Selection(sets, beam, choice, token, total, by_eos, by_matcher, matchers, chosen, parents, targets)
 
 
-def _age(lanes: Lanes, sets: BeamSets) -> np.ndarray:
-    """Return how many tokens each set has generated. A lane that holds no beam may have fewer."""
-    return lanes.made[sets.lanes].max(1)
+def _age(seqs: Sequences, sets: BeamSets) -> np.ndarray:
+    """Return how many tokens each set has generated. A sequence that holds no beam may have fewer."""
+    return seqs.made[sets.seqs].max(1)
 
 
-def _best_candidates(lanes: Lanes, sets: BeamSets, result: StepResult) -> tuple[np.ndarray, ...]:
+def _best_candidates(seqs: Sequences, sets: BeamSets, result: StepResult) -> tuple[np.ndarray, ...]:
     """Return `beam`, `choice` and `total` of a Selection."""
     assert result.candidates is not None
-    wanted, scores = int(lanes.rule["candidates"][sets.lanes[0, 0]]), result.candidates.scores
+    wanted, scores = int(seqs.params["candidates"][sets.seqs[0, 0]]), result.candidates.scores
     each = min(wanted, scores.shape[1])  # fewer than wanted, if the vocabulary is smaller
-    so_far = np.where(sets.draws >= 0, lanes.score[sets.lanes], np.float32(-np.inf))
+    so_far = np.where(sets.draws >= 0, seqs.score[sets.seqs], np.float32(-np.inf))
     totals = so_far[:, :, None] + scores[:, :each].take(sets.draws, axis=0)
     totals = np.fmax(totals, -np.inf).reshape(len(totals), -1)  # which takes NaN out
 
@@ -113,14 +113,14 @@ def advance_beams(running: Running, selection: Selection, result: StepResult) ->
 
     The caller has forked the block tables.
     """
-    lanes, sets, total = running.lanes, selection.sets, selection.total
-    leaders, width = sets.lanes[:, 0], sets.lanes.shape[1]
-    groups: list[Group] = lanes.group[leaders].tolist()
-    age = _age(lanes, sets)
-    at_limit = age + 1 >= lanes.limit[leaders]
-    ends = selection.by_eos | selection.by_watcher | at_limit[:, None]
+    seqs, sets, total = running.seqs, selection.sets, selection.total
+    leaders, width = sets.seqs[:, 0], sets.seqs.shape[1]
+    groups: list[SequenceGroup] = seqs.group[leaders].tolist()
+    age = _age(seqs, sets)
+    at_limit = age + 1 >= seqs.limit[leaders]
+    ends = selection.by_eos | selection.by_matcher | at_limit[:, None]
     for index, rank in np.argwhere(((total > -np.inf) & ends)[:, :width]).tolist():
-        _add_hypothesis(lanes, groups[index], selection, (index, rank), result)
+        _add_hypothesis(seqs, groups[index], selection, (index, rank), result)
 
     best_live = np.full(len(groups), -np.inf)
     np.maximum.at(best_live, selection.chosen // total.shape[1], total.take(selection.chosen).astype(float))
@@ -130,30 +130,30 @@ def advance_beams(running: Running, selection: Selection, result: StepResult) ->
             done[index] = True
     not_finite = np.isnan(result.logprobs[sets.draws]) & (sets.draws >= 0)
     for index in np.flatnonzero(not_finite.any(1)).tolist():
-        groups[index].ticket.error, done[index] = NOT_FINITE, True
-    may_stop = age >= lanes.earliest_end[leaders]
+        groups[index].state.error, done[index] = NOT_FINITE, True
+    may_stop = age >= seqs.earliest_end[leaders]
     running.lengths.observe(age[may_stop], (done & ~at_limit)[may_stop])
 
     _move_on(running, selection, result)
     for index in np.flatnonzero(done).tolist():
         _finish(running, groups[index])
     if done.any():
-        running.release(sets.lanes[done].ravel())
+        running.release(sets.seqs[done].ravel())
 
 
 def _add_hypothesis(
-    lanes: Lanes, group: Group, selection: Selection, at: tuple[int, int], result: StepResult
+    seqs: Sequences, group: SequenceGroup, selection: Selection, at: tuple[int, int], result: StepResult
 ) -> None:
     assert result.candidates is not None
     options, seat = group.request.decoding, (at[0], selection.beam[at])
-    parent, logprob = selection.sets.lanes[seat], result.candidates.logprobs.flat[selection.choice[at]]
-    tokens, entries = [*lanes.generated(parent).tolist(), int(selection.token[at])], None
-    if lanes.logprobs.wanted[parent]:
-        entries = lanes.entries(parent, entries_of(result, selection.sets.draws[seat][None], logprob))
-    hypothesis = Sequence(
+    parent, logprob = selection.sets.seqs[seat], result.candidates.logprobs.flat[selection.choice[at]]
+    tokens, entries = [*seqs.generated(parent).tolist(), int(selection.token[at])], None
+    if seqs.logprobs.wanted[parent]:
+        entries = seqs.entries(parent, entries_of(result, selection.sets.draws[seat][None], logprob))
+    hypothesis = SequenceOutput(
         tokens,
-        float(lanes.logprob[parent] + logprob),
-        "eos" if selection.by_eos[at] else "watcher" if selection.by_watcher[at] else "length",
+        float(seqs.logprob[parent] + logprob),
+        "eos" if selection.by_eos[at] else "matcher" if selection.by_matcher[at] else "length",
         score=float(selection.total[at]) / len(tokens) ** options.length_penalty,
         details=None if entries is None else logprobs_of(entries),
     )
@@ -161,45 +161,45 @@ def _add_hypothesis(
     del group.hypotheses[options.beam :]
 
 
-def _cannot_improve(group: Group, best_live: float, length: int) -> bool:
+def _cannot_improve(group: SequenceGroup, best_live: float, length: int) -> bool:
     """Whether a search that has a full set of hypotheses is over."""
     options = group.request.decoding
     if options.early_stopping == "true":
         return True
     if options.early_stopping == "never" and options.length_penalty > 0:
-        length = group.ticket.limit
+        length = group.state.limit
     return best_live / float(length) ** options.length_penalty <= (group.hypotheses[-1].score or 0)
 
 
 def _move_on(running: Running, selection: Selection, result: StepResult) -> None:
-    """Make each target lane its parent's sequence with one more token, and empty the lanes that are left."""
+    """Make each target sequence its parent's sequence with one more token, and empty the sequences that are left."""
     assert result.candidates is not None
-    lanes, members = running.lanes, selection.sets.lanes
+    seqs, members = running.seqs, selection.sets.seqs
     chosen, parents, targets = selection.chosen, selection.parents, selection.targets
     choice, is_forked = selection.choice.take(chosen), parents != targets
     logprobs = result.candidates.logprobs.take(choice)
     if is_forked.any():
-        lanes.copy(parents[is_forked], targets[is_forked])
-    if len(kept := np.flatnonzero(lanes.logprobs.wanted[parents])):
+        seqs.copy(parents[is_forked], targets[is_forked])
+    if len(kept := np.flatnonzero(seqs.logprobs.wanted[parents])):
         forked, draws = kept[is_forked[kept]], choice[kept] // result.candidates.tokens.shape[1]
-        lanes.logprobs.fork(parents[forked], targets[forked])
+        seqs.logprobs.fork(parents[forked], targets[forked])
         entries = entries_of(result, draws, logprobs[kept])
-        lanes.logprobs.append(targets[kept], lanes.made[targets[kept]], entries)
-    lanes.append(targets, selection.token.take(chosen))
-    lanes.logprob[targets] = lanes.logprob[parents] + logprobs
-    lanes.score[targets] = selection.total.take(chosen)
-    lanes.watchers.adopt(targets, selection.watchers.take(chosen))
+        seqs.logprobs.append(targets[kept], seqs.made[targets[kept]], entries)
+    seqs.append(targets, selection.token.take(chosen))
+    seqs.logprob[targets] = seqs.logprob[parents] + logprobs
+    seqs.score[targets] = selection.total.take(chosen)
+    seqs.matchers.adopt(targets, selection.matchers.take(chosen))
 
-    lanes.decoding[members] = False
-    lanes.decoding[targets] = True
-    if len(dead := members[~lanes.decoding[members]]):
+    seqs.decoding[members] = False
+    seqs.decoding[targets] = True
+    if len(dead := members[~seqs.decoding[members]]):
         running.tables.clear(dead)
-        lanes.computed[dead] = 0
+        seqs.computed[dead] = 0
 
 
-def _finish(running: Running, group: Group) -> None:
-    ticket = group.ticket
-    ticket.sequences = dict(enumerate(group.hypotheses[: ticket.request.decoding.n]))
-    if not ticket.sequences:
-        ticket.error = ticket.error or NO_TOKEN
-    running.settle(ticket, len(group.samples))
+def _finish(running: Running, group: SequenceGroup) -> None:
+    state = group.state
+    state.sequences = dict(enumerate(group.hypotheses[: state.request.decoding.n]))
+    if not state.sequences:
+        state.error = state.error or NO_TOKEN
+    running.settle(state, len(group.samples))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchgen.schedule.prefix_cache import PrefixIndex
+from batchgen.schedule.prefix_cache import PrefixCache
 
 
 class FreeList:
@@ -32,7 +32,7 @@ class BlockPool:
         self.size = blocks
         self.used = 0
         self.refs = np.zeros(blocks + 1, np.intp)
-        self.prefixes = PrefixIndex(blocks + 1, block_size, prefix_sharing)
+        self.prefixes = PrefixCache(blocks + 1, block_size, prefix_sharing)
         self._free = FreeList(range(1, blocks + 1))
         self._released_at = np.zeros(blocks + 1, np.int64)
         self._clock = 0

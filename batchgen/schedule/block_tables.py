@@ -1,10 +1,10 @@
-"""Block tables: for each lane, the blocks that hold its keys and values, in order."""
+"""Block tables: for each sequence, the blocks that hold its keys and values, in order."""
 
 from typing import Literal
 
 import numpy as np
 
-from batchgen.core.step import Limits, Move
+from batchgen.core.step import Move, SchedulerConfig
 from batchgen.schedule.arrays import columns, ranks
 from batchgen.schedule.block_pool import BlockPool
 
@@ -12,21 +12,21 @@ from batchgen.schedule.block_pool import BlockPool
 class BlockTables:
     """Every entry holds one reference in the pool. Changes and copies are noted for the device."""
 
-    def __init__(self, limits: Limits, pool: BlockPool) -> None:
+    def __init__(self, config: SchedulerConfig, pool: BlockPool) -> None:
         self.pool = pool
-        self.block_size = limits.block_size
-        self.blocks = np.zeros((limits.lanes, limits.table_width), np.int32)  # 0 past a lane's count
-        self.count = np.zeros(limits.lanes, np.intp)
+        self.block_size = config.block_size
+        self.blocks = np.zeros((config.max_seqs, config.table_width), np.int32)  # 0 past a sequence's count
+        self.count = np.zeros(config.max_seqs, np.intp)
         self._changed: list[np.ndarray] = []  # places in the flattened table
         self._moves: list[Move] = []
 
-    def of(self, lane: int) -> np.ndarray:
-        return self.blocks[lane, : self.count[lane]]
+    def of(self, seq: int) -> np.ndarray:
+        return self.blocks[seq, : self.count[seq]]
 
-    def assign(self, lanes: np.ndarray, tables: list[list[int]]) -> None:
-        """Fill the empty tables of some lanes. The caller has taken the references."""
-        self.count[lanes] = counts = np.array([len(table) for table in tables])
-        owners, places = lanes.repeat(counts), ranks(counts)
+    def assign(self, seqs: np.ndarray, tables: list[list[int]]) -> None:
+        """Fill the empty tables of some sequences. The caller has taken the references."""
+        self.count[seqs] = counts = np.array([len(table) for table in tables])
+        owners, places = seqs.repeat(counts), ranks(counts)
         self.blocks[owners, places] = [block for table in tables for block in table]
         self._note(owners, places)
 
@@ -68,7 +68,7 @@ class BlockTables:
     def common_blocks(
         self, left: np.ndarray, right: np.ndarray, low: np.ndarray, high: np.ndarray
     ) -> np.ndarray:
-        """Return how many first blocks each pair of lanes shares, which is known to be in [low, high].
+        """Return how many first blocks each pair of sequences shares, which is known to be in [low, high].
 
         It is a binary search for all pairs at once. Tables that agree on a block agree on all before it.
         """
@@ -78,23 +78,23 @@ class BlockTables:
             low, high = np.where(same, middle, low), np.where(same, high, np.maximum(middle - 1, low))
         return low
 
-    def clear(self, lanes: np.ndarray) -> None:
-        counts = self.count[lanes]
-        entries = lanes.repeat(counts), ranks(counts)
+    def clear(self, seqs: np.ndarray) -> None:
+        counts = self.count[seqs]
+        entries = seqs.repeat(counts), ranks(counts)
         self.pool.release(self.blocks[entries])
         self.blocks[entries] = 0
-        self.count[lanes] = 0
+        self.count[seqs] = 0
 
-    def make_writable(self, lanes: np.ndarray, first: np.ndarray, end: np.ndarray) -> bool:
-        """Give each lane blocks of its own for positions [first, end), or do nothing if there are too few."""
-        count = self.count[lanes]
+    def make_writable(self, seqs: np.ndarray, first: np.ndarray, end: np.ndarray) -> bool:
+        """Give each sequence blocks of its own for positions [first, end), or do nothing if there are too few."""
+        count = self.count[seqs]
         missing = np.maximum(-(-end // self.block_size) - count, 0)
 
-        # Copy on write. Only a lane's partly filled block can be both shared and written to, and then
+        # Copy on write. Only a sequence's partly filled block can be both shared and written to, and then
         # all of its holders are here. The first keeps it.
         place = first // self.block_size
         partial = np.flatnonzero(place < count)
-        held = self.blocks[lanes[partial], place[partial]]
+        held = self.blocks[seqs[partial], place[partial]]
         copying = self.pool.refs[held] > 1
         if copying.any():
             copying[np.unique(held, return_index=True)[1]] = False
@@ -106,16 +106,16 @@ class BlockTables:
         fresh = self.pool.take(needed)
         self.pool.release(sources)
         self.move("copy", sources, fresh[: len(sources)], first[copiers] % self.block_size)
-        owners = np.concatenate([lanes[copiers], lanes.repeat(missing)])
+        owners = np.concatenate([seqs[copiers], seqs.repeat(missing)])
         places = np.concatenate([place[copiers], count.repeat(missing) + ranks(missing)])
         self.blocks[owners, places] = fresh
-        self.count[lanes] += missing
+        self.count[seqs] += missing
         self._note(owners, places)
         return True
 
-    def slots(self, lanes: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    def slots(self, seqs: np.ndarray, positions: np.ndarray) -> np.ndarray:
         place, offset = np.divmod(positions, self.block_size)
-        return self.blocks[lanes, place] * self.block_size + offset
+        return self.blocks[seqs, place] * self.block_size + offset
 
     def move(
         self,
@@ -133,5 +133,5 @@ class BlockTables:
         moves, self._moves, self._changed = tuple(self._moves), [], []
         return moves, columns(places, self.blocks.ravel()[places])
 
-    def _note(self, lanes: np.ndarray, places: np.ndarray) -> None:
-        self._changed.append(lanes * self.blocks.shape[1] + places)
+    def _note(self, seqs: np.ndarray, places: np.ndarray) -> None:
+        self._changed.append(seqs * self.blocks.shape[1] + places)

@@ -3,17 +3,17 @@
 import numpy as np
 
 BANDS_PER_DOUBLING = 4
-# Before any evidence, half of the lanes at age t are taken to last another t + PRIOR_LENGTH tokens.
+# Before any evidence, half of the sequences at age t are taken to last another t + PRIOR_LENGTH tokens.
 PRIOR_LENGTH = 256
-PRIOR_LANES = 4  # the weight of that guess
+PRIOR_SEQS = 4  # the weight of that guess
 MEMORY = 4000  # ends, after which older evidence has faded by a factor of e
 
 
-class Lengths:
+class LengthPredictor:
     """The hazard of ending at each age: ends there, over steps taken there.
 
-    Lanes count while they still run, so the short ones, which finish first, do not bias the estimate.
-    A lane that reaches its limit is not an end: it says nothing of how long it would have gone on.
+    Sequences count while they still run, so the short ones, which finish first, do not bias the estimate.
+    A sequence that reaches its limit is not an end: it says nothing of how long it would have gone on.
     """
 
     def __init__(self, max_length: int) -> None:
@@ -24,15 +24,15 @@ class Lengths:
         self._band = np.searchsorted(self._edges, np.arange(max_length + 1), side="right") - 1
 
     def observe(self, ages: np.ndarray, ended: np.ndarray) -> None:
-        """Lanes of these ages took a step in which they were free to end, and those in `ended` did."""
+        """Sequences of these ages took a step in which they were free to end, and those in `ended` did."""
         bands = self._band[ages]
         fade = np.exp(-np.count_nonzero(ended) / MEMORY)
         self._steps = self._steps * fade + np.bincount(bands, minlength=len(self._steps))
         self._ends = self._ends * fade + np.bincount(bands[ended], minlength=len(self._ends))
 
     def survival(self, ages: np.ndarray, later: np.ndarray) -> np.ndarray:
-        """The chance that a lane of each age is still running at each `later` age."""
-        prior_steps = PRIOR_LANES * self._sizes
+        """The chance that a sequence of each age is still running at each `later` age."""
+        prior_steps = PRIOR_SEQS * self._sizes
         prior_ends = prior_steps / (self._edges[1:] + PRIOR_LENGTH)
         hazard = (self._ends + prior_ends) / (self._steps + prior_steps)
         risk = np.append(0, np.cumsum(hazard * self._sizes))

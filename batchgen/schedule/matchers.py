@@ -1,47 +1,47 @@
-"""The watchers of the running lanes, which end them at stop strings and mask their tokens."""
+"""The matchers of the running sequences, which end them at stop strings and mask their tokens."""
 
 import numpy as np
 
-from batchgen.core.matcher import Watcher
+from batchgen.core.matcher import Matcher
 from batchgen.core.step import Masks
 from batchgen.schedule.automaton import FIRST_MASK, NO_STATE, UNMASKED, Automaton
 
 
-class Watchers:
-    """Each lane's watcher is the number of a state, so a step's tokens are looked up all at once."""
+class Matchers:
+    """Each sequence's matcher is the number of a state, so a step's tokens are looked up all at once."""
 
-    def __init__(self, lanes: int) -> None:
-        self.watched = np.zeros(lanes, bool)
-        self._states = np.full(lanes, NO_STATE)
-        self._automaton = Automaton(lanes)
+    def __init__(self, seqs: int) -> None:
+        self.watched = np.zeros(seqs, bool)
+        self._states = np.full(seqs, NO_STATE)
+        self._automaton = Automaton(seqs)
 
-    def open(self, lanes: np.ndarray, watcher: Watcher, starting: np.ndarray) -> None:
-        """Watch these lanes. Those in `starting` begin now, and the others are restored or forked later."""
-        self.watched[lanes], self._states[starting] = True, self._automaton.number(watcher)
+    def open(self, seqs: np.ndarray, matcher: Matcher, starting: np.ndarray) -> None:
+        """Watch these sequences. Those in `starting` begin now, and the others are restored or forked later."""
+        self.watched[seqs], self._states[starting] = True, self._automaton.number(matcher)
 
-    def close(self, lanes: np.ndarray) -> None:
-        self.watched[lanes], self._states[lanes] = False, NO_STATE
+    def close(self, seqs: np.ndarray) -> None:
+        self.watched[seqs], self._states[seqs] = False, NO_STATE
 
-    def save(self, lane: int) -> Watcher | None:
+    def save(self, seq: int) -> Matcher | None:
         """Return what `restore` needs to go on after a preemption."""
-        return self._automaton.watcher(int(self._states[lane]))
+        return self._automaton.matcher(int(self._states[seq]))
 
-    def restore(self, lane: int, saved: Watcher | None) -> None:
-        self._states[lane] = NO_STATE if saved is None else self._automaton.number(saved)
+    def restore(self, seq: int, saved: Matcher | None) -> None:
+        self._states[seq] = NO_STATE if saved is None else self._automaton.number(saved)
 
-    def push(self, lanes: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        """Give each of some watched lanes its next token, and return which of them end with it."""
-        self._states[lanes], ended = self._automaton.advance(self._states[lanes], tokens)
+    def push(self, seqs: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Give each of some watched sequences its next token, and return which of them end with it."""
+        self._states[seqs], ended = self._automaton.advance(self._states[seqs], tokens)
         return ended
 
-    def masks(self, lanes: np.ndarray, draws: np.ndarray) -> Masks | None:
-        """Return the masks of some watched lanes' next tokens. `draws` has the draw of each.
+    def masks(self, seqs: np.ndarray, draws: np.ndarray) -> Masks | None:
+        """Return the masks of some watched sequences' next tokens. `draws` has the draw of each.
 
         It may renumber the states, so it must not come between `branch` and `adopt`.
         """
         if self._automaton.is_full:
             self._automaton, self._states = self._automaton.trimmed(self._states)
-        masks = self._automaton.masks(self._states[lanes])
+        masks = self._automaton.masks(self._states[seqs])
         if not len(masked := np.flatnonzero(masks != UNMASKED)):
             return None
         rows = masks[masked].astype(np.intp)
@@ -50,9 +50,9 @@ class Watchers:
         rows[has_bits] = is_used.cumsum()[rows[has_bits]] - 1
         return Masks(draws[masked], rows, self._automaton.bits(np.flatnonzero(is_used)))
 
-    def is_free(self, lanes: np.ndarray) -> np.ndarray:
-        """Return which of some watched lanes may take any token next."""
-        return self._automaton.masks(self._states[lanes]) == UNMASKED
+    def is_free(self, seqs: np.ndarray) -> np.ndarray:
+        """Return which of some watched sequences may take any token next."""
+        return self._automaton.masks(self._states[seqs]) == UNMASKED
 
     def branch(
         self, parents: np.ndarray, tokens: np.ndarray, asked: np.ndarray, width: int
@@ -60,7 +60,7 @@ class Watchers:
         """Try the candidates of some beam searches. All arrays are [searches, candidates], best first.
 
         Only candidates in `asked` are tried, and at least until `width` of them go on. Returns which ones
-        a watcher ends, and the states of the others for `adopt`.
+        a matcher ends, and the states of the others for `adopt`.
         """
         stopped, states = np.zeros(tokens.shape, bool), np.full(tokens.shape, NO_STATE)
 
@@ -74,6 +74,6 @@ class Watchers:
             attempt(asked & ~is_best & stopped.any(1, keepdims=True))
         return stopped, states
 
-    def adopt(self, lanes: np.ndarray, states: np.ndarray) -> None:
+    def adopt(self, seqs: np.ndarray, states: np.ndarray) -> None:
         """Give the next beams the states that `branch` made for their candidates."""
-        self._states[lanes] = states
+        self._states[seqs] = states

@@ -14,7 +14,7 @@ ROOTS = {
 }  # under LongRoPE, short and long sequences have different keys for the same tokens
 
 
-class PrefixIndex:
+class PrefixCache:
     """A trie of blocks.
 
     Keys are exact, so nothing can collide. A serial number is never used twice, so when a block is

@@ -6,56 +6,58 @@ import numpy as np
 
 from batchgen.core.options import Decoding
 from batchgen.core.records import Request
-from batchgen.core.step import RULE, Limits
+from batchgen.core.step import SAMPLING_PARAMS, SchedulerConfig
 from batchgen.schedule.arrays import starts
 from batchgen.schedule.block_pool import FreeList
-from batchgen.schedule.groups import Group, Progress
+from batchgen.schedule.groups import SavedSequence, SequenceGroup
 from batchgen.schedule.logprobs import LogprobStore
-from batchgen.schedule.matchers import Watchers
+from batchgen.schedule.matchers import Matchers
 
 
-class Lanes:
-    """A lane's sequence is its request's prompt, then `tokens[lane, :made[lane]]`."""
+class Sequences:
+    """A sequence's sequence is its request's prompt, then `tokens[seq, :made[seq]]`."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, config: SchedulerConfig) -> None:
         def column(kind: type | np.dtype) -> np.ndarray:
-            return np.zeros(limits.lanes, kind)
+            return np.zeros(config.max_seqs, kind)
 
-        self.free = FreeList(range(limits.lanes))
-        self._limits = limits
+        self.free = FreeList(range(config.max_seqs))
+        self._config = config
 
-        # Fixed while a lane is open.
-        self.group = np.full(limits.lanes, None, object)
-        self.leader = column(np.intp)  # the group's first lane
+        # Fixed while a sequence is open.
+        self.group = np.full(config.max_seqs, None, object)
+        self.leader = column(np.intp)  # the group's first sequence
         self.sample = column(np.intp)  # the sample's number, or the beam's place
         self.width = column(np.intp)  # of the beam search; 1 if there is none
         self.prompt_length = column(np.intp)
-        self.limit = column(np.intp)  # most tokens to make; 0 for a lane that is not open
+        self.limit = column(np.intp)  # most tokens to make; 0 for a sequence that is not open
         self.min_tokens = column(np.intp)
         self.earliest_end = column(np.intp)
-        self.borrowed = column(np.float64)  # blocks of its first table that are on another lane's account
+        self.borrowed = column(np.float64)  # blocks of its first table that are on another sequence's account
         self.heeds_eos = column(bool)
         self.scoring = column(bool)  # all of its tokens are given, and lie ready in `tokens`
         self.is_long = column(bool)
         self.noise = column(np.int64)
-        self.rule = column(RULE)
+        self.params = column(SAMPLING_PARAMS)
 
         # What a fork inherits.
-        self.tokens = np.zeros((limits.lanes, 64), np.int32)
+        self.tokens = np.zeros((config.max_seqs, 64), np.int32)
         self.made = column(np.intp)
         self.computed = column(np.intp)  # positions in the cache, or on their way there in this step
         self.logprob = column(np.float64)
         self.score = column(np.float32)  # a beam's sum, in the precision that transformers uses
         self.is_greedy = column(bool)
-        self.watchers = Watchers(limits.lanes)
-        self.logprobs = LogprobStore(limits.lanes)
+        self.matchers = Matchers(config.max_seqs)
+        self.logprobs = LogprobStore(config.max_seqs)
 
         self.decoding = column(bool)  # takes part in every step
         self.next_draft = column(np.intp)  # the tokens to make before guessing again
-        self.origin = np.full(limits.lanes, -1)  # if others drew from the same logits as it: whose those were
+        self.origin = np.full(
+            config.max_seqs, -1
+        )  # if others drew from the same logits as it: whose those were
 
-    def open(self, groups: list[Group]) -> None:
-        """Give each group a lane for each of its samples, at the state that was saved for it.
+    def open(self, groups: list[SequenceGroup]) -> None:
+        """Give each group a sequence for each of its samples, at the state that was saved for it.
 
         Hundreds of short rows may start in one step, so each column is written once for all of them.
         """
@@ -64,7 +66,9 @@ class Lanes:
         self.group[at] = np.array(groups, object)[owner]
         self.leader[at] = at[starts(counts)][owner]
         self.sample[at] = samples = np.array([sample for group in groups for sample in group.samples])
-        self.rule[at] = np.array([self._rule(group.request.decoding) for group in groups], RULE)[owner]
+        self.params[at] = np.array(
+            [self._params(group.request.decoding) for group in groups], SAMPLING_PARAMS
+        )[owner]
         (
             self.width[at],
             self.prompt_length[at],
@@ -83,34 +87,34 @@ class Lanes:
         self.is_greedy[at] = True
 
         for group, first in zip(groups, starts(counts).tolist(), strict=True):
-            lanes, request = at[first : first + len(group.samples)], group.request
-            group.lanes = lanes.tolist()
-            if request.watcher is not None:
-                starting = lanes[:0] if group.saved else lanes[:1] if group.is_beam else lanes
-                self.watchers.open(lanes, request.watcher, starting)
+            seqs, request = at[first : first + len(group.samples)], group.request
+            group.seqs = seqs.tolist()
+            if request.matcher is not None:
+                starting = seqs[:0] if group.saved else seqs[:1] if group.is_beam else seqs
+                self.matchers.open(seqs, request.matcher, starting)
             for saved in group.saved:
-                self._restore(group.lane_of(saved.sample), saved)
-            for sample, lane in zip(group.samples, group.lanes, strict=True) if request.given else ():
-                self.write(lane, request.given[sample])
-                self.limit[lane] = len(request.given[sample])
+                self._restore(group.seq_of(saved.sample), saved)
+            for sample, seq in zip(group.samples, group.seqs, strict=True) if request.given else ():
+                self.write(seq, request.given[sample])
+                self.limit[seq] = len(request.given[sample])
 
-    def close(self, lanes: np.ndarray) -> None:
-        self.decoding[lanes] = self.limit[lanes] = self.computed[lanes] = 0
-        self.group[lanes] = None
-        self.logprobs.close(lanes)
-        self.watchers.close(lanes)
-        self.origin[lanes] = -1
-        self.free.give(lanes)
+    def close(self, seqs: np.ndarray) -> None:
+        self.decoding[seqs] = self.limit[seqs] = self.computed[seqs] = 0
+        self.group[seqs] = None
+        self.logprobs.close(seqs)
+        self.matchers.close(seqs)
+        self.origin[seqs] = -1
+        self.free.give(seqs)
 
-    def append(self, lanes: np.ndarray, tokens: np.ndarray) -> None:
-        made = self.made[lanes]
+    def append(self, seqs: np.ndarray, tokens: np.ndarray) -> None:
+        made = self.made[seqs]
         self._reserve(made.max(initial=0) + 1)
-        self.tokens[lanes, made] = tokens
-        self.made[lanes] = made + 1
+        self.tokens[seqs, made] = tokens
+        self.made[seqs] = made + 1
 
-    def write(self, lane: int, tokens: np.ndarray, start: int = 0) -> None:
+    def write(self, seq: int, tokens: np.ndarray, start: int = 0) -> None:
         self._reserve(start + len(tokens))
-        self.tokens[lane, start : start + len(tokens)] = tokens
+        self.tokens[seq, start : start + len(tokens)] = tokens
 
     def copy(self, parents: np.ndarray, children: np.ndarray) -> None:
         """Give each child its parent's tokens."""
@@ -119,71 +123,71 @@ class Lanes:
         self.made[children] = self.made[parents]
         self.computed[children] = self.computed[parents]
 
-    def generated(self, lane: int) -> np.ndarray:
-        return self.tokens[lane, : self.made[lane]]
+    def generated(self, seq: int) -> np.ndarray:
+        return self.tokens[seq, : self.made[seq]]
 
-    def entries(self, lane: int, last: np.ndarray | None = None) -> np.ndarray | None:
-        """Return the log-probabilities of the lane's generated tokens, if it keeps them."""
-        if not self.logprobs.wanted[lane]:
+    def entries(self, seq: int, last: np.ndarray | None = None) -> np.ndarray | None:
+        """Return the log-probabilities of the sequence's generated tokens, if it keeps them."""
+        if not self.logprobs.wanted[seq]:
             return None
-        return self.logprobs.entries(lane, self.made[lane], self.rule["rivals"][lane], last)
+        return self.logprobs.entries(seq, self.made[seq], self.params["top_logprobs"][seq], last)
 
-    def sequence(self, lane: int) -> np.ndarray:
-        prompt = self.group[lane].request.prompt
-        return np.concatenate([prompt, self.generated(lane)]) if self.made[lane] else prompt
+    def sequence(self, seq: int) -> np.ndarray:
+        prompt = self.group[seq].request.prompt
+        return np.concatenate([prompt, self.generated(seq)]) if self.made[seq] else prompt
 
-    def unfilled(self, lane: int) -> int:
-        """Tokens to compute before it decodes: a prompt whole, a restored lane's all but the last."""
-        return int(self.prompt_length[lane] + max(self.made[lane] - 1, 0) - self.computed[lane])
+    def unfilled(self, seq: int) -> int:
+        """Tokens to compute before it decodes: a prompt whole, a restored sequence's all but the last."""
+        return int(self.prompt_length[seq] + max(self.made[seq] - 1, 0) - self.computed[seq])
 
-    def save(self, lane: int, host_blocks: np.ndarray | None) -> Progress:
-        return Progress(
-            int(self.sample[lane]),
-            self.generated(lane).copy(),
-            self.logprob[lane],
-            self.score[lane],
-            self.is_greedy[lane],
-            self.watchers.save(lane),
-            self.entries(lane),
+    def save(self, seq: int, host_blocks: np.ndarray | None) -> SavedSequence:
+        return SavedSequence(
+            int(self.sample[seq]),
+            self.generated(seq).copy(),
+            self.logprob[seq],
+            self.score[seq],
+            self.is_greedy[seq],
+            self.matchers.save(seq),
+            self.entries(seq),
             host_blocks,
         )
 
-    def _restore(self, lane: int, saved: Progress) -> None:
-        self.write(lane, saved.tokens)
-        self.made[lane] = len(saved.tokens)
-        self.logprob[lane], self.score[lane], self.is_greedy[lane] = (
+    def _restore(self, seq: int, saved: SavedSequence) -> None:
+        self.write(seq, saved.tokens)
+        self.made[seq] = len(saved.tokens)
+        self.logprob[seq], self.score[seq], self.is_greedy[seq] = (
             saved.logprob,
             saved.score,
             saved.is_greedy,
         )
         if saved.entries is not None:
-            self.logprobs.restore(lane, saved.entries)
-        self.watchers.restore(lane, saved.watcher)
+            self.logprobs.restore(seq, saved.entries)
+        self.matchers.restore(seq, saved.matcher)
 
     def _reserve(self, length: int) -> None:
         if length > self.tokens.shape[1]:
             self.tokens = np.pad(self.tokens, ((0, 0), (0, length)))
 
-    def _settings(self, group: Group) -> tuple[int, ...]:
-        """Return what all lanes of a group have in common, in the order of the columns in `open`."""
-        ticket, request, options = group.ticket, group.request, group.request.decoding
+    def _settings(self, group: SequenceGroup) -> tuple[int, ...]:
+        """Return what all sequences of a group have in common, in the order of the columns in `open`."""
+        state, request, options = group.state, group.request, group.request.decoding
         return (
             options.beam,
             len(request.prompt),
-            ticket.limit,
-            min(options.min_tokens, ticket.limit),
-            ticket.earliest_end,
+            state.limit,
+            min(options.min_tokens, state.limit),
+            state.earliest_end,
             not (options.ignore_eos or request.given),
             bool(request.given),
             options.logprobs is not None,
-            group.is_longer_than(self._limits.short_length),
+            group.is_longer_than(self._config.short_length),
             request.first_sample,
             row_noise(request),
         )
 
-    def _rule(self, options: Decoding) -> tuple[float, ...]:
+    def _params(self, options: Decoding) -> tuple[float, ...]:
         # Enough candidates that a full set goes on, even if every beam's best tokens are all the EOS ids.
-        candidates = max(2, 1 + len(self._limits.eos)) * options.beam if options.beam > 1 else 0
+        candidates = max(2, 1 + len(self._config.eos)) * options.beam if options.beam > 1 else 0
         return (
             options.temperature,
             options.top_p,

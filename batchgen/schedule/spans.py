@@ -1,8 +1,8 @@
-"""Cuts a step's attention into spans, so that keys which lanes have in common are read once."""
+"""Cuts a step's attention into spans, so that keys which sequences have in common are read once."""
 
 import numpy as np
 
-from batchgen.core.step import Limits
+from batchgen.core.step import SchedulerConfig
 from batchgen.schedule.arrays import columns, ranks, starts
 from batchgen.schedule.block_tables import BlockTables
 
@@ -12,58 +12,63 @@ NO_SPANS = np.zeros((0, 8), np.int32)
 
 
 def find_shared(
-    tables: BlockTables, lanes: np.ndarray, positions: np.ndarray, limits: Limits
+    tables: BlockTables, seqs: np.ndarray, positions: np.ndarray, config: SchedulerConfig
 ) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
-    """Order lanes that compute one token each, so that those with common keys sit side by side.
+    """Order sequences that compute one token each, so that those with common keys sit side by side.
 
-    Returns the order, the spans of each level, and how many keys those cover for each lane (in the new
-    order). Nothing is remembered between steps: lanes have common keys exactly where their tables name
+    Returns the order, the spans of each level, and how many keys those cover for each sequence (in the new
+    order). Nothing is remembered between steps: sequences have common keys exactly where their tables name
     the same block.
     """
-    least = -(-limits.min_shared // limits.block_size)
-    order = np.arange(len(lanes))
-    full = positions // limits.block_size  # blocks that this step does not write to
-    covered = np.zeros(len(lanes), np.intp)
-    family = np.zeros(len(lanes), np.intp)  # the run that a lane was in at the level before
+    least = -(-config.min_shared // config.block_size)
+    order = np.arange(len(seqs))
+    full = positions // config.block_size  # blocks that this step does not write to
+    covered = np.zeros(len(seqs), np.intp)
+    family = np.zeros(len(seqs), np.intp)  # the run that a sequence was in at the level before
     found = []
     for _ in range(LEVELS):
         probe = covered + least - 1
-        block = np.where(probe < full, tables.blocks[lanes, np.minimum(probe, full)], 0)
+        block = np.where(probe < full, tables.blocks[seqs, np.minimum(probe, full)], 0)
         block[tables.pool.refs[block] < 2] = 0
         if not block.any():
             break
         by_block = np.argsort(family << 32 | block, kind="stable")
-        order, lanes, full, covered, family, block = (
-            each[by_block] for each in (order, lanes, full, covered, family, block)
+        order, seqs, full, covered, family, block = (
+            each[by_block] for each in (order, seqs, full, covered, family, block)
         )
         joined = (block[1:] == block[:-1]) & (block[1:] > 0) & (family[1:] == family[:-1])
         pair = np.flatnonzero(joined)
-        reach = np.full(len(lanes), np.iinfo(np.intp).max)
+        reach = np.full(len(seqs), np.iinfo(np.intp).max)
         reach[pair] = tables.common_blocks(
-            lanes[pair],
-            lanes[pair + 1],
+            seqs[pair],
+            seqs[pair + 1],
             covered[pair] + least,
             np.minimum(full[pair], full[pair + 1]),
         )
         first = np.flatnonzero(np.append(True, ~joined))
-        size = np.diff(first, append=len(lanes))
+        size = np.diff(first, append=len(seqs))
         end = np.where(size > 1, np.minimum.reduceat(reach, first), covered[first])
         runs = size > 1
-        found.append((first[runs], size[runs], lanes[first[runs]], covered[first[runs]], end[runs]))
+        found.append((first[runs], size[runs], seqs[first[runs]], covered[first[runs]], end[runs]))
         covered, family = end.repeat(size), np.arange(len(first)).repeat(size)
 
-    levels = [_shared_spans(*runs, limits) for runs in found]
+    levels = [_shared_spans(*runs, config) for runs in found]
     levels += [NO_SPANS] * (LEVELS - len(levels))
-    return order, levels, covered * limits.block_size
+    return order, levels, covered * config.block_size
 
 
 def _shared_spans(
-    first: np.ndarray, size: np.ndarray, lane: np.ndarray, start: np.ndarray, end: np.ndarray, limits: Limits
+    first: np.ndarray,
+    size: np.ndarray,
+    seq: np.ndarray,
+    start: np.ndarray,
+    end: np.ndarray,
+    config: SchedulerConfig,
 ) -> np.ndarray:
-    run, offset, count = _tiles(size, limits.wide_span)
+    run, offset, count = _tiles(size, config.wide_span)
     query = first[run] + offset
-    start, end = start[run] * limits.block_size, end[run] * limits.block_size
-    return columns(query, count, lane[run], start, end, np.where(start > 0, query, NONE), query, 0)
+    start, end = start[run] * config.block_size, end[run] * config.block_size
+    return columns(query, count, seq[run], start, end, np.where(start > 0, query, NONE), query, 0)
 
 
 def _tiles(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -74,25 +79,25 @@ def _tiles(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.nda
 
 
 def all_spans(
-    lanes: np.ndarray,
+    seqs: np.ndarray,
     first: np.ndarray,
     counts: np.ndarray,
     shared: list[np.ndarray],
     covered: np.ndarray,
-    limits: Limits,
+    config: SchedulerConfig,
 ) -> tuple[np.ndarray, ...]:
-    """The spans of each launch, for lanes that compute `counts` tokens from position `first` on.
+    """The spans of each launch, for sequences that compute `counts` tokens from position `first` on.
 
-    The first lanes are those of `find_shared`, and go on from what it covered.
+    The first sequences are those of `find_shared`, and go on from what it covered.
     """
-    start = np.zeros(len(lanes), np.intp)
+    start = np.zeros(len(seqs), np.intp)
     start[: len(covered)] = covered
-    run, offset, count = _tiles(counts, limits.wide_span)
+    run, offset, count = _tiles(counts, config.wide_span)
     query, start = starts(counts)[run] + offset, start[run]
     end = first[run] + offset + count
-    own = columns(query, count, lanes[run], start, end, np.where(start > 0, query, NONE), NONE, 0)
-    narrow = count <= limits.narrow_span
-    pieces = _split_keys(own, np.flatnonzero(count == 1), limits) if limits.pieces else NO_SPANS
+    own = columns(query, count, seqs[run], start, end, np.where(start > 0, query, NONE), NONE, 0)
+    narrow = count <= config.narrow_span
+    pieces = _split_kv(own, np.flatnonzero(count == 1), config) if config.pieces else NO_SPANS
     return (
         _longest_first(shared[0]),
         _longest_first(np.concatenate([shared[1], own[~narrow], pieces])),
@@ -100,7 +105,7 @@ def all_spans(
     )
 
 
-def _split_keys(spans: np.ndarray, single: np.ndarray, limits: Limits) -> np.ndarray:
+def _split_kv(spans: np.ndarray, single: np.ndarray, config: SchedulerConfig) -> np.ndarray:
     """A span with much of the step's keys would run on alone. Its pieces run side by side, a launch earlier.
 
     Returns the pieces, and leaves the span to merge them. They take in its shared keys too, if those are few.
@@ -108,17 +113,17 @@ def _split_keys(spans: np.ndarray, single: np.ndarray, limits: Limits) -> np.nda
     query, _, table, start, end, *_ = spans[single].T
     is_own = end >= 2 * start
     keys = np.where(is_own, end, end - start)
-    parts = is_own * keys // max(limits.min_piece, -(-int(keys.sum()) // limits.pieces))
+    parts = is_own * keys // max(config.min_piece, -(-int(keys.sum()) // config.pieces))
     cut = parts > 1
     query, table, end, parts = query[cut], table[cut], end[cut], parts[cut]
-    rows = limits.lanes + starts(parts)  # those below are for shared keys
+    rows = config.max_seqs + starts(parts)  # those below are for shared keys
     spans[single[cut]] = columns(query, 1, table, end, end, rows, NONE, parts - 1)
 
     part, query, table, end, parts = (
         ranks(parts),
         *(each.repeat(parts) for each in (query, table, end, parts)),
     )
-    target = limits.lanes + np.arange(len(part))
+    target = config.max_seqs + np.arange(len(part))
     return columns(query, 1, table, end * part // parts, end * (part + 1) // parts, NONE, target, 0)
 
 

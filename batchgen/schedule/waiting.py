@@ -4,13 +4,13 @@ import heapq
 import itertools
 from collections import deque
 
-from batchgen.schedule.groups import Group
+from batchgen.schedule.groups import SequenceGroup
 
 SORTED_TOKENS = 8192  # of a prompt; rows that agree so far are as good as adjacent
 LEAST_JOINERS = 1024
 
 
-class Waiting:
+class WaitingQueue:
     """Groups that have begun go first. New ones go in sweeps, each sorted by prompt.
 
     Sorting puts rows with a common beginning side by side, so a prefix is computed once a sweep, however
@@ -23,9 +23,9 @@ class Waiting:
     def __init__(self, by_prefix: bool) -> None:
         self.tokens = 0  # in the prompts of the new groups
         self._sorted_tokens = SORTED_TOKENS if by_prefix else 0
-        self._begun: deque[Group] = deque()
-        self._sweep: list[tuple[bytes, int, Group]] = []
-        self._next_sweep: list[tuple[bytes, int, Group]] = []
+        self._begun: deque[SequenceGroup] = deque()
+        self._sweep: list[tuple[bytes, int, SequenceGroup]] = []
+        self._next_sweep: list[tuple[bytes, int, SequenceGroup]] = []
         self._passed = b""
         self._joiners_left = 0
         self._arrivals = itertools.count()
@@ -33,7 +33,7 @@ class Waiting:
     def __len__(self) -> int:
         return len(self._begun) + len(self._sweep) + len(self._next_sweep)
 
-    def add(self, group: Group) -> None:
+    def add(self, group: SequenceGroup) -> None:
         prompt = group.request.prompt
         self.tokens += len(prompt)
         size_class = min(group.request.decoding.max_tokens.bit_length() // 2, 255)
@@ -42,13 +42,13 @@ class Waiting:
         self._joiners_left -= joins
         heapq.heappush(self._sweep if joins else self._next_sweep, (key, next(self._arrivals), group))
 
-    def add_first(self, group: Group) -> None:
+    def add_first(self, group: SequenceGroup) -> None:
         self._begun.appendleft(group)
 
-    def add_begun(self, group: Group) -> None:
+    def add_begun(self, group: SequenceGroup) -> None:
         self._begun.append(group)
 
-    def first(self) -> Group:
+    def first(self) -> SequenceGroup:
         if self._begun:
             return self._begun[0]
         if not self._sweep:
@@ -56,7 +56,7 @@ class Waiting:
             self._joiners_left = max(len(self._sweep), LEAST_JOINERS)
         return self._sweep[0][2]
 
-    def pop(self) -> Group:
+    def pop(self) -> SequenceGroup:
         group = self.first()
         if self._begun:
             return self._begun.popleft()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchgen.core.matcher import Watcher
+from batchgen.core.matcher import Matcher
 from batchgen.text.masks import mask_of
 
 
@@ -37,8 +37,8 @@ class Catalogue:
         self.longest = int(lengths.max())
         self.branches = lru_cache(1024)(self._branches)
 
-    def watcher(self) -> "CatalogueWatcher":
-        return CatalogueWatcher(self, 0, len(self._starts), 0)
+    def matcher(self) -> "CatalogueMatcher":
+        return CatalogueMatcher(self, 0, len(self._starts), 0)
 
     def _branches(self, low: int, high: int, depth: int) -> Branches:
         tokens, firsts = np.unique(self._tokens[self._starts[low:high] + depth], return_index=True)
@@ -46,19 +46,19 @@ class Catalogue:
 
 
 @dataclass(frozen=True, slots=True)
-class CatalogueWatcher(Watcher):
-    """The entries from `low` up to `high` begin with the lane's `depth` tokens."""
+class CatalogueMatcher(Matcher):
+    """The entries from `low` up to `high` begin with the sequence's `depth` tokens."""
 
     catalogue: Catalogue
     low: int
     high: int
     depth: int
 
-    def after(self, token: int) -> "CatalogueWatcher":
+    def after(self, token: int) -> "CatalogueMatcher":
         branches = self.catalogue.branches(self.low, self.high, self.depth)
         at = int(branches.tokens.searchsorted(token))
         low, high = branches.bounds[at : at + 2].tolist()
-        return CatalogueWatcher(self.catalogue, low, high, self.depth + 1)
+        return CatalogueMatcher(self.catalogue, low, high, self.depth + 1)
 
     def mask(self) -> np.ndarray:
         return self.catalogue.branches(self.low, self.high, self.depth).mask

@@ -1,4 +1,4 @@
-"""Makes the watcher that holds an answer to a schema, a pattern or a catalogue."""
+"""Makes the matcher that holds an answer to a schema, a pattern or a catalogue."""
 
 import re
 from collections.abc import Collection
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from batchgen.core.errors import Refused
-from batchgen.core.matcher import Watcher
+from batchgen.core.matcher import Matcher
 from batchgen.core.option_files import Entries
 from batchgen.core.options import Decoding
 from batchgen.text.catalogue import Catalogue
@@ -30,7 +30,7 @@ class Constraints:
         self._end = lru_cache(2)(self._find_end)
         self.reasoning = Reasoning.of(tokenizer, vocab, self._eos)
 
-    def watcher(self, decoding: Decoding, chat: bool) -> Watcher | None:
+    def matcher(self, decoding: Decoding, chat: bool) -> Matcher | None:
         """One at the start of an answer. It is only ever forked, so all rows may share it."""
         if decoding.json_schema is not None:
             end = self._end(chat)
@@ -43,7 +43,7 @@ class Constraints:
         catalogue = self._catalogue(decoding.choices_file, self._end(chat))
         if catalogue.longest > decoding.max_tokens:
             raise Refused(f"the longest entry of --choices-file needs --max-tokens {catalogue.longest}")
-        return catalogue.watcher()
+        return catalogue.matcher()
 
     def spell(self, texts: tuple[str, ...], flag: str) -> list[np.ndarray]:
         """The tokens of texts that are to be whole answers."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence as Many
 
 import numpy as np
 
-from batchgen.core.records import Completion, Sequence, TopLogprobs
+from batchgen.core.records import Completion, SequenceOutput, TopLogprobs
 from batchgen.text.reasoning import Reasoning
 from batchgen.text.stops import Stops
 from batchgen.text.tokenizer import CONTEXT, Tokenizer
@@ -17,7 +17,7 @@ class CompletionDecoder:
         self._is_known = np.zeros(0, bool)
 
     def decode(
-        self, prompt: np.ndarray, sequences: Many[Sequence], stops: Stops | None, turn: int | None
+        self, prompt: np.ndarray, sequences: Many[SequenceOutput], stops: Stops | None, turn: int | None
     ) -> list[Completion]:
         """Each text comes from one decode of all its tokens, so no character is left in halves."""
         tokenizer = self._tokenizer
@@ -40,7 +40,7 @@ class CompletionDecoder:
                 reasoning = tokenizer.without_controls(tokenizer.decode(thought), thought).strip()
                 before = tokenizer.from_whole_character(body[:start][-CONTEXT:])
                 [text] = tokenizer.decode_after(before, [answer])
-            if stops and sequence.ended_by == "watcher" and (match := stops.find(before, answer)):
+            if stops and sequence.ended_by == "matcher" and (match := stops.find(before, answer)):
                 text, stop = match
             completions.append(
                 Completion(
@@ -51,14 +51,14 @@ class CompletionDecoder:
                     stop=stop,
                     score=sequence.score,
                     token_logprobs=_own_logprobs(sequence),
-                    top_logprobs=self._rivals(sequence),
+                    top_logprobs=self._top_logprobs(sequence),
                     turn=turn,
                     reasoning=reasoning,
                 )
             )
         return completions
 
-    def given(self, prompt: np.ndarray, sequence: Sequence, text: str | None) -> Completion:
+    def given(self, prompt: np.ndarray, sequence: SequenceOutput, text: str | None) -> Completion:
         """A continuation that was scored. It keeps its own text, unless it came as token ids."""
         if text is None:
             [text] = self._tokenizer.decode_after(self._tokenizer.context(prompt), [sequence.tokens])
@@ -69,11 +69,11 @@ class CompletionDecoder:
             sequence.logprob,
             "stop",
             token_logprobs=_own_logprobs(sequence),
-            top_logprobs=self._rivals(sequence),
+            top_logprobs=self._top_logprobs(sequence),
             is_greedy=sequence.is_greedy,
         )
 
-    def _rivals(self, sequence: Sequence) -> TopLogprobs | None:
+    def _top_logprobs(self, sequence: SequenceOutput) -> TopLogprobs | None:
         if (details := sequence.details) is None:
             return None
         return TopLogprobs(details.top_tokens, self._texts(details.top_tokens), details.top_logprobs)
@@ -91,5 +91,5 @@ class CompletionDecoder:
         return self._pieces[tokens]
 
 
-def _own_logprobs(sequence: Sequence) -> list[float] | None:
+def _own_logprobs(sequence: SequenceOutput) -> list[float] | None:
     return None if sequence.details is None else sequence.details.own.tolist()

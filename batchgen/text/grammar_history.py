@@ -20,7 +20,7 @@ class History:
     token: int = -1  # the last one, unless `before` is None
 
 
-class Matchers:
+class MatcherCache:
     """Keeps the matchers of the latest histories. A copy is costly, so a history takes over its parent's."""
 
     def __init__(self, start: Callable[[str], LLMatcher], vocab: int) -> None:

@@ -12,8 +12,8 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from batchgen.core.errors import Refused
-from batchgen.core.matcher import Watcher
-from batchgen.text.grammar_history import History, Matchers
+from batchgen.core.matcher import Matcher
+from batchgen.text.grammar_history import History, MatcherCache
 from batchgen.text.json_position import Position, plain_length
 from batchgen.text.json_values import Values
 from batchgen.text.masks import mask_of
@@ -36,11 +36,11 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, eos: list[int]) -> None:
         self._vocabulary = lru_cache(None)(lambda end: Vocabulary(tokenizer, vocab, eos, end))
-        # Rows with equal constraints get one watcher, and so share all the states that follow it.
+        # Rows with equal constraints get one matcher, and so share all the states that follow it.
         self.for_schema = lru_cache(1024)(self._for_schema)
         self.for_regex = lru_cache(1024)(self._for_regex)
 
-    def _for_schema(self, schema: str, end: int) -> "GrammarWatcher":
+    def _for_schema(self, schema: str, end: int) -> "GrammarMatcher":
         try:
             grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_ONE_LINE, overrides=_EXACT)
         except ValueError as error:
@@ -49,12 +49,12 @@ class Grammars:
         parsed = json.loads(schema, object_hook=_check_exact)
         # These options may change the punctuation, and then the text need not be JSON.
         is_json = not (isinstance(parsed, dict) and "x-guidance" in parsed)
-        return Grammar(self._vocabulary(end), schema if is_json else None).watcher(grammar)
+        return Grammar(self._vocabulary(end), schema if is_json else None).matcher(grammar)
 
-    def _for_regex(self, pattern: str, end: int) -> "GrammarWatcher":
+    def _for_regex(self, pattern: str, end: int) -> "GrammarMatcher":
         grammar = LLMatcher.grammar_from_regex(pattern)
         self._vocabulary(end).check(grammar, "--regex")
-        return Grammar(self._vocabulary(end), None).watcher(grammar)
+        return Grammar(self._vocabulary(end), None).matcher(grammar)
 
 
 class Vocabulary:
@@ -70,7 +70,7 @@ class Vocabulary:
             raise Refused(f"this model's tokenizer cannot follow a grammar: {_reason(str(error))}") from None
         # Every row may bring a schema of its own, so a row that waits holds only the text of its grammar.
         self._start = lru_cache(64)(self._compile)
-        self._matchers = Matchers(self._start, size)
+        self._matchers = MatcherCache(self._start, size)
         # One EOS only, or beams that differ in nothing else would fill the set.
         self._allowed = ~mask_of([each for each in eos if each != end], vocab)
         self.plain_tokens: dict[int, int] = {}  # a token of each class
@@ -102,9 +102,9 @@ class Grammar:
     vocabulary: Vocabulary
     schema: str | None  # if the text is JSON
 
-    def watcher(self, grammar: str) -> "GrammarWatcher":
+    def matcher(self, grammar: str) -> "GrammarMatcher":
         history = History(grammar)
-        return GrammarWatcher(self, None, history, history)
+        return GrammarMatcher(self, None, history, history)
 
     @cached_property
     def start(self) -> Position | None:
@@ -115,7 +115,7 @@ class Grammar:
 
 
 @dataclass(frozen=True, slots=True)
-class GrammarWatcher(Watcher):
+class GrammarMatcher(Matcher):
     """A state of a grammar. Its mask is the one that llguidance gives for any history that leads to it.
 
     llguidance does not name its states. Under a schema, it follows from its source that a mask depends only
@@ -128,24 +128,24 @@ class GrammarWatcher(Watcher):
     detail: int | History | None  # what else tells states apart: the last token, or the whole history
     history: History = field(compare=False)
 
-    def after(self, token: int) -> "GrammarWatcher":
+    def after(self, token: int) -> "GrammarMatcher":
         history = History(self.history.grammar, self.history, token)
         position = self.position if self.history.before else self.grammar.start
         if position is None or position.is_too_large:
-            return GrammarWatcher(self.grammar, None, history, history)
+            return GrammarMatcher(self.grammar, None, history, history)
         position = position.after(self.grammar.vocabulary.tokenizer.decode_bytes([token]))
-        return GrammarWatcher(self.grammar, position, None if position.forces_nothing else token, history)
+        return GrammarMatcher(self.grammar, position, None if position.forces_nothing else token, history)
 
     @property
     def classifier(self) -> Callable[[int], int] | None:
         return self.grammar.vocabulary.classify if self.position and self.position.lengths else None
 
-    def after_class(self, token_class: int) -> "GrammarWatcher | None":
+    def after_class(self, token_class: int) -> "GrammarMatcher | None":
         position = self.position.after_plain(token_class) if self.position and token_class else None
         if position is None or not position.forces_nothing:
             return None
         token = self.grammar.vocabulary.plain_tokens[token_class]
-        return GrammarWatcher(
+        return GrammarMatcher(
             self.grammar, position, None, History(self.history.grammar, self.history, token)
         )
 
@@ -153,14 +153,14 @@ class GrammarWatcher(Watcher):
         return self.masks([self])[0]
 
     @classmethod
-    def masks(cls, watchers: Sequence[Self]) -> list[np.ndarray | None]:
+    def masks(cls, matchers: Sequence[Self]) -> list[np.ndarray | None]:
         masks: dict[History, np.ndarray] = {}
-        for vocabulary in {each.grammar.vocabulary for each in watchers}:
+        for vocabulary in {each.grammar.vocabulary for each in matchers}:
             histories = list(
-                {each.history: None for each in watchers if each.grammar.vocabulary is vocabulary}
+                {each.history: None for each in matchers if each.grammar.vocabulary is vocabulary}
             )
             masks.update(zip(histories, vocabulary.masks(histories), strict=True))
-        return [masks[each.history] for each in watchers]
+        return [masks[each.history] for each in matchers]
 
 
 def _check_exact(schema: dict[str, Any]) -> dict[str, Any]:

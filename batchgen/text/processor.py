@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from batchgen.core.errors import RowError
-from batchgen.core.records import Answer, Request, Result, Row
+from batchgen.core.records import Request, RequestOutput, Result, Row
 from batchgen.text.detokenizer import CompletionDecoder
 from batchgen.text.prompts import Draft, PromptEncoder
 from batchgen.text.row_state import Choosing, Codec, Generation, OpenRow, Scoring
@@ -12,7 +12,7 @@ from batchgen.text.tokenizer import Tokenizer
 from batchgen.text.validation import read_continuations, read_prompt, read_turns
 
 
-class Translator:
+class Processor:
     """One thread may `begin` rows while another lets them `advance`: a row is in one's hands at a time."""
 
     def __init__(self, tokenizer: Tokenizer, settings: JobSettings, vocab: int, max_length: int) -> None:
@@ -40,7 +40,7 @@ class Translator:
                 outcomes[place] = open_row.start(tokens)
         return [outcomes[place] for place in range(len(rows))]
 
-    def advance(self, answer: Answer) -> list[Request | Result]:
+    def advance(self, answer: RequestOutput) -> list[Request | Result]:
         """What follows from an answer: the row's result, more requests, or for now nothing."""
         row: OpenRow = answer.request.context
         row.error = row.error or answer.error

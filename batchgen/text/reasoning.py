@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from batchgen.core.matcher import Watcher, masks_of
+from batchgen.core.matcher import Matcher, masks_of
 from batchgen.text.masks import mask_of
 from batchgen.text.tokenizer import Tokenizer
 
@@ -85,7 +85,7 @@ class Reasoning:
 
 
 @dataclass(frozen=True, slots=True)
-class PhaseWatcher(Watcher):
+class PhaseMatcher(Matcher):
     """A state before the answer. In a thought, every token but the closing one leaves it as it is."""
 
     reasoning: Reasoning
@@ -100,13 +100,13 @@ class PhaseWatcher(Watcher):
 
 
 @dataclass(frozen=True, slots=True)
-class AnswerWatcher(PhaseWatcher):
-    """Lets the model think, and hands over to another watcher at the answer's first token."""
+class AnswerMatcher(PhaseMatcher):
+    """Lets the model think, and hands over to another matcher at the answer's first token."""
 
-    answer: Watcher
+    answer: Matcher
     must_answer: bool  # so the model may not end in mid-thought
 
-    def after(self, token: int) -> Watcher:
+    def after(self, token: int) -> Matcher:
         phase = self.reasoning.step(self.phase, token)
         return self.answer.after(token) if phase is Phase.ANSWERING else replace(self, phase=phase)
 
@@ -114,10 +114,10 @@ class AnswerWatcher(PhaseWatcher):
         return self.masks([self])[0]
 
     @classmethod
-    def masks(cls, watchers: Sequence[Self]) -> list[np.ndarray | None]:
-        answers = iter(masks_of([each.answer for each in watchers if each.phase is not Phase.THINKING]))
+    def masks(cls, matchers: Sequence[Self]) -> list[np.ndarray | None]:
+        answers = iter(masks_of([each.answer for each in matchers if each.phase is not Phase.THINKING]))
         masks = []
-        for each in watchers:
+        for each in matchers:
             if each.phase is Phase.THINKING:
                 masks.append(each.reasoning.no_eos if each.must_answer else None)
             else:
@@ -127,11 +127,11 @@ class AnswerWatcher(PhaseWatcher):
 
 
 @dataclass(frozen=True, slots=True)
-class ThoughtWatcher(PhaseWatcher):
-    """Ends its lane with the thought, or with the first token if there is to be none."""
+class ThoughtMatcher(PhaseMatcher):
+    """Ends its sequence with the thought, or with the first token if there is to be none."""
 
-    def after(self, token: int) -> "ThoughtWatcher":
-        return ThoughtWatcher(self.reasoning, self.reasoning.step(self.phase, token))
+    def after(self, token: int) -> "ThoughtMatcher":
+        return ThoughtMatcher(self.reasoning, self.reasoning.step(self.phase, token))
 
     @property
     def ended(self) -> bool:

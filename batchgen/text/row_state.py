@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from batchgen.core.errors import RowError
-from batchgen.core.matcher import Watcher
+from batchgen.core.matcher import Matcher
 from batchgen.core.options import Decoding
-from batchgen.core.records import Answer, Choice, Completion, Request, Result, Sequence
-from batchgen.text.catalogue import CatalogueWatcher
+from batchgen.core.records import Choice, Completion, Request, RequestOutput, Result, SequenceOutput
+from batchgen.text.catalogue import CatalogueMatcher
 from batchgen.text.detokenizer import CompletionDecoder
 from batchgen.text.labels import Labels
 from batchgen.text.prompts import Draft, PromptEncoder
-from batchgen.text.reasoning import AnswerWatcher, Phase, Reasoning, ThoughtWatcher
+from batchgen.text.reasoning import AnswerMatcher, Phase, Reasoning, ThoughtMatcher
 from batchgen.text.settings import Settings
 from batchgen.text.tokenizer import Message, Tokenizer
 
@@ -48,7 +48,7 @@ class OpenRow(ABC):
     def start(self, prompt: np.ndarray) -> Request: ...
 
     @abstractmethod
-    def take(self, answer: Answer) -> list[Request]: ...
+    def take(self, answer: RequestOutput) -> list[Request]: ...
 
     def result(self) -> Result:
         if self.error:
@@ -82,19 +82,19 @@ class Generation(OpenRow):
             self.index,
             prompt,
             replace(decoding, n=1) if turn else decoding,
-            watcher=self._watcher(prompt),
+            matcher=self._matcher(prompt),
             turn=turn,
             first_sample=sample,
             continued=turn + 1 < len(self.turns or ()),
             context=self,
         )
 
-    def take(self, answer: Answer) -> list[Request]:
+    def take(self, answer: RequestOutput) -> list[Request]:
         request, turn = answer.request, answer.request.turn
         completions = self.codec.decoder.decode(
             request.prompt, answer.sequences, self.settings.stops, turn if self.turns else None
         )
-        if isinstance(constraint := self.settings.constraint, CatalogueWatcher):
+        if isinstance(constraint := self.settings.constraint, CatalogueMatcher):
             originals = constraint.catalogue.originals
             completions = [replace(each, text=originals.get(each.text, each.text)) for each in completions]
         if self._searches_catalogue:  # where the template opens a thought, several may lead to one entry
@@ -109,18 +109,18 @@ class Generation(OpenRow):
     def _searches_catalogue(self) -> bool:
         return self.settings.decoding.choices_file is not None and self.settings.decoding.beam > 1
 
-    def _watcher(self, prompt: np.ndarray) -> Watcher | None:
+    def _matcher(self, prompt: np.ndarray) -> Matcher | None:
         settings, reasoning = self.settings, self.codec.reasoning
-        watcher = settings.constraint
+        matcher = settings.constraint
         if settings.stops:
-            watcher = settings.stops.watcher(prompt, settings.decoding.min_tokens)
-        if watcher is None or reasoning is None:
-            return watcher
+            matcher = settings.stops.matcher(prompt, settings.decoding.min_tokens)
+        if matcher is None or reasoning is None:
+            return matcher
         phase = reasoning.phase_after(prompt)
         # Beams that think differ in their thoughts, and a search of a catalogue is for different entries.
         if phase is Phase.READY or (phase is Phase.UNDECIDED and self._searches_catalogue):
-            return watcher
-        return AnswerWatcher(reasoning, phase, watcher, must_answer=settings.constraint is not None)
+            return matcher
+        return AnswerMatcher(reasoning, phase, matcher, must_answer=settings.constraint is not None)
 
     def _next_turn(self, turn: int, samples: range) -> list[Request]:
         prompting, max_tokens = self.settings.prompting, self.settings.decoding.max_tokens
@@ -145,7 +145,7 @@ class Scoring(OpenRow):
         self.prompt_tokens = len(prompt)
         return self._scoring(prompt, self.given)
 
-    def take(self, answer: Answer) -> list[Request]:
+    def take(self, answer: RequestOutput) -> list[Request]:
         for place, (sequence, text) in enumerate(zip(answer.sequences, self.texts, strict=True)):
             self.completions[0, place] = self.codec.decoder.given(answer.request.prompt, sequence, text)
         return []
@@ -156,7 +156,7 @@ class Choosing(OpenRow):
     """The likeliest of some labels. They are all scored, after the model's thought if it has one."""
 
     labels: Labels
-    thought: Sequence | None = field(default=None, init=False)
+    thought: SequenceOutput | None = field(default=None, init=False)
 
     def start(self, prompt: np.ndarray) -> Request:
         self.prompt_tokens, reasoning = len(prompt), self.codec.reasoning
@@ -168,32 +168,32 @@ class Choosing(OpenRow):
         decoding = replace(
             decoding, max_tokens=max(1, min(decoding.max_tokens, room - 1 - len(reasoning.gap)))
         )
-        watcher = ThoughtWatcher(reasoning, phase)
-        return Request(self.index, prompt, decoding, watcher, continued=True, context=self)
+        matcher = ThoughtMatcher(reasoning, phase)
+        return Request(self.index, prompt, decoding, matcher, continued=True, context=self)
 
-    def take(self, answer: Answer) -> list[Request]:
+    def take(self, answer: RequestOutput) -> list[Request]:
         if not answer.request.given:
             # As a later turn it goes ahead of new rows, while its blocks are still in the cache.
             return [replace(self._after_thought(answer.request.prompt, answer.sequences[0]), turn=1)]
         self.choices = choices = self.labels.weigh([each.logprob for each in answer.sequences])
         best = max(range(len(choices)), key=lambda place: choices[place].probability)
         label, thought = answer.sequences[best], self.thought
-        whole = replace(label, ended_by="watcher")
+        whole = replace(label, ended_by="matcher")
         if thought:
             details = thought.details and label.details and thought.details + label.details
             tokens, logprob = thought.tokens + label.tokens, thought.logprob + label.logprob
-            whole = Sequence(tokens, logprob, thought.ended_by, details=details)
+            whole = SequenceOutput(tokens, logprob, thought.ended_by, details=details)
         prompt = answer.request.prompt[: self.prompt_tokens]
         [completion] = self.codec.decoder.decode(prompt, [whole], None, None)
         self.completions[0, 0] = replace(completion, text=choices[best].label)
         return []
 
-    def _after_thought(self, prompt: np.ndarray, generated: Sequence) -> Request:
+    def _after_thought(self, prompt: np.ndarray, generated: SequenceOutput) -> Request:
         reasoning = self.codec.reasoning
         assert reasoning is not None
         if reasoning.split(reasoning.phase_after(prompt), generated.tokens)[0] is None:
             return self._scoring(prompt, self.labels.tokens)
         self.thought = generated
-        bridge = reasoning.gap if generated.ended_by == "watcher" else [reasoning.closer, *reasoning.gap]
+        bridge = reasoning.gap if generated.ended_by == "matcher" else [reasoning.closer, *reasoning.gap]
         given = tuple(np.concatenate([bridge, each], dtype=np.int32) for each in self.labels.tokens)
         return self._scoring(np.concatenate([prompt, generated.tokens], dtype=np.int32), given)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from batchgen.core.errors import Refused, RowError
-from batchgen.core.matcher import Watcher
+from batchgen.core.matcher import Matcher
 from batchgen.core.option_files import is_inline
 from batchgen.core.option_parsing import flag, parse
 from batchgen.core.options import (
@@ -33,7 +33,7 @@ class Settings:
     prompting: Prompting
     decoding: Decoding
     stops: Stops | None
-    constraint: Watcher | None
+    constraint: Matcher | None
     labels: Labels | None
 
 
@@ -115,7 +115,7 @@ class JobSettings:
             replace(prompting, chat=chat),
             decoding,
             self._stops(decoding.stop),
-            self._constraints.watcher(decoding, chat),
+            self._constraints.matcher(decoding, chat),
             self._labels(decoding.choice, given) if decoding.choice else None,
         )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from batchgen.core.matcher import Watcher
+from batchgen.core.matcher import Matcher
 from batchgen.text.tokenizer import BROKEN, CONTEXT, Tokenizer
 
 SUSPECT, HARMLESS = range(2)  # classes of tokens
@@ -14,7 +14,7 @@ LONGEST_RUNS = 256  # fallback bytes that are decoded again at each step, at mos
 
 
 class Stops:
-    """Some stop strings, shared by all the lanes that use them."""
+    """Some stop strings, shared by all the sequences that use them."""
 
     def __init__(self, tokenizer: Tokenizer, strings: tuple[str, ...]) -> None:
         self.tokenizer, self.strings = tokenizer, strings
@@ -25,13 +25,13 @@ class Stops:
         self.is_ascii = self._joined.isascii()
         self._reach = max(len(string.encode()) for string in strings)  # a token has a byte at least
 
-    def watcher(self, prompt: np.ndarray, min_tokens: int) -> Watcher:
-        """Return the watcher of an answer. It follows bytes, unless only the decoder can tell the text."""
+    def matcher(self, prompt: np.ndarray, min_tokens: int) -> Matcher:
+        """Return the matcher of an answer. It follows bytes, unless only the decoder can tell the text."""
         tokenizer, muted = self.tokenizer, max(min_tokens - 1, 0)
         context = tokenizer.context(prompt)
         if not tokenizer.joins_bytes or BROKEN in self._joined or tokenizer.decode(context).endswith(BROKEN):
-            return DecodingStopWatcher(self, tuple(filter(tokenizer.knows, context)), 0, muted)
-        return StopWatcher(self, "", b"", muted)
+            return DecodingStopMatcher(self, tuple(filter(tokenizer.knows, context)), 0, muted)
+        return StopMatcher(self, "", b"", muted)
 
     def classify(self, token: int) -> int:
         """Return HARMLESS for a token that can neither begin, continue nor complete a stop string."""
@@ -70,7 +70,7 @@ class Stops:
 
 
 @dataclass(frozen=True, slots=True)
-class StopWatcher(Watcher):
+class StopMatcher(Matcher):
     """It keeps only text that may become a stop string, so nearly all sequences are in one state."""
 
     stops: Stops
@@ -81,7 +81,7 @@ class StopWatcher(Watcher):
     in_broken_run: bool = False
     found: bool = False
 
-    def after(self, token: int) -> "StopWatcher":
+    def after(self, token: int) -> "StopMatcher":
         stops, is_byte = self.stops, self.stops.tokenizer.is_fallback_byte(token)
         if not stops.tokenizer.knows(token):  # decoding skips it, even in a run of bytes
             return replace(self, muted=max(self.muted - 1, 0))
@@ -96,7 +96,7 @@ class StopWatcher(Watcher):
         )
         if stops.is_ascii and unfinished and not is_byte:  # it does not matter which character this is
             text, unfinished = "", b""
-        return StopWatcher(stops, stops.beginning(text), unfinished, max(self.muted - 1, 0), is_broken, found)
+        return StopMatcher(stops, stops.beginning(text), unfinished, max(self.muted - 1, 0), is_broken, found)
 
     @property
     def ended(self) -> bool:
@@ -106,14 +106,14 @@ class StopWatcher(Watcher):
     def classifier(self) -> Callable[[int], int]:
         return self.stops.classify
 
-    def after_class(self, token_class: int) -> "StopWatcher | None":
+    def after_class(self, token_class: int) -> "StopMatcher | None":
         if token_class == SUSPECT or self.unfinished or self.in_broken_run:
             return None
-        return StopWatcher(self.stops, "", b"", max(self.muted - 1, 0))
+        return StopMatcher(self.stops, "", b"", max(self.muted - 1, 0))
 
 
 @dataclass(frozen=True, slots=True)
-class DecodingStopWatcher(Watcher):
+class DecodingStopMatcher(Matcher):
     """It decodes a bounded tail of tokens at each step. That suits any decoder, but few states are shared."""
 
     stops: Stops
@@ -122,14 +122,14 @@ class DecodingStopWatcher(Watcher):
     muted: int
     found: bool = False
 
-    def after(self, token: int) -> "DecodingStopWatcher":
+    def after(self, token: int) -> "DecodingStopMatcher":
         stops, muted = self.stops, max(self.muted - 1, 0)
         recent = [*stops.tail(self.recent), token]
         generated = min(self.generated + 1, len(recent) - 1)
         found = not self.muted and stops.find(recent[:-generated], recent[-generated:]) is not None
         if not stops.tokenizer.knows(token):  # it has no text, so it must not push any out of the tail
             return replace(self, muted=muted, found=found)
-        return DecodingStopWatcher(stops, tuple(recent), generated, muted, found)
+        return DecodingStopMatcher(stops, tuple(recent), generated, muted, found)
 
     @property
     def ended(self) -> bool:

@@ -49,7 +49,7 @@ class Batch:
 
     positions: Tensor  # [tokens] int32
     slots: Tensor  # [tokens] int32: block * block_size + offset
-    tables: Tensor  # [lanes, width] int32 block ids
+    tables: Tensor  # [sequences, width] int32 block ids
     launches: tuple[Launch, ...]  # in order
     partial: Tensor  # [rows, heads, dim] float32: attention over the keys folded in so far
     partial_lse: Tensor  # [rows, heads] float32: the logsumexp of their scores, in the kernel's own base
@@ -113,7 +113,7 @@ class Edits:
 class EditTables:
     """What the edits of all draws refer to. All are int32 and contiguous."""
 
-    tables: Tensor  # [lanes, width] block ids
+    tables: Tensor  # [sequences, width] block ids
     token_ids: Tensor  # [blocks, block_size]
     eos: Tensor  # [count], which may be 0
     bits: Tensor  # [masks, words], lowest bit first; tokens past the last word are not allowed

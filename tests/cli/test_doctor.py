@@ -27,7 +27,7 @@ def test_without_a_model_it_checks_every_kernel_with_no_network(monkeypatch, cap
     assert [name for name in self_check.CHECKS if not facts[name].startswith("ok")] == ["quantized_linear"]
     assert (facts["torch"], facts["batchgen"]) == (torch.__version__, batchgen.__version__)
     assert (
-        facts["type"] == "float32" and "split_keys" in facts["optimizations"] and "free of" in facts["memory"]
+        facts["type"] == "float32" and "split_kv" in facts["optimizations"] and "free of" in facts["memory"]
     )
 
 

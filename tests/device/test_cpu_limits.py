@@ -14,7 +14,7 @@ VERSION_1 = "5:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n1:name=systemd:/do
 
 
 @pytest.fixture
-def machine(tmp_path, monkeypatch):
+def platform(tmp_path, monkeypatch):
     """Makes a file system for a machine of 64 cores, with 100 GiB available."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=100 * GIB))
@@ -41,8 +41,8 @@ def machine(tmp_path, monkeypatch):
         (VERSION_1, {"cpu,cpuacct/cpu.cfs_quota_us": -1, "cpu,cpuacct/cpu.cfs_period_us": 100000}, 64),
     ],
 )
-def test_cores(machine, groups, files, cores):
-    assert cpu.usable_cores(machine(groups, files)) == cores
+def test_cores(platform, groups, files, cores):
+    assert cpu.usable_cores(platform(groups, files)) == cores
 
 
 @pytest.mark.parametrize(
@@ -60,11 +60,11 @@ def test_cores(machine, groups, files, cores):
         (VERSION_1, {"memory/memory.limit_in_bytes": 2**63 - 4096, "memory/memory.usage_in_bytes": GIB}, 100),
     ],
 )
-def test_memory(machine, groups, files, gibibytes):
-    assert cpu.available_memory(machine(groups, files)) == gibibytes * GIB
+def test_memory(platform, groups, files, gibibytes):
+    assert cpu.available_memory(platform(groups, files)) == gibibytes * GIB
 
 
-def test_a_system_without_control_groups(machine, tmp_path):
+def test_a_system_without_control_groups(platform, tmp_path):
     assert (cpu.usable_cores(tmp_path), cpu.available_memory(tmp_path)) == (64, 100 * GIB)
 
 
@@ -75,5 +75,5 @@ def test_threads_are_only_lowered_and_never_against_the_user(monkeypatch, variab
     monkeypatch.setattr(cpu, "usable_cores", lambda: cores)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
     monkeypatch.setattr(torch, "set_num_threads", made.append)
-    cpu.Host().kernels()
+    cpu.CpuPlatform().kernels()
     assert made == changes

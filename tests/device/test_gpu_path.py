@@ -16,7 +16,7 @@ import torch
 import batchgen
 import oracle
 import tiny
-from batchgen.device.cuda import SLACK, Card
+from batchgen.device.cuda import SLACK, CudaPlatform
 from batchgen.device.cuda_graphs import bucket_sizes
 from batchgen.device.sampler import BYTES_PER_LOGIT
 from simulated_cuda import H100, L4, T4, simulated
@@ -173,7 +173,7 @@ def test_a_step_waits_once_and_every_kernel_was_compiled_in_a_rehearsal(simulate
     with start() as generator:
         counts = simulated_cuda.counts
         assert kinds == {"FutureKernel"}
-        assert counts["captures"] == len(bucket_sizes(generator._engine._runner.limits.tokens))
+        assert counts["captures"] == len(bucket_sizes(generator._engine._runner.config.token_budget))
         counts.clear()
         generate(generator)
     assert counts["waits"] == counts["replays"] == counts["downloads"] > 0
@@ -206,14 +206,14 @@ def test_the_pool_takes_what_a_step_leaves_and_is_given_back(simulated_cuda, sta
     with simulated(L4, total_memory=3 * GIB):
         torch.empty(GIB, dtype=torch.uint8, device="cuda")  # freed at once, but kept by torch's allocator
         first = start(kv_cache=None)
-        machine, tokens = first._engine._machine, first._engine.kv_tokens
-        for_logits = machine.logits * BYTES_PER_LOGIT
+        platform, tokens = first._engine._platform, first._engine.kv_tokens
+        for_logits = platform.logits * BYTES_PER_LOGIT
         # The slack is for what the simulated card does not count, so the graphs must fit without it.
         torch.cuda.empty_cache()
         assert for_logits + SLACK <= torch.cuda.mem_get_info()[0] < for_logits + SLACK + 2**26
 
         first.itself = first  # so that only a collection frees it
-        del first, machine
+        del first, platform
         with start(kv_cache=None) as second:
             assert second._engine.kv_tokens == pytest.approx(tokens, rel=0.01)
             with torch.inference_mode():
@@ -277,7 +277,7 @@ def test_a_card_is_refused_where_triton_cannot_build_its_driver(simulated_cuda, 
 
     monkeypatch.setattr("batchgen_kernels.gpu.tiles.card_of", card_of)
     with pytest.raises(batchgen.BatchgenError, match="needs a C compiler"):
-        Card(torch.device("cuda", 0)).kernels()
+        CudaPlatform(torch.device("cuda", 0)).kernels()
 
 
 def test_compiling_can_be_tried_again_after_an_interrupt(monkeypatch):

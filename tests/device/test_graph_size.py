@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from batchgen.core.options import EngineOptions
-from batchgen.device.cpu import Host
-from batchgen.device.loader import assemble, limits_for
-from batchgen.device.platform import Tricks
+from batchgen.device.cpu import CpuPlatform
+from batchgen.device.loader import assemble, scheduler_config_for
+from batchgen.device.platform import Optimizations
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
 from batchgen.model.checkpoint import Checkpoint
@@ -48,11 +48,11 @@ def test_a_step_has_eleven_nodes_a_layer_and_two_more(tmp_path, monkeypatch):
 
     monkeypatch.setattr(InterpretedFunction, "run", count)
     checkpoint = Checkpoint(str(tiny.save(tiny.build("qwen3", num_hidden_layers=LAYERS), tmp_path)))
-    machine, precision, options = Host(), Precision(torch.float32), EngineOptions(kv_cache=2**20)
-    machine.tricks = Tricks()  # a GPU keeps the whole last layer in its graph
-    decoder = assemble(checkpoint.spec, checkpoint.weights, gpu, machine, precision, with_head=True)
-    limits = limits_for(decoder, [], machine, precision, options)
-    runner = ModelRunner(decoder, limits, machine, precision.cache_dtype)
+    platform, precision, options = CpuPlatform(), Precision(torch.float32), EngineOptions(kv_cache=2**20)
+    platform.optimizations = Optimizations()  # a GPU keeps the whole last layer in its graph
+    decoder = assemble(checkpoint.spec, checkpoint.weights, gpu, platform, precision, with_head=True)
+    config = scheduler_config_for(decoder, [], platform, precision, options)
+    runner = ModelRunner(decoder, config, platform, precision.cache_dtype)
     runner.run_model(8)  # as before a capture
     counts.clear()
     with Operations(counts):

@@ -8,7 +8,7 @@ import oracle
 import tiny
 from batchgen.core.errors import Refused
 from batchgen.core.options import EngineOptions
-from batchgen.device.cpu import Host
+from batchgen.device.cpu import CpuPlatform
 from batchgen.device.precision import Precision
 from batchgen.model.checkpoint import Checkpoint
 from batchgen_kernels.cpu import int8
@@ -17,9 +17,9 @@ from batchgen_kernels.reference.int8 import rounded_groups, rounded_rows
 PROMPT = list(range(10, 70))
 
 
-def choose(folder, machine, **options):
+def choose(folder, platform, **options):
     options = EngineOptions(quantize="int8", **options)
-    return Precision.choose(Checkpoint(str(folder)).spec, torch.bfloat16, machine, options)
+    return Precision.choose(Checkpoint(str(folder)).spec, torch.bfloat16, platform, options)
 
 
 @pytest.mark.parametrize("native", [True, False])
@@ -52,13 +52,13 @@ def test_a_processor_that_only_imitates_it_says_so(tiny_model, monkeypatch, capl
 
 
 def test_the_rest_is_float32_unless_a_type_is_named(tiny_model, monkeypatch):
-    monkeypatch.setattr(Host, "computes", lambda self, dtype: True)
-    assert choose(tiny_model, Host()).dtype == torch.float32
-    assert choose(tiny_model, Host(), dtype="bfloat16").dtype == torch.bfloat16
+    monkeypatch.setattr(CpuPlatform, "computes", lambda self, dtype: True)
+    assert choose(tiny_model, CpuPlatform()).dtype == torch.float32
+    assert choose(tiny_model, CpuPlatform(), dtype="bfloat16").dtype == torch.bfloat16
 
 
 def test_a_gpu_is_pointed_to_fp8(tiny_model):
-    card = Host()
+    card = CpuPlatform()
     card.device = torch.device("cuda")
     with pytest.raises(Refused, match="use --quantize fp8"):
         choose(tiny_model, card)

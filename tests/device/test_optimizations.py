@@ -12,20 +12,24 @@ import pytest
 import batchgen
 import oracle
 import tiny
-from batchgen.device.loader import find_machine
-from batchgen.device.platform import Tricks
+from batchgen.device.loader import find_platform
+from batchgen.device.platform import Optimizations
 from batchgen.model.checkpoint import Checkpoint
 
-NAMES = [each.name for each in fields(Tricks)]
+NAMES = [each.name for each in fields(Optimizations)]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("names", [[], *([name] for name in NAMES), NAMES], ids="+".join)
-def test_any_tricks_give_the_scores_of_transformers(names, device, tmp_path, monkeypatch):
+def test_any_optimizations_give_the_scores_of_transformers(names, device, tmp_path, monkeypatch):
     model = tiny.build("llama", max_position_embeddings=2048)
-    machine = find_machine(device)
-    machine.tricks, machine.lanes, machine.tokens = Tricks(**dict.fromkeys(names, True)), 8, 128
-    monkeypatch.setattr("batchgen.engine.text_engine.find_machine", lambda name: machine)
+    platform = find_platform(device)
+    platform.optimizations, platform.max_seqs, platform.token_budget = (
+        Optimizations(**dict.fromkeys(names, True)),
+        8,
+        128,
+    )
+    monkeypatch.setattr("batchgen.engine.text_engine.find_platform", lambda name: platform)
     long = np.random.default_rng(0).integers(3, tiny.VOCAB, 1300).tolist()
     prompts = [long, *([*long[:22], 3 + row, 9] for row in range(6))]
     kinds = [{}, {"n": 3, "temperature": 0.3}, {"beam": 2}, {"repetition_penalty": 1.3}, {}, {}, {}]
@@ -59,7 +63,7 @@ def test_dense_layers_are_played_from_tapes(variant, taped, tmp_path):
     generator = batchgen.Generator(tiny.save(variant, tmp_path), device="cpu", dtype="float32")
     generator.generate([[5, 6]], max_tokens=2)
     runner = generator._engine._runner
-    assert runner.tapes.possible == (taped and isinstance(runner.decoder.head, PanelLinear))
+    assert runner.cpu_graphs.possible == (taped and isinstance(runner.decoder.head, PanelLinear))
 
 
 def test_a_dropped_generator_frees_its_model_without_a_collection(tiny_model):

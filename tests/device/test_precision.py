@@ -23,10 +23,10 @@ def specs(tmp_path_factory):
 
 
 def choose(spec, stored, capability, device="cuda:0", **options):
-    machine = SimpleNamespace(
+    platform = SimpleNamespace(
         device=torch.device(device), computes=lambda dtype: capability >= FIRST_CAPABILITY.get(dtype, (0, 0))
     )
-    return Precision.choose(spec, getattr(torch, stored), machine, EngineOptions(**options))
+    return Precision.choose(spec, getattr(torch, stored), platform, EngineOptions(**options))
 
 
 @pytest.mark.parametrize(

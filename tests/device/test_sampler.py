@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from batchgen.core.step import RULE, Draws, Masks
+from batchgen.core.step import SAMPLING_PARAMS, Masks, SamplingBatch
 from batchgen.device.sampler import Sampler
 from batchgen.model.decoder import Decoder
 from batchgen_kernels import cpu, reference
@@ -17,7 +17,7 @@ KINDS = [
     {},
     {"temperature": 0},
     {"top_k": 5, "top_p": 0.9},
-    {"rivals": 3},
+    {"top_logprobs": 3},
     {"candidates": 4, "temperature": 0},
     {"candidates": 4, "temperature": 0, "repetition_penalty": 2},
     {"presence_penalty": 1, "frequency_penalty": 0.5},
@@ -37,12 +37,14 @@ def sampler_for(kernels, draws_at_a_time, device="cpu"):
 def mixed_step(seed):
     """The last draws have no edits, and the first three have a forced token or share a mask."""
     rng, count = np.random.default_rng(seed), 4 * len(KINDS)
-    rules, at = np.zeros(count, RULE), np.arange(count)
-    for rule, kind in zip(rules, KINDS * 3 + KINDS[:5] + KINDS[:2], strict=True):
+    params, at = np.zeros(count, SAMPLING_PARAMS), np.arange(count)
+    for rule, kind in zip(params, KINDS * 3 + KINDS[:5] + KINDS[:2], strict=True):
         for name, value in ({"temperature": 1, "top_p": 1, "repetition_penalty": 1} | kind).items():
             rule[name] = value
     source, length = np.sort(rng.integers(0, 20, count)), rng.integers(5, 17, count)
-    draws = Draws(source, at % 2, length, length // 2, at + seed, at == 4, np.where(at == 3, 11, -1), rules)
+    draws = SamplingBatch(
+        source, at % 2, length, length // 2, at + seed, at == 4, np.where(at == 3, 11, -1), params
+    )
     masks = Masks(np.arange(3), np.array([0, ~33, 0]), np.array([[0, 0b1010]], np.int32))
     return torch.from_numpy(rng.normal(size=(20, VOCAB)).astype(np.float32)), draws, masks
 
@@ -59,13 +61,13 @@ def test_a_draw_in_a_mixed_step_gives_what_it_gives_alone(draws_at_a_time):
     assert together.tokens[1] == 33
     assert {together.tokens[0], together.tokens[2]} <= {33, 35}
     assert together.logprobs[3] == pytest.approx(float(hidden[draws.source[3]].log_softmax(0)[11]), abs=1e-5)
-    for at, rule in enumerate(draws.rules):
-        draw = Draws(*(getattr(draws, each.name)[at : at + 1] for each in fields(Draws)))
+    for at, rule in enumerate(draws.params):
+        draw = SamplingBatch(*(getattr(draws, each.name)[at : at + 1] for each in fields(SamplingBatch)))
         mask = Masks(np.zeros(1, int), masks.rows[at : at + 1], masks.bits) if at < 3 else None
         alone = sample(sampler_for(reference, 1), hidden, draw, mask)
         assert (together.tokens[at], together.stuck[at]) == (alone.tokens[0], False)
         assert together.logprobs[at] == pytest.approx(alone.logprobs[0], abs=1e-5)
-        for name in ("candidates", "rivals"):
+        for name in ("candidates", "top_logprobs"):
             for field, expected in vars(getattr(alone, name)).items() if rule[name] else ():
                 assert getattr(getattr(together, name), field)[at] == pytest.approx(expected[0], abs=1e-5)
 
@@ -73,7 +75,7 @@ def test_a_draw_in_a_mixed_step_gives_what_it_gives_alone(draws_at_a_time):
 def test_a_result_outlives_the_steps_after_it():
     sampler = sampler_for(cpu, 64)
     first = sample(sampler, *mixed_step(0))
-    arrays = [first.tokens, first.logprobs, first.candidates.tokens, first.rivals.logprobs]
+    arrays = [first.tokens, first.logprobs, first.candidates.tokens, first.top_logprobs.logprobs]
     copies = [each.copy() for each in arrays]
     for seed in (1, 2):
         assert not np.array_equal(sample(sampler, *mixed_step(seed)).tokens, copies[0])
@@ -96,5 +98,5 @@ def test_a_card_samples_in_chunks_as_the_cpu_does_with_the_kernels_of_its_warm_u
     assert compiled == []
     for name in ("tokens", "logprobs", "stuck"):
         assert getattr(actual, name) == pytest.approx(getattr(expected, name), abs=1e-5)
-    assert actual.rivals.tokens.tolist() == expected.rivals.tokens.tolist()
+    assert actual.top_logprobs.tokens.tolist() == expected.top_logprobs.tokens.tolist()
     assert actual.candidates.scores == pytest.approx(expected.candidates.scores, abs=1e-5)

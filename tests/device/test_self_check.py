@@ -14,12 +14,12 @@ import batchgen
 import tiny
 from batchgen.cli import commands
 from batchgen.core.errors import Refused, Stopped
-from batchgen.core.step import Limits
+from batchgen.core.step import SchedulerConfig
 from batchgen.device.checks import self_check
 from batchgen.device.checks.inputs import Comparison
 from batchgen.device.checks.verdicts import Verdict, VerdictStore
-from batchgen.device.process_group import Sums
-from batchgen.device.tensor_parallel import all_ranks, common_limits
+from batchgen.device.process_group import AllReduce
+from batchgen.device.tensor_parallel import all_ranks, common_config
 from batchgen_kernels import reference
 from simulated_cuda import H100, L4, simulated
 
@@ -107,15 +107,15 @@ def doctor(model, *flags):
 def test_the_first_job_checks_every_kernel_in_its_own_variants_and_the_second_none(
     job, card, only, monkeypatch
 ):
-    from batchgen.device.cuda import Card
+    from batchgen.device.cuda import CudaPlatform
 
-    ran, prepare, compiled = only(*self_check.CHECKS), Card.prepare, []
+    ran, prepare, compiled = only(*self_check.CHECKS), CudaPlatform.prepare, []
 
     def counting(*arguments):
         compiled.append(card.counts["compilations"])
         prepare(*arguments)
 
-    monkeypatch.setattr(Card, "prepare", counting)
+    monkeypatch.setattr(CudaPlatform, "prepare", counting)
     state = torch.get_rng_state()
     assert job() == [] and card.counts["replays"] == 2
     assert set(ran) == set(self_check.CHECKS)
@@ -251,9 +251,9 @@ def test_the_check_leaves_the_pool_its_size(card, model, only, monkeypatch):
     from batchgen.device import loader
 
     def pool_bytes():
-        machine = loader.find_machine("cuda")
-        machine.check_itself(machine.kernels(), inputs)
-        return machine.pool_bytes(inputs.spec, torch.float32)
+        platform = loader.find_platform("cuda")
+        platform.check_itself(platform.kernels(), inputs)
+        return platform.pool_bytes(inputs.spec, torch.float32)
 
     def load_libraries(*_):
         kept.append(torch.empty(2**24, dtype=torch.uint8, device="cuda"))
@@ -271,10 +271,10 @@ def inputs_on_the_card(model, **options):
     from batchgen.device import loader
     from batchgen.model.checkpoint import Checkpoint
 
-    given, machine = loader.EngineOptions(**options), loader.find_machine("cuda")
+    given, platform = loader.EngineOptions(**options), loader.find_platform("cuda")
     spec = Checkpoint(str(model[0]), max_length=given.max_length).spec
-    precision = loader.Precision.choose(spec, torch.bfloat16, machine, given)
-    return loader.check_inputs(spec, (), machine, precision, given)
+    precision = loader.Precision.choose(spec, torch.bfloat16, platform, given)
+    return loader.check_inputs(spec, (), platform, precision, given)
 
 
 def test_verdicts_are_kept_apart_by_shapes_types_versions_and_source(card, model, monkeypatch, tmp_path):
@@ -330,7 +330,7 @@ def test_ranks_use_graphs_only_if_all_can(trouble, tmp_path, monkeypatch):
         if runner.trouble == "stored":
             store.write("graphs", Verdict("failed"))
         capture = raising(RuntimeError()) if runner.trouble == "capture" else object
-        agree = partial(all_ranks, Sums(tmp_path / "ranks", rank, 2, cpu), cpu)
+        agree = partial(all_ranks, AllReduce(tmp_path / "ranks", rank, 2, cpu), cpu)
         self_check.SelfCheck(reference, SimpleNamespace(device=cpu), store).install_graphs(
             runner, capture, agree
         )
@@ -345,7 +345,7 @@ def test_ranks_use_graphs_only_if_all_can(trouble, tmp_path, monkeypatch):
 
 def test_ranks_get_spans_that_all_their_kernels_take():
     on_the_reference, on_triton = (
-        Limits(9, 16, 8, 8, 64, (1,), 256, 1, 32),
-        Limits(7, 16, 8, 8, 64, (), 16, 4, 192),
+        SchedulerConfig(9, 16, 8, 8, 64, (1,), 256, 1, 32),
+        SchedulerConfig(7, 16, 8, 8, 64, (), 16, 4, 192),
     )
-    assert common_limits([on_the_reference, on_triton]) == Limits(7, 16, 8, 8, 64, (1,), 16, 1, 32)
+    assert common_config([on_the_reference, on_triton]) == SchedulerConfig(7, 16, 8, 8, 64, (1,), 16, 1, 32)

@@ -9,7 +9,7 @@ import torch
 
 import batchgen
 import tiny
-from batchgen.model.builder import Assembly
+from batchgen.model.builder import ModelBuilder
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.decoder import Context
 from batchgen.model.sharding import SplitWeights, joined, share_of
@@ -51,7 +51,7 @@ def test_the_shares_add_up_to_the_model(variant, ranks, changes, tmp_path):
     spec, parts, barrier = checkpoint.spec, [None] * ranks, threading.Barrier(ranks, timeout=60)
 
     def decoder(spec, weights):
-        return Assembly(
+        return ModelBuilder(
             spec, weights, reference, reference.linear, torch.device("cpu"), torch.float32
         ).decoder()
 

@@ -6,10 +6,10 @@ import torch
 
 import batchgen
 import tiny
-from batchgen.core.matcher import Watcher
+from batchgen.core.matcher import Matcher
 from batchgen.core.options import Decoding
 from batchgen.core.records import Request
-from batchgen.engine.core import Engine
+from batchgen.engine.core import EngineCore
 
 GOOD = ["hello world", "one two three"]
 
@@ -90,7 +90,7 @@ def test_huge_limits_end_at_the_models_length(generator):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_mask_that_leaves_no_token_fails_its_row_alone(device, tiny_model):
-    class Impossible(Watcher):
+    class Impossible(Matcher):
         def after(self, token):
             return self
 
@@ -102,8 +102,8 @@ def test_a_mask_that_leaves_no_token_fails_its_row_alone(device, tiny_model):
         generator.generate([[5]], max_tokens=1)
         for kind in kinds:
             prompt, decoding = np.array([5, 6], np.int32), Decoding(max_tokens=3, **kind)
-            requests = [Request(0, prompt, decoding, watcher=Impossible()), Request(1, prompt, decoding)]
-            answers = Engine(generator._engine._runner).run(requests)
+            requests = [Request(0, prompt, decoding, matcher=Impossible()), Request(1, prompt, decoding)]
+            answers = EngineCore(generator._engine._runner).run(requests)
             assert {each.request.row: each.error and each.error.code for each in answers} == {
                 0: "no_token",
                 1: None,

@@ -32,7 +32,7 @@ def test_an_endless_source_is_read_a_bounded_way_ahead(generator, monkeypatch):
     results.close()
     assert len(set(seen)) == 1500
     assert set(range(200)) <= set(seen)
-    assert next(read) < 1500 + 2500  # the window, the lanes and the queues
+    assert next(read) < 1500 + 2500  # the window, the sequences and the queues
     assert not stream_threads()
 
 
@@ -64,10 +64,10 @@ def test_a_failure_in_the_source_reaches_the_caller(generator):
 
 def test_a_generator_works_after_an_abandoned_or_interrupted_stream(generator, monkeypatch):
     prompts = [f"one two three four five six seven eight nine ten {number}" for number in range(6)]
-    limits = [{"max_tokens": 1}] + [{"max_tokens": 60}] * 5
+    config = [{"max_tokens": 1}] + [{"max_tokens": 60}] * 5
     wanted = [each.completions[0].token_ids for each in generator.generate(prompts, max_tokens=4)]
 
-    abandoned = generator.stream(prompts, row_options=limits, ignore_eos=True)
+    abandoned = generator.stream(prompts, row_options=config, ignore_eos=True)
     next(abandoned)
     assert [each.completions[0].token_ids for each in generator.generate(prompts, max_tokens=4)] == wanted
     with pytest.raises(batchgen.BatchgenError, match="given up"):
@@ -125,8 +125,8 @@ def test_each_sample_of_a_conversation_goes_on_by_itself(generator):
             for role, text in [("user", "one"), ("assistant", first.text), ("user", "two")]
         ]
         [alone] = generator.generate([chat], max_tokens=1, logprobs=100)
-        rivals = {each.token_id: each.logprob for each in alone.completions[0].top_logprobs[0]}
-        assert second.logprob <= rivals.get(second.token_ids[0], min(rivals.values()))
+        top_logprobs = {each.token_id: each.logprob for each in alone.completions[0].top_logprobs[0]}
+        assert second.logprob <= top_logprobs.get(second.token_ids[0], min(top_logprobs.values()))
     assert (long.error_code, bad.error_code) == ("too_long", "malformed")
     assert "turn 1" in long.error
 

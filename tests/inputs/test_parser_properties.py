@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from batchgen.core.errors import Refused
 from batchgen.inputs import arrow_reader, json_reader, source
-from batchgen.inputs.batch import Chunk
+from batchgen.inputs.batch import RowBatch
 from batchgen.inputs.template import Template
 from job_helpers import write
 
@@ -35,7 +35,7 @@ def read(name, start=0):
     rows, failed = [], []
     with mock.patch.object(arrow_reader, "CHUNK_ROWS", 2):
         for first, chunk in opened.chunks(opened.schema.names, start, opened.rows):
-            columns = {name: Chunk(chunk.batch).values(name) for name in opened.schema.names}
+            columns = {name: RowBatch(chunk.batch).values(name) for name in opened.schema.names}
             rows += [{name: column[at] for name, column in columns.items()} for at in range(len(chunk))]
             failed += [first + offset for offset in chunk.errors]
     assert len(rows) == max(0, opened.rows - start)

@@ -126,8 +126,8 @@ def dry_make(tmp_path):
 
 
 def test_every_target_can_use_an_environment_that_is_there(dry_make):
-    rules = (ROOT / "Makefile").read_text() + (ROOT / "jobs/recipes.mk").read_text()
-    targets = set(re.findall(r"^([a-z-]+):.*## ", rules, re.MULTILINE)) - {"help", "install"}
+    params = (ROOT / "Makefile").read_text() + (ROOT / "jobs/recipes.mk").read_text()
+    targets = set(re.findall(r"^([a-z-]+):.*## ", params, re.MULTILINE)) - {"help", "install"}
     assert {"test-gpu", "bench-gpu", "run", "label"} < targets
     lines = dry_make(*targets, "PYTHON=/theirs/python").splitlines()
     assert len(lines) >= len(targets) and all(line.startswith("/theirs/python ") for line in lines)

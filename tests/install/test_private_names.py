@@ -15,7 +15,7 @@ from batchgen.api import forks
 from batchgen.core.errors import Refused
 from batchgen.core.options import EngineOptions
 from batchgen.device import process_group
-from batchgen.device.cpu import Host
+from batchgen.device.cpu import CpuPlatform
 from batchgen_kernels import cpu
 from batchgen_kernels.cpu import launch, processor
 from batchgen_kernels.cpu.products import OneDnnLinear
@@ -25,9 +25,9 @@ from batchgen_kernels.reference.fp8 import quantize_rows
 def test_bfloat16_follows_the_processor(monkeypatch):
     monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported", raising=False)
     if "NUMBA_CPU_NAME" not in os.environ:
-        assert Host().computes(torch.bfloat16) == processor.has("avx512bf16")
+        assert CpuPlatform().computes(torch.bfloat16) == processor.has("avx512bf16")
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"architecture": "arm64", "bf16": True})
-    assert not Host().computes(torch.bfloat16) and Host().computes(torch.float32)
+    assert not CpuPlatform().computes(torch.bfloat16) and CpuPlatform().computes(torch.float32)
 
 
 @pytest.mark.parametrize("missing", ["_reorder_linear_weight", "_linear_pointwise"])
@@ -85,7 +85,7 @@ def test_gloo_sums_on_loopback_without_its_private_options(monkeypatch, tmp_path
     before = set(sockets())
     with ThreadPoolExecutor(1) as pool:  # the other rank is a thread, with options of its own
         other = pool.submit(other_rank)
-        sums = process_group.Sums(tmp_path / "meeting", 0, 2, torch.device("cpu"))
+        sums = process_group.AllReduce(tmp_path / "meeting", 0, 2, torch.device("cpu"))
         assert sums(torch.ones(2)).tolist() == [3, 3]
         other.result()
     assert {each.laddr.ip for each in set(sockets()) - before} == {"127.0.0.1"}

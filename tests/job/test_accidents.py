@@ -13,12 +13,12 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from job_helpers import assert_complete, command, numbered, parquet, run, shards_of, wait_for
-from stand_in import StandIn
 
 from batchgen.core.errors import BatchgenError
 from batchgen.inputs import arrow_reader
 from batchgen.job import definition, reader, writer
+from job_helpers import assert_complete, command, numbered, parquet, run, shards_of, wait_for
+from stand_in import StandIn
 
 
 def visible_rows(folder="out"):

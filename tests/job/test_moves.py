@@ -5,11 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from job_helpers import assert_complete, jsonl, run, write
-from stand_in import StandIn
 
 from batchgen.core.errors import Refused
 from batchgen.job.definition import gather
+from job_helpers import assert_complete, jsonl, run, write
+from stand_in import StandIn
 
 
 class Reading(StandIn):

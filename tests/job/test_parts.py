@@ -9,8 +9,6 @@ from datetime import date
 from pathlib import Path
 
 import pytest
-from job_helpers import assert_complete, command, jsonl, manifest_of, numbered, parquet, run, shards_of, spawn
-from stand_in import StandIn
 
 from batchgen.core.errors import Refused, Stopped
 from batchgen.core.scale import ScaleOptions
@@ -18,7 +16,9 @@ from batchgen.inputs import arrow_reader
 from batchgen.job import reader
 from batchgen.outputs import shard_index, shards
 from batchgen.outputs.manifest import Manifest
-from batchgen.outputs.shard_index import Ledger
+from batchgen.outputs.shard_index import ShardIndex
+from job_helpers import assert_complete, command, jsonl, manifest_of, numbered, parquet, run, shards_of, spawn
+from stand_in import StandIn
 
 
 def together(*jobs):
@@ -72,12 +72,12 @@ def test_parts_that_begin_together_and_even_overlap(has_locks, small_shards, mon
 
 def test_parts_that_begin_together_settle_on_one_date_and_dtype():
     def machine(day, dtype):
-        class Machine(StandIn):
+        class Platform(StandIn):
             def __init__(self, options, *, today=None):
                 options = replace(options, dtype=dtype) if options.dtype == "auto" else options
                 super().__init__(options, today=today or date(2030, 1, day))
 
-        return Machine
+        return Platform
 
     parquet({"prompt": numbered(20)})
     parts = together(
@@ -182,7 +182,7 @@ def test_a_listing_that_misses_a_shard_causes_no_duplicate(small_shards, monkeyp
     monkeypatch.setattr(
         shard_index, "shard_names", lambda at: [each for each in listed(at) if each != first.name]
     )
-    assert Ledger(Path("out"), manifest).publish(shards.load(first, manifest.schema), {}) is None
+    assert ShardIndex(Path("out"), manifest).publish(shards.load(first, manifest.schema), {}) is None
 
 
 @pytest.mark.parametrize("kind", ["parquet", "jsonl"])

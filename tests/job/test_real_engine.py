@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from job_helpers import ROOT, command, jsonl, manifest_of, rows_of
 
 import batchgen
 from batchgen.engine.protocol import text_engine
 from batchgen.job import pipeline
+from job_helpers import ROOT, command, jsonl, manifest_of, rows_of
 
 
 @pytest.fixture

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from job_helpers import assert_complete, jsonl, manifest_of, numbered, parquet, rows_of, run, shards_of, write
-from stand_in import StandIn
 
 from batchgen.core.errors import Refused, Stopped
 from batchgen.inputs import files
 from batchgen.outputs import shards
 from batchgen.outputs.manifest import Manifest
-from batchgen.outputs.shard_index import Ledger
+from batchgen.outputs.shard_index import ShardIndex
+from job_helpers import assert_complete, jsonl, manifest_of, numbered, parquet, rows_of, run, shards_of, write
+from stand_in import StandIn
 
 
 class Crashing(StandIn):
@@ -256,9 +256,9 @@ def test_two_writers_of_one_range_never_repeat_a_row():
     run(parquet({"prompt": numbered(10)}), output="whole")
     table = shards.load(shards_of("whole")[1], Manifest.read(Path("whole")).schema)
     run("in.parquet", limit=0)
-    one, other = (Ledger(Path("out"), Manifest.read(Path("out"))) for _ in range(2))
-    for ledger in (one, other):
-        ledger.read()
+    one, other = (ShardIndex(Path("out"), Manifest.read(Path("out"))) for _ in range(2))
+    for shard_index in (one, other):
+        shard_index.read()
     assert one.publish(table[:6], {}).figures["rows"] == 6
     assert other.publish(table[4:], {}).figures["rows"] == 4
     assert one.publish(table[8:], {}) is None

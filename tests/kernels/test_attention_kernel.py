@@ -14,36 +14,36 @@ SHAPES = [(9, 3, 64, 16), (32, 1, 80, 5), (2, 2, 6, 1), (4, 2, 128, 32)]  # head
 
 @dataclass
 class Scene:
-    """Lanes whose keys lie in scattered blocks. Every other slot of the cache holds NaN."""
+    """Sequences whose keys lie in scattered blocks. Every other slot of the cache holds NaN."""
 
     backend: Backend
     shape: tuple[int, int, int, int]
-    lanes: list[tuple[int, int]]  # each one's length, and how many of its last tokens are in the step
+    seqs: list[tuple[int, int]]  # each one's length, and how many of its last tokens are in the step
     shared_blocks: int = 0
 
     def __post_init__(self):
         self.heads, kv_heads, self.dim, self.block_size = self.shape
-        width = -(-max(length for length, _ in self.lanes) // self.block_size)
-        self.tables = (torch.randperm(len(self.lanes) * width) + 1).view(-1, width)
+        width = -(-max(length for length, _ in self.seqs) // self.block_size)
+        self.tables = (torch.randperm(len(self.seqs) * width) + 1).view(-1, width)
         self.tables[:, : self.shared_blocks] = self.tables[0, : self.shared_blocks].clone()
         self.cache = unwritten_cache(
             self.tables.numel() + 1, kv_heads, self.block_size, self.dim, self.backend.dtype
         )
-        for lane, (length, _) in enumerate(self.lanes):
+        for seq, (length, _) in enumerate(self.seqs):
             for plane in self.cache:
-                plane[self.slots(lane, torch.arange(length))] = self.backend.randn(length, kv_heads, self.dim)
-        self.positions = [at for length, count in self.lanes for at in range(length - count, length)]
-        self.owners = [lane for lane, (_, count) in enumerate(self.lanes) for _ in range(count)]
+                plane[self.slots(seq, torch.arange(length))] = self.backend.randn(length, kv_heads, self.dim)
+        self.positions = [at for length, count in self.seqs for at in range(length - count, length)]
+        self.owners = [seq for seq, (_, count) in enumerate(self.seqs) for _ in range(count)]
         qkv = self.backend.randn(len(self.positions), self.heads + 2 * kv_heads, self.dim, scale=2)
         self.queries = qkv[:, : self.heads]
-        self.limits = self.backend.kernels.span_shape(self.heads // kv_heads)
+        self.config = self.backend.kernels.span_shape(self.heads // kv_heads)
 
-    def slots(self, lane, positions):
-        return self.tables[lane, positions // self.block_size], slice(None), positions % self.block_size
+    def slots(self, seq, positions):
+        return self.tables[seq, positions // self.block_size], slice(None), positions % self.block_size
 
     def launch(self, runs, wide):
         """Each run is (query, count, table, start, end, continues, goes on)."""
-        most = self.limits.wide if wide else self.limits.narrow
+        most = self.config.wide if wide else self.config.narrow
         spans = [
             [
                 at,
@@ -63,8 +63,8 @@ class Scene:
 
     def own_launches(self, start=0, continues=False):
         runs = [
-            (self.owners.index(lane), count, lane, start, length, continues, False)
-            for lane, (length, count) in enumerate(self.lanes)
+            (self.owners.index(seq), count, seq, start, length, continues, False)
+            for seq, (length, count) in enumerate(self.seqs)
         ]
         return [self.launch([run for run in runs if (run[1] > 1) == wide], wide) for wide in (True, False)]
 
@@ -73,7 +73,7 @@ class Scene:
         return self.queries, self.cache, batch, self.dim**-0.5, window, softcap
 
     def check(self, launches, window=0, softcap=0.0):
-        """The kernel, on these launches, against the reference with one span for each lane."""
+        """The kernel, on these launches, against the reference with one span for each sequence."""
         actual = self.backend.run("attend", *self.arguments(launches, window, softcap))
         expected = reference.attend(*self.arguments(self.own_launches(), window, softcap))
         self.backend.assert_close(actual, expected)
@@ -91,13 +91,13 @@ def test_so_many_spans_that_a_cpu_takes_several_in_a_task(shape, monkeypatch):
     """Some are empty, and the last task is not full."""
     torch.manual_seed(0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    lanes = [(3 + lane * 7 % 75, 3 if lane % 9 == 0 else 1) for lane in range(227)]
-    scene = Scene(Backend(cpu, "cpu", torch.float32), shape, lanes)
+    seqs = [(3 + seq * 7 % 75, 3 if seq % 9 == 0 else 1) for seq in range(227)]
+    scene = Scene(Backend(cpu, "cpu", torch.float32), shape, seqs)
     runs = [
-        (scene.owners.index(lane), count, lane, 0, 2 * (lane % 2), False, True)
-        for lane, (_, count) in enumerate(lanes)
+        (scene.owners.index(seq), count, seq, 0, 2 * (seq % 2), False, True)
+        for seq, (_, count) in enumerate(seqs)
     ]
-    rests = [(*run[:3], run[4], length, True, False) for run, (length, _) in zip(runs, lanes, strict=True)]
+    rests = [(*run[:3], run[4], length, True, False) for run, (length, _) in zip(runs, seqs, strict=True)]
     assert scene.check([scene.launch(runs, wide=True), scene.launch(rests, wide=True)]).isfinite().all()
 
 
@@ -109,7 +109,7 @@ def test_window_and_softcap(backend, window, softcap):
 
 @pytest.mark.parametrize(("shape", "window"), [(SHAPES[0], 0), (SHAPES[1], 0), (SHAPES[0], 12)])
 def test_spans_chained_over_shared_keys(backend, shape, window):
-    """With the window, some lanes see nothing in the first span, and some nothing in the first two."""
+    """With the window, some sequences see nothing in the first span, and some nothing in the first two."""
     blocks = -(-48 // shape[3])
     middle, end = shape[3] * (blocks - 1), shape[3] * blocks
     scene = Scene(backend, shape, [(end + own, 1) for own in (1, 2, 9, 30, 41)], shared_blocks=blocks)
@@ -154,8 +154,8 @@ def test_pieces_of_the_keys_are_merged(backend, shape, window, spoiled):
 @pytest.mark.interpreted_in_float16
 def test_a_key_of_nan_spoils_only_the_queries_that_see_it(backend):
     scene = Scene(backend, SHAPES[0], [(20, 20), (40, 1), (40, 1)])
-    for lane, position in ((0, 11), (2, 35)):
-        block, _, offset = scene.slots(lane, position)
+    for seq, position in ((0, 11), (2, 35)):
+        block, _, offset = scene.slots(seq, position)
         scene.cache.keys[block, 1, offset], scene.cache.values[block, 1, offset] = torch.nan, 0
     spoiled = scene.check(scene.own_launches()).view(22, 3, -1).isnan().any(2)
     assert spoiled[:, 1].tolist() == [False] * 11 + [True] * 9 + [False, True]
@@ -172,8 +172,8 @@ def test_nan_survives_in_a_partial_result(backend):
 def test_scores_far_apart_do_not_overflow(backend):
     scene = Scene(backend, SHAPES[0], [(70, 1), (40, 4)])
     scene.queries.round_()  # so that the large products cancel exactly, in whatever order they are summed
-    for lane, position in ((0, 50), (1, 3)):
-        scene.cache.keys[scene.slots(lane, position)] = 200
+    for seq, position in ((0, 50), (1, 3)):
+        scene.cache.keys[scene.slots(seq, position)] = 200
     assert scene.check(scene.own_launches()).isfinite().all()
 
 
@@ -183,10 +183,10 @@ def test_the_reference_is_scaled_dot_product_attention(shape, window):
     torch.manual_seed(0)
     scene = Scene(Backend(reference, "cpu", torch.float32), shape, [(37, 37), (70, 3), (50, 1)])
     actual = reference.attend(*scene.arguments(scene.own_launches(), window, 0.0))
-    for lane, (length, count) in enumerate(scene.lanes):
-        rows = slice(scene.owners.index(lane), scene.owners.index(lane) + count)
+    for seq, (length, count) in enumerate(scene.seqs):
+        rows = slice(scene.owners.index(seq), scene.owners.index(seq) + count)
         keys, values = (
-            plane[scene.slots(lane, torch.arange(length))].transpose(0, 1) for plane in scene.cache
+            plane[scene.slots(seq, torch.arange(length))].transpose(0, 1) for plane in scene.cache
         )
         seen = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))[-count:]
         expected = functional.scaled_dot_product_attention(

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from batchgen_kernels import cpu, reference
 from batchgen_kernels.cpu import compiler, launch, processor, products
-from batchgen_kernels.cpu.graphs import Tapes
+from batchgen_kernels.cpu.graphs import CpuGraphs
 from batchgen_kernels.cpu.launch import Kernel
 from batchgen_kernels.cpu.panels import PanelLinear
 from batchgen_kernels.cpu.processor import LANES
@@ -160,14 +160,14 @@ def test_a_tape_plays_on_new_inputs_with_no_python_and_few_buffers():
             result = layer(result)
         return result
 
-    tapes = Tapes()
+    cpu_graphs = CpuGraphs()
     for count in (9, 2, 9, 2):
         x.normal_()
         assert torch.equal(
-            tapes.play(work, count), functools.reduce(lambda y, layer: layer(y), layers, x[:count])
+            cpu_graphs.play(work, count), functools.reduce(lambda y, layer: layer(y), layers, x[:count])
         )
     assert calls == [1, 9, 2]  # the first finds out whether it can be recorded
-    assert len(tapes._memory) < 10
+    assert len(cpu_graphs._memory) < 10
 
 
 @pytest.mark.parametrize(
@@ -175,11 +175,11 @@ def test_a_tape_plays_on_new_inputs_with_no_python_and_few_buffers():
 )
 def test_work_that_computes_with_torch_is_not_taped(operation):
     layer, x = PanelLinear.pack(torch.randn(8, 8), None), torch.empty(3, 8)
-    tapes = Tapes()
+    cpu_graphs = CpuGraphs()
     for _ in range(2):
         x.normal_()
         assert torch.equal(
-            tapes.play(lambda count: layer(operation(layer(x))), 3), layer(operation(layer(x)))
+            cpu_graphs.play(lambda count: layer(operation(layer(x))), 3), layer(operation(layer(x)))
         )
 
 

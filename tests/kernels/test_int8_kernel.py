@@ -12,7 +12,7 @@ from llvmlite import ir
 from torch.nn import functional
 
 from batchgen_kernels.cpu import dots, int8
-from batchgen_kernels.cpu.graphs import Tapes
+from batchgen_kernels.cpu.graphs import CpuGraphs
 from batchgen_kernels.cpu.int8 import Int8Linear
 from batchgen_kernels.interface import Activate
 from batchgen_kernels.reference.int8 import GROUP, rounded_groups, rounded_rows
@@ -94,14 +94,14 @@ def test_what_cannot_be_folded_is_not():
 
 def test_a_result_depends_on_neither_batch_nor_threads_nor_tape():
     layer, x = Int8Linear.pack(torch.randn(900, 1000), torch.randn(900)), torch.randn(200, 1000)
-    together, before, tapes = layer(x), torch.get_num_threads(), Tapes()
+    together, before, cpu_graphs = layer(x), torch.get_num_threads(), CpuGraphs()
     try:
         for threads, rows in ((1, 1), (3, 7), (5, 150)):
             torch.set_num_threads(threads)
-            assert torch.equal(tapes.play(lambda count: layer(x[-count:]), rows), together[-rows:])
+            assert torch.equal(cpu_graphs.play(lambda count: layer(x[-count:]), rows), together[-rows:])
     finally:
         torch.set_num_threads(before)
-    assert tapes.possible or sys.platform != "linux"
+    assert cpu_graphs.possible or sys.platform != "linux"
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="it compiles for those")

@@ -51,11 +51,11 @@ def test_shared_keys_and_a_key_of_nan_without_tensor_cores(device):
     assert result[1].isnan().all()
 
 
-@pytest.mark.parametrize("lanes", [1, 3, 4, 5, 9])
-def test_a_launch_leaves_its_cursor_ready_for_the_next(device, lanes):
+@pytest.mark.parametrize("sequences", [1, 3, 4, 5, 9])
+def test_a_launch_leaves_its_cursor_ready_for_the_next(device, seqs):
     """The narrow launch has four programs, and fewer, as many or more items. The wide launch is empty."""
     backend = Backend(gpu, device, torch.float32)
-    scene = Scene(backend, (2, 1, 16, 4), [(3 + lane, 1) for lane in range(lanes)])
+    scene = Scene(backend, (2, 1, 16, 4), [(3 + seq, 1) for seq in range(seqs)])
     queries, cache, batch, *others = scene.arguments(scene.own_launches(), 0, 0.0)
     there = backend.copy((cache, batch, *others))
     for layer in queries, -queries:

@@ -44,8 +44,12 @@ def test_float32_equals_transformers(variant, device, tmp_path, monkeypatch):
         [completion] = result.completions
         assert completion.token_ids == oracle.greedy(model, prompt, tiny.EOS, 16)
         wanted = oracle.logprobs(model, prompt, completion.token_ids)
-        ids = torch.tensor([[each.token_id for each in rivals] for rivals in completion.top_logprobs])
-        found = torch.tensor([[each.logprob for each in rivals] for rivals in completion.top_logprobs])
+        ids = torch.tensor(
+            [[each.token_id for each in top_logprobs] for top_logprobs in completion.top_logprobs]
+        )
+        found = torch.tensor(
+            [[each.logprob for each in top_logprobs] for top_logprobs in completion.top_logprobs]
+        )
         torch.testing.assert_close(found, wanted.gather(1, ids), atol=2e-4, rtol=0)
         torch.testing.assert_close(found, wanted.topk(100).values, atol=2e-4, rtol=0)
 

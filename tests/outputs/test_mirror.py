@@ -43,12 +43,12 @@ def test_a_new_machine_resumes_from_the_mirror(url):
 
 
 def test_shards_are_copied_while_the_job_runs():
-    class Waiting(StandIn):
+    class WaitingQueue(StandIn):
         def stream(self, *arguments):
             yield from super().stream(*arguments)
             wait_for(lambda: len(shards_of("mirror")) > 2)
 
-    run("in.parquet", Waiting, mirror="mirror")
+    run("in.parquet", WaitingQueue, mirror="mirror")
     assert_complete(PROMPTS, "mirror")
 
 
@@ -124,12 +124,12 @@ def test_another_jobs_mirror_is_refused_unless_overwritten():
 @pytest.mark.parametrize("format", ["arrow", "parquet"])
 @pytest.mark.parametrize("limits", [(4,), (4, 6), (6,)])
 @pytest.mark.parametrize("last", ["f", ""])
-def test_an_answer_in_the_mirror_beats_a_local_failure(last, limits, format):
+def test_an_answer_in_the_mirror_beats_a_local_failure(last, config, format):
     """The first machine may have gone on alone, so that names and good rows clash too."""
     prompts = ["a", "b", "c", "x" * 3000, "e", last]
     parquet({"prompt": prompts})
     run("in.parquet", mirror="mirror", format=format, limit=2)
-    for limit in limits:
+    for limit in config:
         run("in.parquet", format=format, limit=limit)
     run("in.parquet", mirror="mirror", format=format, output="other", retry_errors=True, truncate="left")
     assert {row.index for row in run("in.parquet", mirror="mirror", format=format).rows} <= {5}

@@ -7,7 +7,7 @@ numbers along the step's spans. A wrong block, table entry, copy, swap or span c
 
 import numpy as np
 
-from batchgen.core.step import WIDE_LAUNCHES, Limits, Ranking, StepResult
+from batchgen.core.step import WIDE_LAUNCHES, Ranking, SchedulerConfig, StepResult
 from batchgen.schedule.sequences import row_noise
 
 VOCAB = 12
@@ -20,9 +20,9 @@ LOGPROBS = (LOGITS - np.logaddexp.reduce(LOGITS, 1, keepdims=True)).astype(np.fl
 GUMBELS = np.random.default_rng(1).gumbel(size=(PRIME, VOCAB))
 
 
-def limits(**changes):
-    usual = {"blocks": 64, "block_size": 4, "lanes": 16, "tokens": 32, "max_length": 128, "eos": EOS}
-    return Limits(**usual | {"wide_span": 3, "narrow_span": 1, "min_shared": 4} | changes)
+def config(**changes):
+    usual = {"blocks": 64, "block_size": 4, "max_seqs": 16, "token_budget": 32, "max_length": 128, "eos": EOS}
+    return SchedulerConfig(**usual | {"wide_span": 3, "narrow_span": 1, "min_shared": 4} | changes)
 
 
 def scramble(values, positions):
@@ -64,27 +64,27 @@ def choose(scores, temperature, noise):
 
 
 class FakeRunner:
-    def __init__(self, limits):
-        self.limits = limits
+    def __init__(self, config):
+        self.config = config
         rng = np.random.default_rng(0)  # what was never written is garbage
-        self.cache = rng.integers(2**60, size=(limits.blocks + 1, limits.block_size, LAYERS), dtype=np.uint64)
-        self.host = rng.integers(2**60, size=(limits.swap_blocks, limits.block_size, LAYERS), dtype=np.uint64)
-        self.tables = np.zeros((limits.lanes, limits.table_width), int)
+        self.cache = rng.integers(2**60, size=(config.blocks + 1, config.block_size, LAYERS), dtype=np.uint64)
+        self.host = rng.integers(2**60, size=(config.swap_blocks, config.block_size, LAYERS), dtype=np.uint64)
+        self.tables = np.zeros((config.max_seqs, config.table_width), int)
         self.steps = []
 
     def forward(self, step):
-        limits, count = self.limits, len(step.tokens)
+        config, count = self.config, len(step.tokens)
         self.steps.append(step)
-        assert 0 < count <= limits.tokens
+        assert 0 < count <= config.token_budget
         assert len(set(step.slots.tolist())) == count
-        assert step.slots.min() >= limits.block_size
+        assert step.slots.min() >= config.block_size
         for move in step.moves:
             origins, places = move.pairs.T
             assert len(set(places)) == len(places)
             assert move.kind != "copy" or not set(origins) & set(places)
             source = self.host if move.kind == "in" else self.cache
             target = self.host if move.kind == "out" else self.cache
-            filled = np.full(len(places), limits.block_size) if move.filled is None else move.filled
+            filled = np.full(len(places), config.block_size) if move.filled is None else move.filled
             for origin, place, slots in zip(origins, places, filled, strict=True):
                 target[place, :slots] = source[origin, :slots]
         self.tables.ravel()[step.table_changes[:, 0]] = step.table_changes[:, 1]
@@ -92,20 +92,20 @@ class FakeRunner:
 
         self.states = embed(step.tokens, step.is_long)
         for layer in range(LAYERS):
-            self.cache[(*np.divmod(step.slots, limits.block_size), layer)] = self.states
+            self.cache[(*np.divmod(step.slots, config.block_size), layer)] = self.states
             self.states = self._attend(step, layer)
 
     def _attend(self, step, layer):
-        limits, partial, output = self.limits, {}, {}
+        config, partial, output = self.config, {}, {}
         for spans, wide in zip(step.spans, WIDE_LAUNCHES, strict=True):
             before = dict(partial)  # a launch sees only what earlier ones left
             for query, count, table, start, end, source, target, more in spans.tolist():
-                assert 0 < count <= (limits.wide_span if wide else limits.narrow_span)
-                assert target + count <= limits.lanes + limits.pieces or target < 0
+                assert 0 < count <= (config.wide_span if wide else config.narrow_span)
+                assert target + count <= config.max_seqs + config.pieces or target < 0
                 assert not more or (count == 1 and not wide)
                 keys = np.arange(start, end)
                 stored = self.cache[
-                    self.tables[table, keys // limits.block_size], keys % limits.block_size, layer
+                    self.tables[table, keys // config.block_size], keys % config.block_size, layer
                 ]
                 sums = scramble(stored, keys).cumsum().tolist()
                 for row in range(count):
@@ -132,7 +132,7 @@ class FakeRunner:
         scores = np.array([allowed(logprobs[at], draws.no_eos[at], mask_of.get(at)) for at in range(count)])
         scores, rows = scores.reshape(count, VOCAB), np.arange(count)
         tokens = np.array(
-            [choose(scores[at], draws.rules["temperature"][at], draws.noise[at]) for at in rows], int
+            [choose(scores[at], draws.params["temperature"][at], draws.noise[at]) for at in rows], int
         )
 
         def ranking(by, k):
@@ -143,57 +143,57 @@ class FakeRunner:
             tokens,
             logprobs[rows, np.where(draws.target >= 0, draws.target, tokens)],
             (scores == -np.inf).all(1),
-            ranking(scores, draws.rules["candidates"].max(initial=0)),
-            ranking(logprobs, draws.rules["rivals"].max(initial=0)),
+            ranking(scores, draws.params["candidates"].max(initial=0)),
+            ranking(logprobs, draws.params["top_logprobs"].max(initial=0)),
         )
 
     def wait(self):
         return self.result
 
 
-def expected(request, limits):
+def expected(request, config):
     """The request's (tokens, per-token logprobs, how it ended), for each completion."""
     options, prompt = request.decoding, request.prompt.tolist()
-    limit = min(options.max_tokens, limits.max_length - len(prompt))
+    limit = min(options.max_tokens, config.max_length - len(prompt))
 
-    def look(tokens, watcher):
+    def look(tokens, matcher):
         length = len(prompt) + max(map(len, request.given), default=len(tokens))
-        logprobs = logprobs_of(state_of(prompt + tokens, 0 < limits.short_length < length))
-        return logprobs, allowed(logprobs, len(tokens) < options.min_tokens, watcher and watcher.mask())
+        logprobs = logprobs_of(state_of(prompt + tokens, 0 < config.short_length < length))
+        return logprobs, allowed(logprobs, len(tokens) < options.min_tokens, matcher and matcher.mask())
 
-    def ending(tokens, watcher):
+    def ending(tokens, matcher):
         if tokens[-1] in EOS and not options.ignore_eos:
             return "eos"
-        if watcher and watcher.push(tokens[-1]):
-            return "watcher"
+        if matcher and matcher.push(tokens[-1]):
+            return "matcher"
         return "length" if len(tokens) == limit else None
 
     def sample(number):
-        tokens, each, watcher = [], [], request.watcher and request.watcher.fork()
+        tokens, each, matcher = [], [], request.matcher and request.matcher.fork()
         while True:
-            logprobs, scores = look(tokens, watcher)
+            logprobs, scores = look(tokens, matcher)
             noise = row_noise(request) + ((request.first_sample + number) << 32) + len(tokens)
             tokens.append(choose(scores, options.temperature, noise))
             each.append(logprobs[tokens[-1]])
-            if why := ending(tokens, watcher):
+            if why := ending(tokens, matcher):
                 return tokens, each, why
 
     def search(width):
-        beams, done = [(np.float32(0), [], [], request.watcher)], []
+        beams, done = [(np.float32(0), [], [], request.matcher)], []
         while beams:
             candidates = []
-            for total, tokens, each, watcher in beams:
-                logprobs, scores = look(tokens, watcher)
+            for total, tokens, each, matcher in beams:
+                logprobs, scores = look(tokens, matcher)
                 for token in np.flatnonzero(scores > -np.inf).tolist():
                     candidates.append(
-                        (total + scores[token], [*tokens, token], [*each, logprobs[token]], watcher)
+                        (total + scores[token], [*tokens, token], [*each, logprobs[token]], matcher)
                     )
             candidates.sort(key=lambda candidate: -candidate[0])
             beams, length = [], len(candidates[0][1])
-            for rank, (total, tokens, each, watcher) in enumerate(candidates[: (1 + len(EOS)) * width]):
-                watcher = watcher and watcher.fork()
-                if not (why := ending(tokens, watcher)):
-                    beams.append((total, tokens, each, watcher))
+            for rank, (total, tokens, each, matcher) in enumerate(candidates[: (1 + len(EOS)) * width]):
+                matcher = matcher and matcher.fork()
+                if not (why := ending(tokens, matcher)):
+                    beams.append((total, tokens, each, matcher))
                 elif rank < width:
                     done.append((float(total) / length**options.length_penalty, (tokens, each, why)))
             beams, done = beams[:width], sorted(done, key=lambda each: -each[0])[:width]

@@ -1,6 +1,6 @@
-"""A watcher for the fake runner's tokens.
+"""A matcher for the fake runner's tokens.
 
-It ends a lane when its tokens add up to a multiple of 11. Depending on their sum, it rules out a token,
+It ends a sequence when its tokens add up to a multiple of 11. Depending on their sum, it rules out a token,
 forces one, or allows all.
 """
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from fake import VOCAB
 
-from batchgen.core.matcher import Watcher
+from batchgen.core.matcher import Matcher
 
 
 def sum_mask(total):
@@ -19,18 +19,18 @@ def sum_mask(total):
 
 
 def pair_up(token):
-    """Tokens that are 11 apart end the same lanes, but lead to different masks."""
+    """Tokens that are 11 apart end the same sequences, but lead to different masks."""
     return token % 11
 
 
 @dataclass(frozen=True)
-class SumWatcher(Watcher):
+class SumMatcher(Matcher):
     total: int = 1
 
     classifier = staticmethod(pair_up)
 
     def after(self, token):
-        return SumWatcher(self.total + token)
+        return SumMatcher(self.total + token)
 
     def after_class(self, token_class):
         return self.after(token_class) if token_class + 11 >= VOCAB and self.total % 3 else None

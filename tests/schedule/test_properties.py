@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sum_matcher import SumWatcher
+from sum_matcher import SumMatcher
 
 from batchgen.core.options import Decoding
 from batchgen.core.records import Request
-from batchgen.engine.core import Engine
+from batchgen.engine.core import EngineCore
 from batchgen.schedule.arrays import falling_order
 from batchgen.schedule.scheduler import Scheduler
 
@@ -52,30 +52,30 @@ def random_request(row, rng, prefixes, kinds):
             "length_penalty": float(rng.choice([-1, 0, 1, 2])),
             "early_stopping": str(rng.choice(["true", "false", "never"])),
         }
-    watcher = SumWatcher() if rng.random() < 0.3 else None
+    matcher = SumMatcher() if rng.random() < 0.3 else None
     return Request(
-        row, prompt, Decoding(**options), watcher, turn=int(rng.random() < 0.1), continued=rng.random() < 0.2
+        row, prompt, Decoding(**options), matcher, turn=int(rng.random() < 0.1), continued=rng.random() < 0.2
     )
 
 
-def may_not_fit(request, limits):
+def may_not_fit(request, config):
     """Whether one sequence, or a beam set that shares nothing but its prompt, can outgrow the pool."""
-    size, length = limits.block_size, len(request.prompt)
+    size, length = config.block_size, len(request.prompt)
     longest = max(map(len, request.given), default=request.decoding.max_tokens)
     own = -(-(length % size + longest - 1) // size)
-    return length // size + own * request.decoding.beam > limits.blocks
+    return length // size + own * request.decoding.beam > config.blocks
 
 
-def check(answer, limits):
+def check(answer, config):
     request = answer.request
     if answer.error and answer.error.code == "too_long":
-        room = limits.max_length - len(request.prompt)
-        assert may_not_fit(request, limits) or room < max(map(len, request.given), default=1)
+        room = config.max_length - len(request.prompt)
+        assert may_not_fit(request, config) or room < max(map(len, request.given), default=1)
     elif fake.POISON in request.prompt:
         assert answer.error.code == "not_finite"
     else:
         assert answer.error is None
-        wanted = fake.expected(request, limits)
+        wanted = fake.expected(request, config)
         assert [(each.tokens, each.ended_by) for each in answer.sequences] == [
             (t, why) for t, _, why in wanted
         ]
@@ -83,29 +83,29 @@ def check(answer, limits):
             assert sequence.logprob == pytest.approx(sum(logprobs), abs=1e-4)
             if request.decoding.logprobs is not None:
                 assert sequence.details.own.tolist() == logprobs
-                check_top(request, sequence, limits)
+                check_top(request, sequence, config)
 
 
-def check_top(request, sequence, limits):
+def check_top(request, sequence, config):
     details, prompt, count = sequence.details, request.prompt.tolist(), request.decoding.logprobs
     assert details.top_tokens.shape == details.top_logprobs.shape == (len(sequence.tokens), count)
     for place in range(len(sequence.tokens) if count else 0):
         length = len(prompt) + max(map(len, request.given), default=place)
-        state = fake.state_of(prompt + sequence.tokens[:place], 0 < limits.short_length < length)
+        state = fake.state_of(prompt + sequence.tokens[:place], 0 < config.short_length < length)
         logprobs = fake.logprobs_of(state)
         best = np.argsort(-logprobs)[:count]
         assert details.top_tokens[place].tolist() == best.tolist()
         assert details.top_logprobs[place].tolist() == logprobs[best].tolist()
 
 
-def run(seed, limits, sharing, kinds=KINDS):
+def run(seed, config, sharing, kinds=KINDS):
     rng = np.random.default_rng(seed)
     root = rng.integers(2, fake.VOCAB, rng.integers(0, 12)).tolist()
     prefixes = [[], root, *(root + rng.integers(2, fake.VOCAB, rng.integers(14)).tolist() for _ in range(2))]
     requests = [random_request(row, rng, prefixes, kinds) for row in range(rng.integers(1, 16))]
 
     engine, pending, answers, steps = (
-        Engine(fake.FakeRunner(limits), prefix_sharing=sharing),
+        EngineCore(fake.FakeRunner(config), prefix_sharing=sharing),
         requests[:],
         [],
         0,
@@ -117,7 +117,7 @@ def run(seed, limits, sharing, kinds=KINDS):
             answers += finished
             while pending and rng.random() < 0.7:
                 engine.submit(pending.pop())
-            mentions = np.bincount(running.tables.blocks.ravel(), minlength=limits.blocks + 1)
+            mentions = np.bincount(running.tables.blocks.ravel(), minlength=config.blocks + 1)
             assert (mentions[1:] == running.pool.refs[1:]).all()
             assert running.pool.used == np.count_nonzero(mentions[1:])
             steps += 1
@@ -126,29 +126,29 @@ def run(seed, limits, sharing, kinds=KINDS):
 
     assert sorted(answer.request.row for answer in answers) == list(range(len(requests)))
     for answer in answers:
-        check(answer, limits)
-    assert len(running.lanes.free) == limits.lanes
-    assert len(engine.scheduler.preemption.host) == limits.swap_blocks
-    assert len(set(running.pool.take(limits.blocks).tolist())) == limits.blocks
+        check(answer, config)
+    assert len(running.seqs.free) == config.max_seqs
+    assert len(engine.scheduler.preemption.host) == config.swap_blocks
+    assert len(set(running.pool.take(config.blocks).tolist())) == config.blocks
     return engine.scheduler.counters
 
 
 @st.composite
 def machines(draw):
-    block_size, lanes = draw(st.sampled_from([1, 2, 4, 7, 16])), draw(st.sampled_from([4, 5, 9, 24]))
-    return fake.limits(
+    block_size, seqs = draw(st.sampled_from([1, 2, 4, 7, 16])), draw(st.sampled_from([4, 5, 9, 24]))
+    return fake.config(
         block_size=block_size,
         blocks=-(-draw(st.sampled_from([20, 40, 60, 90, 150, 1000])) // block_size),
-        lanes=lanes,
-        tokens=lanes + draw(st.sampled_from([0, 3, 40])),
+        max_seqs=seqs,
+        token_budget=seqs + draw(st.sampled_from([0, 3, 40])),
         max_length=draw(st.sampled_from([28, 128])),
         narrow_span=draw(st.integers(1, 2)),
         min_shared=draw(st.sampled_from([1, 5])),
         swap_blocks=draw(st.sampled_from([0, 6, 500])),
         draft_tokens=draw(st.sampled_from([0, 12, 60])),
         short_length=draw(st.sampled_from([0, 0, 0, 17])),
-        copies_beginnings=draw(st.booleans()),
-        plans_early=draw(st.booleans()),
+        copy_partial_blocks=draw(st.booleans()),
+        overlap_scheduling=draw(st.booleans()),
         pieces=draw(st.sampled_from([0, 3, 40])),
         min_piece=draw(st.sampled_from([1, 6])),
         swap_cost=draw(st.sampled_from([0, 0.6 * block_size])),
@@ -157,47 +157,47 @@ def machines(draw):
 
 @pytest.mark.parametrize("reckless", [False, True])
 @settings(max_examples=50)
-@given(seed=st.integers(0, 2**32), limits=machines(), sharing=st.booleans())
-def test_any_job_on_any_machine(reckless, seed, limits, sharing):
+@given(seed=st.integers(0, 2**32), config=machines(), sharing=st.booleans())
+def test_any_job_on_any_machine(reckless, seed, config, sharing):
     with pytest.MonkeyPatch.context() as patch:
         if reckless:  # the forecast makes preemption rare, and preemption is what needs testing
             patch.setattr("batchgen.schedule.forecast.CAUTION", -1000)
-        run(seed, limits, sharing)
+        run(seed, config, sharing)
 
 
 @settings(max_examples=50)
-@given(seed=st.integers(0, 2**32), limits=machines(), sharing=st.booleans())
-def test_any_job_that_is_mostly_planned_early(seed, limits, sharing):
-    limits = replace(limits, plans_early=True, draft_tokens=0, short_length=0)
+@given(seed=st.integers(0, 2**32), config=machines(), sharing=st.booleans())
+def test_any_job_that_is_mostly_planned_early(seed, config, sharing):
+    config = replace(config, overlap_scheduling=True, draft_tokens=0, short_length=0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("batchgen.schedule.forecast.CAUTION", -1000)
-        run(seed, limits, sharing, {"greedy": 0.2, "samples": 0.35, "beams": 0.42, "scores": 0.03})
+        run(seed, config, sharing, {"greedy": 0.2, "samples": 0.35, "beams": 0.42, "scores": 0.03})
 
 
 @pytest.mark.parametrize("swap_blocks", [0, 100])
 def test_those_jobs_do_preempt(swap_blocks, monkeypatch):
     monkeypatch.setattr("batchgen.schedule.forecast.CAUTION", -1000)
-    counters = [run(seed, fake.limits(blocks=18, swap_blocks=swap_blocks), True) for seed in range(12)]
+    counters = [run(seed, fake.config(blocks=18, swap_blocks=swap_blocks), True) for seed in range(12)]
     assert sum(each.preemptions for each in counters) > 20
     assert (sum(each.blocks_swapped for each in counters) > 20) == bool(swap_blocks)
     assert swap_blocks or sum(each.tokens_recomputed for each in counters) > 50
 
 
 def test_those_jobs_have_drafts_both_right_and_wrong():
-    counters = [run(seed, fake.limits(draft_tokens=30), True) for seed in range(6)]
+    counters = [run(seed, fake.config(draft_tokens=30), True) for seed in range(6)]
     assert 5 < sum(each.drafts_accepted for each in counters) < sum(each.drafts for each in counters)
 
 
 @pytest.mark.parametrize("block_size", [1, 4])
 def test_beams_are_planned_early_and_copy_only_filled_slots(block_size, monkeypatch):
-    limits = fake.limits(block_size=block_size, blocks=500, plans_early=True, min_shared=1)
-    engine, plan, late = Engine(fake.FakeRunner(limits)), Scheduler.plan, []
+    config = fake.config(block_size=block_size, blocks=500, overlap_scheduling=True, min_shared=1)
+    engine, plan, late = EngineCore(fake.FakeRunner(config)), Scheduler.plan, []
     monkeypatch.setattr(Scheduler, "plan", lambda self: late.append(self) or plan(self))
     decoding = Decoding(beam=4, n=4, max_tokens=20, ignore_eos=True, logprobs=2)
     for answer in engine.run(
         Request(row, np.arange(2, 8 + row, dtype=np.int32), decoding) for row in range(3)
     ):
-        check(answer, limits)
+        check(answer, config)
     assert len(late) == 2  # the first step, and finding that nothing is left
     filled = {count for step in engine.runner.steps for move in step.moves for count in move.filled.tolist()}
     assert filled == set(range(1, block_size))

@@ -14,8 +14,8 @@ from tokenizers import Tokenizer as Backend
 
 from batchgen.core.errors import Refused
 from batchgen.schedule.automaton import Automaton
-from batchgen.schedule.matchers import Watchers
-from batchgen.text.grammar_history import Matchers
+from batchgen.schedule.matchers import Matchers
+from batchgen.text.grammar_history import MatcherCache
 from batchgen.text.grammars import Grammars
 from batchgen.text.stops import Stops
 from batchgen.text.tokenizer import Tokenizer
@@ -108,8 +108,8 @@ def random_schema(rng, depth=0):
 
     match one("array", "object", "object", "union") if depth < one(1, 2, 3) else "scalar":
         case "array":
-            limits = one({}, {"minItems": 2}, {"maxItems": 3}, {"prefixItems": [inner()]})
-            return array(inner(), **limits)
+            config = one({}, {"minItems": 2}, {"maxItems": 3}, {"prefixItems": [inner()]})
+            return array(inner(), **config)
         case "object":
             keys = [KEYS[at] for at in sorted(rng.choice(len(KEYS), one(1, 2, 3), replace=False))]
             rest = {"required": keys[: one(0, 1, 3)], "additionalProperties": one(False, False, short(2))}
@@ -169,49 +169,49 @@ def as_flags(bits, size):
     return np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")[:size].astype(bool)
 
 
-def walk(tokenizer, starts, seed, steps=30, lanes=16):
+def walk(tokenizer, starts, seed, steps=30, seqs=16):
     """Take random allowed tokens, with forks and preemptions, and hold each mask to a matcher of its own.
 
     Returns how many masks were compared.
     """
-    rng, size, at = np.random.default_rng(seed), tokenizer.size, np.arange(lanes)
+    rng, size, at = np.random.default_rng(seed), tokenizer.size, np.arange(seqs)
     texts = [tokenizer.token_bytes(token) for token in range(size)]
     favoured = b'"\\abu0d,]}\xe0\xed\xf0\xf4'  # bytes that end values, or begin escapes and long characters
     weights = np.array([1 + 12 * any(byte in favoured for byte in text) for text in texts], float)
-    watchers, matchers, written = Watchers(lanes), {}, {}
+    matchers, matchers, written = Matchers(seqs), {}, {}
 
-    def begin(lane):
+    def begin(seq):
         start = starts[rng.integers(len(starts))]
-        watchers.open(at[lane : lane + 1], start, at[lane : lane + 1])
-        matchers[lane], written[lane] = (
+        matchers.open(at[seq : seq + 1], start, at[seq : seq + 1])
+        matchers[seq], written[seq] = (
             LLMatcher(start.grammar.vocabulary.tokenizer, start.history.grammar),
             [],
         )
 
-    for lane in at:
-        begin(lane)
+    for seq in at:
+        begin(seq)
     for _ in range(steps):
-        masks, tokens = watchers.masks(at, at), np.zeros(lanes, int)
-        for lane, row in zip(at, masks.rows, strict=True):
+        masks, tokens = matchers.masks(at, at), np.zeros(seqs, int)
+        for seq, row in zip(at, masks.rows, strict=True):
             allowed = as_flags(masks.bits[row], size) if row >= 0 else np.arange(size) == ~row
-            wanted = as_flags(matchers[lane].compute_bitmask(), size)
+            wanted = as_flags(matchers[seq].compute_bitmask(), size)
             assert np.array_equal(allowed, wanted), (
-                b"|".join(written[lane]),
-                watchers.save(lane).history.grammar,
+                b"|".join(written[seq]),
+                matchers.save(seq).history.grammar,
             )
             assert (row < 0) == (wanted.sum() == 1)
             odds = (weights * wanted).cumsum()
-            tokens[lane] = token = int(odds.searchsorted(rng.random() * odds[-1], side="right"))
-            assert matchers[lane].consume_token(token)
-            written[lane].append(texts[token])
+            tokens[seq] = token = int(odds.searchsorted(rng.random() * odds[-1], side="right"))
+            assert matchers[seq].consume_token(token)
+            written[seq].append(texts[token])
         going = tokens != tokenizer.eos
-        assert not watchers.push(at[going], tokens[going]).any()
-        for lane in at[~going]:
-            begin(lane)
-        parent, child = rng.integers(lanes, size=2)
-        watchers.restore(child, watchers.save(parent))
+        assert not matchers.push(at[going], tokens[going]).any()
+        for seq in at[~going]:
+            begin(seq)
+        parent, child = rng.integers(seqs, size=2)
+        matchers.restore(child, matchers.save(parent))
         matchers[child], written[child] = matchers[parent].deep_copy(), written[parent].copy()
-    return steps * lanes
+    return steps * seqs
 
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
@@ -241,28 +241,28 @@ def test_masks_of_mixed_grammars_are_llguidances(tokenizer, grammars, forgetful,
 
 
 def test_few_masks_are_computed_for_sequences_that_differ_in_their_strings(tokenizer, monkeypatch):
-    computed, masks = [], Matchers.masks
-    monkeypatch.setattr(Matchers, "masks", lambda self, some: computed.extend(some) or masks(self, some))
+    computed, masks = [], MatcherCache.masks
+    monkeypatch.setattr(MatcherCache, "masks", lambda self, some: computed.extend(some) or masks(self, some))
     schema = json.dumps(closed(a={"type": "string"}, b=array({"type": "string", "minLength": 3})))
     start = Grammars(tokenizer, tokenizer.size, [tokenizer.eos]).for_schema(schema, tokenizer.eos)
-    compared = walk(tokenizer, [start], 0, steps=150, lanes=24)
+    compared = walk(tokenizer, [start], 0, steps=150, seqs=24)
     assert 0 < len(computed) < compared / 8
 
 
 def test_memory_is_bounded_when_every_row_has_a_grammar_of_its_own(tokenizer, monkeypatch):
     monkeypatch.setattr("batchgen.schedule.automaton.SPARE", 2)
     monkeypatch.setattr("batchgen.text.grammar_history.SPARE", 2)
-    grammars, watchers, at = Grammars(tokenizer, tokenizer.size, [tokenizer.eos]), Watchers(8), np.arange(8)
+    grammars, matchers, at = Grammars(tokenizer, tokenizer.size, [tokenizer.eos]), Matchers(8), np.arange(8)
     [[letter]] = tokenizer.encode_following(["a"])
     for wave in range(6):
-        for lane in at:
-            start = grammars.for_regex(f"[ab]{{30}}{wave}-{lane}", tokenizer.eos)
-            watchers.open(at[lane : lane + 1], start, at[lane : lane + 1])
+        for seq in at:
+            start = grammars.for_regex(f"[ab]{{30}}{wave}-{seq}", tokenizer.eos)
+            matchers.open(at[seq : seq + 1], start, at[seq : seq + 1])
         for _ in range(20):
-            assert len(watchers.masks(at, at).bits) == 1
-            assert len(watchers._automaton._watchers) <= 16 * (8 + 2)
+            assert len(matchers.masks(at, at).bits) == 1
+            assert len(matchers._automaton._matchers) <= 16 * (8 + 2)
             assert len(start.grammar.vocabulary._matchers._kept) <= 8 + 2
-            watchers.push(at, np.full(8, letter))
+            matchers.push(at, np.full(8, letter))
 
 
 def test_sequences_may_nest_deeper_than_python_recurses(tokenizer, grammars):
@@ -303,13 +303,13 @@ def test_a_sequence_stops_where_decoding_all_of_it_finds_a_stop_string(tokenizer
     scripts = [
         [token for pick in row for token in words[pick][: rng.choice([9] * 4 + [1])]][:40] for row in picks
     ]
-    [prompt], watchers = tokenizer.encode(["so"]), Watchers(len(at))
-    watchers.open(at, stops.watcher(prompt, min_tokens), at)
+    [prompt], matchers = tokenizer.encode(["so"]), Matchers(len(at))
+    matchers.open(at, stops.matcher(prompt, min_tokens), at)
     for count, tokens in enumerate(np.array(scripts).T, 1):
         wanted = [
-            count >= min_tokens and bool(stops.find(prompt.tolist(), scripts[lane][:count])) for lane in at
+            count >= min_tokens and bool(stops.find(prompt.tolist(), scripts[seq][:count])) for seq in at
         ]
-        assert watchers.push(at, tokens[at]).tolist() == wanted
+        assert matchers.push(at, tokens[at]).tolist() == wanted
         at = at[~np.array(wanted, bool)]
     assert len(at) < 58
 
@@ -340,14 +340,14 @@ def test_stop_strings_are_found_under_any_decoder(kind, tmp_path):
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(tmp_path)
     tokenizer, rng, stopped = Tokenizer(tmp_path, date(1999, 1, 2)), np.random.default_rng(0), 0
     for strings in [("a b", " a", "b."), ("\n", "é"), ("a ", "ab"), ("s>a", "x<", "> b")]:
-        stops, watchers, at = Stops(tokenizer, strings), Watchers(80), np.arange(80)
+        stops, matchers, at = Stops(tokenizer, strings), Matchers(80), np.arange(80)
         scripts = rng.integers(1, tokenizer.size + 1, size=(len(at), 14))
         scripts[:, 0] = 1  # each prompt is this letter and one more token
-        for lane in at:
-            watchers.open(at[lane : lane + 1], stops.watcher(scripts[lane, :2], 0), at[lane : lane + 1])
+        for seq in at:
+            matchers.open(at[seq : seq + 1], stops.matcher(scripts[seq, :2], 0), at[seq : seq + 1])
         for end in range(3, scripts.shape[1] + 1):
             wanted = np.array([bool(stops.find(row[:2], row[2:end])) for row in scripts[at].tolist()], bool)
-            is_wrong = watchers.push(at, scripts[at, end - 1]) != wanted
+            is_wrong = matchers.push(at, scripts[at, end - 1]) != wanted
             assert not is_wrong.any(), (strings, scripts[at[is_wrong], :end])
             at, stopped = at[~wanted], stopped + wanted.sum()
     assert stopped > 20
@@ -356,6 +356,6 @@ def test_stop_strings_are_found_under_any_decoder(kind, tmp_path):
 def test_a_stop_string_within_min_tokens_is_not_found_later(tokenizer):
     """A run of fallback bytes is decoded anew whenever a character of it is complete."""
     [prompt], [tokens] = tokenizer.encode(["so"]), tokenizer.encode_following(["\n字語"])
-    watcher = Stops(tokenizer, ("\n",)).watcher(prompt, 2)
+    matcher = Stops(tokenizer, ("\n",)).matcher(prompt, 2)
     for token in tokens.tolist():
-        assert not (watcher := watcher.after(token)).ended
+        assert not (matcher := matcher.after(token)).ended

@@ -18,9 +18,9 @@ import tiny
 from batchgen.core.errors import Refused
 from batchgen.core.option_files import Entries
 from batchgen.core.options import Decoding, Prompting
-from batchgen.core.records import Answer, Row, Sequence
+from batchgen.core.records import RequestOutput, Row, SequenceOutput
 from batchgen.text.constraints import Constraints
-from batchgen.text.processor import Translator
+from batchgen.text.processor import Processor
 from batchgen.text.settings import JobSettings
 from batchgen.text.tokenizer import Tokenizer
 
@@ -40,7 +40,7 @@ def pieces():
     backend = Backend(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    backend.decoder = decoders.Sequence(
+    backend.decoder = decoders.SequenceOutput(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
     return transformers.PreTrainedTokenizerFast(
@@ -59,14 +59,14 @@ class Text:
         wrapper.save_pretrained(folder)
         self.wrapper, self.tokenizer = wrapper, Tokenizer(folder, date(1999, 1, 2))
 
-    def translator(self, prompting, max_length=4000, **decoding):
+    def processor(self, prompting, max_length=4000, **decoding):
         constraints = Constraints(self.tokenizer, 400, [self.tokenizer.eos])
-        return Translator(
+        return Processor(
             self.tokenizer, JobSettings(self.tokenizer, constraints, {}, prompting, decoding), 400, max_length
         )
 
     def prompt(self, value, max_length=4000, max_tokens=10, **prompting):
-        [request] = self.translator(Prompting(**prompting), max_length, max_tokens=max_tokens).begin(
+        [request] = self.processor(Prompting(**prompting), max_length, max_tokens=max_tokens).begin(
             [Row(0, value)]
         )
         return request.prompt.tolist()
@@ -76,14 +76,14 @@ class Text:
         return self.wrapper.encode("\n" + text)[start:]
 
     def complete(self, tokens, prompt="def f():\n", **decoding):
-        translator = self.translator(Prompting(chat=False), **decoding)
-        [request] = translator.begin([Row(0, prompt)])
-        watchers = itertools.accumulate(
-            tokens, lambda each, token: each.after(token), initial=request.watcher
+        processor = self.processor(Prompting(chat=False), **decoding)
+        [request] = processor.begin([Row(0, prompt)])
+        matchers = itertools.accumulate(
+            tokens, lambda each, token: each.after(token), initial=request.matcher
         )
-        end = request.watcher and next((count for count, each in enumerate(watchers) if each.ended), None)
-        [result] = translator.advance(
-            Answer(request, (Sequence(tokens[:end], 0.0, "watcher" if end else "length"),))
+        end = request.matcher and next((count for count, each in enumerate(matchers) if each.ended), None)
+        [result] = processor.advance(
+            RequestOutput(request, (SequenceOutput(tokens[:end], 0.0, "matcher" if end else "length"),))
         )
         return result.completions[0]
 
@@ -168,8 +168,8 @@ def test_options_that_need_a_template_are_refused_without_one(tmp_path):
     assert text.prompt("hello") == wrapper.encode("hello")
     for prompting in (Prompting(chat=True), Prompting(system="be short")):
         with pytest.raises(Refused, match="chat template"):
-            text.translator(prompting)
-    [result] = text.translator(Prompting()).begin([Row(0, [{"role": "user", "content": "hello"}])])
+            text.processor(prompting)
+    [result] = text.processor(Prompting()).begin([Row(0, [{"role": "user", "content": "hello"}])])
     assert result.error_code == "template"
 
 
@@ -181,7 +181,7 @@ def test_the_text_is_what_the_tokens_add_to_the_prompt(text, prompt, answer):
 
 @pytest.mark.parametrize("answer", ["hello", " hello", "\n세계"])
 def test_a_continuation_gains_no_space_and_loses_none(text, answer):
-    [request] = text.translator(Prompting(chat=False)).begin([Row(0, "so:", continuations=answer)])
+    [request] = text.processor(Prompting(chat=False)).begin([Row(0, "so:", continuations=answer)])
     assert (
         text.wrapper.decode([*request.prompt, *request.given[0]], skip_special_tokens=True) == f"so:{answer}"
     )
@@ -189,13 +189,13 @@ def test_a_continuation_gains_no_space_and_loses_none(text, answer):
 
 @pytest.mark.parametrize("answer", ["hello", " hello 세계"])
 def test_a_pattern_holds_in_the_text_whatever_the_tokenizer(text, answer):
-    translator = text.translator(Prompting(chat=False), regex=answer)
-    [request] = translator.begin([Row(0, "so:")])
-    watcher, tokens = request.watcher, []
+    processor = text.processor(Prompting(chat=False), regex=answer)
+    [request] = processor.begin([Row(0, "so:")])
+    matcher, tokens = request.matcher, []
     while tokens[-1:] != [text.tokenizer.eos]:
-        tokens.append(int(np.unpackbits(watcher.mask().view(np.uint8), bitorder="little").argmax()))
-        watcher = watcher.after(tokens[-1])
-    [result] = translator.advance(Answer(request, (Sequence(tokens, 0.0, "eos"),)))
+        tokens.append(int(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little").argmax()))
+        matcher = matcher.after(tokens[-1])
+    [result] = processor.advance(RequestOutput(request, (SequenceOutput(tokens, 0.0, "eos"),)))
     assert result.completion == answer
 
 
@@ -204,8 +204,8 @@ def test_a_constrained_answer_has_one_way_to_end_which_is_the_templates(tmp_path
     wrapper.eos_token = "<|begin|>"
     constraints = Constraints(Text(wrapper, tmp_path).tokenizer, 400, [tiny.BOS, tiny.EOS])
     for chat, end in [(True, tiny.EOS), (False, tiny.BOS)]:
-        watcher = constraints.watcher(Decoding(regex="x"), chat).after(*wrapper.encode("x"))
-        assert watcher.mask().tolist() == [1 << end] + [0] * 12
+        matcher = constraints.matcher(Decoding(regex="x"), chat).after(*wrapper.encode("x"))
+        assert matcher.mask().tolist() == [1 << end] + [0] * 12
 
 
 @pytest.mark.parametrize(
@@ -268,11 +268,11 @@ def test_an_odd_value_fails_its_own_row_only(bytes_text):
         Row(3, "a", options=endless),
         Row(4, [{"role": "assistant", "tool_calls": np.array([{}, {}])}, {"role": "user", "content": "a"}]),
     ]
-    *failed, request = bytes_text.translator(Prompting(chat_option=TOOLS)).begin(rows)
+    *failed, request = bytes_text.processor(Prompting(chat_option=TOOLS)).begin(rows)
     assert [each.error_code for each in failed] == ["malformed", "empty", "malformed", "bad_options"]
     assert bytes_text.wrapper.decode(request.prompt).startswith("[{}, {}]")
     with pytest.raises(Refused, match="surrogate"):
-        bytes_text.translator(Prompting(), choices_file=Entries(["a\ud83d"]))
+        bytes_text.processor(Prompting(), choices_file=Entries(["a\ud83d"]))
 
 
 def test_no_part_of_a_chat_can_write_a_control_token(text):
@@ -302,15 +302,17 @@ def marked_text(request, tmp_path_factory):
 
 def forced(text, **constraint):
     """The answer of a model that takes the first token that it may."""
-    translator = text.translator(Prompting(chat=False), **constraint)
-    [request] = translator.begin([Row(0, "so:")])
-    watcher, tokens = request.watcher, []
+    processor = text.processor(Prompting(chat=False), **constraint)
+    [request] = processor.begin([Row(0, "so:")])
+    matcher, tokens = request.matcher, []
     while True:
-        [token, *_] = np.flatnonzero(np.unpackbits(watcher.mask().view(np.uint8), bitorder="little")).tolist()
+        [token, *_] = np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")).tolist()
         tokens.append(token)
         if token == text.tokenizer.eos:
-            return translator.advance(Answer(request, (Sequence(tokens, 0.0, "eos"),)))[0].completion
-        watcher = watcher.after(token)
+            return processor.advance(RequestOutput(request, (SequenceOutput(tokens, 0.0, "eos"),)))[
+                0
+            ].completion
+        matcher = matcher.after(token)
 
 
 @pytest.mark.parametrize("answer", ["<tool_call>a[X]", "a<|end|></s><unk>b", "cafe\u0301 \u09df"])
@@ -337,10 +339,10 @@ def test_an_entry_comes_back_as_it_was_written(marked_text):
 )
 def test_a_schema_that_would_not_hold_is_refused_with_a_reason(bytes_text, schema, words):
     with pytest.raises(Refused, match=words):
-        bytes_text.translator(Prompting(), json_schema=json.dumps(schema))
+        bytes_text.processor(Prompting(), json_schema=json.dumps(schema))
 
 
 def test_a_schema_near_those_is_taken(bytes_text):
     share = {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}
     names = {"exclusiveMinimum": share, "minProperties": {"const": 2**53}, "required": {"minProperties": 1}}
-    bytes_text.translator(Prompting(), json_schema=json.dumps({"properties": names}))
+    bytes_text.processor(Prompting(), json_schema=json.dumps({"properties": names}))

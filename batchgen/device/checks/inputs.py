@@ -49,7 +49,7 @@ class Inputs:
     block_size: int
     table_width: int
     device: torch.device
-    workers: int  # as in `Machine`
+    workers: int  # as in `Platform`
     generator: torch.Generator = field(init=False, default_factory=lambda: torch.Generator().manual_seed(0))
 
     @property

@@ -79,8 +79,8 @@ def _spans(
     third = [[query, 1, 2, late - 2, positions[query] + 1, query, -1, int(query == 2)] for query in range(3)]
     third += [[len(positions), shape.narrow, 0, 0, COMMON_KEYS, -1, -1, 0]]  # as for drafts
     positions += range(COMMON_KEYS - shape.narrow, COMMON_KEYS)
-    for lane in range(crowd):
-        position = lane % (COMMON_KEYS - 3) + 3
+    for seq in range(crowd):
+        position = seq % (COMMON_KEYS - 3) + 3
         third += [[len(positions), 1, 0, position - 3, position + 1, -1, -1, 0]]
         positions += [position]
     return positions, [first, second, third]
@@ -92,15 +92,15 @@ def _paged(inputs: Inputs, positions: list[int], launches: list[list[list[int]]]
     used = {
         (table, key) for spans in launches for _, _, table, *keys, _, _, _ in spans for key in range(*keys)
     }
-    lanes, keys = integers(sorted(used)).long().unbind(1)
+    seqs, keys = integers(sorted(used)).long().unbind(1)
     width = max(inputs.table_width, max(positions) // size + 1)
-    entries = (lanes * width + keys // size).unique()
+    entries = (seqs * width + keys // size).unique()
     tables = filled(0, 3, width).int()
     tables.view(-1)[entries] = inputs.shuffled(len(entries)) + 1
     planes = filled(torch.nan, 2, len(entries) + 1, spec.kv_heads, size, spec.head_dim)
     for plane in planes:
         stored = inputs.randn(len(used), spec.kv_heads, spec.head_dim, dtype=torch.float32)
-        plane[tables[lanes, keys // size], :, keys % size] = stored
+        plane[tables[seqs, keys // size], :, keys % size] = stored
     partial = filled(torch.nan, 4, spec.heads, spec.head_dim)
     launched = tuple(
         Launch(integers(spans), integers([len(spans)]), wide)

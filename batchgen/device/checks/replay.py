@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from batchgen.core.step import RULE, Draws, Step
+from batchgen.core.step import SAMPLING_PARAMS, SamplingBatch, Step
 from batchgen.device.checks.inputs import Comparison
 from batchgen.device.runner import ModelRunner
 
@@ -20,13 +20,13 @@ def replay(runner: ModelRunner) -> Iterator[Comparison]:
 
     In a split model every rank must call this at once, since the steps sum over the ranks.
     """
-    step, recorded = _prompt(runner), (runner.graphs, runner.tapes)
+    step, recorded = _prompt(runner), (runner.graphs, runner.cpu_graphs)
     replayed = _hidden_states(runner, step)
-    runner.graphs = runner.tapes = None
+    runner.graphs = runner.cpu_graphs = None
     try:
         eager = _hidden_states(runner, step)
     finally:
-        runner.graphs, runner.tapes = recorded
+        runner.graphs, runner.cpu_graphs = recorded
     runner.cache.tables.zero_()
     yield Comparison("a replayed step", replayed, eager, TOLERANCE)
 
@@ -38,9 +38,9 @@ def _hidden_states(runner: ModelRunner, step: Step) -> Tensor:
 
 def _prompt(runner: ModelRunner) -> Step:
     """A step of one short prompt in the first blocks. Its tokens take turns in the last two launches."""
-    limits = runner.limits
-    count = min(TOKENS, limits.tokens, limits.max_length, limits.table_width * limits.block_size)
-    positions, places = np.arange(count), np.arange(-(-count // limits.block_size))
+    config = runner.config
+    count = min(TOKENS, config.token_budget, config.max_length, config.table_width * config.block_size)
+    positions, places = np.arange(count), np.arange(-(-count // config.block_size))
     spans = np.array([[at, 1, 0, 0, at + 1, -1, -1, 0] for at in positions])
     zeros = np.zeros(count, np.int64)
     return Step(
@@ -49,9 +49,16 @@ def _prompt(runner: ModelRunner) -> Step:
         tokens=(7 * positions + 11) % runner.decoder.spec.vocab,
         positions=positions,
         is_long=zeros > 0,
-        slots=positions + limits.block_size,
+        slots=positions + config.block_size,
         spans=(spans[:0], spans[::2], spans[1::2]),
-        draws=Draws(
-            positions, zeros, positions + 1, zeros, zeros, zeros > 0, zeros - 1, np.zeros(count, RULE)
+        draws=SamplingBatch(
+            positions,
+            zeros,
+            positions + 1,
+            zeros,
+            zeros,
+            zeros > 0,
+            zeros - 1,
+            np.zeros(count, SAMPLING_PARAMS),
         ),
     )

@@ -18,7 +18,7 @@ from batchgen.device.checks.inputs import Comparison, Inputs
 from batchgen.device.checks.replay import replay
 from batchgen.device.checks.verdicts import Verdict, VerdictStore, blame, device_error, judge
 from batchgen.device.cpu import usable_cores
-from batchgen.device.cuda_graphs import Graphs
+from batchgen.device.cuda_graphs import CudaGraphs
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
 from batchgen_kernels import reference
@@ -108,7 +108,7 @@ class SelfCheck:
         return replace(precision, imitated=True) if "quantized_linear" in self.replaced else precision
 
     def install_graphs(
-        self, runner: ModelRunner, capture: Callable[[], Graphs], all_ranks: AllRanks = bool
+        self, runner: ModelRunner, capture: Callable[[], CudaGraphs], all_ranks: AllRanks = bool
     ) -> None:
         """Give the runner graphs, if every rank can capture them and its replay equals an eager step.
 

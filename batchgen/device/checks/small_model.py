@@ -7,8 +7,8 @@ from torch import Tensor
 from batchgen.core.options import EngineOptions
 from batchgen.device.checks.inputs import Inputs
 from batchgen.device.checks.replay import TOKENS
-from batchgen.device.loader import assemble, limits_for
-from batchgen.device.platform import Machine
+from batchgen.device.loader import assemble, scheduler_config_for
+from batchgen.device.platform import Platform
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
 from batchgen.model.spec import Spec
@@ -43,11 +43,15 @@ def small_spec(spec: Spec) -> Spec:
 
 
 def small_runner(
-    kernels: Kernels, inputs: Inputs, machine: Machine, precision: Precision, options: EngineOptions
+    kernels: Kernels, inputs: Inputs, platform: Platform, precision: Precision, options: EngineOptions
 ) -> ModelRunner:
     """A runner for steps of a few tokens. It has block tables as wide as a job's, and so the same kernels."""
     spec = small_spec(inputs.spec)
-    decoder = assemble(spec, lambda: RandomWeights(inputs), kernels, machine, precision, with_head=False)
+    decoder = assemble(spec, lambda: RandomWeights(inputs), kernels, platform, precision, with_head=False)
     pool = inputs.table_width * inputs.block_size * precision.token_bytes(spec)
-    limits = limits_for(decoder, (), machine, precision, replace(options, kv_cache=pool, swap_space=0))
-    return ModelRunner(decoder, replace(limits, lanes=TOKENS, tokens=TOKENS), machine, precision.cache_dtype)
+    config = scheduler_config_for(
+        decoder, (), platform, precision, replace(options, kv_cache=pool, swap_space=0)
+    )
+    return ModelRunner(
+        decoder, replace(config, max_seqs=TOKENS, token_budget=TOKENS), platform, precision.cache_dtype
+    )

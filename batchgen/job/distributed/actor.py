@@ -22,7 +22,7 @@ from batchgen.job.worker import Worker
 from batchgen.job.writer import Destination
 from batchgen.outputs import disk
 from batchgen.outputs.manifest import Manifest
-from batchgen.outputs.shard_index import Ledger
+from batchgen.outputs.shard_index import ShardIndex
 
 REPORT_SECONDS = 0.25
 
@@ -111,8 +111,8 @@ class Actor:
 
     def begin(self, manifest: Manifest, scratch: Path) -> None:
         self.check(scratch.parent, scratch)  # a replacement may be on another machine
-        ledger = Ledger(self._assignment.folder, manifest, scratch)
-        self._destination = Destination(manifest, ledger, self._note_flush, self._assignment.workers)
+        shard_index = ShardIndex(self._assignment.folder, manifest, scratch)
+        self._destination = Destination(manifest, shard_index, self._note_flush, self._assignment.workers)
 
     def exchange(self, partitions: list[np.ndarray], expects_more: bool, stop: bool) -> Report:
         """Take partitions, and report a moment later. Raises whatever has ended the stream."""

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 
 from batchgen.core.errors import BatchgenError, Refused, Stopped
 from batchgen.job.distributed.actor import Report
-from batchgen.job.distributed.partitioner import Dealer, Hand
+from batchgen.job.distributed.partitioner import Partitioner, WorkerQueue
 from batchgen.job.worker import Advance
 from batchgen.outputs import disk
 from batchgen.outputs.manifest import Manifest
@@ -49,7 +49,7 @@ class _Seat:
     stuck: float = 0.0  # seconds since its engine made a step, or had no rows
     state: Literal["loading", "running"] = "loading"
     scratch: Path | None = None
-    hand: Hand = field(default_factory=Hand)
+    queue: WorkerQueue = field(default_factory=WorkerQueue)
     is_idle: bool = True
     kv_used: float = 0.0
     deaths: int = 0
@@ -134,9 +134,9 @@ class _Run:
         notify: Callable[[str], None],
     ) -> None:
         self._seats, self._spawn, self._store, self._notify = seats, spawn, store, notify
-        self._ranges = store.ledger.ranges_of(span)
-        self._dealer = Dealer(store.ledger, span)
-        self._unanswered = self._dealer.undealt
+        self._ranges = store.shard_index.ranges_of(span)
+        self._partitioner = Partitioner(store.shard_index, span)
+        self._unanswered = self._partitioner.undealt
         self._failed: set[int] = set()  # a row that is redone fails again
         self._told: set[str] = set()
         self._has_news, self._next_read = False, 0.0
@@ -145,7 +145,9 @@ class _Run:
             self._begin(seat)
 
     def is_over(self) -> bool:
-        return not self._dealer.undealt and all(seat.is_idle and not seat.hand.unsent for seat in self._seats)
+        return not self._partitioner.undealt and all(
+            seat.is_idle and not seat.queue.unsent for seat in self._seats
+        )
 
     def step(self) -> Advance:
         wait([seat.call for seat in self._seats], _PATIENCE, FIRST_COMPLETED)
@@ -167,14 +169,14 @@ class _Run:
             except Died as death:
                 self._replace(seat, death)
         working = [seat for seat in self._seats if seat.state != "loading"]
-        self._dealer.deal([seat.hand for seat in working])
+        self._partitioner.deal([seat.queue for seat in working])
         for seat in heard:
             self._send(seat)
         if self._has_news and time.monotonic() > self._next_read:
             self._read_shards()
 
         before = self._unanswered
-        self._unanswered = self._dealer.undealt + sum(seat.hand.unanswered for seat in self._seats)
+        self._unanswered = self._partitioner.undealt + sum(seat.queue.unanswered for seat in self._seats)
         failed = [each for report in reports for each in report.failed if each.row_index not in self._failed]
         self._failed.update(each.row_index for each in failed)
         kv_used = sum(seat.kv_used for seat in working) / max(len(working), 1)
@@ -187,7 +189,7 @@ class _Run:
             raise Stopped(str(refusal)) from refusal
         if not isinstance(answer, Report):
             return Report()
-        seat.hand.unanswered -= answer.rows
+        seat.queue.unanswered -= answer.rows
         seat.is_idle, seat.kv_used = answer.is_idle, answer.kv_used
         if answer.has_stepped or answer.is_idle:
             seat.stuck = 0.0
@@ -201,9 +203,9 @@ class _Run:
     def _send(self, seat: _Seat) -> None:
         if seat.state == "loading":
             return self._begin(seat)
-        partitions, seat.hand.unsent = seat.hand.unsent, []
+        partitions, seat.queue.unsent = seat.queue.unsent, []
         seat.is_idle &= not partitions
-        seat.ask("exchange", partitions, self._dealer.undealt > 0, False)
+        seat.ask("exchange", partitions, self._partitioner.undealt > 0, False)
 
     def _begin(self, seat: _Seat) -> None:
         seat.state, seat.scratch = "running", disk.make_scratch(self._store.folder.resolve())
@@ -219,9 +221,9 @@ class _Run:
         self._retire(seat)
         seat.remote.kill()
         self._read_shards()
-        lost, rows = self._dealer.take_back(seat.hand.dealt), self._store.ledger.rows
+        lost, rows = self._partitioner.take_back(seat.queue.dealt), self._store.shard_index.rows
         seat.deaths, seat.rows_at_death = 1 + seat.deaths * (rows == seat.rows_at_death), rows
-        seat.state, seat.hand, seat.is_idle = "loading", Hand(), True
+        seat.state, seat.queue, seat.is_idle = "loading", WorkerQueue(), True
         if seat.deaths == MOST_DEATHS:
             raise Stopped(f"worker {seat.number} died {MOST_DEATHS} times while no row was finished: {death}")
         seat.remote = self._spawn()
@@ -231,7 +233,7 @@ class _Run:
     def _read_shards(self) -> None:
         """For `_job.json` and the mirror. With very many shards, listing them is done less often."""
         began = time.monotonic()
-        self._store.ledger.read(verify=False, only=self._ranges)
+        self._store.shard_index.read(verify=False, only=self._ranges)
         self._store.save()
         now = time.monotonic()
         self._has_news, self._next_read = False, now + max(_READ_SECONDS, 20 * (now - began))
@@ -252,4 +254,4 @@ class _Run:
     def shut_out(self) -> None:
         for seat in self._seats:
             self._retire(seat)
-        self._store.ledger.read(verify=False, only=self._ranges)
+        self._store.shard_index.read(verify=False, only=self._ranges)

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from batchgen.outputs.shard_index import Ledger
+from batchgen.outputs.shard_index import ShardIndex
 
-FULL_ROWS = 4096  # enough to fill any engine's lanes
+FULL_ROWS = 4096  # enough to fill any engine's sequences
 MOST_ROWS = 49_152  # those, the window that an engine reads ahead, and some to spare
 
 
 @dataclass(eq=False)
-class Hand:
+class WorkerQueue:
     """The rows that one worker has been dealt."""
 
     unanswered: int = 0
@@ -21,31 +21,31 @@ class Hand:
     dealt: list[range] = field(default_factory=list)
 
 
-class Dealer:
+class Partitioner:
     """An engine would read a small job all by itself, so each is held to a share of what is left.
 
     While rows are plenty, half of them are kept back for whichever workers prove faster. Partitions
     start as whole ranges, where workers never meet, and shrink towards the end, to even out the finish.
     """
 
-    def __init__(self, ledger: Ledger, span: range) -> None:
-        self._ledger = ledger
+    def __init__(self, shard_index: ShardIndex, span: range) -> None:
+        self._shard_index = shard_index
         self._returned: deque[np.ndarray] = deque()
-        self._fresh = ledger.missing(span)
-        self.undealt = ledger.count_missing(span)
+        self._fresh = shard_index.missing(span)
+        self.undealt = shard_index.count_missing(span)
         self._at_first = self.undealt
 
-    def deal(self, hands: Sequence[Hand]) -> None:
-        if not hands:
+    def deal(self, queues: Sequence[WorkerQueue]) -> None:
+        if not queues:
             return
-        fair = -(-(self.undealt + sum(hand.unanswered for hand in hands)) // len(hands))
+        fair = -(-(self.undealt + sum(queue.unanswered for queue in queues)) // len(queues))
         share = min(fair, max(fair // 2, FULL_ROWS), MOST_ROWS)
-        least = min(self._at_first // (16 * len(hands)) + 1, 256)
-        while self.undealt and (hand := min(hands, key=lambda hand: hand.unanswered)).unanswered < share:
-            rows = self._take(max(least, self.undealt // (4 * len(hands))))
-            hand.unanswered += len(rows)
-            hand.unsent.append(rows)
-            hand.dealt.append(range(rows[0], rows[-1] + 1))
+        least = min(self._at_first // (16 * len(queues)) + 1, 256)
+        while self.undealt and (queue := min(queues, key=lambda queue: queue.unanswered)).unanswered < share:
+            rows = self._take(max(least, self.undealt // (4 * len(queues))))
+            queue.unanswered += len(rows)
+            queue.unsent.append(rows)
+            queue.dealt.append(range(rows[0], rows[-1] + 1))
 
     def _take(self, count: int) -> np.ndarray:
         rows = self._returned.popleft() if self._returned else next(self._fresh)
@@ -56,7 +56,7 @@ class Dealer:
 
     def take_back(self, spans: Iterable[range]) -> int:
         """Deal again whatever the ledger lacks of a dead worker's partitions, and say how many rows."""
-        lost = [rows for span in spans for rows in self._ledger.missing(span)]
+        lost = [rows for span in spans for rows in self._shard_index.missing(span)]
         self._returned.extendleft(reversed(lost))
         count = sum(map(len, lost))
         self.undealt += count

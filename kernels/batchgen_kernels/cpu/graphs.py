@@ -39,7 +39,7 @@ HARMLESS = {
 }
 
 
-class Tapes:
+class CpuGraphs:
     """Of one piece of work, whose launches depend on its size alone and whose inputs never move."""
 
     def __init__(self) -> None:

@@ -1,6 +1,6 @@
 """Sampling without a sort, from noise that depends on nothing but one number a draw.
 
-The Gumbel-max trick picks in proportion to mass. Doing it for a column of the vocabulary, and then for
+The Gumbel-max optimization picks in proportion to mass. Doing it for a column of the vocabulary, and then for
 a token in that column, is exact and takes about a hundredth of the noise. Top-p and min-p are applied by
 rejection: if a token is outside the nucleus then so is everything below it, and the next attempt draws
 from those above it alone.

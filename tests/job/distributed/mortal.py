@@ -20,7 +20,7 @@ def dies_once(options, *, today=None):
             yield results[:1]
             if results and _is_first():
                 row = results[0].row_index
-                while Output.read(Path("out")).ledger.count_missing(range(row, row + 1)):
+                while Output.read(Path("out")).shard_index.count_missing(range(row, row + 1)):
                     time.sleep(0.05)
                 os.kill(os.getpid(), signal.SIGKILL)
             yield results[1:]
