@@ -12,9 +12,8 @@ from batchgen.api import forks
 from batchgen.api.map_batches import Examples
 from batchgen.core.errors import Refused
 from batchgen.core.option_parsing import declared, flag
-from batchgen.core.options import EngineOptions, JobOptions, Options
+from batchgen.core.options import EngineOptions, JobOptions, Options, ScaleOptions
 from batchgen.core.records import Row
-from batchgen.core.scale import ScaleOptions
 from batchgen.engine.protocol import Engine, Observer, text_engine
 from batchgen.inputs.prompt_formats import Shape
 from batchgen.model.hub import ModelFiles

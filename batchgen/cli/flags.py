@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from batchgen.core.option_parsing import declared, flag
-from batchgen.core.options import Decoding, EngineOptions, JobOptions, Prompting
-from batchgen.core.scale import ScaleOptions
+from batchgen.core.options import Decoding, EngineOptions, JobOptions, Prompting, ScaleOptions
 
 HEADINGS = {
     JobOptions: "Input and output",

@@ -25,8 +25,7 @@ from batchgen.job.guards import Alarm, deferred_signals
 from batchgen.job.worker import Advance, Worker
 from batchgen.outputs import disk
 from batchgen.outputs.manifest import Manifest
-from batchgen.outputs.part_store import PartStore
-from batchgen.outputs.store import Store, writing
+from batchgen.outputs.store import PartStore, Store, writing
 
 
 class Executor(Protocol):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from batchgen.core.errors import Refused, Stopped
-from batchgen.core.scale import ScaleOptions
+from batchgen.core.options import ScaleOptions
 from batchgen.inputs import arrow_reader
 from batchgen.job import reader
 from batchgen.outputs import shard_index, shards

@@ -18,7 +18,7 @@ from ray._private import utils as ray_utils
 from ray.exceptions import RayTaskError
 
 from batchgen.core.errors import Refused, Stopped
-from batchgen.core.scale import ScaleOptions
+from batchgen.core.options import ScaleOptions
 from batchgen.job import pipeline
 from batchgen.job.distributed import ray_cluster
 from batchgen.job.distributed.ray_local import _hold, private_ray
