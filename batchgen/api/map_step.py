@@ -15,7 +15,7 @@ from batchgen.core.option_parsing import declared, flag
 from batchgen.core.options import EngineOptions, JobOptions, Options, ScaleOptions
 from batchgen.core.records import Row
 from batchgen.engine.protocol import Engine, Observer, text_engine
-from batchgen.inputs.prompt_formats import Shape
+from batchgen.inputs.prompt_formats import PromptFormat
 from batchgen.model.hub import ModelFiles
 from batchgen.outputs.columns import results_table
 
@@ -58,7 +58,7 @@ class MapStep:
         options = self._options
         examples = Examples.of(given, bool(positions) and isinstance(positions[0], list), options.job)
         indices, rank = self._read_positions(positions, examples)
-        shape = Shape(examples.schema, options.job, Observer().notice)
+        shape = PromptFormat(examples.schema, options.job, Observer().notice)
         numbered = indices or range(self._rows_seen, self._rows_seen + len(examples))
         self._rows_seen += len(examples)
         rows = list(_rows(shape, examples, numbered))
@@ -107,6 +107,6 @@ class MapStep:
         return _engines[key]
 
 
-def _rows(shape: Shape, examples: Examples, indices: Sequence[int]) -> Iterator[Row]:
+def _rows(shape: PromptFormat, examples: Examples, indices: Sequence[int]) -> Iterator[Row]:
     rows = shape.rows(0, examples.chunk(shape.columns), range(len(examples)))
     return (replace(row, index=index) for row, index in zip(rows, indices, strict=True))

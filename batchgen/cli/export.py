@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 
 from batchgen.core.errors import Refused, Stopped
 from batchgen.inputs import column_names, openai_batch
-from batchgen.inputs.batch import RowBatch, spread
-from batchgen.inputs.column_types import jsonable
+from batchgen.inputs.batch import RowBatch, explode_lists
+from batchgen.inputs.column_types import json_default
 from batchgen.outputs import disk
-from batchgen.outputs.columns import input_names, no_rows, output_schema
+from batchgen.outputs.columns import empty_batch, input_names, output_schema
 from batchgen.outputs.reader import Output
 from batchgen.outputs.shards import DATA
 
@@ -42,7 +42,7 @@ def export(
     schema = output.manifest.schema
     batches: Iterable[pa.RecordBatch] = (batch for table in output.in_order() for batch in table.to_batches())
     if flat:
-        schema, batches = _flattened(no_rows(schema)).schema, map(_flattened, batches)
+        schema, batches = _flattened(empty_batch(schema)).schema, map(_flattened, batches)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with disk.unfinished(target.parent) as draft:
@@ -74,7 +74,7 @@ def _check(output: Output, target: Path, raw: bool, overwrite: bool) -> None:
 
 def _flattened(batch: pa.RecordBatch) -> pa.RecordBatch:
     """A row for each completion, whose text is in `completion`. A failed row stays one row."""
-    parents, places, items = spread(batch.column("completions"))
+    parents, places, items = explode_lists(batch.column("completions"))
     fields = dict(zip([field.name for field in items.type], items.flatten(), strict=True))
     rows = batch.drop_columns(["completion", "completions"]).take(parents)
     first = len(input_names(rows.schema))
@@ -139,9 +139,9 @@ def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 def _json(value: Any) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False, default=jsonable, allow_nan=False)
+        return json.dumps(value, ensure_ascii=False, default=json_default, allow_nan=False)
     except ValueError:
-        return json.dumps(_finite(value), ensure_ascii=False, default=jsonable)
+        return json.dumps(_finite(value), ensure_ascii=False, default=json_default)
 
 
 def _finite(value: Any) -> Any:
@@ -163,6 +163,6 @@ def _write_csv(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch],
 def _cell(value: Any, raw: bool) -> str:
     if value is None or isinstance(value, float):
         return "" if value is None else repr(value)
-    text = _json(value) if isinstance(value, dict | list | int) else jsonable(value)
+    text = _json(value) if isinstance(value, dict | list | int) else json_default(value)
     # A spreadsheet runs a cell that starts like a formula, unless an apostrophe marks it as text.
     return f"'{text}" if not raw and _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -89,7 +89,11 @@ def _job_file() -> Schema:
                     schema["type"] = [schema["type"], "string"]
             if "true" in schema.get("enum", ()):
                 schema["enum"] += [True, False]
-            bounds = {"minimum": about.least, "exclusiveMinimum": about.above, "maximum": about.most}
+            bounds = {
+                "minimum": about.minimum,
+                "exclusiveMinimum": about.exclusive_minimum,
+                "maximum": about.maximum,
+            }
             schema |= {word: bound for word, bound in bounds.items() if bound is not None}
             default = default_of(group, name)
             if default not in (None, (), {}) and not about.from_model:

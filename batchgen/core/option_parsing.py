@@ -18,16 +18,16 @@ from batchgen.core.errors import Refused
 
 
 @dataclass(frozen=True)
-class About:
+class OptionInfo:
     """What is known of an option besides its name and type."""
 
     default: Any
     help: str
     changes_results: bool = True  # if so, it is part of a job's identity
     from_model: bool = False  # left out, it comes from the checkpoint's generation config
-    least: float | None = None
-    above: float | None = None
-    most: float | None = None
+    minimum: float | None = None
+    exclusive_minimum: float | None = None
+    maximum: float | None = None
     parse: Callable[[Any], Any] | None = None  # in place of the check that its type implies
     variable: str | None = None  # an environment variable that replaces the default
     metavar: str | None = None
@@ -36,7 +36,7 @@ class About:
 
 
 def option(default: Any, help: str, **about: Any) -> Any:
-    metadata = {"about": About(default, help, **about)}
+    metadata = {"about": OptionInfo(default, help, **about)}
     if variable := about.get("variable"):
         return field(default_factory=lambda: os.environ.get(variable) or default, metadata=metadata)
     if isinstance(default, dict):
@@ -45,7 +45,7 @@ def option(default: Any, help: str, **about: Any) -> Any:
 
 
 @cache
-def declared(group: type) -> dict[str, tuple[Any, About]]:
+def declared(group: type) -> dict[str, tuple[Any, OptionInfo]]:
     """A group's options by name: the type (without `| None`), and the rest."""
     found = {}
     for each in fields(group):
@@ -162,10 +162,10 @@ def _mapping(value: Any) -> dict[str, Any]:
     return pairs
 
 
-def _check_range(value: Any, about: About) -> None:
-    if about.least is not None and value < about.least:
-        raise ValueError(f"at least {about.least}")
-    if about.above is not None and value <= about.above:
-        raise ValueError(f"above {about.above}")
-    if about.most is not None and value > about.most:
-        raise ValueError(f"at most {about.most}")
+def _check_range(value: Any, about: OptionInfo) -> None:
+    if about.minimum is not None and value < about.minimum:
+        raise ValueError(f"at least {about.minimum}")
+    if about.exclusive_minimum is not None and value <= about.exclusive_minimum:
+        raise ValueError(f"above {about.exclusive_minimum}")
+    if about.maximum is not None and value > about.maximum:
+        raise ValueError(f"at most {about.maximum}")

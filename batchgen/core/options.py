@@ -38,34 +38,48 @@ ENDINGS = ("stop", "min_tokens", "ignore_eos")  # a constraint decides these its
 class Decoding:
     """How tokens are chosen. `resolve` fills in what the user left out."""
 
-    n: int = option(1, "Completions per row: samples, or the best of the beams.", least=1, most=MAX_SAMPLES)
-    beam: int = option(1, "Width of a beam search; 1 is no search.", least=1, most=MAX_BEAM)
-    max_tokens: int = option(256, "Most tokens in a completion.", least=1)
-    min_tokens: int = option(0, "Fewest tokens before a completion may end.", least=0)
-    temperature: float = option(0.0, "0 takes the likeliest token.", least=0, most=100, from_model=True)
-    top_p: float = option(1.0, "Sample within this much probability.", above=0, most=1, from_model=True)
-    top_k: int = option(0, "Sample among this many tokens; 0 is all.", least=0, from_model=True)
+    n: int = option(
+        1, "Completions per row: samples, or the best of the beams.", minimum=1, maximum=MAX_SAMPLES
+    )
+    beam: int = option(1, "Width of a beam search; 1 is no search.", minimum=1, maximum=MAX_BEAM)
+    max_tokens: int = option(256, "Most tokens in a completion.", minimum=1)
+    min_tokens: int = option(0, "Fewest tokens before a completion may end.", minimum=0)
+    temperature: float = option(0.0, "0 takes the likeliest token.", minimum=0, maximum=100, from_model=True)
+    top_p: float = option(
+        1.0, "Sample within this much probability.", exclusive_minimum=0, maximum=1, from_model=True
+    )
+    top_k: int = option(0, "Sample among this many tokens; 0 is all.", minimum=0, from_model=True)
     min_p: float = option(
-        0.0, "Drop tokens below this share of the top probability.", least=0, most=1, from_model=True
+        0.0, "Drop tokens below this share of the top probability.", minimum=0, maximum=1, from_model=True
     )
     repetition_penalty: float = option(
-        1.0, "Above 1, discourages tokens of the prompt and output.", least=0.01, most=100, from_model=True
+        1.0,
+        "Above 1, discourages tokens of the prompt and output.",
+        minimum=0.01,
+        maximum=100,
+        from_model=True,
     )
-    presence_penalty: float = option(0.0, "Subtracted for a token already generated.", least=-100, most=100)
-    frequency_penalty: float = option(0.0, "Subtracted each time it was generated.", least=-100, most=100)
-    length_penalty: float = option(1.0, "Beams rank by logprob / length to this power.", least=-8, most=8)
+    presence_penalty: float = option(
+        0.0, "Subtracted for a token already generated.", minimum=-100, maximum=100
+    )
+    frequency_penalty: float = option(
+        0.0, "Subtracted each time it was generated.", minimum=-100, maximum=100
+    )
+    length_penalty: float = option(
+        1.0, "Beams rank by logprob / length to this power.", minimum=-8, maximum=8
+    )
     early_stopping: Literal["true", "false", "never"] = option(
         "false", "End a beam search at the first full set, when no gain is likely, or when none is possible."
     )
     stop: tuple[str, ...] = option((), "End a completion at this text, which is left out.")
     ignore_eos: bool = option(False, "Go on past the model's end-of-sequence tokens.")
-    seed: int = option(0, "The same seed gives the same samples.", least=-(2**63), most=2**64 - 1)
+    seed: int = option(0, "The same seed gives the same samples.", minimum=-(2**63), maximum=2**64 - 1)
     logprobs: int | None = option(
         None,
         "Keep each token's log-probability, and its K likeliest top_logprobs.",
         metavar="K",
-        least=0,
-        most=MAX_LOGPROBS,
+        minimum=0,
+        maximum=MAX_LOGPROBS,
     )
     choice: tuple[str, ...] = option(
         (), "Answer with one of these labels, and give each one's probability.", heading="Constraints"
@@ -156,9 +170,9 @@ class EngineOptions:
         metavar="SIZE",
         changes_results=False,
     )
-    max_length: int | None = option(None, "Most tokens in a prompt and its completion together.", least=2)
+    max_length: int | None = option(None, "Most tokens in a prompt and its completion together.", minimum=2)
     block_size: int = option(
-        16, "Tokens in a block of the KV cache.", least=1, most=1024, changes_results=False
+        16, "Tokens in a block of the KV cache.", minimum=1, maximum=1024, changes_results=False
     )
     preemption: Literal["auto", "recompute", "swap"] = option(
         "auto", "What becomes of a row's KV when the cache runs out.", changes_results=False
@@ -174,7 +188,7 @@ class EngineOptions:
         True, "Compute a beginning that prompts have in common only once.", changes_results=False
     )
     tensor_parallel: int = option(
-        1, "Split the model over this many devices.", least=1, most=64, changes_results=False
+        1, "Split the model over this many devices.", minimum=1, maximum=64, changes_results=False
     )
     speculate: bool = option(
         False, "Guess ahead from the prompt while few rows run. Faster for copying.", changes_results=False
@@ -199,7 +213,7 @@ class JobOptions:
         None, "A column of objects that override decoding options row by row.", metavar="COLUMN"
     )
     explode: str | None = option(None, "Make a row of each item in this list column.", metavar="COLUMN")
-    limit: int | None = option(None, "Only the first rows.", least=0, changes_results=False)
+    limit: int | None = option(None, "Only the first rows.", minimum=0, changes_results=False)
     output: str | None = option(
         None, "The output folder; ./STEM-completions if left out.", metavar="FOLDER", changes_results=False
     )
@@ -251,7 +265,7 @@ class ScaleOptions:
     """None of them changes results."""
 
     workers: int | None = option(
-        None, "Run this many engines, as Ray actors.", least=1, most=4096, changes_results=False
+        None, "Run this many engines, as Ray actors.", minimum=1, maximum=4096, changes_results=False
     )
     ray_address: str | None = option(
         None,

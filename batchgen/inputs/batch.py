@@ -43,7 +43,7 @@ class RowBatch:
 
     def explode(self, name: str) -> "RowBatch":
         """A row for each item of a list column. A row with no items is not lost: it stays, as an error."""
-        parents, places, items = spread(self.batch.column(name))
+        parents, places, items = explode_lists(self.batch.column(name))
         place = self.batch.schema.get_field_index(name)
         batch = (
             self.batch.set_column(place, name, pa.nulls(len(self)))
@@ -57,7 +57,7 @@ class RowBatch:
         return RowBatch(batch, errors)
 
 
-def spread(lists: pa.Array) -> tuple[np.ndarray, np.ndarray, pa.Array]:
+def explode_lists(lists: pa.Array) -> tuple[np.ndarray, np.ndarray, pa.Array]:
     """For each item of each list: the list's offset, its place in the list, and itself.
 
     An empty or null list counts as one null item, at place -1.

@@ -170,10 +170,10 @@ def common_field(fields: Sequence[pa.Field]) -> pa.Field:
 
 
 def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=jsonable)
+    return json.dumps(value, ensure_ascii=False, default=json_default)
 
 
-def jsonable(value: Any) -> str:
+def json_default(value: Any) -> str:
     """Text for the values that Arrow has and JSON lacks."""
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()

@@ -19,7 +19,7 @@ Values = Mapping[str, Any]
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
 
 
-class Shape:
+class PromptFormat:
     """How one job's rows become prompts."""
 
     def __init__(self, schema: pa.Schema, options: JobOptions, notify: Callable[[str], None]) -> None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from batchgen.core.errors import Refused, RowError
 from batchgen.inputs import column_names
-from batchgen.inputs.column_types import is_json, is_list, jsonable, to_json
+from batchgen.inputs.column_types import is_json, is_list, json_default, to_json
 
 _NAME = r"[^\W\d][\w-]*(?:\.[\w-]+)*"
 _BRACES = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{([^{{}}\n]+)\}}")
@@ -114,4 +114,4 @@ def _as_text(reference: Reference, row: Mapping[str, Any]) -> str:
         raise RowError("empty", f"the template needs {{{reference}}}, and this row has none")
     if isinstance(value, str):
         return value
-    return to_json(value) if isinstance(value, dict | list | int | float) else jsonable(value)
+    return to_json(value) if isinstance(value, dict | list | int | float) else json_default(value)

@@ -18,11 +18,11 @@ from batchgen.core.options import GROUPS, Options
 from batchgen.engine.protocol import Engine
 from batchgen.inputs import column_names, files, openai_batch
 from batchgen.inputs.files import InputFile
-from batchgen.inputs.prompt_formats import Shape
+from batchgen.inputs.prompt_formats import PromptFormat
 from batchgen.inputs.source import Source, identify
 from batchgen.job import identity
 from batchgen.outputs import shards
-from batchgen.outputs.columns import no_rows, output_schema
+from batchgen.outputs.columns import empty_batch, output_schema
 from batchgen.outputs.disk import describe
 from batchgen.outputs.manifest import Manifest, ModelIdentity
 
@@ -76,7 +76,7 @@ def find_inputs(paths: list[str], options: Options) -> list[InputFile]:
 class Job:
     options: Options
     source: Source
-    shape: Shape
+    shape: PromptFormat
     kept: list[str]  # the input's columns that reach the output
 
     @classmethod
@@ -91,7 +91,7 @@ class Job:
             source = Source(found, stored.inputs, stored.input_schema, explode)
         else:
             source = Source.scan(found, explode, notify)
-        shape = Shape(source.schema, options.job, notify)
+        shape = PromptFormat(source.schema, options.job, notify)
         kept = kept_columns(source.schema.names, options.job.keep, options.job.drop)
         if shape.kind == "openai":
             needed = [column_names.require(name, source.schema.names, "") for name in openai_batch.ECHOED]
@@ -128,7 +128,7 @@ class Job:
     def _schema(self, ours: pa.Schema) -> pa.Schema:
         schema = output_schema([self.source.schema.field(name) for name in self.kept], ours)
         try:
-            shards.encode(shards.name_of(0, 0, self.options.job.format), pa.table(no_rows(schema)), {})
+            shards.encode(shards.name_of(0, 0, self.options.job.format), pa.table(empty_batch(schema)), {})
         except pa.ArrowException as error:
             raise Refused(f"an input column cannot be written ({describe(error)}): --drop it") from None
         return schema

@@ -96,7 +96,7 @@ def run(
                 identity.check_input(found, standing, folder)
                 manifest, device = executor.prepare(standing), executor.load()
             earlier_errors = store.shard_index.count_failed(span)
-            store.proceed(manifest, parsed.job.retry_errors)
+            store.start_run(manifest, parsed.job.retry_errors)
             alarm = Alarm(chain.from_iterable(store.shard_index.missing(span)), earlier_errors)
             shown = {"device": device, "workers": parsed.scale.workers}
             try:

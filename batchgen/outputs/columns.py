@@ -59,7 +59,7 @@ def output_schema(kept: Sequence[pa.Field], ours: pa.Schema) -> pa.Schema:
     return pa.schema([*fields, *ours])
 
 
-def no_rows(schema: pa.Schema) -> pa.RecordBatch:
+def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
     """`Schema.empty_table` fails on unions and tensors."""
     return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
 

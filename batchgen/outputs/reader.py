@@ -51,7 +51,7 @@ class Output:
 
     def in_order(self) -> Iterator[pa.Table]:
         """The rows in input order, in small tables. One range is open at a time."""
-        filled = (shard for shard in self.shard_index.shards.values() if shard.figures["rows"])
+        filled = (shard for shard in self.shard_index.shards.values() if shard.stats["rows"])
         for _, group in groupby(sorted(filled, key=lambda shard: shard.range), lambda shard: shard.range):
             tables = [self._load(shard) for shard in group]
             indices = [table["row_index"].to_numpy() for table in tables]

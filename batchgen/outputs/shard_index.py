@@ -12,11 +12,11 @@ import pyarrow as pa
 from batchgen.core.errors import Refused
 from batchgen.core.records import Counters, kv_figures
 from batchgen.outputs import disk, shards
-from batchgen.outputs.columns import no_rows
+from batchgen.outputs.columns import empty_batch
 from batchgen.outputs.manifest import Manifest
 from batchgen.outputs.shards import DATA, Damaged, Shard
 
-_FIGURES = ("rows", "errors", "prompt_tokens", "output_tokens", "completions", "ended_by_length", "seconds")
+_STATS = ("rows", "errors", "prompt_tokens", "output_tokens", "completions", "ended_by_length", "seconds")
 _MOST_SKIPPED = 1000
 
 
@@ -117,7 +117,7 @@ class ShardIndex:
         done[self._offsets(shard, rows)] = True
         self._done[shard.range] = self._all if done.all() else done
         self.shards[shard.name] = shard
-        self._sums.update(shard.figures)
+        self._sums.update(shard.stats)
         self._pass(shard)
 
     def missing(self, span: range) -> Iterator[np.ndarray]:
@@ -157,7 +157,7 @@ class ShardIndex:
                 return None
             if not fresh.all():
                 table, rows = table.filter(fresh), rows[fresh]
-            shard, content = shards.encode(name, table, {**work, **shards.figures_of(table)})
+            shard, content = shards.encode(name, table, {**work, **shards.stats_of(table)})
             try:
                 disk.publish(self.path(name), content, self._scratch)
             except FileExistsError:
@@ -195,7 +195,7 @@ class ShardIndex:
         """Publish a shard of no rows, so that readers find the schema and never an empty folder."""
         (self.folder / DATA).mkdir(exist_ok=True)
         if self._lacks_schema():
-            self.publish(pa.table(no_rows(self._schema)), {})
+            self.publish(pa.table(empty_batch(self._schema)), {})
 
     def remove(self, names: Iterable[str]) -> None:
         """Undo shards, so that their rows are done again."""
@@ -204,13 +204,13 @@ class ShardIndex:
                 shard, rows = shards.inspect(self.path(name), verify=False)
                 self._done[shard.range] = self._done[shard.range].copy()
                 self._done[shard.range][rows - shard.range * self._size] = False
-                self._sums.subtract(self.shards.pop(name).figures)
+                self._sums.subtract(self.shards.pop(name).stats)
             self.damaged.pop(name, None)
             os.unlink(self.path(name))
         disk.sync(self.folder / DATA)
 
     def stats(self) -> dict[str, float]:
-        sums = {name: self._sums[name] for name in (*_FIGURES, *Counters().as_dict(), *self._sums)}
+        sums = {name: self._sums[name] for name in (*_STATS, *Counters().as_dict(), *self._sums)}
         return {**sums, **kv_figures(sums)}
 
     @property

@@ -1,4 +1,4 @@
-"""A shard's name and bytes. Each carries its own figures and a checksum of itself."""
+"""A shard's name and bytes. Each carries its own stats and a checksum of itself."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from batchgen.outputs.disk import describe
 
 DATA = "data"
 NAME = re.compile(r"(\d{6,})-(\d{5,})\.(arrow|parquet)")
-_FIGURES, _CHECKSUM = b"batchgen.figures", b"batchgen.checksum"
+_STATS, _CHECKSUM = b"batchgen.figures", b"batchgen.checksum"
 # The checksum is that of the file with this in its place.
 _BLANK = b"batchgen-crc32:________"
 FOOTER_BYTES = 16 << 20  # more than any shard's footer takes
@@ -30,7 +30,7 @@ class Damaged(Exception):
 @dataclass(frozen=True)
 class Shard:
     name: str
-    figures: Mapping[str, float]  # sums, so a job's are the sum of its shards'
+    stats: Mapping[str, float]  # sums, so a job's are the sum of its shards'
     checksum: bytes
 
     @property
@@ -43,14 +43,14 @@ class Shard:
 
     @property
     def failed(self) -> bool:
-        return bool(self.figures["errors"])
+        return bool(self.stats["errors"])
 
 
 def name_of(range_: int, sequence: int, format_: str) -> str:
     return f"{range_:06}-{sequence:05}.{format_}"
 
 
-def figures_of(table: pa.Table) -> Counter[str]:
+def stats_of(table: pa.Table) -> Counter[str]:
     completions = table["completions"].combine_chunks().flatten()
     return Counter(
         rows=len(table),
@@ -62,8 +62,8 @@ def figures_of(table: pa.Table) -> Counter[str]:
     )
 
 
-def encode(name: str, table: pa.Table, figures: Mapping[str, float]) -> tuple[Shard, bytes]:
-    metadata = {_FIGURES: json.dumps(figures).encode(), _CHECKSUM: _BLANK}
+def encode(name: str, table: pa.Table, stats: Mapping[str, float]) -> tuple[Shard, bytes]:
+    metadata = {_STATS: json.dumps(stats).encode(), _CHECKSUM: _BLANK}
     sink = pa.BufferOutputStream()
     if name.endswith(".parquet"):
         with pq.ParquetWriter(sink, table.schema, compression="zstd") as writer:
@@ -76,7 +76,7 @@ def encode(name: str, table: pa.Table, figures: Mapping[str, float]) -> tuple[Sh
     content = sink.getvalue().to_pybytes()
     checksum = _checksum(content)
     # Only the last is replaced, the footer's: the rest of the file may hold any text at all.
-    return Shard(name, figures, checksum), checksum.join(content.rsplit(_BLANK, 1))
+    return Shard(name, stats, checksum), checksum.join(content.rsplit(_BLANK, 1))
 
 
 def _checksum(blank_content: bytes) -> bytes:
@@ -113,7 +113,7 @@ def _inspect(name: str, stream: pa.NativeFile) -> tuple[Shard, np.ndarray]:
         else:
             table = pa.ipc.open_file(stream).read_all()
             metadata = table.schema.metadata
-        shard = Shard(name, json.loads(metadata[_FIGURES]), metadata[_CHECKSUM])
+        shard = Shard(name, json.loads(metadata[_STATS]), metadata[_CHECKSUM])
         return shard, table["row_index"].to_numpy().copy()
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise Damaged(describe(error)) from error

@@ -146,7 +146,7 @@ class Store:
             self._mirror.restore(self.shard_index)
         self.shard_index.start()
 
-    def proceed(self, manifest: Manifest, retry_errors: bool) -> None:
+    def start_run(self, manifest: Manifest, retry_errors: bool) -> None:
         """Take on a longer --limit or the settings of a retry, and get ready for shards."""
         self.manifest = manifest
         self.save()
@@ -216,7 +216,7 @@ class PartStore(Store):
         self.shard_index.read(verify=False)
         self.shard_index.start()
 
-    def proceed(self, manifest: Manifest, retry_errors: bool) -> None:
+    def start_run(self, manifest: Manifest, retry_errors: bool) -> None:
         self.manifest = manifest
         super().save()
 

@@ -67,7 +67,7 @@ def test_parts_that_begin_together_and_even_overlap(has_locks, small_shards, mon
     for part in together(*({"part": part} for part in ("1/3", "2/3", "3/3", "2/3", "1/2"))):
         part.result()
     assert_complete(prompts)
-    assert sum(not shards.inspect(path, verify=True)[0].figures["rows"] for path in shards_of()) == 1
+    assert sum(not shards.inspect(path, verify=True)[0].stats["rows"] for path in shards_of()) == 1
 
 
 def test_parts_that_begin_together_settle_on_one_date_and_dtype():

@@ -259,8 +259,8 @@ def test_two_writers_of_one_range_never_repeat_a_row():
     one, other = (ShardIndex(Path("out"), Manifest.read(Path("out"))) for _ in range(2))
     for shard_index in (one, other):
         shard_index.read()
-    assert one.publish(table[:6], {}).figures["rows"] == 6
-    assert other.publish(table[4:], {}).figures["rows"] == 4
+    assert one.publish(table[:6], {}).stats["rows"] == 6
+    assert other.publish(table[4:], {}).stats["rows"] == 4
     assert one.publish(table[8:], {}) is None
     assert pa.Table.from_pylist(rows_of(), table.schema) == table
 
