@@ -213,7 +213,9 @@ def measure(name: str, jobs: Jobs, tokenizer: Tokenizer, options: argparse.Names
     settings = JobSettings(tokenizer, constraints, {}, Prompting(chat=False), job.options)
     processor = Processor(tokenizer, settings, vocab, 8192)
     own: Any = job.row_options or [None] * len(job.prompts)
-    requests: Any = processor.begin([Row(row, prompt, own[row]) for row, prompt in enumerate(job.prompts)])
+    requests: Any = processor.process_inputs(
+        [Row(row, prompt, own[row]) for row, prompt in enumerate(job.prompts)]
+    )
     device = ScriptedDevice(job, requests, tokenizer, jobs.tokens) if job.scripts else NoDevice(POOL_TOKENS)
     meter = Meter(device, options.sequences, not options.plan_late)
     engine, unsent = EngineCore(meter), iter(requests)
@@ -233,7 +235,7 @@ def measure(name: str, jobs: Jobs, tokenizer: Tokenizer, options: argparse.Names
     for answers in islice(engine.steps(), WARM_UP + options.steps):
         submit(len(answers))
         with meter.apart("completions"):
-            results = [result for answer in answers for result in processor.advance(answer)]
+            results = [result for answer in answers for result in processor.process_output(answer)]
         with meter.apart("mock"):
             _check(job, results)
         meter.sums["rows"] += len(answers)

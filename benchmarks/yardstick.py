@@ -64,7 +64,7 @@ def requests_for(work: Workload, vocab: int) -> list[Request]:
     constraints = Constraints(tokenizer, vocab, [corpus.EOS])
     settings = JobSettings(tokenizer, constraints, {}, Prompting(chat=False), given)
     rows = [Row(row, prompt) for row, prompt in enumerate(work.prompts)]
-    return cast(list[Request], Processor(tokenizer, settings, vocab, 2 * LONG_PROMPT).begin(rows))
+    return cast(list[Request], Processor(tokenizer, settings, vocab, 2 * LONG_PROMPT).process_inputs(rows))
 
 
 def time_workload(runner: Runner, work: Workload, on_gpu: bool, vocab: int) -> dict[str, Any]:

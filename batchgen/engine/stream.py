@@ -202,7 +202,7 @@ class Stream:
             batch = [self._get(self._rows)]
             while len(batch) < BATCH and not self._rows.empty():
                 batch.append(self._rows.get())
-            self._put(self._begun, self._processor.begin([row for row in batch if row is not None]))
+            self._put(self._begun, self._processor.process_inputs([row for row in batch if row is not None]))
             if batch[-1] is None:
                 self._put(self._begun, None)
             self._news.set()
@@ -210,7 +210,9 @@ class Stream:
     def _decode(self) -> None:
         while True:
             answers = self._get(self._answers)
-            self._advanced.put([each for answer in answers for each in self._processor.advance(answer)])
+            self._advanced.put(
+                [each for answer in answers for each in self._processor.process_output(answer)]
+            )
             self._answers.task_done()
             self._news.set()
 

@@ -86,7 +86,7 @@ class TextEngine:
             each.prompt.tolist()
             if isinstance(each, Request)
             else RowError(each.error_code or "", each.error or "")
-            for each in self._processor(prompting, decoding).begin(rows)
+            for each in self._processor(prompting, decoding).process_inputs(rows)
         ]
 
     def text_of(self, tokens: list[int]) -> str:

@@ -12,12 +12,12 @@ from batchgen.core.errors import Refused
 from batchgen.core.matcher import Matcher
 from batchgen.core.option_files import Entries
 from batchgen.core.options import Decoding
-from batchgen.text.catalogue import Catalogue
-from batchgen.text.reasoning import Reasoning
+from batchgen.text.reasoning import ReasoningParser
 from batchgen.text.tokenizer import Tokenizer
+from batchgen.text.trie import TokenTrie
 
 if TYPE_CHECKING:
-    from batchgen.text.grammars import Grammars
+    from batchgen.text.grammars import GrammarCompiler
 
 
 class Constraints:
@@ -26,9 +26,9 @@ class Constraints:
     def __init__(self, tokenizer: Tokenizer, vocab: int, eos: Collection[int]) -> None:
         self._tokenizer, self._vocab = tokenizer, vocab
         self._eos = sorted(token for token in eos if 0 <= token < vocab)
-        self._catalogue = lru_cache(2)(self._build_catalogue)
+        self._trie = lru_cache(2)(self._build_trie)
         self._end = lru_cache(2)(self._find_end)
-        self.reasoning = Reasoning.of(tokenizer, vocab, self._eos)
+        self.reasoning = ReasoningParser.of(tokenizer, vocab, self._eos)
 
     def matcher(self, decoding: Decoding, chat: bool) -> Matcher | None:
         """One at the start of an answer. It is only ever forked, so all rows may share it."""
@@ -40,40 +40,40 @@ class Constraints:
             return self._grammars.for_regex(decoding.regex, end)
         if decoding.choices_file is None:
             return None
-        catalogue = self._catalogue(decoding.choices_file, self._end(chat))
-        if catalogue.longest > decoding.max_tokens:
-            raise Refused(f"the longest entry of --choices-file needs --max-tokens {catalogue.longest}")
-        return catalogue.matcher()
+        trie = self._trie(decoding.choices_file, self._end(chat))
+        if trie.longest > decoding.max_tokens:
+            raise Refused(f"the longest entry of --choices-file needs --max-tokens {trie.longest}")
+        return trie.matcher()
 
-    def spell(self, texts: tuple[str, ...], flag: str) -> list[np.ndarray]:
+    def encode_choices(self, texts: tuple[str, ...], flag: str) -> list[np.ndarray]:
         """The tokens of texts that are to be whole answers."""
         if broken := next(filter(re.compile("[\ud800-\udfff]").search, texts), None):
             raise Refused(f"{flag} has {broken!r:.80}, with half of a surrogate pair")
-        spellings = self._tokenizer.encode_following(texts)
+        encoded = self._tokenizer.encode_following(texts)
         reserved = {*self._eos, *self._tokenizer.controls}
-        for text, tokens in zip(texts, spellings, strict=True):
+        for text, tokens in zip(texts, encoded, strict=True):
             ids = tokens.tolist()
             if not ids or max(ids) >= self._vocab or not reserved.isdisjoint(ids):
                 raise Refused(f"{flag} has {text!r:.80}, which this model cannot write as ordinary text")
-        return spellings
+        return encoded
 
     @cached_property
-    def _grammars(self) -> "Grammars":
+    def _grammars(self) -> "GrammarCompiler":
         if find_spec("llguidance") is None:
             raise Refused(
                 "--json-schema and --regex need llguidance: run `pip install --prefer-binary 'llguidance<2'`"
             )
-        from batchgen.text.grammars import Grammars
+        from batchgen.text.grammars import GrammarCompiler
 
-        return Grammars(self._tokenizer, self._vocab, self._eos)
+        return GrammarCompiler(self._tokenizer, self._vocab, self._eos)
 
-    def _build_catalogue(self, entries: Entries, end: int) -> Catalogue:
-        spellings = self.spell(entries.texts, "--choices-file")
+    def _build_trie(self, entries: Entries, end: int) -> TokenTrie:
+        encoded = self.encode_choices(entries.texts, "--choices-file")
         [context] = self._tokenizer.encode_bare(["a"])
         # A tokenizer may normalize text, as by joining a letter and its accent.
         at_risk = [
             (text, ids.tolist())
-            for text, ids in zip(entries.texts, spellings, strict=True)
+            for text, ids in zip(entries.texts, encoded, strict=True)
             if not text.isascii()
         ]
         decoded = self._tokenizer.decode_after(context.tolist(), [ids for _, ids in at_risk])
@@ -81,11 +81,11 @@ class Constraints:
         originals = {
             seen: text for seen, (text, _) in zip(decoded, at_risk, strict=True) if seen not in known
         }
-        return Catalogue(spellings, end, self._vocab, originals)
+        return TokenTrie(encoded, end, self._vocab, originals)
 
     def _find_end(self, chat: bool) -> int:
         """The EOS that the model itself would end an answer with."""
-        usual = self._tokenizer.after_answer() if chat else []
+        usual = self._tokenizer.end_of_turn_tokens() if chat else []
         for token in (*usual, self._tokenizer.eos, *self._eos):
             if token is not None and token in self._eos:
                 return token

@@ -1,23 +1,27 @@
 """From an answer's token ids to text."""
 
-from collections.abc import Sequence as Many
+from collections.abc import Sequence
 
 import numpy as np
 
 from batchgen.core.records import Completion, SequenceOutput, TopLogprobs
-from batchgen.text.reasoning import Reasoning
-from batchgen.text.stops import Stops
-from batchgen.text.tokenizer import CONTEXT, Tokenizer
+from batchgen.text.reasoning import ReasoningParser
+from batchgen.text.stops import StopStrings
+from batchgen.text.tokenizer import CONTEXT_TOKENS, Tokenizer
 
 
-class CompletionDecoder:
-    def __init__(self, tokenizer: Tokenizer, reasoning: Reasoning | None) -> None:
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, reasoning: ReasoningParser | None) -> None:
         self._tokenizer, self._reasoning = tokenizer, reasoning
         self._pieces = np.zeros(0, object)  # by token id, for the tokens that have been needed
         self._is_known = np.zeros(0, bool)
 
     def decode(
-        self, prompt: np.ndarray, sequences: Many[SequenceOutput], stops: Stops | None, turn: int | None
+        self,
+        prompt: np.ndarray,
+        sequences: Sequence[SequenceOutput],
+        stops: StopStrings | None,
+        turn: int | None,
     ) -> list[Completion]:
         """Each text comes from one decode of all its tokens, so no character is left in halves."""
         tokenizer = self._tokenizer
@@ -28,17 +32,23 @@ class CompletionDecoder:
             splits = [self._reasoning.split(phase, body) for body in bodies]
         else:
             splits = [(None, 0)] * len(bodies)
-        unthinking = [body for body, (thought, _) in zip(bodies, splits, strict=True) if thought is None]
-        texts = iter(tokenizer.decode_after(context, unthinking))
+        without_reasoning = [
+            body
+            for body, (reasoning_tokens, _) in zip(bodies, splits, strict=True)
+            if reasoning_tokens is None
+        ]
+        texts = iter(tokenizer.decode_after(context, without_reasoning))
 
         completions = []
-        for sequence, body, (thought, start) in zip(sequences, bodies, splits, strict=True):
+        for sequence, body, (reasoning_tokens, start) in zip(sequences, bodies, splits, strict=True):
             before, answer, reasoning, stop = context, body[start:], None, None
-            if thought is None:
+            if reasoning_tokens is None:
                 text = next(texts)
             else:
-                reasoning = tokenizer.without_controls(tokenizer.decode(thought), thought).strip()
-                before = tokenizer.from_whole_character(body[:start][-CONTEXT:])
+                reasoning = tokenizer.without_controls(
+                    tokenizer.decode(reasoning_tokens), reasoning_tokens
+                ).strip()
+                before = tokenizer.from_whole_character(body[:start][-CONTEXT_TOKENS:])
                 [text] = tokenizer.decode_after(before, [answer])
             if stops and sequence.ended_by == "matcher" and (match := stops.find(before, answer)):
                 text, stop = match
@@ -50,7 +60,7 @@ class CompletionDecoder:
                     "length" if sequence.ended_by == "length" else "stop",
                     stop=stop,
                     score=sequence.score,
-                    token_logprobs=_own_logprobs(sequence),
+                    token_logprobs=_token_logprobs(sequence),
                     top_logprobs=self._top_logprobs(sequence),
                     turn=turn,
                     reasoning=reasoning,
@@ -58,7 +68,7 @@ class CompletionDecoder:
             )
         return completions
 
-    def given(self, prompt: np.ndarray, sequence: SequenceOutput, text: str | None) -> Completion:
+    def decode_scored(self, prompt: np.ndarray, sequence: SequenceOutput, text: str | None) -> Completion:
         """A continuation that was scored. It keeps its own text, unless it came as token ids."""
         if text is None:
             [text] = self._tokenizer.decode_after(self._tokenizer.context(prompt), [sequence.tokens])
@@ -68,7 +78,7 @@ class CompletionDecoder:
             sequence.tokens,
             sequence.logprob,
             "stop",
-            token_logprobs=_own_logprobs(sequence),
+            token_logprobs=_token_logprobs(sequence),
             top_logprobs=self._top_logprobs(sequence),
             is_greedy=sequence.is_greedy,
         )
@@ -91,5 +101,5 @@ class CompletionDecoder:
         return self._pieces[tokens]
 
 
-def _own_logprobs(sequence: SequenceOutput) -> list[float] | None:
+def _token_logprobs(sequence: SequenceOutput) -> list[float] | None:
     return None if sequence.details is None else sequence.details.own.tolist()

@@ -13,11 +13,11 @@ from llguidance import LLMatcher, LLTokenizer
 
 from batchgen.core.errors import Refused
 from batchgen.core.matcher import Matcher
-from batchgen.text.grammar_history import History, MatcherCache
-from batchgen.text.json_position import Position, plain_length
-from batchgen.text.json_values import Values
+from batchgen.text.grammar_history import LLMatcherCache, TokenHistory
+from batchgen.text.json_position import JsonPosition, plain_length
+from batchgen.text.json_values import SchemaGraph
 from batchgen.text.masks import mask_of
-from batchgen.text.tokenizer import REAL, Tokenizer
+from batchgen.text.tokenizer import TEMPLATE_MARK, Tokenizer
 
 # Given a free choice of white space, a model may write nothing else until its tokens run out.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -31,11 +31,11 @@ _SLICES = [
 ]
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, eos: list[int]) -> None:
-        self._vocabulary = lru_cache(None)(lambda end: Vocabulary(tokenizer, vocab, eos, end))
+        self._backend = lru_cache(None)(lambda end: GuidanceBackend(tokenizer, vocab, eos, end))
         # Rows with equal constraints get one matcher, and so share all the states that follow it.
         self.for_schema = lru_cache(1024)(self._for_schema)
         self.for_regex = lru_cache(1024)(self._for_regex)
@@ -45,39 +45,39 @@ class Grammars:
             grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_ONE_LINE, overrides=_EXACT)
         except ValueError as error:
             raise Refused(f"--json-schema is not supported: {_reason(str(error))}") from None
-        self._vocabulary(end).check(grammar, "--json-schema")
+        self._backend(end).check(grammar, "--json-schema")
         parsed = json.loads(schema, object_hook=_check_exact)
         # These options may change the punctuation, and then the text need not be JSON.
         is_json = not (isinstance(parsed, dict) and "x-guidance" in parsed)
-        return Grammar(self._vocabulary(end), schema if is_json else None).matcher(grammar)
+        return Grammar(self._backend(end), schema if is_json else None).matcher(grammar)
 
     def _for_regex(self, pattern: str, end: int) -> "GrammarMatcher":
         grammar = LLMatcher.grammar_from_regex(pattern)
-        self._vocabulary(end).check(grammar, "--regex")
-        return Grammar(self._vocabulary(end), None).matcher(grammar)
+        self._backend(end).check(grammar, "--regex")
+        return Grammar(self._backend(end), None).matcher(grammar)
 
 
-class Vocabulary:
+class GuidanceBackend:
     """A tokenizer as llguidance sees it, with the one EOS that ends an answer."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, eos: list[int], end: int) -> None:
         size = max(vocab, tokenizer.size)
         try:
             self.tokenizer = LLTokenizer(
-                _literal(tokenizer.as_json()), n_vocab=size, eos_token=end, slices=_SLICES
+                _literal_tokenizer(tokenizer.as_json()), n_vocab=size, eos_token=end, slices=_SLICES
             )
         except ValueError as error:
             raise Refused(f"this model's tokenizer cannot follow a grammar: {_reason(str(error))}") from None
         # Every row may bring a schema of its own, so a row that waits holds only the text of its grammar.
         self._start = lru_cache(64)(self._compile)
-        self._matchers = MatcherCache(self._start, size)
+        self._ll_matchers = LLMatcherCache(self._start, size)
         # One EOS only, or beams that differ in nothing else would fill the set.
         self._allowed = ~mask_of([each for each in eos if each != end], vocab)
         self.plain_tokens: dict[int, int] = {}  # a token of each class
 
     def check(self, grammar: str, flag: str) -> None:
-        matcher = self._start(grammar)
-        if complaint := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+        ll_matcher = self._start(grammar)
+        if complaint := ll_matcher.get_error() or "; ".join(ll_matcher.get_grammar_warnings()):
             raise Refused(f"{flag} is not supported: {_reason(complaint)}")
 
     def classify(self, token: int) -> int:
@@ -86,32 +86,32 @@ class Vocabulary:
         self.plain_tokens.setdefault(length, token)
         return length
 
-    def masks(self, histories: Sequence[History]) -> np.ndarray:
-        masks = self._matchers.masks(histories)[:, : len(self._allowed)]
+    def masks(self, histories: Sequence[TokenHistory]) -> np.ndarray:
+        masks = self._ll_matchers.masks(histories)[:, : len(self._allowed)]
         masks &= self._allowed
         return masks
 
     def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
-        matcher.compute_bitmask()  # a grammar that no text can match fails only now
-        return matcher
+        ll_matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
+        ll_matcher.compute_bitmask()  # a grammar that no text can match fails only now
+        return ll_matcher
 
 
 @dataclass(eq=False)
 class Grammar:
-    vocabulary: Vocabulary
+    backend: GuidanceBackend
     schema: str | None  # if the text is JSON
 
     def matcher(self, grammar: str) -> "GrammarMatcher":
-        history = History(grammar)
+        history = TokenHistory(grammar)
         return GrammarMatcher(self, None, history, history)
 
     @cached_property
-    def start(self) -> Position | None:
+    def start(self) -> JsonPosition | None:
         if self.schema is None:
             return None
         root = json.loads(self.schema)
-        return Position(Values(root).of([root]))
+        return JsonPosition(SchemaGraph(root).node_for([root]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,29 +124,29 @@ class GrammarMatcher(Matcher):
     """
 
     grammar: Grammar
-    position: Position | None  # None at the start, under a pattern, and once it has grown too large
-    detail: int | History | None  # what else tells states apart: the last token, or the whole history
-    history: History = field(compare=False)
+    position: JsonPosition | None  # None at the start, under a pattern, and once it has grown too large
+    detail: int | TokenHistory | None  # what else tells states apart: the last token, or the whole history
+    history: TokenHistory = field(compare=False)
 
     def after(self, token: int) -> "GrammarMatcher":
-        history = History(self.history.grammar, self.history, token)
-        position = self.position if self.history.before else self.grammar.start
+        history = TokenHistory(self.history.grammar, self.history, token)
+        position = self.position if self.history.parent else self.grammar.start
         if position is None or position.is_too_large:
             return GrammarMatcher(self.grammar, None, history, history)
-        position = position.after(self.grammar.vocabulary.tokenizer.decode_bytes([token]))
+        position = position.after(self.grammar.backend.tokenizer.decode_bytes([token]))
         return GrammarMatcher(self.grammar, position, None if position.forces_nothing else token, history)
 
     @property
     def classifier(self) -> Callable[[int], int] | None:
-        return self.grammar.vocabulary.classify if self.position and self.position.lengths else None
+        return self.grammar.backend.classify if self.position and self.position.lengths else None
 
     def after_class(self, token_class: int) -> "GrammarMatcher | None":
         position = self.position.after_plain(token_class) if self.position and token_class else None
         if position is None or not position.forces_nothing:
             return None
-        token = self.grammar.vocabulary.plain_tokens[token_class]
+        token = self.grammar.backend.plain_tokens[token_class]
         return GrammarMatcher(
-            self.grammar, position, None, History(self.history.grammar, self.history, token)
+            self.grammar, position, None, TokenHistory(self.history.grammar, self.history, token)
         )
 
     def mask(self) -> np.ndarray | None:
@@ -154,12 +154,10 @@ class GrammarMatcher(Matcher):
 
     @classmethod
     def masks(cls, matchers: Sequence[Self]) -> list[np.ndarray | None]:
-        masks: dict[History, np.ndarray] = {}
-        for vocabulary in {each.grammar.vocabulary for each in matchers}:
-            histories = list(
-                {each.history: None for each in matchers if each.grammar.vocabulary is vocabulary}
-            )
-            masks.update(zip(histories, vocabulary.masks(histories), strict=True))
+        masks: dict[TokenHistory, np.ndarray] = {}
+        for backend in {each.grammar.backend for each in matchers}:
+            histories = list({each.history: None for each in matchers if each.grammar.backend is backend})
+            masks.update(zip(histories, backend.masks(histories), strict=True))
         return [masks[each.history] for each in matchers]
 
 
@@ -172,7 +170,7 @@ def _check_exact(schema: dict[str, Any]) -> dict[str, Any]:
     low = number("exclusiveMinimum", "minimum", default=-math.inf)
     high = number("exclusiveMaximum", "maximum", default=math.inf)
     required = schema.get("required")
-    if huge := _huge([schema.get("const"), schema.get("enum"), low, high]):
+    if huge := _huge_integer([schema.get("const"), schema.get("enum"), low, high]):
         reason = f"{huge} would be rounded, as would any whole number beyond 2**53; use a string"
     elif "exclusiveMinimum" in schema and low >= 0 and low % 1 == 0 and high < low + 1:
         reason = f"exclusiveMinimum {low} fails in a range this narrow; use a minimum just above it"
@@ -185,14 +183,16 @@ def _check_exact(schema: dict[str, Any]) -> dict[str, Any]:
     raise Refused(f"--json-schema is not supported: {reason}")
 
 
-def _huge(value: Any) -> int | None:
+def _huge_integer(value: Any) -> int | None:
     """A whole number in it that a float may not hold."""
     if isinstance(value, list | dict):
-        return next(filter(None, map(_huge, value.values() if isinstance(value, dict) else value)), None)
+        return next(
+            filter(None, map(_huge_integer, value.values() if isinstance(value, dict) else value)), None
+        )
     return value if isinstance(value, int) and abs(value) > 2**53 else None
 
 
-def _literal(tokenizer: str) -> str:
+def _literal_tokenizer(tokenizer: str) -> str:
     """A tokenizer that spells any text as it is written, in tokens that llguidance counts as text.
 
     llguidance tokenizes the text that a grammar forces, and allows those tokens only. But it counts no
@@ -202,7 +202,7 @@ def _literal(tokenizer: str) -> str:
     names = {}
     for token in parts["added_tokens"]:
         if token["special"] or (token["content"].startswith("<") and token["content"].endswith(">")):
-            names[token["content"]] = name = f"<{REAL}{token['id']}>"
+            names[token["content"]] = name = f"<{TEMPLATE_MARK}{token['id']}>"
             token["content"] = name
     model = parts["model"]
     if isinstance(vocab := model["vocab"], dict):

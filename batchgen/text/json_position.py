@@ -6,7 +6,7 @@ Two texts with equal positions may go on in exactly the same ways. The text is t
 import re
 from typing import NamedTuple
 
-from batchgen.text.json_values import NO_LENGTHS, Lengths, Value
+from batchgen.text.json_values import ANY_LENGTH, SchemaNode, StringLengths
 
 QUOTE, BACKSLASH = b'"\\'
 DONE = b"$"  # stands for a whole string, array or object
@@ -19,24 +19,24 @@ NARROW_LEADS = b"\xe0\xed\xf0\xf4"  # they also narrow the range of the second b
 MAX_DEPTH, MAX_TEXT = 64, 4096
 
 
-class Container(NamedTuple):
+class JsonContainer(NamedTuple):
     """An open array or object."""
 
-    outer: "Container | None"
-    value: Value
+    outer: "JsonContainer | None"
+    node: SchemaNode
     place: int | bytes  # an array's index; an object's last key with its quotes, or DONE for any other key
     wants_key: bool
-    keeps: bool  # its contents bear on what may follow them, in it or in a container around it
+    keeps_text: bool  # its contents bear on what may follow them, in it or in a container around it
     depth: int
 
 
-class Position(NamedTuple):
-    value: Value  # the one that is being written, or that comes next
-    container: Container | None = None
+class JsonPosition(NamedTuple):
+    node: SchemaNode  # the one that is being written, or that comes next
+    container: JsonContainer | None = None
     kept: bytes = b""  # the earlier text of the containers that keep it
     text: bytes = b""  # from the last punctuation or opening quote on
     in_string: bool = False
-    lengths: Lengths | None = None  # in a string whose characters are counted, and left out of `text`
+    lengths: StringLengths | None = None  # in a string whose characters are counted, and left out of `text`
     length: int = 0
     partial: bytes = b""  # the beginning of an escape or of a character
 
@@ -53,77 +53,79 @@ class Position(NamedTuple):
         depth = self.container.depth if self.container else 0
         return depth > MAX_DEPTH or len(self.kept) + len(self.text) > MAX_TEXT
 
-    def after_plain(self, count: int) -> "Position | None":
+    def after_plain(self, count: int) -> "JsonPosition | None":
         """Return the position after any `count` plain characters, or None if it matters which they are."""
         if self.lengths is None or self.partial:
             return None
-        return self._replace(length=min(self.length + count, self.lengths.most))
+        return self._replace(length=min(self.length + count, self.lengths.cap))
 
-    def after(self, data: bytes) -> "Position":
+    def after(self, data: bytes) -> "JsonPosition":
         if self.in_string and not self.partial and (count := plain_length(data)):
             return self.after_plain(count) or self._replace(text=self.text + data)
         position = self
         for byte in data:
-            position = position._inside(byte) if position.in_string else position._outside(byte)
+            position = (
+                position._step_in_string(byte) if position.in_string else position._step_outside_string(byte)
+            )
         return position
 
-    def _outside(self, byte: int) -> "Position":
-        value, container, character = self.value, self.container, bytes([byte])
+    def _step_outside_string(self, byte: int) -> "JsonPosition":
+        node, container, character = self.node, self.container, bytes([byte])
         if character not in b'"[]{},:':
             text = self.text + character
-            return Position(
-                value, container, self.kept, DIGITS.sub(b"1", text) if value.is_any_number else text
+            return JsonPosition(
+                node, container, self.kept, DIGITS.sub(b"1", text) if node.is_any_number else text
             )
-        kept = self.kept + self.text if container and container.keeps else b""
+        kept = self.kept + self.text if container and container.keeps_text else b""
         if byte == QUOTE:
-            lengths = value.string
+            lengths = node.string
             if container and container.wants_key:
-                lengths = NO_LENGTHS if container.value.names == frozenset() else None
-            return Position(value, container, kept, character, True, lengths)
+                lengths = ANY_LENGTH if container.node.names == frozenset() else None
+            return JsonPosition(node, container, kept, character, True, lengths)
         if character in b"[{":
             is_array = character == b"["
-            forgets = value.forgets_items if is_array else value.forgets_properties
-            keeps = not forgets or bool(container and container.keeps)
+            is_independent = node.has_independent_items if is_array else node.has_independent_properties
+            keeps_text = not is_independent or bool(container and container.keeps_text)
             depth = container.depth + 1 if container else 1
-            inner = Container(container, value, 0 if is_array else b"", not is_array, keeps, depth)
-            return Position(value.item(0) if is_array else value, inner, kept, character)
+            inner = JsonContainer(container, node, 0 if is_array else b"", not is_array, keeps_text, depth)
+            return JsonPosition(node.item(0) if is_array else node, inner, kept, character)
         assert container is not None
         if character in b"]}":
             outer = container.outer
-            return Position(container.value, outer, kept if outer and outer.keeps else b"", DONE)
+            return JsonPosition(container.node, outer, kept if outer and outer.keeps_text else b"", DONE)
         if isinstance(container.place, int):
-            index = min(container.place + 1, container.value.last_index)
-            return Position(container.value.item(index), container._replace(place=index), kept, character)
-        return Position(value, container._replace(wants_key=character == b","), kept, character)
+            index = min(container.place + 1, container.node.last_index)
+            return JsonPosition(container.node.item(index), container._replace(place=index), kept, character)
+        return JsonPosition(node, container._replace(wants_key=character == b","), kept, character)
 
-    def _inside(self, byte: int) -> "Position":
+    def _step_in_string(self, byte: int) -> "JsonPosition":
         lengths, length, partial = self.lengths, self.length, self.partial
         if byte == QUOTE and partial != b"\\":
-            return self._closed()
+            return self._close_string()
         if lengths is None:
             escapes = byte == BACKSLASH and not partial
             return self._replace(text=self.text + bytes([byte]), partial=b"\\" if escapes else b"")
         if not partial:
-            length = min(length + 1, lengths.most)
+            length = min(length + 1, lengths.cap)
             is_exact = byte == BACKSLASH or byte in NARROW_LEADS
-            partial = bytes([byte]) if is_exact else LEADS[_bytes_after(byte)]
+            partial = bytes([byte]) if is_exact else LEADS[_continuation_bytes(byte)]
         elif partial[0] != BACKSLASH:
-            partial = LEADS[_bytes_after(partial[0]) - 1]
+            partial = LEADS[_continuation_bytes(partial[0]) - 1]
         elif (partial := partial + bytes([byte])).lower() == b"\\ud":  # two escapes may be one character
             return self._replace(text=self.text + partial, lengths=None, partial=b"")
         elif len(partial) == (6 if partial.startswith(b"\\u") else 2):
             partial = b""
         return self._replace(length=length, partial=partial)
 
-    def _closed(self) -> "Position":
-        value, container = self.value, self.container
-        kept = self.kept + self.text + b'"%d' % self.length if container and container.keeps else b""
+    def _close_string(self) -> "JsonPosition":
+        node, container = self.node, self.container
+        kept = self.kept + self.text + b'"%d' % self.length if container and container.keeps_text else b""
         if container and container.wants_key:
-            key, names = self.text[1:].decode(errors="replace"), container.value.names
+            key, names = self.text[1:].decode(errors="replace"), container.node.names
             is_other = names is not None and key not in names and "\\" not in key
-            value = container.value.property(key)
+            node = container.node.property(key)
             container = container._replace(place=DONE if is_other else self.text)
-        return Position(value, container, kept, DONE)
+        return JsonPosition(node, container, kept, DONE)
 
 
 def plain_length(data: bytes) -> int:
@@ -135,5 +137,5 @@ def plain_length(data: bytes) -> int:
     return len(text) if PLAIN.fullmatch(text) else 0
 
 
-def _bytes_after(lead: int) -> int:
+def _continuation_bytes(lead: int) -> int:
     return (lead >= 0xC0) + (lead >= 0xE0) + (lead >= 0xF0)

@@ -10,7 +10,7 @@ from typing import Any
 
 Schema = dict[str, Any]
 ANYTHING: Schema = {}
-BRANCHES = ("allOf", "anyOf", "oneOf")
+COMBINATORS = ("allOf", "anyOf", "oneOf")
 LITERALS = ("const", "enum")
 # The keywords that bear on each type of value.
 KEYWORDS = {
@@ -28,9 +28,9 @@ UNKNOWN = {
     *("additionalItems", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"),
     *("$dynamicRef", "$recursiveRef", "x-guidance"),
 }
-FORMS: dict[str, Any] = {
+KEYWORD_TYPES: dict[str, Any] = {
     **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), int),
-    **dict.fromkeys((*BRANCHES, "enum", "prefixItems", "required"), list),
+    **dict.fromkeys((*COMBINATORS, "enum", "prefixItems", "required"), list),
     **dict.fromkeys(("properties", "patternProperties"), dict),
     "items": dict | bool,
     "type": str | list,
@@ -39,25 +39,25 @@ FORMS: dict[str, Any] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Lengths:
+class StringLengths:
     """All that matters of a string whose characters do not."""
 
-    most: int  # any longer string is treated as one of this length
+    cap: int  # any longer string is treated as one of this length
     maxima: frozenset[int]  # lengths at which the closing quote may be forced
 
 
-NO_LENGTHS = Lengths(0, frozenset())
+ANY_LENGTH = StringLengths(0, frozenset())
 
 
-class Values:
+class SchemaGraph:
     """Makes one `Value` for each set of subschemas, so that a recursive schema has finitely many."""
 
     def __init__(self, root: Any) -> None:
         self._root = root
-        self._known: dict[frozenset[int], Value] = {}
-        self.unknown = Value(self, None)
+        self._known: dict[frozenset[int], SchemaNode] = {}
+        self.unknown = SchemaNode(self, None)
 
-    def of(self, schemas: list[Any]) -> "Value":
+    def node_for(self, schemas: list[Any]) -> "SchemaNode":
         """Return the value to which any of these schemas may apply, alone or together."""
         found: dict[int, Schema] = {}
         waiting = list(schemas)
@@ -69,20 +69,20 @@ class Values:
             if not self._is_understood(schema):
                 return self.unknown
             found[id(schema)] = schema
-            waiting += [each for branch in BRANCHES for each in schema.get(branch, ())]
+            waiting += [each for branch in COMBINATORS for each in schema.get(branch, ())]
             if "$ref" in schema:
                 waiting.append(self._resolve(schema["$ref"]))
-        return self._known.setdefault(frozenset(found), Value(self, list(found.values())))
+        return self._known.setdefault(frozenset(found), SchemaNode(self, list(found.values())))
 
     def _is_understood(self, schema: Any) -> bool:
         return (
             isinstance(schema, dict)
             and UNKNOWN.isdisjoint(schema)
-            and all(isinstance(each, FORMS.get(name, object)) for name, each in schema.items())
-            and not self._moves_references(schema)
+            and all(isinstance(each, KEYWORD_TYPES.get(name, object)) for name, each in schema.items())
+            and not self._changes_base_uri(schema)
         )
 
-    def _moves_references(self, schema: Schema) -> bool:
+    def _changes_base_uri(self, schema: Schema) -> bool:
         return schema is not self._root and any(isinstance(schema.get(name), str) for name in ("$id", "id"))
 
     def _resolve(self, reference: str) -> Any:
@@ -90,28 +90,28 @@ class Values:
         start, *steps = reference.split("/")
         target = self._root if start == "#" and "%" not in reference else None
         for step in steps:
-            if not isinstance(target, dict) or self._moves_references(target):
+            if not isinstance(target, dict) or self._changes_base_uri(target):
                 return None
             target = target.get(step.replace("~1", "/").replace("~0", "~"))
         return target
 
 
-class Value:
+class SchemaNode:
     """A place in a document, with all the subschemas that may apply there, or None if they are unknown."""
 
-    def __init__(self, values: Values, schemas: list[Schema] | None) -> None:
-        self._values, self._schemas = values, schemas
-        self._children: dict[str | int | None, Value] = {}
+    def __init__(self, graph: SchemaGraph, schemas: list[Schema] | None) -> None:
+        self._graph, self._schemas = graph, schemas
+        self._children: dict[str | int | None, SchemaNode] = {}
 
     @cached_property
-    def string(self) -> Lengths | None:
+    def string(self) -> StringLengths | None:
         """The lengths that matter of a string here, or None if its characters matter too."""
         schemas = self._for("string")
         if schemas is None or _mention(schemas, *LITERALS, *KEYWORDS["string"][2:]):
             return None
         maxima = frozenset(each["maxLength"] for each in schemas if "maxLength" in each)
         minima = [each.get("minLength", 0) for each in schemas]
-        return Lengths(max([0, *minima, *(most + 1 for most in maxima)]), maxima)
+        return StringLengths(max([0, *minima, *(most + 1 for most in maxima)]), maxima)
 
     @cached_property
     def is_any_number(self) -> bool:
@@ -120,12 +120,12 @@ class Value:
         return schemas is not None and not _mention(schemas, *LITERALS, *KEYWORDS["number"])
 
     @cached_property
-    def forgets_items(self) -> bool:
+    def has_independent_items(self) -> bool:
         """Whether an array's items have no bearing on the later ones, as they may have in a union."""
         return self._arrays is not None and len(self._arrays) == 1
 
     @cached_property
-    def forgets_properties(self) -> bool:
+    def has_independent_properties(self) -> bool:
         """Whether what may follow in an object depends on its last key alone: keys have a fixed order."""
         schemas = self._objects
         return (
@@ -153,29 +153,29 @@ class Value:
         listed = (each.get(keyword, ()) for each in self._objects for keyword in ("properties", "required"))
         return frozenset(str(name) for names in listed for name in names)
 
-    def item(self, index: int) -> "Value":
+    def item(self, index: int) -> "SchemaNode":
         """Return the value at an index. Older drafts ignore `prefixItems`, so `items` may always apply."""
         if self._arrays is None:
-            return self._values.unknown
+            return self._graph.unknown
         if index not in self._children:
             schemas = [each.get("items", True) for each in self._arrays]
             schemas += [
                 item for each in self._arrays for item in each.get("prefixItems", [])[index : index + 1]
             ]
-            self._children[index] = self._values.of(schemas)
+            self._children[index] = self._graph.node_for(schemas)
         return self._children[index]
 
-    def property(self, key: str) -> "Value":
+    def property(self, key: str) -> "SchemaNode":
         """Return the value of an object's key, which is given as it is written between the quotes."""
         if self._objects is None or "\\" in key:
-            return self._values.unknown
+            return self._graph.unknown
         name = key if any(key in each.get("properties", ()) for each in self._objects) else None
         if name not in self._children:
             schemas = []
             for each in self._objects:
                 schemas.append(each.get("properties", {}).get(name, each.get("additionalProperties", True)))
                 schemas += each.get("patternProperties", {}).values()
-            self._children[name] = self._values.of(schemas)
+            self._children[name] = self._graph.node_for(schemas)
         return self._children[name]
 
     @cached_property
@@ -203,7 +203,9 @@ class Value:
             each
             for each in self._schemas
             if any(kind in each.get("type", kinds) for kind in kinds)
-            and (not _mention([each], "$ref", *BRANCHES) or _mention([each], *LITERALS, *KEYWORDS[kinds[0]]))
+            and (
+                not _mention([each], "$ref", *COMBINATORS) or _mention([each], *LITERALS, *KEYWORDS[kinds[0]])
+            )
         ]
 
 

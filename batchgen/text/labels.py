@@ -17,20 +17,20 @@ class Labels:
 
     def __init__(self, texts: Sequence[str], tokens: Sequence[np.ndarray]) -> None:
         self.texts, self.tokens = texts, tuple(tokens)
-        places: dict[tuple[int, ...], int] = {}
-        for place, each in enumerate(tokens):
-            if (other := places.setdefault(tuple(each.tolist()), place)) != place:
-                raise Refused(f"--choice {texts[other]!r} and {texts[place]!r} are the same to this model")
+        indices: dict[tuple[int, ...], int] = {}
+        for index, each in enumerate(tokens):
+            if (other := indices.setdefault(tuple(each.tolist()), index)) != index:
+                raise Refused(f"--choice {texts[other]!r} and {texts[index]!r} are the same to this model")
         self._parents: dict[int, int] = {}  # of each label, the longest other one that it begins with
-        for spelling, place in places.items():
-            for length in range(1, len(spelling)):
-                if spelling[:length] in places:
-                    self._parents[place] = places[spelling[:length]]
+        for ids, index in indices.items():
+            for length in range(1, len(ids)):
+                if ids[:length] in indices:
+                    self._parents[index] = indices[ids[:length]]
 
-    def weigh(self, logprobs: Sequence[float]) -> tuple[Choice, ...]:
-        begins = np.exp(np.array(logprobs) - max(logprobs))
-        weights = begins.copy()
-        for place, parent in self._parents.items():
-            weights[parent] -= begins[place]
+    def probabilities(self, logprobs: Sequence[float]) -> tuple[Choice, ...]:
+        prefix_probs = np.exp(np.array(logprobs) - max(logprobs))
+        weights = prefix_probs.copy()
+        for index, parent in self._parents.items():
+            weights[parent] -= prefix_probs[index]
         weights = weights.clip(min=0)  # rounding
         return tuple(map(Choice, self.texts, (weights / weights.sum()).tolist()))

@@ -14,35 +14,35 @@ CHARACTERS_PER_TOKEN = 16  # far more than real text has
 
 
 @dataclass(frozen=True)
-class Draft:
+class PromptInput:
     """A prompt with the options that say how to tokenize it."""
 
     prompt: Prompt
     prompting: Prompting
     max_tokens: int
-    least_room: int = 1  # for the tokens that are sure to follow it
+    reserved_tokens: int = 1  # for the tokens that are sure to follow it
 
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, vocab: int, max_length: int) -> None:
         self._tokenizer, self._vocab, self.max_length = tokenizer, vocab, max_length
 
-    def encode(self, drafts: Sequence[Draft]) -> list[np.ndarray | RowError]:
+    def encode(self, inputs: Sequence[PromptInput]) -> list[np.ndarray | RowError]:
         """Each prompt's tokens, or why it has none."""
         found: dict[int, np.ndarray | RowError] = {}
         prompts: dict[int, Prompt] = {}
         plain: dict[int, str] = {}
         rendered: dict[int, str] = {}
-        for place, draft in enumerate(drafts):
+        for place, item in enumerate(inputs):
             try:
-                prompts[place] = prompt = self._prepared(draft)
+                prompts[place] = prompt = self._prepared(item)
                 if isinstance(prompt, np.ndarray):
                     found[place] = prompt
                 elif isinstance(prompt, str):
                     plain[place] = prompt
                 else:
                     # The template may write any field of a message, and its own variables.
-                    text = self._tokenizer.render(prompt, draft.prompting.chat_option)
+                    text = self._tokenizer.render(prompt, item.prompting.chat_option)
                     rendered[place] = checked_text(text, "the chat in its template")
             except RowError as error:
                 found[place] = error.with_traceback(None)
@@ -52,10 +52,10 @@ class PromptEncoder:
         for place, tokens in found.items():
             if isinstance(tokens, np.ndarray):
                 try:
-                    found[place] = self._fitted(tokens, prompts[place], drafts[place])
+                    found[place] = self._fitted(tokens, prompts[place], inputs[place])
                 except RowError as error:
                     found[place] = error.with_traceback(None)
-        return [found[place] for place in range(len(drafts))]
+        return [found[place] for place in range(len(inputs))]
 
     def encode_continuations(self, continuations: Sequence[str | np.ndarray]) -> tuple[np.ndarray, ...]:
         """Each is tokenized apart from its prompt, so that all of them follow the same tokens."""
@@ -74,8 +74,8 @@ class PromptEncoder:
         if tokens.max() >= self._vocab:
             raise RowError("malformed", f"the tokenizer gave the id {tokens.max()}, which the model lacks")
 
-    def _prepared(self, draft: Draft) -> Prompt:
-        prompt, prompting = draft.prompt, draft.prompting
+    def _prepared(self, item: PromptInput) -> Prompt:
+        prompt, prompting = item.prompt, item.prompting
         if isinstance(prompt, np.ndarray):
             return prompt
         if isinstance(prompt, str):
@@ -103,17 +103,17 @@ class PromptEncoder:
             raise self._too_long(f"{len(text)} characters")
         return part
 
-    def _fitted(self, tokens: np.ndarray, prompt: Prompt, draft: Draft) -> np.ndarray:
-        side = draft.prompting.truncate
+    def _fitted(self, tokens: np.ndarray, prompt: Prompt, item: PromptInput) -> np.ndarray:
+        side = item.prompting.truncate
         self._check(tokens, "the prompt")
-        if len(tokens) + draft.least_room <= self.max_length:
+        if len(tokens) + item.reserved_tokens <= self.max_length:
             return tokens
-        if not side or draft.least_room >= self.max_length:
+        if not side or item.reserved_tokens >= self.max_length:
             raise self._too_long(f"{len(tokens)} tokens")
         # What is cut is cut far enough to leave room for an answer.
-        size = self.max_length - max(min(draft.max_tokens, self.max_length // 2), draft.least_room)
+        size = self.max_length - max(min(item.max_tokens, self.max_length // 2), item.reserved_tokens)
         if isinstance(prompt, list):
-            return self._cut_chat(tokens, prompt, size, draft.prompting)
+            return self._cut_chat(tokens, prompt, size, item.prompting)
         if side == "right":
             return tokens[:size]
         kept = int(tokens[0] == self._tokenizer.bos and size > 1)

@@ -12,31 +12,36 @@ from batchgen.core.errors import RowError
 from batchgen.core.matcher import Matcher
 from batchgen.core.options import Decoding
 from batchgen.core.records import Choice, Completion, Request, RequestOutput, Result, SequenceOutput
-from batchgen.text.catalogue import CatalogueMatcher
-from batchgen.text.detokenizer import CompletionDecoder
+from batchgen.text.detokenizer import Detokenizer
 from batchgen.text.labels import Labels
-from batchgen.text.prompts import Draft, PromptEncoder
-from batchgen.text.reasoning import AnswerMatcher, Phase, Reasoning, ThoughtMatcher
-from batchgen.text.settings import Settings
+from batchgen.text.prompts import PromptEncoder, PromptInput
+from batchgen.text.reasoning import (
+    AfterReasoningMatcher,
+    ReasoningParser,
+    ReasoningPhase,
+    UntilReasoningEndsMatcher,
+)
+from batchgen.text.settings import RowSettings
 from batchgen.text.tokenizer import Message, Tokenizer
+from batchgen.text.trie import TrieMatcher
 
 
 @dataclass(frozen=True)
-class Codec:
+class TextComponents:
     """A model's ways from text to tokens and back."""
 
     tokenizer: Tokenizer
     encoder: PromptEncoder
-    decoder: CompletionDecoder
-    reasoning: Reasoning | None
+    detokenizer: Detokenizer
+    reasoning: ReasoningParser | None
 
 
 @dataclass
-class OpenRow(ABC):
+class RowState(ABC):
     index: int
-    settings: Settings
-    codec: Codec
-    requests: int = field(default=0, init=False)  # not answered yet
+    settings: RowSettings
+    components: TextComponents
+    pending_requests: int = field(default=0, init=False)  # not answered yet
     prompt_tokens: int = field(default=0, init=False)
     completions: dict[tuple[int, int], Completion] = field(
         default_factory=dict, init=False
@@ -48,7 +53,7 @@ class OpenRow(ABC):
     def start(self, prompt: np.ndarray) -> Request: ...
 
     @abstractmethod
-    def take(self, answer: RequestOutput) -> list[Request]: ...
+    def process_output(self, output: RequestOutput) -> list[Request]: ...
 
     def result(self) -> Result:
         if self.error:
@@ -56,13 +61,13 @@ class OpenRow(ABC):
         completions = tuple(self.completions[key] for key in sorted(self.completions))
         return Result(self.index, self.prompt_tokens, completions, choices=self.choices)
 
-    def _scoring(self, prompt: np.ndarray, given: tuple[np.ndarray, ...]) -> Request:
+    def _scoring_request(self, prompt: np.ndarray, given: tuple[np.ndarray, ...]) -> Request:
         plain = Decoding(logprobs=self.settings.decoding.logprobs)
         return Request(self.index, prompt, plain, given=given, context=self)
 
 
 @dataclass
-class Generation(OpenRow):
+class GenerationState(RowState):
     """Completions of a prompt, or of each turn. Each sample of a conversation has a history of its own."""
 
     turns: list[str] | None
@@ -89,15 +94,15 @@ class Generation(OpenRow):
             context=self,
         )
 
-    def take(self, answer: RequestOutput) -> list[Request]:
-        request, turn = answer.request, answer.request.turn
-        completions = self.codec.decoder.decode(
-            request.prompt, answer.sequences, self.settings.stops, turn if self.turns else None
+    def process_output(self, output: RequestOutput) -> list[Request]:
+        request, turn = output.request, output.request.turn
+        completions = self.components.detokenizer.decode(
+            request.prompt, output.sequences, self.settings.stops, turn if self.turns else None
         )
-        if isinstance(constraint := self.settings.constraint, CatalogueMatcher):
-            originals = constraint.catalogue.originals
+        if isinstance(constraint := self.settings.constraint, TrieMatcher):
+            originals = constraint.trie.originals
             completions = [replace(each, text=originals.get(each.text, each.text)) for each in completions]
-        if self._searches_catalogue:  # where the template opens a thought, several may lead to one entry
+        if self._beam_searches_choices:  # where the template opens a thought, several may lead to one entry
             best: dict[str, Completion] = {}
             completions = [each for each in completions if best.setdefault(each.text, each) is each]
         samples = range(request.first_sample, request.first_sample + len(completions))
@@ -106,11 +111,11 @@ class Generation(OpenRow):
         return self._next_turn(turn + 1, samples) if request.continued else []
 
     @property
-    def _searches_catalogue(self) -> bool:
+    def _beam_searches_choices(self) -> bool:
         return self.settings.decoding.choices_file is not None and self.settings.decoding.beam > 1
 
     def _matcher(self, prompt: np.ndarray) -> Matcher | None:
-        settings, reasoning = self.settings, self.codec.reasoning
+        settings, reasoning = self.settings, self.components.reasoning
         matcher = settings.constraint
         if settings.stops:
             matcher = settings.stops.matcher(prompt, settings.decoding.min_tokens)
@@ -118,15 +123,17 @@ class Generation(OpenRow):
             return matcher
         phase = reasoning.phase_after(prompt)
         # Beams that think differ in their thoughts, and a search of a catalogue is for different entries.
-        if phase is Phase.READY or (phase is Phase.UNDECIDED and self._searches_catalogue):
+        if phase is ReasoningPhase.READY or (
+            phase is ReasoningPhase.UNDECIDED and self._beam_searches_choices
+        ):
             return matcher
-        return AnswerMatcher(reasoning, phase, matcher, must_answer=settings.constraint is not None)
+        return AfterReasoningMatcher(reasoning, phase, matcher, must_answer=settings.constraint is not None)
 
     def _next_turn(self, turn: int, samples: range) -> list[Request]:
         prompting, max_tokens = self.settings.prompting, self.settings.decoding.max_tokens
-        drafts = [Draft(self.history(turn, sample), prompting, max_tokens) for sample in samples]
+        inputs = [PromptInput(self.history(turn, sample), prompting, max_tokens) for sample in samples]
         requests = []
-        for sample, tokens in zip(samples, self.codec.encoder.encode(drafts), strict=True):
+        for sample, tokens in zip(samples, self.components.encoder.encode(inputs), strict=True):
             if isinstance(tokens, RowError):
                 self.error = RowError(tokens.code, f"in turn {turn}, {tokens.message}")
             else:
@@ -135,7 +142,7 @@ class Generation(OpenRow):
 
 
 @dataclass
-class Scoring(OpenRow):
+class ScoringState(RowState):
     """The log-probabilities of given continuations."""
 
     texts: list[str | None]  # None for one that came as token ids
@@ -143,57 +150,63 @@ class Scoring(OpenRow):
 
     def start(self, prompt: np.ndarray) -> Request:
         self.prompt_tokens = len(prompt)
-        return self._scoring(prompt, self.given)
+        return self._scoring_request(prompt, self.given)
 
-    def take(self, answer: RequestOutput) -> list[Request]:
-        for place, (sequence, text) in enumerate(zip(answer.sequences, self.texts, strict=True)):
-            self.completions[0, place] = self.codec.decoder.given(answer.request.prompt, sequence, text)
+    def process_output(self, output: RequestOutput) -> list[Request]:
+        for place, (sequence, text) in enumerate(zip(output.sequences, self.texts, strict=True)):
+            self.completions[0, place] = self.components.detokenizer.decode_scored(
+                output.request.prompt, sequence, text
+            )
         return []
 
 
 @dataclass
-class Choosing(OpenRow):
+class ChoiceState(RowState):
     """The likeliest of some labels. They are all scored, after the model's thought if it has one."""
 
     labels: Labels
-    thought: SequenceOutput | None = field(default=None, init=False)
+    reasoning_output: SequenceOutput | None = field(default=None, init=False)
 
     def start(self, prompt: np.ndarray) -> Request:
-        self.prompt_tokens, reasoning = len(prompt), self.codec.reasoning
-        if reasoning is None or (phase := reasoning.phase_after(prompt)) is Phase.READY:
-            return self._scoring(prompt, self.labels.tokens)
+        self.prompt_tokens, reasoning = len(prompt), self.components.reasoning
+        if reasoning is None or (phase := reasoning.phase_after(prompt)) is ReasoningPhase.READY:
+            return self._scoring_request(prompt, self.labels.tokens)
         decoding = self.settings.decoding
         # The thought leaves room to be closed, and for any label.
-        room = self.codec.encoder.max_length - len(prompt) - max(map(len, self.labels.tokens))
+        room = self.components.encoder.max_length - len(prompt) - max(map(len, self.labels.tokens))
         decoding = replace(
-            decoding, max_tokens=max(1, min(decoding.max_tokens, room - 1 - len(reasoning.gap)))
+            decoding, max_tokens=max(1, min(decoding.max_tokens, room - 1 - len(reasoning.separator)))
         )
-        matcher = ThoughtMatcher(reasoning, phase)
+        matcher = UntilReasoningEndsMatcher(reasoning, phase)
         return Request(self.index, prompt, decoding, matcher, continued=True, context=self)
 
-    def take(self, answer: RequestOutput) -> list[Request]:
-        if not answer.request.given:
+    def process_output(self, output: RequestOutput) -> list[Request]:
+        if not output.request.given:
             # As a later turn it goes ahead of new rows, while its blocks are still in the cache.
-            return [replace(self._after_thought(answer.request.prompt, answer.sequences[0]), turn=1)]
-        self.choices = choices = self.labels.weigh([each.logprob for each in answer.sequences])
+            return [replace(self._score_after_reasoning(output.request.prompt, output.sequences[0]), turn=1)]
+        self.choices = choices = self.labels.probabilities([each.logprob for each in output.sequences])
         best = max(range(len(choices)), key=lambda place: choices[place].probability)
-        label, thought = answer.sequences[best], self.thought
+        label, reasoning_output = output.sequences[best], self.reasoning_output
         whole = replace(label, ended_by="matcher")
-        if thought:
-            details = thought.details and label.details and thought.details + label.details
-            tokens, logprob = thought.tokens + label.tokens, thought.logprob + label.logprob
-            whole = SequenceOutput(tokens, logprob, thought.ended_by, details=details)
-        prompt = answer.request.prompt[: self.prompt_tokens]
-        [completion] = self.codec.decoder.decode(prompt, [whole], None, None)
+        if reasoning_output:
+            details = reasoning_output.details and label.details and reasoning_output.details + label.details
+            tokens, logprob = reasoning_output.tokens + label.tokens, reasoning_output.logprob + label.logprob
+            whole = SequenceOutput(tokens, logprob, reasoning_output.ended_by, details=details)
+        prompt = output.request.prompt[: self.prompt_tokens]
+        [completion] = self.components.detokenizer.decode(prompt, [whole], None, None)
         self.completions[0, 0] = replace(completion, text=choices[best].label)
         return []
 
-    def _after_thought(self, prompt: np.ndarray, generated: SequenceOutput) -> Request:
-        reasoning = self.codec.reasoning
+    def _score_after_reasoning(self, prompt: np.ndarray, generated: SequenceOutput) -> Request:
+        reasoning = self.components.reasoning
         assert reasoning is not None
         if reasoning.split(reasoning.phase_after(prompt), generated.tokens)[0] is None:
-            return self._scoring(prompt, self.labels.tokens)
-        self.thought = generated
-        bridge = reasoning.gap if generated.ended_by == "matcher" else [reasoning.closer, *reasoning.gap]
-        given = tuple(np.concatenate([bridge, each], dtype=np.int32) for each in self.labels.tokens)
-        return self._scoring(np.concatenate([prompt, generated.tokens], dtype=np.int32), given)
+            return self._scoring_request(prompt, self.labels.tokens)
+        self.reasoning_output = generated
+        closing = (
+            reasoning.separator
+            if generated.ended_by == "matcher"
+            else [reasoning.end_token, *reasoning.separator]
+        )
+        given = tuple(np.concatenate([closing, each], dtype=np.int32) for each in self.labels.tokens)
+        return self._scoring_request(np.concatenate([prompt, generated.tokens], dtype=np.int32), given)

@@ -21,7 +21,7 @@ from batchgen.core.options import (
 )
 from batchgen.text.constraints import Constraints
 from batchgen.text.labels import Labels
-from batchgen.text.stops import Stops
+from batchgen.text.stops import StopStrings
 from batchgen.text.tokenizer import Tokenizer
 
 # These are arguments of the call that renders a template, which decide what the prompt is.
@@ -29,10 +29,10 @@ NOT_VARIABLES = {"tokenize", "add_generation_prompt", "continue_final_message", 
 
 
 @dataclass(frozen=True)
-class Settings:
+class RowSettings:
     prompting: Prompting
     decoding: Decoding
-    stops: Stops | None
+    stops: StopStrings | None
     constraint: Matcher | None
     labels: Labels | None
 
@@ -48,11 +48,11 @@ class JobSettings:
     ) -> None:
         self._tokenizer, self._model_defaults, self._given = tokenizer, model_defaults, given
         self._constraints, self.reasoning = constraints, constraints.reasoning
-        self._stops = lru_cache(256)(lambda strings: Stops(tokenizer, strings) if strings else None)
+        self._stops = lru_cache(256)(lambda strings: StopStrings(tokenizer, strings) if strings else None)
         self._overridden = lru_cache(4096)(self._override)
-        self.job = self._settle(prompting, given)
+        self.job = self._resolve(prompting, given)
 
-    def for_row(self, options: Any) -> Settings:
+    def for_row(self, options: Any) -> RowSettings:
         if options is None:
             return self.job
         try:
@@ -62,7 +62,7 @@ class JobSettings:
         except (ValueError, TypeError, RecursionError) as reason:
             raise RowError("bad_options", f"the row's options cannot be used: {reason}") from None
 
-    def _override(self, text: str) -> Settings:
+    def _override(self, text: str) -> RowSettings:
         try:
             options = json.loads(text.strip() or "null")
         except (ValueError, RecursionError):
@@ -89,9 +89,9 @@ class JobSettings:
         if any(own.get(name) for name in CONSTRAINTS):
             foreign += (*CONSTRAINTS, *ENDINGS)
         inherited = {name: value for name, value in self._given.items() if name not in foreign}
-        return self._settle(replace(prompting, **switch), inherited | own)
+        return self._resolve(replace(prompting, **switch), inherited | own)
 
-    def _settle(self, prompting: Prompting, given: Mapping[str, Any]) -> Settings:
+    def _resolve(self, prompting: Prompting, given: Mapping[str, Any]) -> RowSettings:
         has_template = self._tokenizer.has_chat_template
         chat = has_template if prompting.chat is None else prompting.chat
         if chat and not has_template:
@@ -111,7 +111,7 @@ class JobSettings:
         except Refused as reason:
             raise Refused(f"the model's generation_config.json needs overriding: {reason}") from None
         decoding = Decoding.resolve(given, defaults)
-        return Settings(
+        return RowSettings(
             replace(prompting, chat=chat),
             decoding,
             self._stops(decoding.stop),
@@ -126,7 +126,7 @@ class JobSettings:
                     raise Refused(
                         f"{flag(name)} cannot be used with --choice, which takes the likeliest label"
                     )
-        return Labels(texts, self._constraints.spell(texts, "--choice"))
+        return Labels(texts, self._constraints.encode_choices(texts, "--choice"))
 
 
 def _plain(value: Any) -> Any:

@@ -14,11 +14,11 @@ import tokenizers
 from batchgen.core.errors import Refused, RowError
 
 Message = dict[str, Any]
-BROKEN = "\ufffd"  # what a part of a character decodes to
-CONTEXT = 8  # tokens of a prompt that are decoded along with its completion
+REPLACEMENT = "\ufffd"  # what a part of a character decodes to
+CONTEXT_TOKENS = 8  # tokens of a prompt that are decoded along with its completion
 # Unicode keeps these two for a program's own use. One marks a control token in a row's text, and the
 # other one that the chat template wrote.
-QUOTED, REAL = "\ufdd0", "\ufdd1"
+ROW_MARK, TEMPLATE_MARK = "\ufdd0", "\ufdd1"
 FALLBACK_BYTE = re.compile("<0x[0-9A-Fa-f]{2}>")
 # A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as U+0100 and onward.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -84,7 +84,7 @@ class Tokenizer:
         """What `render` made. A control token that came from a row's text stays text."""
         encoded = self.encode_bare(texts)
         return [
-            self._encode_quoted(text) if QUOTED in text else ids
+            self._encode_quoted(text) if ROW_MARK in text else ids
             for text, ids in zip(texts, encoded, strict=True)
         ]
 
@@ -102,14 +102,14 @@ class Tokenizer:
         except Exception as error:  # templates raise whatever they like
             raise RowError("template", f"the chat template failed: {' '.join(str(error).split())}") from None
 
-    def after_answer(self) -> list[int]:
+    def end_of_turn_tokens(self) -> list[int]:
         """The tokens with which the chat template closes the assistant's turn."""
-        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": REAL}]
+        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": TEMPLATE_MARK}]
         try:
             text = self._wrapper.apply_chat_template(chat, tokenize=False, chat_template=self._template)
         except Exception:  # each row will say what is wrong with the template
             return []
-        return self.encode_bare([text.partition(REAL)[2]])[0].tolist()
+        return self.encode_bare([text.partition(TEMPLATE_MARK)[2]])[0].tolist()
 
     def token_id(self, spelling: str) -> int | None:
         return self._backend.token_to_id(spelling)
@@ -135,7 +135,9 @@ class Tokenizer:
             [context, *([*context, *tokens] for tokens in continuations)], skip_special_tokens=False
         )
         # A context that ends inside a character leaves that character to the continuation.
-        return [text[len(before if text.startswith(before) else before.rstrip(BROKEN)) :] for text in joint]
+        return [
+            text[len(before if text.startswith(before) else before.rstrip(REPLACEMENT)) :] for text in joint
+        ]
 
     def knows(self, token: int) -> bool:
         """Return whether the id has a token. A model's vocabulary may be padded beyond its tokenizer's."""
@@ -165,12 +167,12 @@ class Tokenizer:
         )
 
     def context(self, prompt: np.ndarray) -> list[int]:
-        return self.from_whole_character(prompt[-CONTEXT:].tolist())
+        return self.from_whole_character(prompt[-CONTEXT_TOKENS:].tolist())
 
     def from_whole_character(self, tokens: list[int]) -> list[int]:
         """Some decoders spoil a whole run of bytes if it begins inside a character."""
         for start in range(min(4, len(tokens))):
-            if not self.decode(tokens[start:]).startswith(BROKEN):
+            if not self.decode(tokens[start:]).startswith(REPLACEMENT):
                 return tokens[start:]
         return tokens
 
@@ -202,15 +204,17 @@ class Tokenizer:
     def _quoted(self, value: Any) -> Any:
         """All of a row's text, since templates write names and tool calls too."""
         if isinstance(value, str):
-            return self._control.sub(_quote, value.replace(REAL, ""))
+            return self._control.sub(_quote, value.replace(TEMPLATE_MARK, ""))
         if isinstance(value, Mapping):
             return {self._quoted(key): self._quoted(each) for key, each in value.items()}
         return [self._quoted(each) for each in value] if isinstance(value, list | tuple) else value
 
     def _encode_quoted(self, text: str) -> np.ndarray:
         backend, originals = self._renamed
-        text = self._control.sub(lambda match: f"{REAL}{self._backend.token_to_id(match[0])}{REAL}", text)
-        ids = backend.encode(text.replace(QUOTED, ""), add_special_tokens=False).ids
+        text = self._control.sub(
+            lambda match: f"{TEMPLATE_MARK}{self._backend.token_to_id(match[0])}{TEMPLATE_MARK}", text
+        )
+        ids = backend.encode(text.replace(ROW_MARK, ""), add_special_tokens=False).ids
         return np.array([originals.get(token, token) for token in ids], np.int32)
 
     @cached_property
@@ -221,13 +225,16 @@ class Tokenizer:
         backend.add_tokens(
             [
                 tokenizers.AddedToken(
-                    f"{REAL}{token}{REAL}", lstrip=each.lstrip, rstrip=each.rstrip, normalized=False
+                    f"{TEMPLATE_MARK}{token}{TEMPLATE_MARK}",
+                    lstrip=each.lstrip,
+                    rstrip=each.rstrip,
+                    normalized=False,
                 )
                 for token, each in self._controls.items()
             ]
         )
         ids = {each.content: token for token, each in backend.get_added_tokens_decoder().items()}
-        return backend, {ids[f"{REAL}{token}{REAL}"]: token for token in self._controls}
+        return backend, {ids[f"{TEMPLATE_MARK}{token}{TEMPLATE_MARK}"]: token for token in self._controls}
 
 
 def _dated(template: str, today: date) -> str:
@@ -237,4 +244,4 @@ def _dated(template: str, today: date) -> str:
 
 
 def _quote(match: re.Match[str]) -> str:
-    return match[0][0] + QUOTED + match[0][1:]
+    return match[0][0] + ROW_MARK + match[0][1:]

@@ -15,9 +15,9 @@ from tokenizers import Tokenizer as Backend
 from batchgen.core.errors import Refused
 from batchgen.schedule.automaton import Automaton
 from batchgen.schedule.matchers import Matchers
-from batchgen.text.grammar_history import MatcherCache
-from batchgen.text.grammars import Grammars
-from batchgen.text.stops import Stops
+from batchgen.text.grammar_history import LLMatcherCache
+from batchgen.text.grammars import GrammarCompiler
+from batchgen.text.stops import StopStrings
 from batchgen.text.tokenizer import Tokenizer
 
 SEEDS = int(os.environ.get("BATCHGEN_TEST_SEEDS", "8"))  # raise it for a longer search
@@ -108,8 +108,8 @@ def random_schema(rng, depth=0):
 
     match one("array", "object", "object", "union") if depth < one(1, 2, 3) else "scalar":
         case "array":
-            config = one({}, {"minItems": 2}, {"maxItems": 3}, {"prefixItems": [inner()]})
-            return array(inner(), **config)
+            bounds = one({}, {"minItems": 2}, {"maxItems": 3}, {"prefixItems": [inner()]})
+            return array(inner(), **bounds)
         case "object":
             keys = [KEYS[at] for at in sorted(rng.choice(len(KEYS), one(1, 2, 3), replace=False))]
             rest = {"required": keys[: one(0, 1, 3)], "additionalProperties": one(False, False, short(2))}
@@ -162,7 +162,7 @@ def tokenizer(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def grammars(tokenizer):
-    return Grammars(tokenizer, tokenizer.size, [tokenizer.eos])
+    return GrammarCompiler(tokenizer, tokenizer.size, [tokenizer.eos])
 
 
 def as_flags(bits, size):
@@ -178,13 +178,13 @@ def walk(tokenizer, starts, seed, steps=30, seqs=16):
     texts = [tokenizer.token_bytes(token) for token in range(size)]
     favoured = b'"\\abu0d,]}\xe0\xed\xf0\xf4'  # bytes that end values, or begin escapes and long characters
     weights = np.array([1 + 12 * any(byte in favoured for byte in text) for text in texts], float)
-    matchers, matchers, written = Matchers(seqs), {}, {}
+    matchers, ll_matchers, written = Matchers(seqs), {}, {}
 
     def begin(seq):
         start = starts[rng.integers(len(starts))]
         matchers.open(at[seq : seq + 1], start, at[seq : seq + 1])
-        matchers[seq], written[seq] = (
-            LLMatcher(start.grammar.vocabulary.tokenizer, start.history.grammar),
+        ll_matchers[seq], written[seq] = (
+            LLMatcher(start.grammar.backend.tokenizer, start.history.grammar),
             [],
         )
 
@@ -194,7 +194,7 @@ def walk(tokenizer, starts, seed, steps=30, seqs=16):
         masks, tokens = matchers.masks(at, at), np.zeros(seqs, int)
         for seq, row in zip(at, masks.rows, strict=True):
             allowed = as_flags(masks.bits[row], size) if row >= 0 else np.arange(size) == ~row
-            wanted = as_flags(matchers[seq].compute_bitmask(), size)
+            wanted = as_flags(ll_matchers[seq].compute_bitmask(), size)
             assert np.array_equal(allowed, wanted), (
                 b"|".join(written[seq]),
                 matchers.save(seq).history.grammar,
@@ -202,7 +202,7 @@ def walk(tokenizer, starts, seed, steps=30, seqs=16):
             assert (row < 0) == (wanted.sum() == 1)
             odds = (weights * wanted).cumsum()
             tokens[seq] = token = int(odds.searchsorted(rng.random() * odds[-1], side="right"))
-            assert matchers[seq].consume_token(token)
+            assert ll_matchers[seq].consume_token(token)
             written[seq].append(texts[token])
         going = tokens != tokenizer.eos
         assert not matchers.push(at[going], tokens[going]).any()
@@ -210,7 +210,7 @@ def walk(tokenizer, starts, seed, steps=30, seqs=16):
             begin(seq)
         parent, child = rng.integers(seqs, size=2)
         matchers.restore(child, matchers.save(parent))
-        matchers[child], written[child] = matchers[parent].deep_copy(), written[parent].copy()
+        ll_matchers[child], written[child] = ll_matchers[parent].deep_copy(), written[parent].copy()
     return steps * seqs
 
 
@@ -241,10 +241,12 @@ def test_masks_of_mixed_grammars_are_llguidances(tokenizer, grammars, forgetful,
 
 
 def test_few_masks_are_computed_for_sequences_that_differ_in_their_strings(tokenizer, monkeypatch):
-    computed, masks = [], MatcherCache.masks
-    monkeypatch.setattr(MatcherCache, "masks", lambda self, some: computed.extend(some) or masks(self, some))
+    computed, masks = [], LLMatcherCache.masks
+    monkeypatch.setattr(
+        LLMatcherCache, "masks", lambda self, some: computed.extend(some) or masks(self, some)
+    )
     schema = json.dumps(closed(a={"type": "string"}, b=array({"type": "string", "minLength": 3})))
-    start = Grammars(tokenizer, tokenizer.size, [tokenizer.eos]).for_schema(schema, tokenizer.eos)
+    start = GrammarCompiler(tokenizer, tokenizer.size, [tokenizer.eos]).for_schema(schema, tokenizer.eos)
     compared = walk(tokenizer, [start], 0, steps=150, seqs=24)
     assert 0 < len(computed) < compared / 8
 
@@ -252,7 +254,11 @@ def test_few_masks_are_computed_for_sequences_that_differ_in_their_strings(token
 def test_memory_is_bounded_when_every_row_has_a_grammar_of_its_own(tokenizer, monkeypatch):
     monkeypatch.setattr("batchgen.schedule.automaton.SPARE", 2)
     monkeypatch.setattr("batchgen.text.grammar_history.SPARE", 2)
-    grammars, matchers, at = Grammars(tokenizer, tokenizer.size, [tokenizer.eos]), Matchers(8), np.arange(8)
+    grammars, matchers, at = (
+        GrammarCompiler(tokenizer, tokenizer.size, [tokenizer.eos]),
+        Matchers(8),
+        np.arange(8),
+    )
     [[letter]] = tokenizer.encode_following(["a"])
     for wave in range(6):
         for seq in at:
@@ -261,7 +267,7 @@ def test_memory_is_bounded_when_every_row_has_a_grammar_of_its_own(tokenizer, mo
         for _ in range(20):
             assert len(matchers.masks(at, at).bits) == 1
             assert len(matchers._automaton._matchers) <= 16 * (8 + 2)
-            assert len(start.grammar.vocabulary._matchers._kept) <= 8 + 2
+            assert len(start.grammar.backend._ll_matchers._cached) <= 8 + 2
             matchers.push(at, np.full(8, letter))
 
 
@@ -294,7 +300,7 @@ STOPS = [("a b", "\n\n"), ("aab", "abab", ", "), ("한국a", "é🙂", "국 "), 
 @pytest.mark.parametrize("strings", [*STOPS, ("\ufffd",), ("a\ufffd", "é\ufffd", "\n\ufffd", "국\ufffd")])
 def test_a_sequence_stops_where_decoding_all_of_it_finds_a_stop_string(tokenizer, strings, min_tokens):
     """Its tokens are those of words, some of them cut short, which leaves parts of characters."""
-    rng, stops, at = np.random.default_rng(0), Stops(tokenizer, strings), np.arange(60)
+    rng, stops, at = np.random.default_rng(0), StopStrings(tokenizer, strings), np.arange(60)
     words = [
         each.tolist()
         for each in tokenizer.encode_following([*WORDS, "한", "국", "a b", "aa", "국a", "字", "語"])
@@ -340,7 +346,7 @@ def test_stop_strings_are_found_under_any_decoder(kind, tmp_path):
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(tmp_path)
     tokenizer, rng, stopped = Tokenizer(tmp_path, date(1999, 1, 2)), np.random.default_rng(0), 0
     for strings in [("a b", " a", "b."), ("\n", "é"), ("a ", "ab"), ("s>a", "x<", "> b")]:
-        stops, matchers, at = Stops(tokenizer, strings), Matchers(80), np.arange(80)
+        stops, matchers, at = StopStrings(tokenizer, strings), Matchers(80), np.arange(80)
         scripts = rng.integers(1, tokenizer.size + 1, size=(len(at), 14))
         scripts[:, 0] = 1  # each prompt is this letter and one more token
         for seq in at:
@@ -356,6 +362,6 @@ def test_stop_strings_are_found_under_any_decoder(kind, tmp_path):
 def test_a_stop_string_within_min_tokens_is_not_found_later(tokenizer):
     """A run of fallback bytes is decoded anew whenever a character of it is complete."""
     [prompt], [tokens] = tokenizer.encode(["so"]), tokenizer.encode_following(["\n字語"])
-    matcher = Stops(tokenizer, ("\n",)).matcher(prompt, 2)
+    matcher = StopStrings(tokenizer, ("\n",)).matcher(prompt, 2)
     for token in tokens.tolist():
         assert not (matcher := matcher.after(token)).ended

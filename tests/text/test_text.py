@@ -40,7 +40,7 @@ def pieces():
     backend = Backend(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    backend.decoder = decoders.SequenceOutput(
+    backend.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
     return transformers.PreTrainedTokenizerFast(
@@ -66,7 +66,7 @@ class Text:
         )
 
     def prompt(self, value, max_length=4000, max_tokens=10, **prompting):
-        [request] = self.processor(Prompting(**prompting), max_length, max_tokens=max_tokens).begin(
+        [request] = self.processor(Prompting(**prompting), max_length, max_tokens=max_tokens).process_inputs(
             [Row(0, value)]
         )
         return request.prompt.tolist()
@@ -77,12 +77,12 @@ class Text:
 
     def complete(self, tokens, prompt="def f():\n", **decoding):
         processor = self.processor(Prompting(chat=False), **decoding)
-        [request] = processor.begin([Row(0, prompt)])
+        [request] = processor.process_inputs([Row(0, prompt)])
         matchers = itertools.accumulate(
             tokens, lambda each, token: each.after(token), initial=request.matcher
         )
         end = request.matcher and next((count for count, each in enumerate(matchers) if each.ended), None)
-        [result] = processor.advance(
+        [result] = processor.process_output(
             RequestOutput(request, (SequenceOutput(tokens[:end], 0.0, "matcher" if end else "length"),))
         )
         return result.completions[0]
@@ -169,7 +169,7 @@ def test_options_that_need_a_template_are_refused_without_one(tmp_path):
     for prompting in (Prompting(chat=True), Prompting(system="be short")):
         with pytest.raises(Refused, match="chat template"):
             text.processor(prompting)
-    [result] = text.processor(Prompting()).begin([Row(0, [{"role": "user", "content": "hello"}])])
+    [result] = text.processor(Prompting()).process_inputs([Row(0, [{"role": "user", "content": "hello"}])])
     assert result.error_code == "template"
 
 
@@ -181,7 +181,7 @@ def test_the_text_is_what_the_tokens_add_to_the_prompt(text, prompt, answer):
 
 @pytest.mark.parametrize("answer", ["hello", " hello", "\n세계"])
 def test_a_continuation_gains_no_space_and_loses_none(text, answer):
-    [request] = text.processor(Prompting(chat=False)).begin([Row(0, "so:", continuations=answer)])
+    [request] = text.processor(Prompting(chat=False)).process_inputs([Row(0, "so:", continuations=answer)])
     assert (
         text.wrapper.decode([*request.prompt, *request.given[0]], skip_special_tokens=True) == f"so:{answer}"
     )
@@ -190,12 +190,12 @@ def test_a_continuation_gains_no_space_and_loses_none(text, answer):
 @pytest.mark.parametrize("answer", ["hello", " hello 세계"])
 def test_a_pattern_holds_in_the_text_whatever_the_tokenizer(text, answer):
     processor = text.processor(Prompting(chat=False), regex=answer)
-    [request] = processor.begin([Row(0, "so:")])
+    [request] = processor.process_inputs([Row(0, "so:")])
     matcher, tokens = request.matcher, []
     while tokens[-1:] != [text.tokenizer.eos]:
         tokens.append(int(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little").argmax()))
         matcher = matcher.after(tokens[-1])
-    [result] = processor.advance(RequestOutput(request, (SequenceOutput(tokens, 0.0, "eos"),)))
+    [result] = processor.process_output(RequestOutput(request, (SequenceOutput(tokens, 0.0, "eos"),)))
     assert result.completion == answer
 
 
@@ -268,7 +268,7 @@ def test_an_odd_value_fails_its_own_row_only(bytes_text):
         Row(3, "a", options=endless),
         Row(4, [{"role": "assistant", "tool_calls": np.array([{}, {}])}, {"role": "user", "content": "a"}]),
     ]
-    *failed, request = bytes_text.processor(Prompting(chat_option=TOOLS)).begin(rows)
+    *failed, request = bytes_text.processor(Prompting(chat_option=TOOLS)).process_inputs(rows)
     assert [each.error_code for each in failed] == ["malformed", "empty", "malformed", "bad_options"]
     assert bytes_text.wrapper.decode(request.prompt).startswith("[{}, {}]")
     with pytest.raises(Refused, match="surrogate"):
@@ -303,13 +303,13 @@ def marked_text(request, tmp_path_factory):
 def forced(text, **constraint):
     """The answer of a model that takes the first token that it may."""
     processor = text.processor(Prompting(chat=False), **constraint)
-    [request] = processor.begin([Row(0, "so:")])
+    [request] = processor.process_inputs([Row(0, "so:")])
     matcher, tokens = request.matcher, []
     while True:
         [token, *_] = np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")).tolist()
         tokens.append(token)
         if token == text.tokenizer.eos:
-            return processor.advance(RequestOutput(request, (SequenceOutput(tokens, 0.0, "eos"),)))[
+            return processor.process_output(RequestOutput(request, (SequenceOutput(tokens, 0.0, "eos"),)))[
                 0
             ].completion
         matcher = matcher.after(token)
