@@ -125,7 +125,7 @@ def _examine_host(
             verdicts[CPU_GRAPHS] = judge(partial(replay, runner), platform.device)
         steps = (
             "CPU tapes"
-            if runner.cpu_graphs and runner.cpu_graphs.possible
+            if runner.cpu_graphs and runner.cpu_graphs.capturable
             else "eager: this model has no CPU tapes"
         )
         if steps != "CPU tapes" and verdicts[CPU_GRAPHS].is_good:

@@ -46,9 +46,9 @@ class CpuPlatform:
 
     def computes(self, dtype: torch.dtype) -> bool:
         if dtype == torch.int8:
-            from batchgen_kernels.cpu import int8
+            from batchgen_kernels.cpu import gemm_int8
 
-            return int8.is_supported()
+            return gemm_int8.is_supported()
         if dtype == torch.bfloat16:
             return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
         return dtype == torch.float32

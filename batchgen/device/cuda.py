@@ -40,13 +40,13 @@ class CudaPlatform:
     def kernels(self) -> Kernels:
         try:
             from batchgen_kernels import gpu
-            from batchgen_kernels.gpu.tiles import card_of
+            from batchgen_kernels.gpu.tiles import gpu_properties
         except ImportError as error:
             raise Refused(f"a GPU needs Triton, which is for Linux ({error}); use --device cpu") from None
         torch.cuda.set_device(self.device)  # Triton launches on the current device, whatever its arguments'
         _ensure_kernel_cache()
         try:
-            card_of(self.device)  # the first use of Triton's driver, which it builds from C
+            gpu_properties(self.device)  # the first use of Triton's driver, which it builds from C
         except (RuntimeError, AssertionError, OSError, CalledProcessError) as error:
             raise Refused(
                 "Triton cannot start: it needs a C compiler, Python's headers and libcuda.so.1 "

@@ -11,10 +11,10 @@ from batchgen.core.errors import Refused
 from batchgen.core.options import EngineOptions
 from batchgen.device.platform import Platform
 from batchgen.model.spec import Spec
-from batchgen_kernels.interface import Batch, Kernels, Linear, PagedKV
+from batchgen_kernels.interface import AttentionMetadata, Kernels, Linear, PagedKV
 from batchgen_kernels.reference import fp8, int8
+from batchgen_kernels.reference.fake_quant import fake_quantized
 from batchgen_kernels.reference.fp8 import FP8, round_slots
-from batchgen_kernels.reference.rounding import rounding
 
 # Of a product's weights, and of its inputs.
 ROUNDINGS = {FP8: (fp8.rounded_rows, fp8.rounded_rows), torch.int8: (int8.rounded_rows, int8.rounded_groups)}
@@ -79,12 +79,12 @@ class Precision:
         if self.products is None:
             return kernels.linear
         if self.imitated:
-            return rounding(kernels.linear, *ROUNDINGS[self.products])
+            return fake_quantized(kernels.linear, *ROUNDINGS[self.products])
         if self.products == FP8:
             from batchgen_kernels.gpu.fp8 import fp8_linear
 
             return fp8_linear
-        from batchgen_kernels.cpu.int8 import Int8Linear
+        from batchgen_kernels.cpu.gemm_int8 import Int8Linear
 
         return Int8Linear.pack
 
@@ -127,6 +127,6 @@ class _RoundingCache:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
 
-    def rope_store(self, qkv: Tensor, cache: PagedKV, batch: Batch, *others: Any) -> None:
+    def rope_store(self, qkv: Tensor, cache: PagedKV, batch: AttentionMetadata, *others: Any) -> None:
         self._kernels.rope_store(qkv, cache, batch, *others)
         round_slots(cache, batch.slots)

@@ -14,7 +14,7 @@ from batchgen.device.platform import Platform
 from batchgen.device.sampler import Sampler
 from batchgen.device.transfer import ALIGNMENT, BufferLayout, upload, upload_into
 from batchgen.model.decoder import Context, Decoder
-from batchgen_kernels.interface import SPAN_FIELDS, Batch, Launch
+from batchgen_kernels.interface import SPAN_FIELDS, AttentionMetadata, Launch
 
 if TYPE_CHECKING:
     from batchgen_kernels.cpu.graphs import CpuGraphs
@@ -99,7 +99,7 @@ class ModelRunner:
         )
         self.cache.token_ids.view(-1).index_copy_(0, slots, tokens)
         self.decoder.embed(tokens, positions, out=self.hidden[:count])
-        x, attended = self.cpu_graphs.play(self._mix, count) if self.cpu_graphs else self._mix(count)
+        x, attended = self.cpu_graphs.replay(self._mix, count) if self.cpu_graphs else self._mix(count)
         if self._attended is None:  # most families add in place, and torch skips a copy onto itself
             self.hidden[:count] = self.decoder.finish(x, attended)
         else:
@@ -110,7 +110,9 @@ class ModelRunner:
         positions, angle_rows, slots = (
             self._inputs[name][:count] for name in ("positions", "angle_rows", "slots")
         )
-        batch = Batch(positions, slots, self.cache.tables, self._launches, self._partial, self._partial_lse)
+        batch = AttentionMetadata(
+            positions, slots, self.cache.tables, self._launches, self._partial, self._partial_lse
+        )
         rotation = replace(batch, positions=angle_rows)
         return self.decoder.mix(
             self.hidden[:count], [Context(batch, rotation, kv) for kv in self.cache.layers]

@@ -16,13 +16,20 @@ from batchgen.device.kv_cache import KVCache
 from batchgen.device.sampling_tables import edit_columns, filter_columns, needs_edits
 from batchgen.device.transfer import ALIGNMENT, BufferLayout, Field, upload
 from batchgen.model.decoder import Decoder
-from batchgen_kernels.interface import Drawn, Edits, EditTables, Filters, Logits, TopK
+from batchgen_kernels.interface import (
+    Logits,
+    LogitsProcessors,
+    ProcessorTables,
+    SamplerOutput,
+    SamplingParams,
+    TopK,
+)
 
 BYTES_PER_LOGIT = 16  # the memory that a card sets aside for sampling, for each of `Platform.logits`
 CHUNK_BYTES_PER_LOGIT = 12  # a chunk's share of it; the rest is for masks and the allocator's rounding
 RANK_BYTES = 64  # for each rank of a large top-k, which torch sorts
 
-Record = TypeVar("Record", Filters, Edits, Drawn, TopK)
+Record = TypeVar("Record", SamplingParams, LogitsProcessors, SamplerOutput, TopK)
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Wanted:
     only_beams: bool  # they rank tokens, and draw none
 
     def outputs(self) -> BufferLayout:
-        """The fields of `Drawn`, and of a `TopK` for the candidates and for the top_logprobs."""
+        """The fields of `SamplerOutput`, and of a `TopK` for the candidates and for the top_logprobs."""
         count = len(self.is_edited)
         outputs: dict[str, Field] = {}
         if not self.only_beams:
@@ -157,12 +164,12 @@ class Sampler:
         if wanted.top_logprobs:
             kernels.top_k(logits, record(TopK, "top_"))
         if wanted.is_edited[chunk].any():
-            tables = EditTables(self._cache.tables, self._cache.token_ids, self._eos, tensors["bits"])
-            logits = kernels.edit(logits, record(Edits), tables)
+            tables = ProcessorTables(self._cache.tables, self._cache.token_ids, self._eos, tensors["bits"])
+            logits = kernels.process_logits(logits, record(LogitsProcessors), tables)
         if wanted.candidates:
             kernels.top_k(logits, record(TopK, "candidate_"))
         if not wanted.only_beams:
             best = x.new_empty(len(logits.rows), wanted.top_k, dtype=float32)
             if wanted.top_k:
                 kernels.top_k(logits, TopK(torch.empty_like(best, dtype=int32), torch.empty_like(best), best))
-            kernels.draw(logits, record(Filters), best, record(Drawn))
+            kernels.sample(logits, record(SamplingParams), best, record(SamplerOutput))

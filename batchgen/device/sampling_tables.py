@@ -10,7 +10,7 @@ COLDEST = 1e-10  # any temperature below this picks the same tokens, and its rec
 
 
 def filter_columns(draws: SamplingBatch, vocab: int) -> Columns:
-    """The fields of `Filters`."""
+    """The fields of `SamplingParams`."""
     temperature, top_k = draws.params["temperature"], draws.params["top_k"]
     is_random = temperature > 0
     return {
@@ -34,7 +34,7 @@ def needs_edits(draws: SamplingBatch, masks: Masks | None) -> np.ndarray:
 
 
 def edit_columns(draws: SamplingBatch, masks: Masks | None) -> Columns:
-    """The fields of `Edits`, and the `bits` of `EditTables`."""
+    """The fields of `LogitsProcessors`, and the `bits` of `ProcessorTables`."""
     params, (mask, forced) = draws.params, np.full((2, len(draws.params)), -1, np.int32)
     if masks is not None:
         mask[masks.draws], forced[masks.draws] = np.maximum(masks.rows, -1), np.maximum(~masks.rows, -1)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from batchgen.model.spec import LayerSpec, Mixture, Spec
-from batchgen_kernels.interface import Batch, Experts, Kernels, Linear, Norm, PagedKV
+from batchgen_kernels.interface import AttentionMetadata, Experts, Kernels, Linear, Norm, PagedKV
 
 
 class Context(NamedTuple):
     """What attention needs besides its input."""
 
-    batch: Batch
-    rotation: Batch  # the same, but its positions are rows of the table of angles
+    batch: AttentionMetadata
+    rotation: AttentionMetadata  # the same, but its positions are rows of the table of angles
     cache: PagedKV
 
 

@@ -6,7 +6,7 @@ Like tensor parallelism it is applied from outside, so the decoder reads as the 
 from dataclasses import replace
 
 from batchgen.model.decoder import Attention, Branch, Decoder, Mlp
-from batchgen_kernels.interface import Activate, Fusing, Linear, Norm
+from batchgen_kernels.interface import ActivationSpec, FusingLinear, Linear, Norm
 
 
 def fused(decoder: Decoder) -> Decoder:
@@ -21,10 +21,10 @@ def _fuse(branch: Branch) -> Branch:
         if up := _after(branch.norm_in, body.up):
             body = replace(body, up=up)
             branch = replace(branch, norm_in=None, body=body)
-        if out := _after(Activate(body.spec.activation, body.spec.gated), branch.out):
+        if out := _after(ActivationSpec(body.spec.activation, body.spec.gated), branch.out):
             branch = replace(branch, body=body.up, out=out)
     return branch
 
 
-def _after(first: Norm | Activate | None, product: Linear) -> Linear | None:
-    return product.after(first) if first and isinstance(product, Fusing) else None
+def _after(first: Norm | ActivationSpec | None, product: Linear) -> Linear | None:
+    return product.fuse(first) if first and isinstance(product, FusingLinear) else None

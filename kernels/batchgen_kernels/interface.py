@@ -79,11 +79,11 @@ class Activate(NamedTuple):
 
 @dataclass(frozen=True)
 class Logits:
-    """The logits of some draws. Tokens are chosen by their scores, which are the logits after any edits."""
+    """The logits of some draws. Tokens are chosen by their scores, which are the logits after any processors."""
 
     raw: Tensor  # [rows, vocab]: the model's own, from which every log-probability is taken
     rows: Tensor  # [draws] int32: each draw's row of `raw`; several draws may use one
-    edited: Tensor | None = None  # [draws, vocab] float32, contiguous
+    processed: Tensor | None = None  # [draws, vocab] float32, contiguous
     lse: Tensor | None = (
         None  # [draws] float32: the logsumexp of the draw's row of `raw`; given with `edited`
     )
@@ -228,13 +228,13 @@ class Kernels(Protocol):
         may be one tensor, or one may be pinned host memory. No block is both read and written.
         """
 
-    def edit(self, logits: Logits, edits: Edits, tables: EditTables) -> Logits:
+    def process_logits(self, logits: Logits, processors: Edits, tables: EditTables) -> Logits:
         """The same logits with `edited` and `lse`, which they did not have."""
 
     def top_k(self, logits: Logits, out: TopK) -> None:
         """Write each draw's k tokens with the largest scores, best first."""
 
-    def draw(self, logits: Logits, filters: Filters, best: Tensor, out: Drawn) -> None:
+    def sample(self, logits: Logits, params: Filters, best: Tensor, out: Drawn) -> None:
         """Write each draw's token, its log-probability, and whether it is stuck.
 
         The same noise gives the same token in every set of kernels, near-ties aside.

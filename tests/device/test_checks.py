@@ -190,7 +190,11 @@ FAULTS = {
     "a slot too few": ("llama", "copy_blocks", given("copy_blocks", filled=lambda x: x - 1)),
     "no swapping": ("llama", "copy_blocks", only_within_the_pool),
     **{
-        f"no {name}": ("llama", "edit", given("edit", edits=fields(**{name: neutral})))
+        f"no {name}": (
+            "llama",
+            "process_logits",
+            given("process_logits", processors=fields(**{name: neutral})),
+        )
         for name, neutral in {
             **dict.fromkeys(["log_softmax", "table", "prompt_length", "no_eos"], zero),
             **dict.fromkeys(["presence_penalty", "frequency_penalty"], zero),
@@ -198,7 +202,7 @@ FAULTS = {
             "repetition_penalty": one,
         }.items()
     },
-    "ranks unedited": ("llama", "top_k", given("top_k", logits=fields(edited=lambda _: None))),
+    "ranks unedited": ("llama", "top_k", given("top_k", logits=fields(processed=lambda _: None))),
     "tokens off by one": ("llama", "top_k", then("top_k", lambda _, out: out.tokens.sub_(1))),
     "a tie taken twice": (
         "llama",
@@ -207,7 +211,7 @@ FAULTS = {
     ),
     "ranks' logprobs": ("llama", "top_k", then("top_k", lambda _, out: out.logprobs.add_(0.01))),
     **{
-        f"no {name}": ("llama", "draw", given("draw", filters=fields(**{name: neutral})))
+        f"no {name}": ("llama", "sample", given("sample", params=fields(**{name: neutral})))
         for name, neutral in {
             "noise": zero,
             "temperature": lambda x: x.where(x == 0, 1),
@@ -217,8 +221,8 @@ FAULTS = {
             "target": lambda x: -one(x),
         }.items()
     },
-    "never stuck": ("llama", "draw", then("draw", lambda *given: given[-1].stuck.zero_())),
-    "draws' logprobs": ("llama", "draw", then("draw", lambda *given: given[-1].logprobs.add_(0.01))),
+    "never stuck": ("llama", "sample", then("sample", lambda *given: given[-1].stuck.zero_())),
+    "draws' logprobs": ("llama", "sample", then("sample", lambda *given: given[-1].logprobs.add_(0.01))),
 }
 
 
@@ -256,7 +260,8 @@ def test_one_sampled_token_may_be_a_near_tie(changed, outcome):
         out.logprobs[changed] = logits.raw[logits.rows[changed]].float().log_softmax(1)[:, 300]
 
     assert (
-        check_kernel("draw", kernels_with(draw=then("draw", spoil)), inputs_for("llama")).outcome == outcome
+        check_kernel("sample", kernels_with(sample=then("sample", spoil)), inputs_for("llama")).outcome
+        == outcome
     )
 
 
@@ -307,10 +312,10 @@ def test_only_a_lasting_trouble_is_stored(error, outcome, tmp_path):
     "contents", [b"", b"\xff\xfe{", b"[1]", b"null", b'{"outcome": "fine"}', b'{"outcome": "passed", "x": 1}']
 )
 def test_a_corrupt_verdict_is_no_verdict(contents, tmp_path):
-    (tmp_path / "draw.json").write_bytes(contents)
+    (tmp_path / "sample.json").write_bytes(contents)
     store = VerdictStore(tmp_path)
-    assert store.read("draw") is None
-    assert store.write("draw", Verdict("passed")) and store.read("draw") == Verdict("passed")
+    assert store.read("sample") is None
+    assert store.write("sample", Verdict("passed")) and store.read("sample") == Verdict("passed")
 
 
 def test_workers_may_store_verdicts_at_once(tmp_path):
@@ -318,7 +323,7 @@ def test_workers_may_store_verdicts_at_once(tmp_path):
 
     def work():
         for _ in range(20):
-            seen.append((VerdictStore(folder).write("draw", verdict), VerdictStore(folder).read("draw")))
+            seen.append((VerdictStore(folder).write("sample", verdict), VerdictStore(folder).read("sample")))
 
     threads = [threading.Thread(target=work) for _ in range(4)]
     for thread in threads:

@@ -272,10 +272,10 @@ def test_a_gpu_fills_its_memory_and_survives_the_costliest_step(tmp_path):
 
 
 def test_a_card_is_refused_where_triton_cannot_build_its_driver(simulated_cuda, monkeypatch):
-    def card_of(device):
+    def gpu_properties(device):
         raise RuntimeError("Failed to find C compiler.")
 
-    monkeypatch.setattr("batchgen_kernels.gpu.tiles.card_of", card_of)
+    monkeypatch.setattr("batchgen_kernels.gpu.tiles.gpu_properties", gpu_properties)
     with pytest.raises(batchgen.BatchgenError, match="needs a C compiler"):
         CudaPlatform(torch.device("cuda", 0)).kernels()
 

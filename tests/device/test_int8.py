@@ -11,7 +11,7 @@ from batchgen.core.options import EngineOptions
 from batchgen.device.cpu import CpuPlatform
 from batchgen.device.precision import Precision
 from batchgen.model.checkpoint import Checkpoint
-from batchgen_kernels.cpu import int8
+from batchgen_kernels.cpu import gemm_int8
 from batchgen_kernels.reference.int8 import rounded_groups, rounded_rows
 
 PROMPT = list(range(10, 70))
@@ -26,9 +26,9 @@ def choose(folder, platform, **options):
 @pytest.mark.parametrize("family", ["llama", "opt"])
 def test_it_costs_what_the_same_rounding_costs_in_transformers(family, native, tmp_path, monkeypatch):
     """A last bit may tip a rounding, so the two agree in size, not value for value."""
-    if native and not int8.is_supported():
+    if native and not gemm_int8.is_supported():
         pytest.skip("this processor has no VNNI")
-    monkeypatch.setattr(int8, "is_supported", lambda: native)
+    monkeypatch.setattr(gemm_int8, "is_supported", lambda: native)
     with batchgen.Generator(tiny.save(family, tmp_path), device="cpu", quantize="int8") as generator:
         [result] = generator.generate([PROMPT], max_tokens=24, logprobs=0, ignore_eos=True)
     model, tokens = tiny.build(family), result.completions[0].token_ids
@@ -43,7 +43,7 @@ def test_it_costs_what_the_same_rounding_costs_in_transformers(family, native, t
 
 
 def test_a_processor_that_only_imitates_it_says_so(tiny_model, monkeypatch, caplog):
-    monkeypatch.setattr(int8, "is_supported", lambda: False)
+    monkeypatch.setattr(gemm_int8, "is_supported", lambda: False)
     batchgen.Generator(tiny_model, device="cpu").close()
     assert "imitated" not in caplog.text
     with batchgen.Generator(tiny_model, device="cpu", quantize="int8") as generator:

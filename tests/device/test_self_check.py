@@ -198,7 +198,7 @@ def test_a_fault_stops_the_job_and_the_next_one_does_without_the_kernel(
 
     assert in_a_new_process(partial(doctor, model)) == 1
     checks = [line.split()[:2] for line in capsys.readouterr().out.splitlines()]
-    assert ["normalize", "CRASHED"] in checks and ["draw", "ok"] in checks
+    assert ["normalize", "CRASHED"] in checks and ["sample", "ok"] in checks
 
 
 def test_a_card_that_torch_cannot_use_is_refused_and_no_kernel_is_blamed(job, only, monkeypatch):
@@ -313,7 +313,7 @@ def test_the_doctor_passes_a_card_in_fp8_and_finds_a_wrong_product(
             torch, "_scaled_mm", lambda x, w, own, scale, *a, **k: product(x, w, own, scale.flip(1), *a, **k)
         )
         assert commands.execute(flags) == 1
-        assert "imitated, by RoundingLinear" in capsys.readouterr().out
+        assert "imitated, by FakeQuantLinear" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("trouble", [None, "stored", "capture", "replay"])

@@ -14,7 +14,7 @@ from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.decoder import Context
 from batchgen.model.sharding import SplitWeights, joined, share_of
 from batchgen_kernels import reference
-from batchgen_kernels.interface import Batch, Launch, PagedKV
+from batchgen_kernels.interface import AttentionMetadata, Launch, PagedKV
 
 COMMON = np.random.default_rng(0).integers(3, tiny.VOCAB, 40).tolist()
 PROMPTS = [[*COMMON, 5], [*COMMON, 6, 7], COMMON[:9], COMMON[::-1]]
@@ -25,7 +25,7 @@ def hidden_states(decoder):
     spec, count = decoder.spec, len(COMMON)
     positions = torch.arange(count, dtype=torch.int32)
     spans = Launch(torch.tensor([[0, count, 0, 0, count, -1, -1, 0]]), torch.tensor([1]), wide=True)
-    batch = Batch(
+    batch = AttentionMetadata(
         positions, positions, torch.zeros(1, 1, dtype=torch.int32), (spans,), torch.empty(0), torch.empty(0)
     )
     caches = [PagedKV(*torch.zeros(2, 1, spec.kv_heads, count, spec.head_dim)) for _ in spec.layers]

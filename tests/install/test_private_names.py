@@ -18,7 +18,7 @@ from batchgen.device import process_group
 from batchgen.device.cpu import CpuPlatform
 from batchgen_kernels import cpu
 from batchgen_kernels.cpu import launch, processor
-from batchgen_kernels.cpu.products import OneDnnLinear
+from batchgen_kernels.cpu.matmul import OneDnnLinear
 from batchgen_kernels.reference.fp8 import quantize_rows
 
 

@@ -18,19 +18,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from batchgen_kernels import gpu
-from batchgen_kernels.gpu import attention, fp8, mixture, tiles
+from batchgen_kernels.gpu import attention, fp8, moe, tiles
 from batchgen_kernels.gpu.precompile import run_compiled
 from batchgen_kernels.interface import (
-    Activate,
-    Batch,
-    Drawn,
-    Edits,
-    EditTables,
-    Filters,
+    ActivationSpec,
+    AttentionMetadata,
     Launch,
     Logits,
+    LogitsProcessors,
     Norm,
     PagedKV,
+    ProcessorTables,
+    SamplerOutput,
+    SamplingParams,
     TopK,
 )
 
@@ -45,8 +45,8 @@ def pretend(capability, shared_memory):
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     triton.runtime.driver.set_active(driver)
-    card = tiles.Card(100, shared_memory, capability)
-    attention.card_of = mixture.card_of = lambda device: card
+    card = tiles.GpuProperties(100, shared_memory, capability)
+    attention.gpu_properties = moe.gpu_properties = lambda device: card
     launches, run = [], triton.JITFunction.run
 
     def compile_only(kernel, *args, warmup, **options):
@@ -84,7 +84,7 @@ def attention_layer(dtype, heads, kv_heads, dim, rotated, window=0, softcap=0.0,
     qkv = torch.zeros(8, heads + 2 * kv_heads, dim, dtype=dtype)
     cache = PagedKV(*torch.zeros(2, 4, kv_heads, 16, dim, dtype=cache_dtype or dtype))
     launches = tuple(Launch(integers(8, 8), integers(1), wide) for wide in (True, False))
-    batch = Batch(
+    batch = AttentionMetadata(
         integers(8),
         integers(8),
         integers(4, 512),
@@ -116,21 +116,27 @@ def other_kernels(dtype):
     for raw in torch.zeros(2, 151936, dtype=dtype), torch.zeros(2, 50257):
         whole, real = integers(2), torch.zeros(2)
         plain, best = Logits(raw, whole), TopK(integers(2, 8), torch.zeros(2, 8), torch.zeros(2, 8))
-        edits = Edits(*[whole] * 4, *[real] * 3, *[whole] * 3)
-        edited = gpu.edit(plain, edits, EditTables(integers(4, 512), integers(4, 16), whole, integers(1, 9)))
+        edits = LogitsProcessors(*[whole] * 4, *[real] * 3, *[whole] * 3)
+        edited = gpu.process_logits(
+            plain, edits, ProcessorTables(integers(4, 512), integers(4, 16), whole, integers(1, 9))
+        )
         for logits in plain, edited:
             gpu.top_k(logits, best)
-            gpu.draw(
+            gpu.sample(
                 logits,
-                Filters(whole.long(), real, whole, real, real, whole),
+                SamplingParams(whole.long(), real, whole, real, real, whole),
                 best.scores,
-                Drawn(whole, real, whole),
+                SamplerOutput(whole, real, whole),
             )
 
 
 def in_fp8():
     attention_layer(torch.bfloat16, 32, 8, 128, 128, cache_dtype=torch.float8_e4m3fn)
-    for width, first in (4096, None), (4096, Norm(torch.ones(4096), 1e-6)), (28672, Activate("silu", True)):
+    for width, first in (
+        (4096, None),
+        (4096, Norm(torch.ones(4096), 1e-6)),
+        (28672, ActivationSpec("silu", True)),
+    ):
         fp8.quantize_rows(torch.zeros(8, width, dtype=torch.bfloat16), first)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from batchgen_kernels import reference
-from batchgen_kernels.interface import Activate, Batch, Kernels, Norm, PagedKV
+from batchgen_kernels.interface import ActivationSpec, AttentionMetadata, Kernels, Norm, PagedKV
 
 # A few roundings of a result of size 1.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -26,7 +26,7 @@ class Backend:
         if isinstance(value, torch.Tensor):
             twin = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=self.device)
             return twin.copy_(value)
-        if isinstance(value, PagedKV | Activate):
+        if isinstance(value, PagedKV | ActivationSpec):
             return type(value)(*map(self.copy, value))
         if isinstance(value, tuple):
             return tuple(map(self.copy, value))
@@ -57,7 +57,7 @@ def unwritten_cache(blocks, kv_heads, block_size, dim, dtype):
 def batch_of(positions, slots=(), tables=((0,),), launches=(), heads=1, dim=1):
     partial = torch.full((len(positions), heads, dim), torch.nan)
     lse = torch.full((len(positions), heads), torch.nan)
-    return Batch(ints(positions), ints(slots), ints(tables), tuple(launches), partial, lse)
+    return AttentionMetadata(ints(positions), ints(slots), ints(tables), tuple(launches), partial, lse)
 
 
 def step_before_product(kind, x):
@@ -66,5 +66,5 @@ def step_before_product(kind, x):
         weight, bias = torch.randn(2, x.shape[1])
         norm = Norm(weight, 1e-5, bias, centered=True) if kind == "layer" else Norm(weight, 1e-5)
         return norm, reference.normalize(x.float(), norm)
-    first = Activate("silu", True) if kind == "gate" else Activate(kind, False)
+    first = ActivationSpec("silu", True) if kind == "gate" else ActivationSpec(kind, False)
     return first, reference.activate(x.float(), *first)

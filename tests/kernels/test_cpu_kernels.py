@@ -14,15 +14,15 @@ from kernel_backends import step_before_product
 from torch.nn import functional
 
 from batchgen_kernels import cpu, reference
-from batchgen_kernels.cpu import compiler, launch, processor, products
+from batchgen_kernels.cpu import compiler, launch, matmul, processor
+from batchgen_kernels.cpu.gemm_float import PackedLinear
 from batchgen_kernels.cpu.graphs import CpuGraphs
 from batchgen_kernels.cpu.launch import Kernel
-from batchgen_kernels.cpu.panels import PanelLinear
+from batchgen_kernels.cpu.matmul import OneDnnLinear
+from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.processor import LANES
-from batchgen_kernels.cpu.products import OneDnnLinear
 from batchgen_kernels.cpu.simd import exp, load, load_up_to, store, store_up_to
-from batchgen_kernels.cpu.values import Pointer
-from batchgen_kernels.interface import Activate
+from batchgen_kernels.interface import ActivationSpec
 
 
 @pytest.fixture(autouse=True)
@@ -109,7 +109,7 @@ def test_kernels_run_without_openmp(monkeypatch):
 
 
 def test_python_threads_may_launch_at_once():
-    layer, inputs = PanelLinear.pack(torch.randn(300, 200), None), torch.randn(40, 30, 200)
+    layer, inputs = PackedLinear.pack(torch.randn(300, 200), None), torch.randn(40, 30, 200)
     with ThreadPoolExecutor(4) as pool:
         assert all(map(torch.equal, pool.map(layer, inputs), map(layer, inputs)))
 
@@ -118,14 +118,14 @@ def test_python_threads_may_launch_at_once():
 def test_float32_weights_are_halved_only_if_nothing_is_lost(spoil, kept_as):
     weight = torch.randn(70, 900).bfloat16().float()
     weight[69, 899] = 1 + spoil
-    layer = PanelLinear.pack(weight, None)
+    layer = PackedLinear.pack(weight, None)
     assert layer.panels.dtype == kept_as
     assert torch.equal(layer(torch.eye(900)), weight.T)
 
 
 def test_a_product_does_not_depend_on_the_batch_or_the_threads(threads):
     layer, x = (
-        PanelLinear.pack(torch.randn(900, 1000).bfloat16().float(), torch.randn(900)),
+        PackedLinear.pack(torch.randn(900, 1000).bfloat16().float(), torch.randn(900)),
         torch.randn(200, 1000),
     )
     together = layer(x)
@@ -139,16 +139,16 @@ def test_a_norm_or_activation_is_folded_into_the_packing(kind):
     x = torch.randn(29, 210)[:, 4:] + 1
     first, between = step_before_product(kind, x)
     weight = torch.randn(50, between.shape[1]) / 10
-    torch.testing.assert_close(PanelLinear.pack(weight, None).after(first)(x), between @ weight.T)
+    torch.testing.assert_close(PackedLinear.pack(weight, None).fuse(first)(x), between @ weight.T)
 
 
 def test_a_strip_too_wide_for_a_small_stack_is_not_folded():
-    assert PanelLinear.pack(torch.ones(1, 28672), None).after(Activate("silu", True)) is None
+    assert PackedLinear.pack(torch.ones(1, 28672), None).fuse(ActivationSpec("silu", True)) is None
 
 
 def test_a_tape_plays_on_new_inputs_with_no_python_and_few_buffers():
     layers, x, calls = (
-        [PanelLinear.pack(torch.randn(40, 40) / 6, None) for _ in range(20)],
+        [PackedLinear.pack(torch.randn(40, 40) / 6, None) for _ in range(20)],
         torch.empty(9, 40),
         [],
     )
@@ -164,7 +164,7 @@ def test_a_tape_plays_on_new_inputs_with_no_python_and_few_buffers():
     for count in (9, 2, 9, 2):
         x.normal_()
         assert torch.equal(
-            cpu_graphs.play(work, count), functools.reduce(lambda y, layer: layer(y), layers, x[:count])
+            cpu_graphs.replay(work, count), functools.reduce(lambda y, layer: layer(y), layers, x[:count])
         )
     assert calls == [1, 9, 2]  # the first finds out whether it can be recorded
     assert len(cpu_graphs._memory) < 10
@@ -174,12 +174,12 @@ def test_a_tape_plays_on_new_inputs_with_no_python_and_few_buffers():
     "operation", [torch.neg, lambda x: x[[0]], lambda x: x.T.contiguous().T, lambda x: x.mul_(1)]
 )
 def test_work_that_computes_with_torch_is_not_taped(operation):
-    layer, x = PanelLinear.pack(torch.randn(8, 8), None), torch.empty(3, 8)
+    layer, x = PackedLinear.pack(torch.randn(8, 8), None), torch.empty(3, 8)
     cpu_graphs = CpuGraphs()
     for _ in range(2):
         x.normal_()
         assert torch.equal(
-            cpu_graphs.play(lambda count: layer(operation(layer(x))), 3), layer(operation(layer(x)))
+            cpu_graphs.replay(lambda count: layer(operation(layer(x))), 3), layer(operation(layer(x)))
         )
 
 
@@ -200,16 +200,16 @@ def test_the_route_follows_the_processor(monkeypatch, request):
         monkeypatch.setattr(processor, "has", features.__contains__)
         return type(cpu.linear(torch.ones(3, 2, dtype=dtype), None))
 
-    monkeypatch.setattr(products, "IN_PARALLEL", object())
-    assert route({"neon"}, torch.float32) is reference.products.PlainLinear
-    assert route({"fma", "avx512bf16"}, torch.float32) is PanelLinear
-    assert route({"fma"}, torch.bfloat16) is PanelLinear
+    monkeypatch.setattr(matmul, "IN_PARALLEL", object())
+    assert route({"neon"}, torch.float32) is reference.matmul.PlainLinear
+    assert route({"fma", "avx512bf16"}, torch.float32) is PackedLinear
+    assert route({"fma"}, torch.bfloat16) is PackedLinear
     if OneDnnLinear.works(torch.bfloat16):
         assert route({"fma", "avx512bf16"}, torch.bfloat16) is OneDnnLinear
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     request.addfinalizer(OneDnnLinear.works.cache_clear)
     OneDnnLinear.works.cache_clear()
-    assert route({"fma", "avx512bf16"}, torch.bfloat16) is PanelLinear
+    assert route({"fma", "avx512bf16"}, torch.bfloat16) is PackedLinear
 
 
 def test_the_cpu_kernels_never_import_triton():

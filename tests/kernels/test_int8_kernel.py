@@ -11,10 +11,10 @@ from kernel_backends import step_before_product
 from llvmlite import ir
 from torch.nn import functional
 
-from batchgen_kernels.cpu import dots, int8
+from batchgen_kernels.cpu import gemm_int8, vnni
+from batchgen_kernels.cpu.gemm_int8 import Int8Linear
 from batchgen_kernels.cpu.graphs import CpuGraphs
-from batchgen_kernels.cpu.int8 import Int8Linear
-from batchgen_kernels.interface import Activate
+from batchgen_kernels.interface import ActivationSpec
 from batchgen_kernels.reference.int8 import GROUP, rounded_groups, rounded_rows
 
 
@@ -31,8 +31,8 @@ def plain_dot(builder, sums, unsigned, signed):
 @pytest.fixture(autouse=True)
 def any_processor(monkeypatch, tmp_path):
     torch.manual_seed(0)
-    if not int8.is_supported():
-        monkeypatch.setattr(dots, "add_dot", plain_dot)
+    if not gemm_int8.is_supported():
+        monkeypatch.setattr(vnni, "add_dot", plain_dot)
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
@@ -82,14 +82,14 @@ def test_a_norm_or_activation_is_folded_into_the_rounding(kind):
     """A last bit may tip a rounding, so the comparison is in steps of the grid."""
     x = torch.randn(29, 310)[:, 4:] + 1
     first, between = step_before_product(kind, x)
-    found = Int8Linear.pack(torch.eye(between.shape[1]), None).after(first)(x)
+    found = Int8Linear.pack(torch.eye(between.shape[1]), None).fuse(first)(x)
     step = between.abs().amax(1, keepdim=True) / 127
     assert ((found - between).abs() <= 0.501 * step).all()
 
 
 def test_what_cannot_be_folded_is_not():
-    assert Int8Linear.pack(torch.ones(1, 8), None).after(Activate("relu", False)) is None
-    assert Int8Linear.pack(torch.ones(1, 2**17), None).after(Activate("silu", True)) is None
+    assert Int8Linear.pack(torch.ones(1, 8), None).fuse(ActivationSpec("relu", False)) is None
+    assert Int8Linear.pack(torch.ones(1, 2**17), None).fuse(ActivationSpec("silu", True)) is None
 
 
 def test_a_result_depends_on_neither_batch_nor_threads_nor_tape():
@@ -98,10 +98,10 @@ def test_a_result_depends_on_neither_batch_nor_threads_nor_tape():
     try:
         for threads, rows in ((1, 1), (3, 7), (5, 150)):
             torch.set_num_threads(threads)
-            assert torch.equal(cpu_graphs.play(lambda count: layer(x[-count:]), rows), together[-rows:])
+            assert torch.equal(cpu_graphs.replay(lambda count: layer(x[-count:]), rows), together[-rows:])
     finally:
         torch.set_num_threads(before)
-    assert cpu_graphs.possible or sys.platform != "linux"
+    assert cpu_graphs.capturable or sys.platform != "linux"
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="it compiles for those")
@@ -111,13 +111,13 @@ def test_a_result_depends_on_neither_batch_nor_threads_nor_tape():
 )
 def test_it_compiles_for_both_kinds_of_vnni(name, features, registers):
     program = """
-from batchgen_kernels.cpu import compiler, int8
-assert int8.is_supported()
+from batchgen_kernels.cpu import compiler, gemm_int8
+assert gemm_int8.is_supported()
 compiler.llvm.initialize_native_target()
 compiler.llvm.initialize_native_asmprinter()
 compiler.llvm.TargetMachine.emit_object = compiler.llvm.TargetMachine.emit_assembly
-kinds = tuple(kind.replace("pointer", "float32") for kind in int8._multiply_words._kinds)
-print(compiler._compile(int8._multiply_words._function, kinds))
+kinds = tuple(kind.replace("pointer", "float32") for kind in gemm_int8._multiply_words._kinds)
+print(compiler._compile(gemm_int8._multiply_words._function, kinds))
 """
     target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     run = subprocess.run(

@@ -12,7 +12,7 @@ from batchgen_kernels import reference
 
 pytest.importorskip("triton")
 from batchgen_kernels import gpu
-from batchgen_kernels.gpu import attention, mixture, tiles
+from batchgen_kernels.gpu import attention, moe, tiles
 
 INTERPRETED = pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter stands in for a GPU")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on meeting NaN and infinity
@@ -22,9 +22,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on
 def device(request, monkeypatch):
     """Where the kernels run, in the tiles of a T4."""
     torch.manual_seed(0)
-    card = tiles.Card(1, 65_536, 75)
-    for module in attention, mixture:
-        monkeypatch.setattr(module, "card_of", lambda device: card)
+    card = tiles.GpuProperties(1, 65_536, 75)
+    for module in attention, moe:
+        monkeypatch.setattr(module, "gpu_properties", lambda device: card)
     return request.param
 
 
@@ -95,7 +95,9 @@ def test_a_kernel_steps_down_to_the_first_tile_that_fits_or_says_that_none_does(
 
     launched = []
     for memory in 192, 191, 64, 63, 16:
-        tiles.launch_fitted(Kernel(), tiles.Card(1, memory, 90), tiles.WIDE, lambda tile: tile.columns)
+        tiles.launch_fitted(
+            Kernel(), tiles.GpuProperties(1, memory, 90), tiles.WIDE, lambda tile: tile.columns
+        )
     assert launched == [(64, 3), (64, 2), (64, 1), (32, 1), (16, 1)]
     with pytest.raises(OutOfResources):
-        tiles.launch_fitted(Kernel(), tiles.Card(1, 15, 90), tiles.WIDE, lambda tile: 1)
+        tiles.launch_fitted(Kernel(), tiles.GpuProperties(1, 15, 90), tiles.WIDE, lambda tile: 1)

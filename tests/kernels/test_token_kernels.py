@@ -14,7 +14,14 @@ from transformers import (
 )
 
 from batchgen_kernels import cpu, reference
-from batchgen_kernels.interface import Drawn, Edits, EditTables, Filters, Logits, TopK
+from batchgen_kernels.interface import (
+    Logits,
+    LogitsProcessors,
+    ProcessorTables,
+    SamplerOutput,
+    SamplingParams,
+    TopK,
+)
 from batchgen_kernels.reference.sampling import gumbel
 
 SETTINGS = [
@@ -33,7 +40,7 @@ PLAIN = Backend(reference, "cpu", torch.float32)
 def filters_for(count, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, target=-1, noise=None):
     noise = torch.randint(-(2**63), 2**63 - 1, (count,)) if noise is None else noise
     temperature, top_p, min_p = (torch.full((count,), each) for each in (temperature, top_p, min_p))
-    return Filters(noise, temperature, ints([top_k] * count), top_p, min_p, ints([target] * count))
+    return SamplingParams(noise, temperature, ints([top_k] * count), top_p, min_p, ints([target] * count))
 
 
 def joined(parts):
@@ -47,7 +54,7 @@ def logits_for(raw, rows=None):
 def with_other_scores(logits):
     """As if it had been edited beyond recognition."""
     scores = torch.randn(len(logits.rows), logits.raw.shape[1]) * 3
-    return replace(logits, edited=scores, lse=logits.raw.float().logsumexp(1)[logits.rows])
+    return replace(logits, processed=scores, lse=logits.raw.float().logsumexp(1)[logits.rows])
 
 
 def written(backend, operation, *arguments):
@@ -65,9 +72,9 @@ def top_k(backend, logits, k):
 def draw(backend, logits, filters):
     count, k = len(logits.rows), int(filters.top_k.max())
     best = logits.scores.float().topk(k).values
-    best = best[logits.rows] if logits.edited is None else best
-    out = Drawn(ints([-1] * count), torch.full((count,), 7.0), ints([-1] * count))
-    return written(backend, "draw", logits, filters, best, out)
+    best = best[logits.rows] if logits.processed is None else best
+    out = SamplerOutput(ints([-1] * count), torch.full((count,), 7.0), ints([-1] * count))
+    return written(backend, "sample", logits, filters, best, out)
 
 
 def spoiled_logits(backend):
@@ -171,7 +178,9 @@ def edits_for(**changes):
     integers = {"log_softmax": 0, "table": 1, "length": 590, "prompt_length": 300, "no_eos": 0}
     penalties = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
     values = integers | penalties | {"mask": -1, "forced": -1} | changes
-    return Edits(**{name: (torch.tensor if name in penalties else ints)([values[name]]) for name in values})
+    return LogitsProcessors(
+        **{name: (torch.tensor if name in penalties else ints)([values[name]]) for name in values}
+    )
 
 
 def edit_tables(vocabulary, eos=(2, 40), words=None):
@@ -179,12 +188,12 @@ def edit_tables(vocabulary, eos=(2, 40), words=None):
     token_ids = torch.randint(0, 90, (241, 5)).int() * (vocabulary // 90)
     bits = torch.randint(-(2**31), 2**31, (2, -(-vocabulary // 32) if words is None else words)).int()
     bits[:, 1:2], bits[:, 2:3] = 0, -1
-    return EditTables((1 + torch.randperm(240)).int().view(2, 120), token_ids, ints(list(eos)), bits)
+    return ProcessorTables((1 + torch.randperm(240)).int().view(2, 120), token_ids, ints(list(eos)), bits)
 
 
 def edit(backend, logits, edits, tables):
-    result = backend.kernels.edit(*backend.copy((logits, edits, tables)))
-    return replace(logits, edited=result.edited.cpu(), lse=result.lse.cpu())
+    result = backend.kernels.process_logits(*backend.copy((logits, edits, tables)))
+    return replace(logits, processed=result.processed.cpu(), lse=result.lse.cpu())
 
 
 PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.7, "frequency_penalty": -0.2}
@@ -206,7 +215,7 @@ def test_edit_gives_the_scores_of_the_reference(backend, vocabulary, eos, words)
     logits = logits_for(backend.randn(3, vocabulary, scale=3), [2, 0, 2] * 3)
     edits, tables = joined([edits_for(**each) for each in EDITS]), edit_tables(vocabulary, eos, words)
     actual, expected = edit(backend, logits, edits, tables), edit(PLAIN, logits, edits, tables)
-    torch.testing.assert_close(actual.edited, expected.edited)
+    torch.testing.assert_close(actual.processed, expected.processed)
     torch.testing.assert_close(actual.lse, logits.raw.float().logsumexp(1)[logits.rows])
 
 
@@ -220,7 +229,7 @@ def test_the_reference_edits_as_transformers_and_the_openai_formula_do():
         if token in (2, 40) or token >= 160 or not int(tables.bits[1, token // 32]) >> token % 32 & 1:
             expected[token] = -torch.inf
     edits = edits_for(**PENALTIES, log_softmax=1, no_eos=1, mask=1)
-    torch.testing.assert_close(edit(PLAIN, logits_for(raw), edits, tables).edited[0], expected)
+    torch.testing.assert_close(edit(PLAIN, logits_for(raw), edits, tables).processed[0], expected)
 
 
 def test_edits_hide_no_bad_row_and_a_row_with_no_token_left_is_stuck(backend):

@@ -8,7 +8,7 @@ from torch import Tensor
 from batchgen.device.checks.inputs import Comparison, Inputs
 from batchgen.model.spec import Spec
 from batchgen_kernels import reference
-from batchgen_kernels.interface import Activate, Fusing, Kernels, Norm
+from batchgen_kernels.interface import ActivationSpec, FusingLinear, Kernels, Norm
 from batchgen_kernels.reference import fp8, int8
 
 TOKENS = 3
@@ -65,7 +65,7 @@ def quantized_linear(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
             yield from _product(kernels, inputs, *shape, quantized=True)
 
 
-def _layer_products(inputs: Inputs) -> list[tuple[int, int, bool, Norm | Activate | None]]:
+def _layer_products(inputs: Inputs) -> list[tuple[int, int, bool, Norm | ActivationSpec | None]]:
     """Each one's outputs and inputs, whether it has a bias, and the operation that it may be fused with."""
     spec = inputs.spec
     norm = inputs.norm(spec.hidden) if spec.names.norms_in else None
@@ -75,7 +75,7 @@ def _layer_products(inputs: Inputs) -> list[tuple[int, int, bool, Norm | Activat
     ]
     mlp = [
         (spec.inner * (1 + spec.gated), spec.hidden, spec.mlp_bias, norm),
-        (spec.hidden, spec.inner, spec.mlp_bias, Activate(spec.activation, spec.gated)),
+        (spec.hidden, spec.inner, spec.mlp_bias, ActivationSpec(spec.activation, spec.gated)),
     ]
     return [*attention, *(mlp if has_mlp(spec) else [])]
 
@@ -86,7 +86,7 @@ def _product(
     outputs: int,
     width: int,
     has_bias: bool,
-    first: Norm | Activate | None,
+    first: Norm | ActivationSpec | None,
     quantized: bool,
 ) -> Iterator[Comparison]:
     weight, bias = inputs.weight(outputs, width), inputs.randn(outputs) if has_bias else None
@@ -94,9 +94,11 @@ def _product(
     rows = weight[inputs.place(some)].cpu().float()
     make = inputs.precision.layer_linear(kernels) if quantized else kernels.linear
     product = make(weight, inputs.place(bias))
-    fused = product.after(inputs.place(first)) if first and isinstance(product, Fusing) else None
+    fused = product.fuse(inputs.place(first)) if first and isinstance(product, FusingLinear) else None
 
-    x = inputs.randn(TOKENS, width * (2 if fused and isinstance(first, Activate) and first.gated else 1))
+    x = inputs.randn(
+        TOKENS, width * (2 if fused and isinstance(first, ActivationSpec) and first.gated else 1)
+    )
     wide, tolerance = _before(x.float(), first if fused else None), _product_tolerance(inputs)
     if quantized and inputs.precision.products:
         of_weights, of_inputs, tolerance = QUANTIZED[inputs.precision.products]
@@ -110,7 +112,7 @@ def _product(
     yield Comparison(f"{what}, added to a residual", actual, expected + residual[:, some], tolerance)
 
 
-def _before(x: Tensor, first: Norm | Activate | None) -> Tensor:
+def _before(x: Tensor, first: Norm | ActivationSpec | None) -> Tensor:
     if first is None:
         return x
     return reference.normalize(x, first) if isinstance(first, Norm) else reference.activate(x, *first)

@@ -7,7 +7,7 @@ import torch
 from batchgen.core.step import WIDE_LAUNCHES
 from batchgen.device.checks.inputs import TOLERANCE, Comparison, Inputs, filled, integers
 from batchgen_kernels import reference
-from batchgen_kernels.interface import Batch, Kernels, Launch, PagedKV, SpanShape
+from batchgen_kernels.interface import AttentionMetadata, Kernels, Launch, PagedKV, SpanShape
 
 COMMON_KEYS, SAMPLE_KEYS = 70, 9  # more than a tile of keys, and less than one
 
@@ -17,7 +17,7 @@ def rope_store(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
     has_norms = spec.names.qk_norms and spec.qk_norm_width == "head"
     norms = (inputs.norm(spec.head_dim), inputs.norm(spec.head_dim)) if has_norms else None
     unused = integers([0])
-    batch = Batch(
+    batch = AttentionMetadata(
         integers([5, 0, 2]), integers([4 * size - 1, 0, size + size // 2]), unused, (), unused, unused
     )
     for rotated in sorted({2 * len(layer.rope.frequencies) if layer.rope else 0 for layer in spec.layers}):
@@ -86,7 +86,9 @@ def _spans(
     return positions, [first, second, third]
 
 
-def _paged(inputs: Inputs, positions: list[int], launches: list[list[list[int]]]) -> tuple[Batch, PagedKV]:
+def _paged(
+    inputs: Inputs, positions: list[int], launches: list[list[list[int]]]
+) -> tuple[AttentionMetadata, PagedKV]:
     """A batch of these spans, and a cache in which their keys lie scattered and all else is NaN."""
     spec, size = inputs.spec, inputs.block_size
     used = {
@@ -106,7 +108,9 @@ def _paged(inputs: Inputs, positions: list[int], launches: list[list[list[int]]]
         Launch(integers(spans), integers([len(spans)]), wide)
         for spans, wide in zip(launches, WIDE_LAUNCHES, strict=True)
     )
-    batch = Batch(integers(positions), integers([0]), tables, launched, partial, partial[..., 0].clone())
+    batch = AttentionMetadata(
+        integers(positions), integers([0]), tables, launched, partial, partial[..., 0].clone()
+    )
     return batch, PagedKV(*planes.to(inputs.precision.cache_dtype))
 
 

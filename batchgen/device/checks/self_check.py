@@ -34,9 +34,9 @@ CHECKS: dict[str, Callable[[Kernels, Inputs], Iterator[Comparison]]] = {
     "rope_store": paged.rope_store,
     "attend": paged.attend,
     "copy_blocks": paged.copy_blocks,
-    "edit": tokens.edit,
+    "process_logits": tokens.edit,
     "top_k": tokens.top_k,
-    "draw": tokens.draw,
+    "sample": tokens.draw,
 }
 GRAPHS = "graphs"
 COMPANIONS = {"span_shape": "attend"}  # operations that are checked and replaced along with another

@@ -7,8 +7,16 @@ from torch import Tensor
 
 from batchgen.device.checks.inputs import Comparison, Inputs, filled, integers
 from batchgen_kernels import reference
-from batchgen_kernels.interface import Drawn, Edits, EditTables, Filters, Kernels, Logits, TopK
-from batchgen_kernels.reference.ranking import logprobs_of, logsumexp, scores_by_draw
+from batchgen_kernels.interface import (
+    Kernels,
+    Logits,
+    LogitsProcessors,
+    ProcessorTables,
+    SamplerOutput,
+    SamplingParams,
+    TopK,
+)
+from batchgen_kernels.reference.topk import gather_scores, logprobs_of, logsumexp
 
 TOLERANCE = 1e-4  # scores and log-probabilities are computed in float32, whatever the type of the logits
 NAN_ROW = 2
@@ -48,7 +56,7 @@ def edit(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
     tables[:, :blocks] = inputs.shuffled(2 * blocks).view(2, -1)
     token_ids = (inputs.shuffled(2 * blocks * size) % max(length // 2, 1) * 61 % vocab).view(-1, size)
     bits = inputs.randn(2, max(vocab // 32 - 1, 1), dtype=torch.float32).view(torch.int32)
-    edits = Edits(
+    edits = LogitsProcessors(
         log_softmax=integers([0, 1, 0, 0]),
         table=integers([1, 0, 1, 0]),
         length=integers([length, length - length // 3, length, length]),
@@ -61,8 +69,8 @@ def edit(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
         forced=integers([-1, -1, -1, vocab - 1]),
     )
     logits = Logits(_raw(inputs), integers([1, 0, 0, 0]))
-    given = logits, edits, EditTables(tables, token_ids, integers(inputs.eos), bits)
-    actual, expected = kernels.edit(*inputs.place(given)), reference.edit(*given)
+    given = logits, edits, ProcessorTables(tables, token_ids, integers(inputs.eos), bits)
+    actual, expected = kernels.process_logits(*inputs.place(given)), reference.process_logits(*given)
     assert actual.lse is not None and expected.lse is not None
     yield Comparison("an edited score", actual.scores, expected.scores, TOLERANCE)
     yield Comparison("a logsumexp", actual.lse, expected.lse, TOLERANCE)
@@ -86,7 +94,7 @@ def top_k(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
         yield Comparison("the range of the tokens", tokens, valid)
         yield Comparison("the number of repeated tokens", repeats.sum(1), repeats.sum(1) * 0)
         yield Comparison("a top score", actual.scores[:-1], expected.scores[:-1])
-        yield Comparison("a top token", scores_by_draw(logits).gather(1, valid)[:-1], expected.scores[:-1])
+        yield Comparison("a top token", gather_scores(logits).gather(1, valid)[:-1], expected.scores[:-1])
         yield Comparison("a log-probability", actual.logprobs, logprobs_of(logits, valid), TOLERANCE)
 
 
@@ -98,12 +106,12 @@ def draw(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
     target = integers([-1, vocab // 2] + [-1] * (count - 2))
     for logits in _plain_and_edited(inputs, rows):
         noise = inputs.randn(count, dtype=torch.float64).view(torch.int64)
-        filters = Filters(noise, temperature, ranks.int().clamp(max=k), top_p, min_p, target)
-        best = scores_by_draw(logits).float().topk(k).values
-        expected = Drawn(filled(-1, count).int(), filled(0, count), filled(-1, count).int())
+        filters = SamplingParams(noise, temperature, ranks.int().clamp(max=k), top_p, min_p, target)
+        best = gather_scores(logits).float().topk(k).values
+        expected = SamplerOutput(filled(-1, count).int(), filled(0, count), filled(-1, count).int())
         actual = inputs.place(expected)
-        kernels.draw(inputs.place(logits), inputs.place(filters), inputs.place(best), actual)
-        reference.draw(logits, filters, best, expected)
+        kernels.sample(inputs.place(logits), inputs.place(filters), inputs.place(best), actual)
+        reference.sample(logits, filters, best, expected)
 
         tokens, sampled = actual.tokens.cpu(), slice(2, -1)
         valid = tokens.clamp(0, vocab - 1)

@@ -2,25 +2,25 @@
 
 from batchgen_kernels.cpu.activations import activate
 from batchgen_kernels.cpu.attention import attend, span_shape
-from batchgen_kernels.cpu.copies import copy_blocks
-from batchgen_kernels.cpu.edits import edit
-from batchgen_kernels.cpu.mixture import experts
+from batchgen_kernels.cpu.block_copy import copy_blocks
+from batchgen_kernels.cpu.logits_processors import process_logits
+from batchgen_kernels.cpu.matmul import linear
+from batchgen_kernels.cpu.moe import experts
 from batchgen_kernels.cpu.norms import normalize
-from batchgen_kernels.cpu.products import linear
-from batchgen_kernels.cpu.ranking import top_k
 from batchgen_kernels.cpu.rope import rope_store
-from batchgen_kernels.cpu.sampling import draw
+from batchgen_kernels.cpu.sampling import sample
+from batchgen_kernels.cpu.topk import top_k
 
 __all__ = [
     "activate",
     "attend",
     "copy_blocks",
-    "draw",
-    "edit",
     "experts",
     "linear",
     "normalize",
+    "process_logits",
     "rope_store",
+    "sample",
     "span_shape",
     "top_k",
 ]

@@ -5,9 +5,9 @@ from torch import Tensor
 from batchgen_kernels import reference
 from batchgen_kernels.cpu.compiler import routine
 from batchgen_kernels.cpu.launch import Kernel, dense_rows, empty, rows_per_task
+from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import exp, load_up_to, store_up_to
-from batchgen_kernels.cpu.values import Pointer
 from batchgen_kernels.interface import Activation
 
 # The activations that are x * sigmoid(a * x + b * x^3), and their (a, b).

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import inlined
-from batchgen_kernels.cpu.folds import CHUNK, HEIGHT, RUN, fold_row, fold_tile, turn_keys
 from batchgen_kernels.cpu.launch import UNTIL_DONE, Kernel, empty
+from batchgen_kernels.cpu.numba_types import Constant, Pointer
+from batchgen_kernels.cpu.online_softmax import CHUNK, HEIGHT, RUN, fold_row, fold_tile, turn_keys
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
     exp,
@@ -26,8 +27,7 @@ from batchgen_kernels.cpu.simd import (
     store_up_to,
     total,
 )
-from batchgen_kernels.cpu.values import Constant, Pointer
-from batchgen_kernels.interface import SPAN_FIELDS, Batch, PagedKV, SpanShape
+from batchgen_kernels.interface import SPAN_FIELDS, AttentionMetadata, PagedKV, SpanShape
 
 ROWS = 96  # most in one pass over the keys
 FEW = 8  # rows, for which the keys are not worth transposing
@@ -43,7 +43,7 @@ def span_shape(group: int) -> SpanShape:
 
 
 def attend(
-    queries: Tensor, cache: PagedKV, batch: Batch, scale: float, window: int, softcap: float
+    queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float
 ) -> Tensor:
     tokens, heads, dim = queries.shape
     _, kv_heads, block_size, _ = cache.keys.shape

@@ -21,7 +21,7 @@ from numba import types
 from numba.extending import register_jitable
 
 from batchgen_kernels.cpu import processor
-from batchgen_kernels.cpu.values import F32, I32, I64, STORED, PointerType
+from batchgen_kernels.cpu.numba_types import F32, I32, I64, STORED, PointerType
 
 # Kernels allocate nothing and raise nothing, so their code needs neither Numba's runtime nor Python's.
 OPTIONS = {

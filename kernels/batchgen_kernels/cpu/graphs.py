@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from batchgen_kernels.cpu.launch import IN_PARALLEL, RECORDER, Kernel
+from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.simd import call_address
-from batchgen_kernels.cpu.values import Pointer
 
 Result = TypeVar("Result")
 KEPT = 256  # tapes
@@ -43,15 +43,15 @@ class CpuGraphs:
     """Of one piece of work, whose launches depend on its size alone and whose inputs never move."""
 
     def __init__(self) -> None:
-        self.possible: bool | None = None  # not if the work computes anything with torch
+        self.capturable: bool | None = None  # not if the work computes anything with torch
         self._memory: dict[tuple[int, int], np.ndarray] = {}  # for all tapes, since one plays at a time
         self._tapes: dict[int, tuple[list[Tensor], Any]] = {}  # the one played longest ago first
 
-    def play(self, work: Callable[[int], Result], size: int) -> Result:
+    def replay(self, work: Callable[[int], Result], size: int) -> Result:
         """`work(size)`. The result holds until the next call."""
-        if self.possible is None:
-            self.possible = IN_PARALLEL is not None and self._can_record(work)
-        if not self.possible:
+        if self.capturable is None:
+            self.capturable = IN_PARALLEL is not None and self._can_record(work)
+        if not self.capturable:
             return work(size)
         pieces, result = self._tapes.pop(size) if size in self._tapes else self._record(work, size)
         self._tapes[size] = pieces, result

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import Worker
-from batchgen_kernels.cpu.values import Constant, Pointer
+from batchgen_kernels.cpu.numba_types import Constant, Pointer
 
 
 def _find_openmp() -> Any:

@@ -4,9 +4,9 @@ from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import routine
 from batchgen_kernels.cpu.launch import Kernel, dense_rows, empty, rows_per_task
+from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import load_up_to, splat, store_up_to, total
-from batchgen_kernels.cpu.values import Pointer
 from batchgen_kernels.interface import Norm
 
 

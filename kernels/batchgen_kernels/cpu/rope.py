@@ -5,14 +5,18 @@ from torch import Tensor
 from batchgen_kernels.cpu.compiler import routine
 from batchgen_kernels.cpu.launch import Kernel, rows_per_task
 from batchgen_kernels.cpu.norms import normalize_row
+from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import load_up_to, scratch, splat, store_up_to, total
-from batchgen_kernels.cpu.values import Pointer
-from batchgen_kernels.interface import Batch, Norm, PagedKV
+from batchgen_kernels.interface import AttentionMetadata, Norm, PagedKV
 
 
 def rope_store(
-    qkv: Tensor, cache: PagedKV, batch: Batch, angles: Tensor | None, head_norms: tuple[Norm, Norm] | None
+    qkv: Tensor,
+    cache: PagedKV,
+    batch: AttentionMetadata,
+    angles: Tensor | None,
+    head_norms: tuple[Norm, Norm] | None,
 ) -> None:
     tokens, all_heads, dim = qkv.shape
     _, kv_heads, block_size, _ = cache.keys.shape

@@ -11,18 +11,18 @@ from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import inlined, routine
 from batchgen_kernels.cpu.launch import Kernel
+from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.processor import LANES
-from batchgen_kernels.cpu.ranking import logits_arguments, peak_and_logsumexp
 from batchgen_kernels.cpu.simd import any_lane, exp, load, load_up_to, scratch, splat, store, total, where
-from batchgen_kernels.cpu.values import Pointer
-from batchgen_kernels.interface import COLUMNS, Drawn, Filters, Logits
+from batchgen_kernels.cpu.topk import logits_arguments, peak_and_logsumexp
+from batchgen_kernels.interface import COLUMNS, Logits, SamplerOutput, SamplingParams
 from batchgen_kernels.reference.sampling import FIRST_MIXER, SECOND_MIXER, STRIDE
 
 
-def draw(logits: Logits, filters: Filters, best: Tensor, out: Drawn) -> None:
+def sample(logits: Logits, params: SamplingParams, best: Tensor, out: SamplerOutput) -> None:
     _draw(
         len(logits.rows), *logits_arguments(logits), best, best.stride(0),
-        filters.noise, filters.temperature, filters.top_k, filters.top_p, filters.min_p, filters.target,
+        params.noise, params.temperature, params.top_k, params.top_p, params.min_p, params.target,
         out.tokens, out.logprobs, out.stuck,
     )  # fmt: skip
 

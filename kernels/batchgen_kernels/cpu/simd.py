@@ -16,8 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from batchgen_kernels.cpu.processor import LANES
-from batchgen_kernels.cpu.values import (
+from batchgen_kernels.cpu.numba_types import (
     F32,
     FLOATS,
     I8,
@@ -33,6 +32,7 @@ from batchgen_kernels.cpu.values import (
     shuffle,
     widen,
 )
+from batchgen_kernels.cpu.processor import LANES
 
 WORDS = ir.VectorType(I32, LANES)
 Address = tuple[Value, str]  # a pointer, and the name of its element type

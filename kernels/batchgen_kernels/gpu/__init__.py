@@ -8,25 +8,25 @@ import os
 
 from batchgen_kernels.gpu.activations import activate
 from batchgen_kernels.gpu.attention import attend, span_shape
-from batchgen_kernels.gpu.copies import copy_blocks
-from batchgen_kernels.gpu.edits import edit
-from batchgen_kernels.gpu.mixture import experts
+from batchgen_kernels.gpu.block_copy import copy_blocks
+from batchgen_kernels.gpu.logits_processors import process_logits
+from batchgen_kernels.gpu.moe import experts
 from batchgen_kernels.gpu.norms import normalize
-from batchgen_kernels.gpu.ranking import top_k
 from batchgen_kernels.gpu.rope import rope_store
-from batchgen_kernels.gpu.sampling import draw
-from batchgen_kernels.reference.products import linear
+from batchgen_kernels.gpu.sampling import sample
+from batchgen_kernels.gpu.topk import top_k
+from batchgen_kernels.reference.matmul import linear
 
 __all__ = [
     "activate",
     "attend",
     "copy_blocks",
-    "draw",
-    "edit",
     "experts",
     "linear",
     "normalize",
+    "process_logits",
     "rope_store",
+    "sample",
     "span_shape",
     "top_k",
 ]

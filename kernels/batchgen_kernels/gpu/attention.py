@@ -12,12 +12,12 @@ from batchgen_kernels.gpu.tiles import (
     NARROW,
     WIDE,
     attention_tile,
-    card_of,
+    gpu_properties,
     launch_fitted,
     padded_dim,
     rows_for,
 )
-from batchgen_kernels.interface import SPAN_FIELDS, Batch, PagedKV, SpanShape
+from batchgen_kernels.interface import SPAN_FIELDS, AttentionMetadata, PagedKV, SpanShape
 
 FIELDS = tl.constexpr(len(SPAN_FIELDS))
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -163,11 +163,11 @@ def span_shape(group: int) -> SpanShape:
 
 
 def attend(
-    queries: Tensor, cache: PagedKV, batch: Batch, scale: float, window: int, softcap: float
+    queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float
 ) -> Tensor:
     tokens, heads, dim = queries.shape
     _, kv_heads, block_size, _ = cache.keys.shape
-    card = card_of(queries.device)
+    card = gpu_properties(queries.device)
     out = queries.new_empty(tokens, heads * dim)
     for launch in batch.launches:
         launch_fitted(

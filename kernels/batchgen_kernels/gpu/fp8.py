@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from batchgen_kernels.gpu.activations import activation_of
 from batchgen_kernels.gpu.norms import normalized
-from batchgen_kernels.interface import Activate, Linear, Norm
+from batchgen_kernels.interface import ActivationSpec, Linear, Norm
 from batchgen_kernels.reference import fp8 as reference
-from batchgen_kernels.reference.products import linear
-from batchgen_kernels.reference.rounding import rounding
+from batchgen_kernels.reference.fake_quant import fake_quantized
+from batchgen_kernels.reference.matmul import linear
 
 LARGEST, TINY = tl.constexpr(reference.LARGEST), tl.constexpr(reference.TINY)
 NO_NORM = None, None, 0.0, False
@@ -40,10 +40,10 @@ def quantize_kernel(
     tl.store(scale_ptr + row, scale)
 
 
-def quantize_rows(x: Tensor, first: Norm | Activate | None = None) -> tuple[Tensor, Tensor]:
+def quantize_rows(x: Tensor, first: Norm | ActivationSpec | None = None) -> tuple[Tensor, Tensor]:
     """A scale needs a whole row, as a norm does, so one program does both and the row is read once."""
     norm = (first.weight, first.bias, first.eps, first.centered) if isinstance(first, Norm) else NO_NORM
-    activation, gated = first if isinstance(first, Activate) else (None, False)
+    activation, gated = first if isinstance(first, ActivationSpec) else (None, False)
     width = x.shape[1] // (2 if gated else 1)
     values = x.new_empty(len(x), width, dtype=reference.FP8)
     scale = x.new_empty(len(x), 1, dtype=torch.float32)
@@ -73,9 +73,9 @@ class Fp8Linear:
     weight: Tensor  # [inputs, outputs], column by column
     scale: Tensor  # [1, outputs]
     bias: Tensor | None
-    first: Norm | Activate | None = None
+    first: Norm | ActivationSpec | None = None
 
-    def after(self, first: Norm | Activate) -> Linear:
+    def fuse(self, first: Norm | ActivationSpec) -> Linear:
         return replace(self, first=first)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -88,6 +88,6 @@ class Fp8Linear:
 
 def fp8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     if weight.shape[0] % 16 or weight.shape[1] % 16:  # the FP8 products take no other sizes
-        return rounding(linear, reference.rounded_rows, reference.rounded_rows)(weight, bias)
+        return fake_quantized(linear, reference.rounded_rows, reference.rounded_rows)(weight, bias)
     values, scale = quantize_rows(weight)
     return Fp8Linear(values.T, scale.view(1, -1), bias)

@@ -2,7 +2,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels.interface import Batch, Norm, PagedKV
+from batchgen_kernels.interface import AttentionMetadata, Norm, PagedKV
 
 
 @triton.jit
@@ -67,7 +67,11 @@ def rope_store_kernel(
 
 
 def rope_store(
-    qkv: Tensor, cache: PagedKV, batch: Batch, angles: Tensor | None, head_norms: tuple[Norm, Norm] | None
+    qkv: Tensor,
+    cache: PagedKV,
+    batch: AttentionMetadata,
+    angles: Tensor | None,
+    head_norms: tuple[Norm, Norm] | None,
 ) -> None:
     _, kv_heads, block_size, dim = cache.keys.shape
     norms = (

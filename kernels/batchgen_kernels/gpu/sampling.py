@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels.gpu.ranking import logprob
-from batchgen_kernels.interface import COLUMNS, Drawn, Filters, Logits
+from batchgen_kernels.gpu.topk import logprob
+from batchgen_kernels.interface import COLUMNS, Logits, SamplerOutput, SamplingParams
 from batchgen_kernels.reference import sampling as reference
 
 LOG2E = tl.constexpr(1.4426950408889634)
@@ -115,9 +115,9 @@ def draw_kernel(
     tl.store(logprobs_ptr + draw, logprob(raw, tl.where(target >= 0, target, token), lse))
 
 
-def draw(logits: Logits, filters: Filters, best: Tensor, out: Drawn) -> None:
+def sample(logits: Logits, params: SamplingParams, best: Tensor, out: SamplerOutput) -> None:
     draw_kernel[(len(logits.rows),)](
-        logits.raw, logits.rows, logits.edited, logits.lse, best, best.stride(0),
-        filters.noise, filters.temperature, filters.top_k, filters.top_p, filters.min_p, filters.target,
+        logits.raw, logits.rows, logits.processed, logits.lse, best, best.stride(0),
+        params.noise, params.temperature, params.top_k, params.top_p, params.min_p, params.target,
         out.tokens, out.logprobs, out.stuck, logits.raw.stride(0), logits.raw.shape[1], COLUMNS, num_warps=4,
     )  # fmt: skip

@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuProperties:
     processors: int
     shared_memory: int  # bytes that one program may use
     capability: int | None = None  # 90 for sm_90; None in Triton's interpreter
@@ -60,12 +60,12 @@ SCALAR_EXPERTS = Tile(64, 128, 16, 8, 3)
 
 
 @cache
-def card_of(device: torch.device) -> Card:
+def card_of(device: torch.device) -> GpuProperties:
     if device.type != "cuda":  # the interpreter
-        return Card(1, 2**30)
+        return GpuProperties(1, 2**30)
     properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
     major, minor = torch.cuda.get_device_capability(device)
-    return Card(properties["multiprocessor_count"], properties["max_shared_mem"], 10 * major + minor)
+    return GpuProperties(properties["multiprocessor_count"], properties["max_shared_mem"], 10 * major + minor)
 
 
 def rows_for(tile: Tile, group: int) -> int:
@@ -77,7 +77,7 @@ def padded_dim(dim: int) -> int:
 
 
 @cache
-def attention_tile(wide: bool, group: int, dim: int, dtype: torch.dtype, card: Card) -> Tile:
+def attention_tile(wide: bool, group: int, dim: int, dtype: torch.dtype, card: GpuProperties) -> Tile:
     """The tile to try first. Larger heads get more warps, and fewer keys at a time."""
     width = padded_dim(dim)
     if card.has_tensor_cores(dtype):
@@ -90,14 +90,14 @@ def attention_tile(wide: bool, group: int, dim: int, dtype: torch.dtype, card: C
     return replace(tile, rows=rows, columns=keys, depth=min(tile.depth, width), warps=warps)
 
 
-def expert_tile(gated: bool, dtype: torch.dtype, card: Card) -> Tile:
+def expert_tile(gated: bool, dtype: torch.dtype, card: GpuProperties) -> Tile:
     """The tile to try first. A gated product keeps two results, so each has half the columns."""
     tile = EXPERTS if card.has_tensor_cores(dtype) else SCALAR_EXPERTS
     return replace(tile, columns=tile.columns // 2) if gated else tile
 
 
 def launch_fitted(
-    kernel: Any, card: Card, largest: Tile, programs: Callable[[Tile], int], *arguments: object
+    kernel: Any, card: GpuProperties, largest: Tile, programs: Callable[[Tile], int], *arguments: object
 ) -> None:
     """Launch a kernel, whose last parameters are ROWS, COLUMNS and DEPTH, with the largest tile that fits.
 

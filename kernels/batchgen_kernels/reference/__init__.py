@@ -2,25 +2,25 @@
 
 from batchgen_kernels.reference.activations import activate
 from batchgen_kernels.reference.attention import attend, span_shape
-from batchgen_kernels.reference.copies import copy_blocks
-from batchgen_kernels.reference.edits import edit
-from batchgen_kernels.reference.mixture import experts
+from batchgen_kernels.reference.block_copy import copy_blocks
+from batchgen_kernels.reference.logits_processors import process_logits
+from batchgen_kernels.reference.matmul import linear
+from batchgen_kernels.reference.moe import experts
 from batchgen_kernels.reference.norms import normalize
-from batchgen_kernels.reference.products import linear
-from batchgen_kernels.reference.ranking import top_k
 from batchgen_kernels.reference.rope import rope_store
-from batchgen_kernels.reference.sampling import draw
+from batchgen_kernels.reference.sampling import sample
+from batchgen_kernels.reference.topk import top_k
 
 __all__ = [
     "activate",
     "attend",
     "copy_blocks",
-    "draw",
-    "edit",
     "experts",
     "linear",
     "normalize",
+    "process_logits",
     "rope_store",
+    "sample",
     "span_shape",
     "top_k",
 ]

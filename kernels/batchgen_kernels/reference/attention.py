@@ -8,7 +8,7 @@ common can be read once for all of them.
 import torch
 from torch import Tensor
 
-from batchgen_kernels.interface import Batch, PagedKV, SpanShape
+from batchgen_kernels.interface import AttentionMetadata, PagedKV, SpanShape
 
 
 def span_shape(group: int) -> SpanShape:
@@ -16,7 +16,7 @@ def span_shape(group: int) -> SpanShape:
 
 
 def attend(
-    queries: Tensor, cache: PagedKV, batch: Batch, scale: float, window: int, softcap: float
+    queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float
 ) -> Tensor:
     tokens, heads, dim = queries.shape
     _, kv_heads, block_size, _ = cache.keys.shape

@@ -1,12 +1,16 @@
 import torch
 from torch import Tensor
 
-from batchgen_kernels.interface import Batch, Norm, PagedKV
+from batchgen_kernels.interface import AttentionMetadata, Norm, PagedKV
 from batchgen_kernels.reference.norms import normalize
 
 
 def rope_store(
-    qkv: Tensor, cache: PagedKV, batch: Batch, angles: Tensor | None, head_norms: tuple[Norm, Norm] | None
+    qkv: Tensor,
+    cache: PagedKV,
+    batch: AttentionMetadata,
+    angles: Tensor | None,
+    head_norms: tuple[Norm, Norm] | None,
 ) -> None:
     _, kv_heads, block_size, _ = cache.keys.shape
     heads = qkv.shape[1] - 2 * kv_heads

@@ -13,18 +13,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from batchgen_kernels.interface import COLUMNS, Drawn, Filters, Logits
-from batchgen_kernels.reference.ranking import logprobs_of
+from batchgen_kernels.interface import COLUMNS, Logits, SamplerOutput, SamplingParams
+from batchgen_kernels.reference.topk import logprobs_of
 
 # The constants of the SplitMix64 generator.
 STRIDE, FIRST_MIXER, SECOND_MIXER = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
-def draw(logits: Logits, filters: Filters, best: Tensor, out: Drawn) -> None:
+def sample(logits: Logits, params: SamplingParams, best: Tensor, out: SamplerOutput) -> None:
     # A card has no room for a copy of the logits, so rows are gathered on the host.
-    scores = logits.raw.cpu()[logits.rows.cpu()].float() if logits.edited is None else logits.edited.cpu()
+    scores = (
+        logits.raw.cpu()[logits.rows.cpu()].float() if logits.processed is None else logits.processed.cpu()
+    )
     stuck, tokens = ~scores.logsumexp(1).isfinite(), scores.argmax(1)
-    settings = (filters.noise, filters.temperature, filters.top_k, filters.top_p, filters.min_p)
+    settings = (params.noise, params.temperature, params.top_k, params.top_p, params.min_p)
     for at, (noise, temperature, top_k, top_p, min_p) in enumerate(
         zip(*(each.tolist() for each in settings), strict=True)
     ):
@@ -33,7 +35,7 @@ def draw(logits: Logits, filters: Filters, best: Tensor, out: Drawn) -> None:
             tokens[at] = _draw_one(scores[at], noise, temperature, floor, top_p, min_p)
     out.tokens.copy_(tokens)
     out.stuck.copy_(stuck)
-    scored = torch.where(filters.target >= 0, filters.target, out.tokens)
+    scored = torch.where(params.target >= 0, params.target, out.tokens)
     out.logprobs.copy_(logprobs_of(logits, scored[:, None])[:, 0])
 
 

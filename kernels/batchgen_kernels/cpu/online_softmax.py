@@ -10,6 +10,7 @@ each of the chunk's keys and values begin, and `ahead` the same of the next chun
 import math
 
 from batchgen_kernels.cpu.compiler import inlined
+from batchgen_kernels.cpu.numba_types import Pointer, Vector
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
     add_gathered,
@@ -32,7 +33,6 @@ from batchgen_kernels.cpu.simd import (
     where,
     zero_tile,
 )
-from batchgen_kernels.cpu.values import Pointer, Vector
 
 CHUNK = 2 * LANES  # keys at a time, and the width of a tile
 HEIGHT = 4  # of a tile

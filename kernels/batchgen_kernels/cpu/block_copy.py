@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 
 from batchgen_kernels.cpu.launch import Kernel
+from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.simd import copy_bytes
-from batchgen_kernels.cpu.values import Pointer
 
 
 def copy_blocks(source: Tensor, target: Tensor, pairs: Tensor, filled: Tensor) -> None:

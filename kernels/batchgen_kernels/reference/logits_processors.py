@@ -5,30 +5,37 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from batchgen_kernels.interface import Edits, EditTables, Logits
-from batchgen_kernels.reference.ranking import logsumexp
+from batchgen_kernels.interface import Logits, LogitsProcessors, ProcessorTables
+from batchgen_kernels.reference.topk import logsumexp
 
 
-def edit(logits: Logits, edits: Edits, tables: EditTables) -> Logits:
+def process_logits(logits: Logits, processors: LogitsProcessors, tables: ProcessorTables) -> Logits:
     scores, lse = logits.raw[logits.rows].float(), logsumexp(logits)
-    scores -= torch.where(edits.log_softmax != 0, lse, 0)[:, None]
-    columns = (edits.table, edits.length, edits.prompt_length, edits.no_eos, edits.mask, edits.forced)
+    scores -= torch.where(processors.log_softmax != 0, lse, 0)[:, None]
+    columns = (
+        processors.table,
+        processors.length,
+        processors.prompt_length,
+        processors.no_eos,
+        processors.mask,
+        processors.forced,
+    )
     for draw, (table, length, prompt_length, no_eos, mask, forced) in enumerate(
         zip(*(each.tolist() for each in columns), strict=True)
     ):
         row, blocks = scores[draw], -(-length // tables.token_ids.shape[1])
         history = tables.token_ids[tables.tables[table, :blocks]].flatten()[:length].long()
-        seen, penalty = row[history], edits.repetition_penalty[draw]
+        seen, penalty = row[history], processors.repetition_penalty[draw]
         row[history] = torch.where(seen < 0, seen * penalty, seen / penalty)
         generated, counts = history[prompt_length:].unique(return_counts=True)
-        row[generated] -= edits.presence_penalty[draw] + counts * edits.frequency_penalty[draw]
+        row[generated] -= processors.presence_penalty[draw] + counts * processors.frequency_penalty[draw]
         if no_eos:
             row.index_fill_(0, tables.eos.long(), -torch.inf)
         if mask >= 0:
             row.masked_fill_(~_allowed(tables.bits[mask], len(row)), -torch.inf)
         if forced >= 0:
             row[:forced], row[forced + 1 :] = -torch.inf, -torch.inf
-    return replace(logits, edited=scores, lse=lse)
+    return replace(logits, processed=scores, lse=lse)
 
 
 def _allowed(words: Tensor, vocab: int) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from batchgen_kernels.interface import Edits, EditTables, Logits
+from batchgen_kernels.interface import Logits, LogitsProcessors, ProcessorTables
 
 TOKENS_AT_ONCE, PLACES_AT_ONCE = 2048, 256
 
@@ -91,16 +91,16 @@ def edit_kernel(
             tl.store(row + tl.load(eos_ptr + at), -float("inf"))
 
 
-def edit(logits: Logits, edits: Edits, tables: EditTables) -> Logits:
+def process_logits(logits: Logits, processors: LogitsProcessors, tables: ProcessorTables) -> Logits:
     raw, draws = logits.raw, len(logits.rows)
     scores = torch.empty(draws, raw.shape[1], dtype=torch.float32, device=raw.device)
     lse = torch.empty(draws, dtype=torch.float32, device=raw.device)
     edit_kernel[(draws,)](
-        raw, logits.rows, scores, lse, edits.log_softmax, edits.table, edits.length, edits.prompt_length,
-        edits.repetition_penalty, edits.presence_penalty, edits.frequency_penalty,
-        edits.no_eos, edits.mask, edits.forced,
+        raw, logits.rows, scores, lse, processors.log_softmax, processors.table, processors.length, processors.prompt_length,
+        processors.repetition_penalty, processors.presence_penalty, processors.frequency_penalty,
+        processors.no_eos, processors.mask, processors.forced,
         tables.tables, tables.token_ids, tables.eos, tables.bits, tables.bits.shape[1],
         raw.stride(0), raw.shape[1], tables.tables.shape[1], tables.token_ids.shape[1], len(tables.eos),
         TOKENS_AT_ONCE, PLACES_AT_ONCE, num_warps=8,
     )  # fmt: skip
-    return replace(logits, edited=scores, lse=lse)
+    return replace(logits, processed=scores, lse=lse)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from batchgen_kernels import reference
 from batchgen_kernels.cpu import processor
+from batchgen_kernels.cpu.gemm_float import PackedLinear
 from batchgen_kernels.cpu.launch import IN_PARALLEL
-from batchgen_kernels.cpu.panels import PanelLinear
 from batchgen_kernels.interface import Linear
 
 TYPICAL_TOKENS = 128  # oneDNN lays a weight out for one size of product
@@ -21,7 +21,7 @@ def linear(weight: Tensor, bias: Tensor | None) -> Linear:
     if weight.dtype == torch.bfloat16 and processor.has("avx512bf16") and OneDnnLinear.works(weight.dtype):
         return OneDnnLinear.pack(weight, bias)
     if processor.has("fma") and IN_PARALLEL is not None:
-        return PanelLinear.pack(weight, bias)
+        return PackedLinear.pack(weight, bias)
     return reference.linear(weight, bias)  # on Arm, torch calls the maker's own library
 
 

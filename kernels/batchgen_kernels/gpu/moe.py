@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from batchgen_kernels.gpu.activations import activation_of
-from batchgen_kernels.gpu.tiles import Tile, card_of, expert_tile, launch_fitted
+from batchgen_kernels.gpu.tiles import Tile, expert_tile, gpu_properties, launch_fitted
 from batchgen_kernels.interface import Activation, Experts
 
 
@@ -79,7 +79,7 @@ class GroupedExperts:
         owners, order = chosen.flatten().short().sort(stable=True)
         edges = torch.arange(count + 1, dtype=torch.int16, device=x.device)
         bounds = torch.searchsorted(owners, edges, out_int32=True)
-        card = card_of(x.device)
+        card = gpu_properties(x.device)
 
         def product(x: Tensor, weights: Tensor, outputs: int, activation: Activation | None) -> Tensor:
             def programs(tile: Tile) -> int:

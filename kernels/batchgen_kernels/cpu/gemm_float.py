@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import inlined, routine
+from batchgen_kernels.cpu.gemm import FLOAT_STRIPS, HEAD, HEIGHT, StripLinear, strip_size
 from batchgen_kernels.cpu.launch import Kernel, dense_rows
+from batchgen_kernels.cpu.numba_types import Pointer, Tile
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
     add_outer,
@@ -32,8 +34,6 @@ from batchgen_kernels.cpu.simd import (
     transpose,
     zero_tile,
 )
-from batchgen_kernels.cpu.strips import FLOAT_STRIPS, HEAD, HEIGHT, StripLinear, strip_size
-from batchgen_kernels.cpu.values import Pointer, Tile
 
 WIDTH = 2 * LANES
 THIRD = HEIGHT // 3  # the last strip may use a lower tile
@@ -46,7 +46,7 @@ UNITS = 16
 _third, _two_thirds, _whole = zero_tile(THIRD), zero_tile(2 * THIRD), zero_tile(HEIGHT)
 
 
-class PanelLinear(StripLinear):
+class PackedLinear(StripLinear):
     """Its panels are [panels, inputs filled up to whole vectors, WIDTH], in the order of `store_pair`."""
 
     @classmethod

@@ -12,10 +12,10 @@ from batchgen_kernels.cpu.activations import SIGMOIDS, activate_row
 from batchgen_kernels.cpu.compiler import inlined, routine
 from batchgen_kernels.cpu.launch import Kernel, dense_rows, empty
 from batchgen_kernels.cpu.norms import normalize_row
+from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.processor import LANES, REGISTERS
 from batchgen_kernels.cpu.simd import integer_scratch, scratch, transpose
-from batchgen_kernels.cpu.values import Pointer
-from batchgen_kernels.interface import Activate, Norm
+from batchgen_kernels.interface import ActivationSpec, Norm
 
 HEIGHT = REGISTERS * 3 // 8  # a tile of sums takes three quarters of the registers
 HEAD = 32  # floats before the first strip: the product's cursor, away from all else in the processor's cache
@@ -41,9 +41,9 @@ class StripLinear(ABC):
     bias: Tensor | None  # [outputs] float32
     outputs: int
     inputs: int
-    first: Norm | Activate | None = field(default=None, kw_only=True)
+    first: Norm | ActivationSpec | None = field(default=None, kw_only=True)
 
-    def after(self, first: Norm | Activate) -> Self | None:
+    def fuse(self, first: Norm | ActivationSpec) -> Self | None:
         fits = self.packing.scratch_rows * self.inputs <= MOST_SCRATCH
         known = isinstance(first, Norm) or first.activation in SIGMOIDS
         return replace(self, first=first) if fits and known else None
@@ -62,7 +62,7 @@ class StripLinear(ABC):
     def _strips(self, x: Tensor) -> Tensor:
         """[tokens, inputs, or twice that for a gate] -> a cursor at 0, and then the strips."""
         (tokens, width), packing, first = x.shape, self.packing, self.first
-        assert width == self.inputs * (2 if isinstance(first, Activate) and first.gated else 1)
+        assert width == self.inputs * (2 if isinstance(first, ActivationSpec) and first.gated else 1)
         count = -(-tokens // HEIGHT)
         strips = empty(HEAD + count * packing.strip_size(self.inputs), dtype=torch.float32)
         usual = count, strips, x, x.stride(0), tokens, self.inputs

@@ -11,7 +11,7 @@ Rounding = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class RoundingLinear:
+class FakeQuantLinear:
     inner: Linear
     rounded: Rounding
 
@@ -22,7 +22,7 @@ class RoundingLinear:
         return self.inner.add_to(residual, self.rounded(x))
 
 
-def rounding(
+def fake_quantized(
     linear: Callable[[Tensor, Tensor | None], Linear], of_weights: Rounding, of_inputs: Rounding
 ) -> Callable[[Tensor, Tensor | None], Linear]:
-    return lambda weight, bias: RoundingLinear(linear(of_weights(weight), bias), of_inputs)
+    return lambda weight, bias: FakeQuantLinear(linear(of_weights(weight), bias), of_inputs)

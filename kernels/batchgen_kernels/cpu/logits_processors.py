@@ -8,26 +8,26 @@ import torch
 
 from batchgen_kernels.cpu.compiler import routine
 from batchgen_kernels.cpu.launch import Kernel, dense_rows
+from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.processor import LANES
-from batchgen_kernels.cpu.ranking import peak_and_logsumexp
 from batchgen_kernels.cpu.simd import load_up_to, store_up_to
-from batchgen_kernels.cpu.values import Pointer
-from batchgen_kernels.interface import Edits, EditTables, Logits
+from batchgen_kernels.cpu.topk import peak_and_logsumexp
+from batchgen_kernels.interface import Logits, LogitsProcessors, ProcessorTables
 
 
-def edit(logits: Logits, edits: Edits, tables: EditTables) -> Logits:
+def process_logits(logits: Logits, processors: LogitsProcessors, tables: ProcessorTables) -> Logits:
     raw, draws = dense_rows(logits.raw), len(logits.rows)
     scores = torch.empty(draws, raw.shape[1], dtype=torch.float32)
     lse = torch.empty(draws, dtype=torch.float32)
     _edit(
         draws, raw, raw.stride(0), logits.rows, raw.shape[1], scores, lse,
-        edits.log_softmax, edits.table, edits.length, edits.prompt_length,
-        edits.repetition_penalty, edits.presence_penalty, edits.frequency_penalty,
-        edits.no_eos, edits.mask, edits.forced,
+        processors.log_softmax, processors.table, processors.length, processors.prompt_length,
+        processors.repetition_penalty, processors.presence_penalty, processors.frequency_penalty,
+        processors.no_eos, processors.mask, processors.forced,
         tables.tables, tables.tables.shape[1], tables.token_ids, tables.token_ids.shape[1],
         tables.eos, len(tables.eos), tables.bits, tables.bits.shape[1],
     )  # fmt: skip
-    return replace(logits, edited=scores, lse=lse)
+    return replace(logits, processed=scores, lse=lse)
 
 
 @Kernel

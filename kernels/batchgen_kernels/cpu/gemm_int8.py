@@ -15,10 +15,11 @@ from torch.nn import functional
 from batchgen_kernels.cpu import processor
 from batchgen_kernels.cpu.activations import activate_row
 from batchgen_kernels.cpu.compiler import inlined, routine
-from batchgen_kernels.cpu.dots import add_dots, add_scaled, fill_rows, store_integer, store_rounded
+from batchgen_kernels.cpu.gemm import HEAD, HEIGHT, Packing, StripLinear
+from batchgen_kernels.cpu.gemm_float import PANELS, STRIPS, THIRD, UNITS, WIDTH, share, write_tile
 from batchgen_kernels.cpu.launch import IN_PARALLEL, Kernel
 from batchgen_kernels.cpu.norms import normalize_row
-from batchgen_kernels.cpu.panels import PANELS, STRIPS, THIRD, UNITS, WIDTH, share, write_tile
+from batchgen_kernels.cpu.numba_types import Pointer, Tile
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
     claim,
@@ -34,8 +35,7 @@ from batchgen_kernels.cpu.simd import (
     total,
     zero_tile,
 )
-from batchgen_kernels.cpu.strips import HEAD, HEIGHT, Packing, StripLinear
-from batchgen_kernels.cpu.values import Pointer, Tile
+from batchgen_kernels.cpu.vnni import add_dots, add_scaled, fill_rows, store_integer, store_rounded
 from batchgen_kernels.reference.int8 import GROUP, LARGEST, TINY, quantize_rows
 
 DEPTH = GROUP // 4  # words in a group

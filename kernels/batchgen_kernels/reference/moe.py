@@ -8,11 +8,11 @@ from torch import Tensor
 
 from batchgen_kernels.interface import Activation, Experts, Linear
 from batchgen_kernels.reference.activations import activate
-from batchgen_kernels.reference.products import linear
+from batchgen_kernels.reference.matmul import linear
 
 
 @dataclass(frozen=True)
-class ExpertsInTurn:
+class SequentialExperts:
     ups: list[Linear]
     downs: list[Linear]
     activation: Activation
@@ -32,6 +32,6 @@ class ExpertsInTurn:
 
 
 def experts(up: Tensor, down: Tensor, activation: Activation) -> Experts:
-    return ExpertsInTurn(
+    return SequentialExperts(
         [linear(each, None) for each in up], [linear(each, None) for each in down], activation, activate
     )

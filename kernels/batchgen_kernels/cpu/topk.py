@@ -7,9 +7,9 @@ from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import routine
 from batchgen_kernels.cpu.launch import Kernel, dense_rows
+from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import any_lane, exp, largest, load_up_to, maximum, splat, total
-from batchgen_kernels.cpu.values import Pointer
 from batchgen_kernels.interface import Logits, TopK
 
 

@@ -5,15 +5,15 @@ from batchgen_kernels.interface import Logits, TopK
 
 
 def top_k(logits: Logits, out: TopK) -> None:
-    best, tokens = scores_by_draw(logits).topk(out.tokens.shape[1])
+    best, tokens = gather_scores(logits).topk(out.tokens.shape[1])
     out.tokens.copy_(tokens)
     out.logprobs.copy_(logprobs_of(logits, tokens))
     out.scores.copy_(best)
 
 
-def scores_by_draw(logits: Logits) -> Tensor:
+def gather_scores(logits: Logits) -> Tensor:
     """The scores as [draws, vocab]."""
-    return logits.raw[logits.rows] if logits.edited is None else logits.edited
+    return logits.raw[logits.rows] if logits.processed is None else logits.processed
 
 
 def logsumexp(logits: Logits) -> Tensor:

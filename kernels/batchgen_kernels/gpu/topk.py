@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from batchgen_kernels.interface import Logits, TopK
-from batchgen_kernels.reference import ranking as reference
+from batchgen_kernels.reference import topk as reference
 
 CHUNK, CHUNKS_A_PROGRAM = 128, 32
 MOST_SELECTED = 256  # each rank waits for the one before it, so more are left to torch's radix select
@@ -87,7 +87,7 @@ def top_k(logits: Logits, out: TopK) -> None:
     chunks = triton.cdiv(raw.shape[1], CHUNK)
     top = torch.empty(draws, chunks, dtype=torch.float32, device=raw.device)
     lse = torch.empty_like(top) if logits.lse is None else logits.lse
-    inputs, shape = (raw, logits.rows, logits.edited, top, lse), (raw.stride(0), raw.shape[1], CHUNK)
+    inputs, shape = (raw, logits.rows, logits.processed, top, lse), (raw.stride(0), raw.shape[1], CHUNK)
     chunk_kernel[draws, triton.cdiv(chunks, CHUNKS_A_PROGRAM)](*inputs, *shape, CHUNKS_A_PROGRAM)
     if k <= MOST_SELECTED:
         select_kernel[(draws,)](*inputs, out.tokens, out.logprobs, out.scores, k, *shape, num_warps=2)

@@ -5,9 +5,9 @@ from llvmlite.ir import IRBuilder as Builder
 from llvmlite.ir import Value
 from numba import types
 
+from batchgen_kernels.cpu.numba_types import FLOATS, I8, I32, I64, VECTOR, PointerType, broadcast, constant
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import WORDS, Address, call, instruction
-from batchgen_kernels.cpu.values import FLOATS, I8, I32, I64, VECTOR, PointerType, broadcast, constant
 
 BYTES = ir.VectorType(I8, LANES)
 
