@@ -1,4 +1,11 @@
-"""What every set of kernels offers, and the records that the operations take."""
+"""The operations that every back end implements, and the records that they take.
+
+Start at `Kernels`, at the end of this file. reference/ implements each operation in a few lines of plain
+torch, so read the two side by side. cpu/ and gpu/ compute the same results faster.
+
+Shapes are given in brackets. `tokens` counts the tokens of one step, of all its sequences together. `draws`
+counts the places in a step at which a token is sampled or scored. `dim` is the size of an attention head.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,236 +14,281 @@ from typing import Literal, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+# Attention
 
-# A draw first picks one of this many strided columns of the vocabulary, then a token inside it.
-# The number is part of what a seed means: another would give other samples.
-COLUMNS = 1024
-
-# A span is eight int32s. It folds keys [start, end) of block table `table` into the results of the
-# `count` consecutive tokens of the step that begin at `query`. Those results continue the partial
-# rows that begin at `source`, or start afresh if it is -1. They go to the partial rows that begin
-# at `target`, or to the output if it is -1. A single token in a narrow launch may also merge
-# `more` partial rows after its source, which hold other pieces of its keys.
-SPAN_FIELDS = ("query", "count", "table", "start", "end", "source", "target", "more")
+# A span is attention's unit of work: some consecutive tokens of the step, and a range of keys for them to
+# attend to. Prefill, decoding, a shared prefix and split-KV differ only in their spans. When a token's keys
+# are divided among several spans, its result so far is kept in a row of `AttentionMetadata.partial`.
+SPAN_FIELDS = (
+    "query",  # the index in the step of the span's first token
+    "count",  # the number of tokens
+    "table",  # the block table through which the keys are read
+    "start",  # the position of the first key
+    "end",  # the position after the last key
+    "source",  # the first of the partial rows to continue from, or -1 to start from nothing
+    "target",  # the first of the partial rows to write, or -1 to write the final output
+    "more",  # the number of rows after `source` to merge too; only for a single token in a narrow launch
+)
 
 
 class SpanShape(NamedTuple):
-    """The spans that suit an attention kernel."""
+    """The span sizes that suit a back end's attention kernel. The scheduler cuts its spans to fit."""
 
-    wide: int  # most queries in a span of a wide launch
-    narrow: int  # and of a narrow one
-    min_shared: int  # fewer common keys than this are not worth a span of their own
+    wide: int  # the most tokens in a span of a wide launch
+    narrow: int  # the most tokens in a span of a narrow launch
+    min_shared: int  # a shared prefix with fewer keys than this is not worth a span of its own
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Spans that do not depend on each other, the costliest first."""
+    """The spans of one launch of the attention kernel. They are independent, and the costliest come first."""
 
-    spans: Tensor  # [count or more, 8] int32
-    count: Tensor  # [1] int32; on the device, so that one CUDA graph serves any number
-    wide: bool
+    spans: Tensor  # [>= count, 8] int32, with the columns of SPAN_FIELDS
+    count: Tensor  # [1] int32; it is on the device, so that one CUDA graph serves any number of spans
+    wide: bool  # wide spans have many tokens, as in prefill; narrow ones have few, as in decoding
 
     @cached_property
     def cursor(self) -> Tensor:
-        """[1] int32: memory in which a GPU kernel counts the spans taken. It is 0 between launches."""
+        """The counter through which a GPU kernel hands out its work, [1] int32. It is 0 between launches."""
         return torch.zeros_like(self.count)
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Where a step's tokens are, in their sequences and in the cache. The same for every layer."""
+class AttentionMetadata:
+    """Where a step's tokens are in their sequences and in the KV cache. All layers share it."""
 
-    positions: Tensor  # [tokens] int32
-    slots: Tensor  # [tokens] int32: block * block_size + offset
-    tables: Tensor  # [sequences, width] int32 block ids
-    launches: tuple[Launch, ...]  # in order
-    partial: Tensor  # [rows, heads, dim] float32: attention over the keys folded in so far
-    partial_lse: Tensor  # [rows, heads] float32: the logsumexp of their scores, in the kernel's own base
+    positions: Tensor  # [tokens] int32: each token's position in its sequence
+    slots: Tensor  # [tokens] int32: where its key and value are stored, as block * block_size + offset
+    tables: Tensor  # [sequences, width] int32: the block tables, which list each sequence's block ids
+    launches: tuple[Launch, ...]  # they run in order, so one may continue an earlier one's partial results
+    partial: Tensor  # [rows, heads, dim] float32: attention over the keys that have been seen so far
+    partial_lse: Tensor  # [rows, heads] float32: the logsumexp of their scores, in a base of the kernel's
 
 
 class PagedKV(NamedTuple):
-    """One layer's cache. A slot that no token has been stored in may hold anything."""
+    """One layer's KV cache. A slot in which no token has been stored may hold anything, even NaN."""
 
     keys: Tensor  # [blocks, kv_heads, block_size, dim], contiguous
-    values: Tensor  # the same
+    values: Tensor  # the same shape
+
+
+# Layers
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
 @dataclass(frozen=True)
 class Norm:
+    """The parameters of an RMSNorm or a LayerNorm."""
+
     weight: Tensor  # [width] float32
     eps: float
     bias: Tensor | None = None  # [width] float32
-    centered: bool = False  # LayerNorm, which subtracts the mean; otherwise RMSNorm
+    centered: bool = False  # True for LayerNorm, which subtracts the mean
 
 
-class Activate(NamedTuple):
-    """The arguments of `Kernels.activate`."""
+class ActivationSpec(NamedTuple):
+    """An MLP's activation, as the arguments of `Kernels.activate`."""
 
     activation: Activation
     gated: bool
 
 
+# An operation on a linear layer's input that can be fused into that layer.
+Prologue = Norm | ActivationSpec
+
+
+class Linear(Protocol):
+    """A linear layer, x @ weight.T + bias. It keeps its weight in whatever layout is fastest."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Map [tokens, inputs] to [tokens, outputs]."""
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        """Return residual + self(x). It may overwrite `residual`."""
+
+
+@runtime_checkable
+class FusingLinear(Protocol):
+    """A linear layer that packs or quantizes its input, and can apply a norm or activation in that pass."""
+
+    def fuse(self, prologue: Prologue) -> Linear | None:
+        """Return a layer that applies `prologue` to its input first, or None if that cannot be fused."""
+
+
+class Experts(Protocol):
+    """The experts of a mixture-of-experts layer, each of which is a gated MLP."""
+
+    def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """Return the weighted sum of the outputs of each token's experts, [tokens, hidden].
+
+        `x` is [tokens, hidden]. The router's `topk_ids` are [tokens, k] int64, and its weights float32.
+        """
+
+
+# Sampling
+
+# The sampler lays the vocabulary out in rows of this many columns. It picks a column, and then a token in
+# that column. The number is part of what a seed means: another one would give other samples.
+COLUMNS = 1024
+
+
 @dataclass(frozen=True)
 class Logits:
-    """The logits of some draws. Tokens are chosen by their scores, which are the logits after any processors."""
+    """The logits of some draws.
 
-    raw: Tensor  # [rows, vocab]: the model's own, from which every log-probability is taken
-    rows: Tensor  # [draws] int32: each draw's row of `raw`; several draws may use one
+    Tokens are chosen by their scores, which are the logits after any logits processors. Log-probabilities
+    always come from the raw logits.
+    """
+
+    raw: Tensor  # [rows, vocab]: the output of the model's head
+    rows: Tensor  # [draws] int32: each draw's row of `raw`; several draws may use the same row
+    # `Kernels.process_logits` sets these two.
     processed: Tensor | None = None  # [draws, vocab] float32, contiguous
-    lse: Tensor | None = (
-        None  # [draws] float32: the logsumexp of the draw's row of `raw`; given with `edited`
-    )
+    lse: Tensor | None = None  # [draws] float32: the logsumexp of each draw's row of `raw`
 
     @property
     def scores(self) -> Tensor:
-        return self.raw if self.edited is None else self.edited
+        return self.raw if self.processed is None else self.processed
 
 
 @dataclass(frozen=True)
-class Edits:
-    """The changes to each draw's logits, in order. All are [draws] and contiguous."""
+class LogitsProcessors:
+    """The changes to each draw's logits, in the order in which they apply. All are [draws] and contiguous."""
 
-    log_softmax: Tensor  # int32: if not 0, the row's logsumexp is subtracted
-    table: Tensor  # int32: the block table that holds the tokens so far, which the penalties act on
-    length: Tensor  # int32: how many those are
-    prompt_length: Tensor  # int32: the tokens after so many are the generated ones
-    repetition_penalty: Tensor  # float32: divides a seen token's score, or multiplies it if it is negative
-    presence_penalty: Tensor  # float32: is subtracted once from a generated token's score
+    log_softmax: Tensor  # int32: if not 0, the logits are first turned into log-probabilities
+    table: Tensor  # int32: the block table of the sequence so far, whose tokens the penalties act on
+    length: Tensor  # int32: the number of those tokens
+    prompt_length: Tensor  # int32: how many of them are the prompt; the rest were generated
+    repetition_penalty: Tensor  # float32: divides a seen token's score, or multiplies it if that is negative
+    presence_penalty: Tensor  # float32: is subtracted once from the score of each generated token
     frequency_penalty: Tensor  # float32: is subtracted for each time that the token was generated
     no_eos: Tensor  # int32: if not 0, the EOS tokens get -inf
-    mask: Tensor  # int32: the tokens outside this row of `EditTables.bits` get -inf; or -1
-    forced: Tensor  # int32: all tokens but this one get -inf; or -1
+    mask: Tensor  # int32: tokens outside this row of `ProcessorTables.bits` get -inf; -1 for no mask
+    forced: Tensor  # int32: all tokens but this one get -inf; -1 for none
 
 
 @dataclass(frozen=True)
-class EditTables:
-    """What the edits of all draws refer to. All are int32 and contiguous."""
+class ProcessorTables:
+    """The tables that the fields of `LogitsProcessors` index. All are int32 and contiguous."""
 
-    tables: Tensor  # [sequences, width] block ids
-    token_ids: Tensor  # [blocks, block_size]
-    eos: Tensor  # [count], which may be 0
-    bits: Tensor  # [masks, words], lowest bit first; tokens past the last word are not allowed
-
-
-@dataclass(frozen=True)
-class Filters:
-    """How to make each of some draws. All are [draws] and contiguous."""
-
-    noise: Tensor  # int64: all of the draw's randomness follows from it
-    temperature: Tensor  # float32; 0 takes the largest score, and the lowest id among equals
-    top_k: Tensor  # int32: scores under the k-th largest are dropped first; 0 drops none
-    top_p: Tensor  # float32: then a token stays if the share of those strictly above it is less than this
-    min_p: Tensor  # float32: and if it is at least this likely, relative to the likeliest
-    target: Tensor  # int32: the token whose log-probability is wanted, or -1 for the drawn one
+    tables: Tensor  # [sequences, width]: the block tables
+    token_ids: Tensor  # [blocks, block_size]: the token in each slot of the KV cache
+    eos: Tensor  # [count]: the EOS tokens, of which there may be none
+    bits: Tensor  # [masks, words]: a bit for each allowed token, lowest first; later tokens are not allowed
 
 
 @dataclass(frozen=True)
-class Drawn:
-    """Where `Kernels.draw` writes. All are [draws] and contiguous."""
+class SamplingParams:
+    """How each draw is sampled. The filters apply in this order. All are [draws] and contiguous."""
 
-    tokens: Tensor  # int32; any valid id if the draw is stuck
-    logprobs: Tensor  # float32; NaN if the raw logits hold NaN or +inf, or are all -inf
-    stuck: Tensor  # int32: 1 if the scores hold NaN or +inf, or are all -inf; otherwise 0
+    noise: Tensor  # int64: the seed from which all of the draw's randomness follows
+    temperature: Tensor  # float32: 0 takes the largest score, and the lowest id among equal ones
+    top_k: Tensor  # int32: scores below the k-th largest are dropped; 0 drops none
+    top_p: Tensor  # float32: a token stays if the tokens strictly above it have less probability than this
+    min_p: Tensor  # float32: a token stays if it is at least this likely, relative to the likeliest
+    target: Tensor  # int32: the token whose log-probability is wanted, or -1 for the sampled token
+
+
+@dataclass(frozen=True)
+class SamplerOutput:
+    """The tensors that `Kernels.sample` writes. All are [draws] and contiguous."""
+
+    tokens: Tensor  # int32; it is some valid id if the draw is stuck
+    logprobs: Tensor  # float32; it is NaN if the raw logits hold NaN or +inf, or are all -inf
+    stuck: Tensor  # int32: 1 if no token can be chosen, since the scores hold NaN or +inf or are all -inf
 
 
 @dataclass(frozen=True)
 class TopK:
-    """Where `Kernels.top_k` writes. All are [draws, k] and contiguous, for a k from 1 to the vocabulary."""
+    """The tensors that `Kernels.top_k` writes. All are [draws, k] and contiguous, with 1 <= k <= vocab."""
 
-    tokens: Tensor  # int32; any valid ids if the scores hold NaN
-    logprobs: Tensor  # float32; NaN as in `Drawn`
+    tokens: Tensor  # int32; they are some valid ids if the scores hold NaN
+    logprobs: Tensor  # float32; they are NaN where those of `SamplerOutput` would be
     scores: Tensor  # float32
 
 
-class Linear(Protocol):
-    """x @ weight.T + bias, with the weight kept in whatever form is fastest."""
-
-    def __call__(self, x: Tensor) -> Tensor:
-        """[tokens, inputs] -> [tokens, outputs]"""
-
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        """residual + self(x). It may overwrite `residual`."""
-
-
-@runtime_checkable
-class Fusing(Protocol):
-    """A Linear that makes a pass over its input anyway, to pack or to quantize it."""
-
-    def after(self, first: Norm | Activate) -> Linear | None:
-        """One that normalises or activates its input in that pass, or None if it cannot."""
-
-
-class Experts(Protocol):
-    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """The sum of the chosen experts' gated MLPs on each row of [tokens, hidden], weighted by `shares`.
-
-        `chosen` is [tokens, k] int64, and `shares` the same in float32.
-        """
-
-
 class Kernels(Protocol):
-    """A module of operations. Activations have the model's type, and sums are made in float32."""
+    """A back end: one of the modules `reference`, `cpu` and `gpu`.
+
+    Activations have the model's dtype, and sums are accumulated in float32.
+    """
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """Take over a weight of shape [outputs, inputs]."""
+        """Return a linear layer that takes ownership of `weight`, [outputs, inputs]."""
 
     def experts(self, up: Tensor, down: Tensor, activation: Activation) -> Experts:
-        """Take over [experts, 2 * inner, hidden], with the gate first, and [experts, hidden, inner]."""
+        """Return the experts that take ownership of these weights.
+
+        `up` is [experts, 2 * inner, hidden], with the gate's rows first. `down` is [experts, hidden, inner].
+        """
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        """Normalise each row of [tokens, width]. The rows of `x` may be strided."""
+        """Return `x`, [tokens, width], with each row normalized. Its rows may be strided."""
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        """activation(x); or, gated, activation(the left half of x) * the right half."""
+        """Return activation(x), or if `gated`, activation(left half of each row) * the right half."""
 
     def rope_store(
         self,
         qkv: Tensor,
         cache: PagedKV,
-        batch: Batch,
+        batch: AttentionMetadata,
         angles: Tensor | None,
         head_norms: tuple[Norm, Norm] | None,
     ) -> None:
-        """Finish the queries in place, and write the keys and values to their slots.
+        """Apply the rotary embedding to the queries and keys, and store the keys and values in the cache.
 
-        `qkv` is [tokens, heads + 2 * kv_heads, dim]. Each head of queries and keys gets its RMS norm
-        from `head_norms`, and is then rotated. `angles` is [positions, rotated] float32, cosines and
-        then sines: dimension i pairs with i + rotated / 2, and those past `rotated` pass through.
+        `qkv` is [tokens, heads + 2 * kv_heads, dim], and its queries are changed in place. `head_norms` are
+        the RMS norms of each query head and each key head, which apply before the rotation. `angles` is
+        [positions, rotated] float32, with the cosines first and then the sines. Dimension i is paired with
+        i + rotated / 2, and dimensions past `rotated` are left as they are. An FP8 cache has no scales, and
+        numbers beyond its range are clamped.
 
-        A head whose value is not finite is stored as a value of zeros under a key of NaN. So it
-        spoils the queries that see it, and no others, although a tile multiplies it by their zeros.
+        A head whose value is not finite is stored as a value of zeros and a key of NaN. Kernels multiply a
+        masked value by a weight of 0, so a NaN in a value would reach queries that must not see it. A NaN
+        in a key reaches only those that do see it.
         """
 
     def span_shape(self, group: int) -> SpanShape:
-        """For a model with `group` query heads to each KV head."""
+        """Return the span sizes for a model with `group` query heads to each KV head."""
 
     def attend(
-        self, queries: Tensor, cache: PagedKV, batch: Batch, scale: float, window: int, softcap: float
+        self,
+        queries: Tensor,
+        cache: PagedKV,
+        batch: AttentionMetadata,
+        scale: float,
+        window: int,
+        softcap: float,
     ) -> Tensor:
-        """Run the batch's spans: [tokens, heads, dim], strided by token -> [tokens, heads * dim].
+        """Return paged attention over the batch's spans, [tokens, heads * dim].
 
-        A query sees the keys of its span up to its own position, and only the last `window` of
-        those if that is not 0. A span may hold none that it sees. Scaled scores become
-        softcap * tanh(score / softcap) unless that is 0. A token in no span gets any output.
+        `queries` is [tokens, heads, dim], and may be strided by token. A query sees the keys of its span up
+        to its own position, which may be none of them. If `window` is not 0, it sees only the last `window`
+        positions. If `softcap` is not 0, each scaled score becomes softcap * tanh(score / softcap). The
+        output of a token that is in no span is undefined.
         """
 
     def copy_blocks(self, source: Tensor, target: Tensor, pairs: Tensor, filled: Tensor) -> None:
-        """target[:, to, :, :n] = source[:, from, :, :n] for each (from, to) in `pairs` and n in `filled`.
+        """Copy the filled slots of some KV blocks, for copy-on-write or for swapping.
 
-        Those are [count, 2] and [count] int32. The others are [planes, blocks, heads, block_size, dim], and
-        may be one tensor, or one may be pinned host memory. No block is both read and written.
+        For each (from, to) in `pairs`, [count, 2] int32, and each n in `filled`, [count] int32, this does
+        target[:, to, :, :n] = source[:, from, :, :n]. No block is both read and written.
+
+        `source` and `target` are [planes, blocks, heads, block_size, dim], where a plane is one layer's keys
+        or values. They may be the same tensor, and one of them may be in pinned host memory.
         """
 
-    def process_logits(self, logits: Logits, processors: Edits, tables: EditTables) -> Logits:
-        """The same logits with `edited` and `lse`, which they did not have."""
+    def process_logits(self, logits: Logits, processors: LogitsProcessors, tables: ProcessorTables) -> Logits:
+        """Apply penalties and masks to raw logits, and return them with `processed` and `lse` set."""
 
     def top_k(self, logits: Logits, out: TopK) -> None:
         """Write each draw's k tokens with the largest scores, best first."""
 
-    def sample(self, logits: Logits, params: Filters, best: Tensor, out: Drawn) -> None:
-        """Write each draw's token, its log-probability, and whether it is stuck.
+    def sample(self, logits: Logits, params: SamplingParams, best: Tensor, out: SamplerOutput) -> None:
+        """Sample a token for each draw, and write it with its log-probability.
 
-        The same noise gives the same token in every set of kernels, near-ties aside.
-        `best` is the `scores` of `top_k`, for a k that no draw's `top_k` exceeds. It may be [draws, 0].
+        The same noise gives the same token in every back end, except at near-ties. `best` is [draws, k]: the
+        `scores` from `top_k`, for a k that no draw's `top_k` exceeds. If no draw has one, k may be 0.
         """
