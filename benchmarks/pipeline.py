@@ -22,6 +22,7 @@ from pathlib import Path
 
 from batchgen.core.options import Decoding
 from batchgen.core.records import Completion, Counters, Result
+from batchgen.engine.protocol import ModelInfo
 
 LEAST_ROWS_PER_SECOND = 10_000
 MOST_MEMORY_RATIO = 1.25
@@ -32,15 +33,26 @@ MOST_RESUME_SECONDS = 10
 class InstantEngine:
     """Reads as far ahead as the real engine does, and finishes rows in random order, 16 tokens each."""
 
-    revision, fingerprint, dtype, device, max_length, kv_used = None, "instant", "float32", "cpu", 4096, 0.0
-    thinks = False
+    kv_used = 0.0
     READ_AHEAD, STEP = 32_768, 256
 
     def __init__(self, options, *, today=None):
         self.today, self.counters = today or date.today(), Counters()
 
-    def resolve(self, prompting, decoding):
-        return prompting, Decoding.resolve(decoding)
+    def resolve(self, options):
+        return ModelInfo(
+            revision=None,
+            fingerprint="instant",
+            dtype="float32",
+            device="cpu",
+            max_length=4096,
+            has_reasoning=False,
+            today=self.today,
+            weight_bytes=0,
+            kv_bytes_per_token=0,
+            prompting=options.prompting,
+            decoding=Decoding.resolve(options.decoding),
+        )
 
     def load(self):
         pass
@@ -48,7 +60,7 @@ class InstantEngine:
     def close(self):
         pass
 
-    def stream(self, rows, prompting, decoding, stop=None):
+    def stream(self, rows, options, stop=None):
         rows, waiting, chance = iter(rows), [], random.Random(0)
         while waiting.extend(islice(rows, self.READ_AHEAD - len(waiting))) or waiting:
             results = []

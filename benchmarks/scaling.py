@@ -17,8 +17,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchgen.engine.protocol import Observer
 from batchgen.job import pipeline
+from batchgen.job.progress import Observer
 from benchmarks.pipeline import InstantEngine
 
 LEAST_SPEEDUP = 1.8
@@ -29,7 +29,7 @@ PACED_SECONDS = 8
 class Stopwatch(Observer):
     """The CPU time is this process's, on all its threads: the coordinator and Ray's client."""
 
-    def begin(self, settings, progress):
+    def begin(self, settings, total, finished, failed):
         self.seconds, self.cpu = -time.perf_counter(), -time.process_time()
 
     def end(self):

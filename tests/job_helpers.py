@@ -12,8 +12,8 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 
 from batchgen.cli import commands
-from batchgen.engine.protocol import Observer
 from batchgen.job import pipeline
+from batchgen.job.progress import Observer
 from stand_in import StandIn, text_for
 
 HERE = Path(__file__).parent

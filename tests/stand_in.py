@@ -16,6 +16,7 @@ from itertools import islice
 from batchgen.core.errors import Refused, RowError
 from batchgen.core.options import Decoding
 from batchgen.core.records import Completion, Counters, Result, TokenLogprob
+from batchgen.engine.protocol import ModelInfo
 
 
 def text_for(index, prompt, sample=0):
@@ -26,10 +27,7 @@ class StandIn:
     """Finishes rows out of order. A prompt longer than `max_length` characters is too long."""
 
     revision = "commit-1"
-    device = "cpu"
-    thinks = False
-    kv_used, kv_tokens = 0.5, 4096
-    weight_bytes, kv_bytes_per_token = 1 << 20, 256
+    kv_used = 0.5
     window, per_step, pause = 64, 8, 0.0
 
     def __init__(self, options, *, today=None):
@@ -44,11 +42,23 @@ class StandIn:
         self.seen = []
         self.loaded = False
 
-    def resolve(self, prompting, decoding):
-        return replace(prompting, chat=prompting.chat is not False), Decoding.resolve(decoding)
+    def resolve(self, options):
+        return ModelInfo(
+            revision=self.revision,
+            fingerprint=self.fingerprint,
+            dtype=self.dtype,
+            device="cpu",
+            max_length=self.max_length,
+            has_reasoning=False,
+            today=self.today,
+            weight_bytes=1 << 20,
+            kv_bytes_per_token=256,
+            prompting=replace(options.prompting, chat=options.prompting.chat is not False),
+            decoding=Decoding.resolve(options.decoding),
+        )
 
-    def preview(self, rows, prompting, decoding):
-        return [self.fault(row, prompting) or list(str(row.prompt).encode()) for row in rows]
+    def preview(self, rows, options):
+        return [self.fault(row, options) or list(str(row.prompt).encode()) for row in rows]
 
     def text_of(self, tokens):
         return f"<user>{bytes(tokens).decode()}"
@@ -59,16 +69,16 @@ class StandIn:
     def close(self):
         pass
 
-    def fault(self, row, prompting):
+    def fault(self, row, options):
         if row.error:
             return row.error
         if not row.prompt or not isinstance(row.prompt, str | list):
             return RowError("empty", "the prompt is empty")
-        if len(row.prompt) > self.max_length and not prompting.truncate:
+        if len(row.prompt) > self.max_length and not options.prompting.truncate:
             return RowError("too_long", "the prompt is too long")
         return None
 
-    def stream(self, rows, prompting, decoding, stop=None):
+    def stream(self, rows, options, stop=None):
         assert self.loaded
         rows, waiting, order = iter(rows), [], random.Random(0)
         while not (stop and stop.is_set()):
@@ -79,22 +89,22 @@ class StandIn:
             time.sleep(self.pause)
             finished, waiting = waiting[: self.per_step], waiting[self.per_step :]
             self.counters.steps += 1
-            yield [self.answer(row, prompting, decoding) for row in finished]
+            yield [self.answer(row, options) for row in finished]
 
-    def answer(self, row, prompting, decoding):
+    def answer(self, row, options):
         self.seen.append(row)
-        if error := self.fault(row, prompting):
+        if error := self.fault(row, options):
             return Result.failed(row.index, error)
         own = json.loads(row.options) if isinstance(row.options, str) else row.options or {}
-        options = {**decoding, **{name: value for name, value in own.items() if value is not None}}
-        extra = {"score": -0.5} if options.get("beam", 1) > 1 else {}
-        if (top_logprobs := options.get("logprobs")) is not None:
+        decoding = {**options.decoding, **{name: value for name, value in own.items() if value is not None}}
+        extra = {"score": -0.5} if decoding.get("beam", 1) > 1 else {}
+        if (top_logprobs := decoding.get("logprobs")) is not None:
             top = [TokenLogprob(65 + rank, chr(65 + rank), -0.5) for rank in range(top_logprobs)]
             extra |= {"token_logprobs": [-0.5, -0.5], "top_logprobs": [top, top]}
-        reason = "length" if options.get("max_tokens") == 2 else "stop"
+        reason = "length" if decoding.get("max_tokens") == 2 else "stop"
         completions = tuple(
             Completion(text_for(row.index, row.prompt, sample), [65, 90], -1.0, reason, turn=turn, **extra)
-            for sample in range(options.get("n", 1))
+            for sample in range(decoding.get("n", 1))
             for turn in (range(len(row.prompt)) if row.is_conversation else [None])
         )
         self.counters.tokens_generated += 2 * len(completions)

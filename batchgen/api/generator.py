@@ -12,9 +12,9 @@ from tqdm.auto import tqdm
 
 from batchgen.core.errors import Refused
 from batchgen.core.option_parsing import parse
-from batchgen.core.options import Decoding, EngineOptions, Prompting, check_scoring
+from batchgen.core.options import Decoding, EngineOptions, Options, Prompting, check_scoring
 from batchgen.core.records import Result, Row
-from batchgen.job.bars import Bar, is_watched
+from batchgen.job.progress import Observer, ProgressDisplay, is_interactive
 
 if TYPE_CHECKING:
     from batchgen.job.definition import Inputs
@@ -76,7 +76,11 @@ class Generator:
             Row(index, prompt, continuations=() if following is None else following)
             for index, (prompt, following) in enumerate(_paired(prompts, continuations, "continuations"))
         )
-        return _collected(self._results(rows, Prompting(**prompting), decoding), prompts, progress)
+        return _collected(
+            self._results(rows, Options(prompting=Prompting(**prompting), decoding=decoding)),
+            prompts,
+            progress,
+        )
 
     def stream(
         self,
@@ -98,7 +102,7 @@ class Generator:
             Row(index, prompt, own, is_conversation=turns)
             for index, (prompt, own) in enumerate(_paired(prompts, row_options, "row_options"))
         )
-        results = self._results(rows, Prompting(**prompting), decoding)
+        results = self._results(rows, Options(prompting=Prompting(**prompting), decoding=decoding))
         self._calls += 1
         return results
 
@@ -106,13 +110,11 @@ class Generator:
         self._closed = True
         self._engine.close()
 
-    def _results(
-        self, rows: Iterable[Row], prompting: Prompting, decoding: Mapping[str, Any]
-    ) -> Stream[Result, None, None]:
+    def _results(self, rows: Iterable[Row], options: Options) -> Stream[Result, None, None]:
         """What can be refused is refused now, and not when the first result is asked for."""
         self._check_open()
-        self._engine.resolve(prompting, decoding)
-        return self._flattened(self._engine.stream(rows, prompting, decoding))
+        self._engine.resolve(options)
+        return self._flattened(self._engine.stream(rows, options))
 
     def _flattened(self, steps: Stream[list[Result], None, None]) -> Stream[Result, None, None]:
         self._check_open()  # or a stream that is first read after `close` would load the model again
@@ -137,15 +139,19 @@ def run(inputs: "Inputs" = (), *, progress: bool | None = None, **options: Any) 
     It returns the job's `stats` and its `output` folder. The same call again resumes the job. `progress`
     shows a bar, the notices and the summary; by default only to a person, and otherwise they are logged.
     """
-    from batchgen.engine.protocol import Observer, text_engine
+    from batchgen.engine.protocol import text_engine
     from batchgen.job import pipeline, summary
     from batchgen.outputs.reader import Output
 
-    observer = Bar() if is_watched(progress) else Observer()
+    observer = ProgressDisplay(bar=True) if _shows_progress(progress) else Observer()
     finished = pipeline.run(inputs, make_engine=text_engine, observer=observer, **options)
     for line in summary.summary(Output.read(finished.output)):
         observer.notice(line)
     return finished
+
+
+def _shows_progress(progress: bool | None) -> bool:
+    return is_interactive() if progress is None else progress
 
 
 def _with_lists(result: Result) -> Result:
@@ -189,6 +195,6 @@ def _check_list(items: object, name: str) -> None:
 def _collected(
     results: Stream[Result, None, None], prompts: Iterable[Any], progress: bool | None
 ) -> list[Result]:
-    total, hidden = len(prompts) if isinstance(prompts, Sized) else None, not is_watched(progress)
+    total, hidden = len(prompts) if isinstance(prompts, Sized) else None, not _shows_progress(progress)
     with closing(results), tqdm(results, total=total, unit="row", disable=hidden, delay=1) as counted:
         return sorted(counted, key=lambda result: result.row_index)

@@ -2,20 +2,21 @@
 
 import numbers
 import os
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from batchgen import __version__
-from batchgen.api import forks
 from batchgen.api.map_batches import Examples
 from batchgen.core.errors import Refused
 from batchgen.core.option_parsing import declared, flag
 from batchgen.core.options import EngineOptions, JobOptions, Options, ScaleOptions
 from batchgen.core.records import Row
-from batchgen.engine.protocol import Engine, Observer, text_engine
+from batchgen.engine.protocol import Engine, text_engine
 from batchgen.inputs.prompt_formats import PromptFormat
+from batchgen.job.progress import Observer
 from batchgen.model.hub import ModelFiles
 from batchgen.outputs.columns import results_table
 
@@ -65,16 +66,16 @@ class MapStep:
 
         engine, lock = self._engine(rank)
         with lock:
-            _, decoding = engine.resolve(options.prompting, options.decoding)
-            may_sample = decoding.temperature > 0 and (engine.thinks or not decoding.choice)
+            model = engine.resolve(options)
+            may_sample = model.decoding.temperature > 0 and (model.has_reasoning or not model.decoding.choice)
             if (may_sample and not options.job.continuation) or any(row.options for row in rows):
-                forks.check_sampling(has_indices=indices is not None)
+                _check_samples_differ(has_indices=indices is not None)
             engine.load()
-            steps = engine.stream(rows, options.prompting, options.decoding)
+            steps = engine.stream(rows, options)
             results = {result.row_index: result for finished in steps for result in finished}
-        schema = shape.result_schema(options.decoding, engine.thinks)
+        schema = shape.result_schema(options.decoding, model.has_reasoning)
         table = results_table([results[index] for index in numbered], schema)
-        if indices is None and forks.is_worker():  # it cannot know where its rows lie in the whole
+        if indices is None and _is_pool_worker():  # it cannot know where its rows lie in the whole
             table = table.drop_columns("row_index")
         return examples.extended(table)
 
@@ -94,7 +95,7 @@ class MapStep:
         if len(positions) == 1 and examples.is_batch and (len(examples) > 1 or not examples.wants_table):
             return None, int(first)
         # One row comes with one number. Only the next can tell an index from a rank, by repeating it.
-        if forks.is_worker() and first == self._last_index:
+        if _is_pool_worker() and first == self._last_index:
             raise Refused("with_rank=True needs with_indices=True as well, or batched=True")
         self._last_index = int(first)
         return [int(first)], rank
@@ -102,7 +103,9 @@ class MapStep:
     def _engine(self, rank: int | None) -> tuple[Engine, threading.Lock]:
         key = os.getpid(), self._fingerprint, self._options.engine
         if key not in _engines:
-            options = forks.settle(self._options.engine, rank) if forks.is_worker() else self._options.engine
+            options = (
+                prepare_pool_worker(self._options.engine, rank) if _is_pool_worker() else self._options.engine
+            )
             _engines.setdefault(key, (text_engine(options), threading.Lock()))
         return _engines[key]
 
@@ -110,3 +113,60 @@ class MapStep:
 def _rows(shape: PromptFormat, examples: Examples, indices: Sequence[int]) -> Iterator[Row]:
     rows = shape.rows(0, examples.chunk(shape.columns), range(len(examples)))
     return (replace(row, index=index) for row, index in zip(rows, indices, strict=True))
+
+
+def _is_pool_worker() -> bool:
+    """`datasets` has its own copy of multiprocessing. Both mark a pool's processes as daemons."""
+    return any(
+        name in sys.modules and sys.modules[name].current_process().daemon
+        for name in ("multiprocess", "multiprocessing")
+    )
+
+
+def _check_samples_differ(has_indices: bool) -> None:
+    """Noise follows a row's index, so processes that each count from 0 would draw the same samples."""
+    from torch.utils.data import get_worker_info
+
+    if (loader := get_worker_info()) and loader.num_workers > 1:
+        raise Refused("a DataLoader's workers would all draw the same samples: use one, or temperature=0")
+    if _is_pool_worker() and not (loader or has_indices):
+        raise Refused(
+            "sampling with num_proc needs with_indices=True, or all processes draw the same samples"
+        )
+
+
+def prepare_pool_worker(options: EngineOptions, rank: int | None) -> EngineOptions:
+    """Make this worker safe to compute in, and give it a device of its own."""
+    import torch
+
+    # A fork copies the record of the parent's thread pools, but not their threads, and would wait for them.
+    torch.set_num_threads(1)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if options.device == "cpu" or not (count := torch.cuda.device_count()):
+        return options
+    if _forked_after_cuda():
+        raise Refused(
+            "CUDA was in use before num_proc forked, so a worker cannot have it: call "
+            "multiprocess.set_start_method('spawn') first, or use generate_dataset with workers"
+        )
+    if options.device not in ("auto", "cuda"):
+        return options
+    if rank is None:
+        raise Refused("num_proc needs with_indices=True and with_rank=True to give each process its own GPU")
+    first = rank * options.tensor_parallel
+    if first + options.tensor_parallel > count:
+        raise Refused(f"process {rank} has no GPU of its own: there are {count}, so lower num_proc")
+    return replace(options, device=f"cuda:{first}")
+
+
+def _forked_after_cuda() -> bool:
+    """Whether the parent had started CUDA. torch's private test is preferred, because it starts nothing."""
+    import torch
+
+    if is_in_bad_fork := getattr(torch.cuda, "_is_in_bad_fork", None):
+        return is_in_bad_fork()
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return "fork" in str(error)  # any other fault is reported when the device is opened
+    return False

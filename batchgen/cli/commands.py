@@ -16,7 +16,7 @@ from batchgen.cli.flags import engine_flags, job_command
 from batchgen.core.errors import BatchgenError, Refused
 from batchgen.core.options import EngineOptions
 from batchgen.engine.protocol import Engine, EngineFactory, text_engine
-from batchgen.job.progress import Display, plain_console, printable
+from batchgen.job.progress import ProgressDisplay, printable
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
@@ -64,7 +64,7 @@ def _run_job(make_engine: EngineFactory, options: dict[str, Any]) -> None:
     from batchgen.job import pipeline, summary
     from batchgen.outputs.reader import Output
 
-    finished = pipeline.run(make_engine=make_engine, observer=Display(), **options)
+    finished = pipeline.run(make_engine=make_engine, observer=_display(), **options)
     _print(summary.summary(Output.read(finished.output)), stderr=True)
 
 
@@ -81,7 +81,7 @@ def plan(
     """
     from batchgen.cli.plan import plan
 
-    _print(plan(trial=trial, make_engine=context.obj, observer=Display(), **options))
+    _print(plan(trial=trial, make_engine=context.obj, observer=_display(), **options))
 
 
 @app.command()
@@ -151,10 +151,13 @@ def doctor(**options: Any) -> None:
     examine(options, lambda line: _print([line]))
 
 
+def _display() -> ProgressDisplay:
+    return ProgressDisplay(bar=sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"))
+
+
 def _print(lines: Iterable[str], stderr: bool = False) -> None:
-    console = plain_console(stderr)
     for line in lines:
-        console.print(printable(line))
+        print(printable(line), file=sys.stderr if stderr else sys.stdout, flush=True)
 
 
 class _Signalled(BaseException):

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import islice
@@ -11,12 +11,12 @@ from typing import Any
 
 from batchgen.core.errors import Refused, RowError
 from batchgen.core.records import Row
-from batchgen.engine.protocol import Engine, EngineFactory, Observer, text_engine
+from batchgen.engine.protocol import Engine, EngineFactory, ModelInfo, text_engine
 from batchgen.inputs import source
 from batchgen.job.definition import Inputs, Job, gather
+from batchgen.job.formatting import format_bytes, format_duration, format_settings, shorten
 from batchgen.job.guards import model_faults
-from batchgen.job.progress import duration, settings_line
-from batchgen.job.summary import shortened
+from batchgen.job.progress import Observer
 
 TOKENIZED_ROWS = 50_000  # a longer input is read whole, but only evenly spaced rows are tokenized
 TRIAL_SECONDS = 20.0
@@ -36,7 +36,7 @@ class _Survey:
 
     def note(self, counts: Counter[str], row: Row, error: RowError) -> None:
         counts[error.code] += 1
-        self.examples.setdefault(error.code, f"row {row.index}: {shortened(error.message)}")
+        self.examples.setdefault(error.code, f"row {row.index}: {shorten(error.message)}")
 
 
 def plan(
@@ -51,13 +51,14 @@ def plan(
     paths, parsed = gather(inputs, options)
     job = Job.open(source.identify(paths), parsed, None, (observer or Observer()).notice)
     with model_faults(Refused), closing(make_engine(parsed.engine)) as engine:
-        settings = job.manifest(engine).settings
+        model = engine.resolve(parsed)
+        settings = job.manifest(model).settings
         yield f"{job.rows:,} rows, with prompts from {job.shape.description}"
-        yield f"settings: {settings_line({**settings, 'device': engine.device})}"
-        survey = _survey(job, engine)
+        yield f"settings: {format_settings({**settings, 'device': model.device})}"
+        survey = _survey(job, engine, model)
         for index, tokens in survey.shown:
             yield from ("", f"row {index} as the model sees it, {len(tokens):,} tokens:")
-            yield from (f"  | {line}" for line in shortened(engine.text_of(tokens), 3000).split("\n"))
+            yield from (f"  | {line}" for line in shorten(engine.text_of(tokens), 3000).split("\n"))
         yield ""
         readable = job.rows - survey.unreadable.total()
         tokenized = len(survey.lengths) + survey.rejected.total()
@@ -73,17 +74,17 @@ def plan(
         if not survey.lengths:
             return
         good = round(len(survey.lengths) * scale)
-        yield from _sizes(survey.lengths, good, settings, engine)
+        yield from _sizes(survey.lengths, good, job, model)
         if trial:
-            yield _trial(job, engine, survey, good, settings)
+            yield _trial(job, engine, model, survey, good)
 
 
-def _survey(job: Job, engine: Engine) -> _Survey:
+def _survey(job: Job, engine: Engine, model: ModelInfo) -> _Survey:
     survey = _Survey()
-    trial_rows = _TRIAL_ROWS["cpu" if engine.device == "cpu" else "gpu"]
+    trial_rows = _TRIAL_ROWS["cpu" if model.device == "cpu" else "gpu"]
     sample = _sample(job, survey)
     while rows := list(islice(sample, 256)):
-        previews = engine.preview(rows, job.options.prompting, job.options.decoding)
+        previews = engine.preview(rows, job.options)
         for row, preview in zip(rows, previews, strict=True):
             if isinstance(preview, RowError):
                 survey.note(survey.rejected, row, preview)
@@ -106,34 +107,28 @@ def _sample(job: Job, survey: _Survey) -> Iterator[Row]:
                 yield row
 
 
-def _sizes(lengths: list[int], good: int, settings: Mapping[str, Any], engine: Engine) -> Iterator[str]:
+def _sizes(lengths: list[int], good: int, job: Job, model: ModelInfo) -> Iterator[str]:
     lengths = sorted(lengths)
     total = round(sum(lengths) * good / len(lengths))
     median = lengths[len(lengths) // 2]
     yield f"prompt tokens: {total:,} in all, {median:,} at the median, {lengths[-1]:,} at most"
-    if not settings["continuation"] and (engine.thinks or not settings["choice"]):
-        yield f"output tokens: up to {good * settings['n'] * settings['max_tokens']:,}"
-    longest = lengths[-1] + max(settings["n"], settings["beam"]) * settings["max_tokens"]
+    if not job.options.job.continuation and (model.has_reasoning or not model.decoding.choice):
+        yield f"output tokens: up to {good * model.decoding.n * model.decoding.max_tokens:,}"
+    width = max(model.decoding.n, model.decoding.beam)
+    longest_bytes = (lengths[-1] + width * model.decoding.max_tokens) * model.kv_bytes_per_token
     yield (
-        f"memory: {_size(engine.weight_bytes)} of weights, and {_size(engine.kv_bytes_per_token)} of KV "
-        f"cache a token, which is up to {_size(longest * engine.kv_bytes_per_token)} for the longest row"
+        f"memory: {format_bytes(model.weight_bytes)} of weights, and "
+        f"{format_bytes(model.kv_bytes_per_token)} of KV cache a token, which is up to "
+        f"{format_bytes(longest_bytes)} for the longest row"
     )
 
 
-def _size(size: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if size < 1024:
-            return f"{size:.0f} {unit}"
-        size /= 1024
-    return f"{size:.1f} GiB"
-
-
-def _trial(job: Job, engine: Engine, survey: _Survey, good: int, settings: Mapping[str, Any]) -> str:
+def _trial(job: Job, engine: Engine, model: ModelInfo, survey: _Survey, good: int) -> str:
     engine.load()
     rows = survey.trial
     stop, finished = threading.Event(), 0
     began = monotonic()
-    for results in engine.stream(rows, job.options.prompting, job.options.decoding, stop):
+    for results in engine.stream(rows, job.options, stop):
         finished += len(results)
         if monotonic() - began > TRIAL_SECONDS:
             stop.set()
@@ -141,11 +136,11 @@ def _trial(job: Job, engine: Engine, survey: _Survey, good: int, settings: Mappi
     share = 1.0
     if finished < len(rows):
         # Short rows finish first, so the share is judged by tokens, with every row at its limit.
-        most_output = len(rows) * max(settings["n"], settings["beam"]) * settings["max_tokens"]
+        most_output = len(rows) * max(model.decoding.n, model.decoding.beam) * model.decoding.max_tokens
         tokens = engine.counters.prompt_tokens_computed + engine.counters.tokens_generated
         share = min(share, tokens / (survey.trial_tokens + most_output))
-    basis = f"a trial of {len(rows):,} rows for {duration(seconds)} on {engine.device}"
+    basis = f"a trial of {len(rows):,} rows for {format_duration(seconds)} on {model.device}"
     if not share:
         return f"time: unknown, as {basis} gave no token"
     caveat = "" if finished == len(rows) else "; a rough figure, as the trial was cut off"
-    return f"time: about {duration(seconds / share * good / len(rows))}, from {basis}{caveat}"
+    return f"time: about {format_duration(seconds / share * good / len(rows))}, from {basis}{caveat}"

@@ -1,109 +1,88 @@
-"""What a job needs of an engine, and what it tells whoever is watching."""
+"""The interface through which a job uses an engine.
 
-import logging
+This module does not import torch, so a job that is refused or already finished ends quickly. `TextEngine`
+is the real implementation. Tests and benchmarks supply engines that have no model.
+"""
+
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date
-from typing import Any, Protocol
+from typing import Protocol
 
 from batchgen.core.errors import RowError
-from batchgen.core.options import Decoding, EngineOptions, Prompting
+from batchgen.core.options import Decoding, EngineOptions, Options, Prompting
 from batchgen.core.records import Counters, Result, Row
 
 
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a job knows of its model. All of it is known before the weights are loaded."""
+
+    revision: str | None  # the commit on the hub, or None for a local folder
+    fingerprint: str  # identifies the contents of the model's files
+    dtype: str
+    device: str
+    max_length: int
+    has_reasoning: bool  # whether the model writes out its reasoning before its answer
+    today: date  # the date that the chat template is given
+    weight_bytes: int
+    kv_bytes_per_token: int
+    # The job's options, with the model's defaults filled in.
+    prompting: Prompting
+    decoding: Decoding
+
+
 class Engine(Protocol):
-    """Text in, text out. Making one reads the config and the tokenizer; only `load` reads weights."""
+    """A model that takes rows of text and gives results.
+
+    Constructing an engine reads the model's config and tokenizer. Only `load` reads the weights. The methods
+    that take `Options` use only its `prompting` and `decoding`, which may differ from call to call.
+    """
 
     @property
-    def revision(self) -> str | None: ...
-    @property
-    def fingerprint(self) -> str: ...
-    @property
-    def dtype(self) -> str: ...
-    @property
-    def device(self) -> str: ...
-    @property
-    def max_length(self) -> int: ...
-    @property
-    def thinks(self) -> bool: ...
-    @property
-    def today(self) -> date: ...
-    @property
-    def weight_bytes(self) -> int: ...
-    @property
-    def kv_bytes_per_token(self) -> int: ...
-    @property
-    def counters(self) -> Counters: ...
-    @property
-    def kv_used(self) -> float: ...
-    @property
-    def kv_tokens(self) -> int: ...
+    def counters(self) -> Counters:
+        """The work done since the engine was constructed."""
 
-    def resolve(self, prompting: Prompting, decoding: Mapping[str, Any]) -> tuple[Prompting, Decoding]:
-        """The settings in force."""
+    @property
+    def kv_used(self) -> float:
+        """The fraction of the KV cache that is in use."""
 
-    def preview(
-        self, rows: list[Row], prompting: Prompting, decoding: Mapping[str, Any]
-    ) -> list[list[int] | RowError]:
-        """Each row's prompt tokens, or why it would fail."""
+    def resolve(self, options: Options) -> ModelInfo:
+        """Describe the model as it would run with these options. Raises Refused if it cannot."""
 
-    def text_of(self, tokens: list[int]) -> str: ...
+    def preview(self, rows: list[Row], options: Options) -> list[list[int] | RowError]:
+        """Return each row's prompt as token ids, or the reason why the row would fail."""
 
-    def load(self) -> None: ...
+    def text_of(self, tokens: list[int]) -> str:
+        """Decode token ids, keeping special tokens."""
+
+    def load(self) -> None:
+        """Load the weights and allocate the KV cache, unless that is already done."""
 
     def stream(
-        self,
-        rows: Iterable[Row],
-        prompting: Prompting,
-        decoding: Mapping[str, Any],
-        stop: threading.Event | None = None,
+        self, rows: Iterable[Row], options: Options, stop: threading.Event | None = None
     ) -> Iterator[list[Result]]:
-        """One result for each row, as they finish, in lists that come often and may be empty.
+        """Yield one result for each row, in order of finishing, in lists that come often and may be empty.
 
-        `rows` may be pulled from another thread. Once `stop` is set, it yields what is finished and ends.
+        `rows` may be read from another thread. Once `stop` is set, it yields what is finished and ends.
         """
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free the weights and the KV cache."""
 
 
 class EngineFactory(Protocol):
+    """Constructs an engine. A resumed job passes the date on which it began as `today`."""
+
     def __call__(self, options: EngineOptions, *, today: date | None = None) -> Engine: ...
 
 
 def text_engine(options: EngineOptions, *, today: date | None = None) -> Engine:
-    """Importing torch takes seconds, and the hub is asked meanwhile."""
+    """Construct the real engine. The model's files are looked up while torch imports, which takes seconds."""
     from batchgen.model.hub import find_in_background
 
     files = find_in_background(options.model, options.revision)
     from batchgen.engine.text_engine import TextEngine
 
     return TextEngine(options, today=today, files=files.result())
-
-
-@dataclass(slots=True)
-class Progress:
-    total: int
-    rows: int  # finished, in this run or an earlier one
-    errors: int
-    new_rows: int = 0  # in this run, as are the rest
-    tokens: int = 0
-    seconds: float = 0.0
-    kv_used: float = 0.0
-
-
-class Observer:
-    """Follows a job. This one only logs the notices."""
-
-    def notice(self, text: str) -> None:
-        """May be called from any thread."""
-        logging.getLogger("batchgen").info(text)
-
-    def begin(self, settings: Mapping[str, Any], progress: Progress) -> None:
-        """The model is loaded, and rows are about to be generated."""
-
-    def advance(self, progress: Progress) -> None:
-        """Called after every step, so it must be quick."""
-
-    def end(self) -> None:
-        """Follows `begin`, however the run ends."""

@@ -3,21 +3,21 @@
 import gc
 import logging
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from datetime import date
-from typing import Any
 
 import torch
 
 from batchgen.core.errors import Refused, RowError, Stopped
-from batchgen.core.options import Decoding, EngineOptions, Prompting
+from batchgen.core.options import EngineOptions, Options
 from batchgen.core.records import Counters, Request, Result, Row
 from batchgen.device.loader import find_platform
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
 from batchgen.device.tensor_parallel import check_degree, load_runner
 from batchgen.engine.core import EngineCore
+from batchgen.engine.protocol import ModelInfo
 from batchgen.engine.stream import Stream
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.hub import ModelFiles
@@ -43,8 +43,8 @@ class TextEngine:
         )
         self._precision = Precision.choose(checkpoint.spec, checkpoint.dtype, self._platform, options)
         check_degree(checkpoint.spec, self._platform, options)
-        self.today = today or date.today()
-        self._tokenizer = Tokenizer(checkpoint.tokenizer_folder, self.today, checkpoint.config)
+        self._today = today or date.today()
+        self._tokenizer = Tokenizer(checkpoint.tokenizer_folder, self._today, checkpoint.config)
         self._eos = checkpoint.eos | ({self._tokenizer.eos} if self._tokenizer.eos is not None else set())
         self._constraints = Constraints(self._tokenizer, checkpoint.spec.vocab, self._eos)
         self._runner: ModelRunner | None = None
@@ -52,15 +52,8 @@ class TextEngine:
         self._stream: Stream | None = None
         self._latest_call = object()
         self._stepping = threading.RLock()
-
-        self.revision = checkpoint.revision
-        self.fingerprint = checkpoint.fingerprint()
-        self.dtype = str(self._precision.dtype).removeprefix("torch.")
+        self._fingerprint = checkpoint.fingerprint()
         self.device = str(self._platform.device)
-        self.max_length = checkpoint.spec.max_length
-        self.weight_bytes = self._precision.weight_bytes(checkpoint.spec)
-        self.kv_bytes_per_token = self._precision.token_bytes(checkpoint.spec)
-        self.thinks = self._constraints.reasoning is not None
         self.counters = Counters()
 
     @property
@@ -71,22 +64,32 @@ class TextEngine:
     def kv_used(self) -> float:
         return self._engine.kv_used if self._engine else 0.0
 
-    def resolve(self, prompting: Prompting, decoding: Mapping[str, Any]) -> tuple[Prompting, Decoding]:
-        """The settings in force, now that the checkpoint's defaults are known."""
-        settings = self._settings(prompting, decoding).job
+    def resolve(self, options: Options) -> ModelInfo:
+        """Describe the model as it would run with these options. Raises Refused if it cannot."""
+        settings, spec = self._settings(options).job, self._checkpoint.spec
         if settings.decoding.beam > self._platform.max_seqs:
             raise Refused(f"--beam can be at most {self._platform.max_seqs} on {self.device}")
-        return settings.prompting, settings.decoding
+        return ModelInfo(
+            revision=self._checkpoint.revision,
+            fingerprint=self._fingerprint,
+            dtype=str(self._precision.dtype).removeprefix("torch."),
+            device=self.device,
+            max_length=spec.max_length,
+            has_reasoning=self._constraints.reasoning is not None,
+            today=self._today,
+            weight_bytes=self._precision.weight_bytes(spec),
+            kv_bytes_per_token=self._precision.token_bytes(spec),
+            prompting=settings.prompting,
+            decoding=settings.decoding,
+        )
 
-    def preview(
-        self, rows: list[Row], prompting: Prompting, decoding: Mapping[str, Any]
-    ) -> list[list[int] | RowError]:
-        """Each row's prompt as the model would get it, or why it would fail."""
+    def preview(self, rows: list[Row], options: Options) -> list[list[int] | RowError]:
+        """Return each row's prompt as token ids, or the reason why the row would fail."""
         return [
             each.prompt.tolist()
             if isinstance(each, Request)
             else RowError(each.error_code or "", each.error or "")
-            for each in self._processor(prompting, decoding).process_inputs(rows)
+            for each in self._processor(options).process_inputs(rows)
         ]
 
     def text_of(self, tokens: list[int]) -> str:
@@ -106,14 +109,10 @@ class TextEngine:
             )
 
     def stream(
-        self,
-        rows: Iterable[Row],
-        prompting: Prompting,
-        decoding: Mapping[str, Any],
-        stop: threading.Event | None = None,
+        self, rows: Iterable[Row], options: Options, stop: threading.Event | None = None
     ) -> Generator[list[Result], None, None]:
         """One result for each row, in order of finishing. A new stream ends the one before it."""
-        processor = self._processor(prompting, decoding)
+        processor = self._processor(options)
         head_start = HEAD_START[self._platform.device.type] if self._options.prefix_sharing else 0.0
         self._latest_call = call = object()
         with self._runner_for(call):
@@ -154,10 +153,10 @@ class TextEngine:
                 raise Stopped("this stream was given up: its generator has been closed or used again")
             yield
 
-    def _settings(self, prompting: Prompting, decoding: Mapping[str, Any]) -> JobSettings:
+    def _settings(self, options: Options) -> JobSettings:
         defaults = self._checkpoint.decoding_defaults
-        return JobSettings(self._tokenizer, self._constraints, defaults, prompting, decoding)
+        return JobSettings(self._tokenizer, self._constraints, defaults, options.prompting, options.decoding)
 
-    def _processor(self, prompting: Prompting, decoding: Mapping[str, Any]) -> Processor:
+    def _processor(self, options: Options) -> Processor:
         spec = self._checkpoint.spec
-        return Processor(self._tokenizer, self._settings(prompting, decoding), spec.vocab, spec.max_length)
+        return Processor(self._tokenizer, self._settings(options), spec.vocab, spec.max_length)

@@ -15,7 +15,7 @@ from batchgen.core.errors import Refused
 from batchgen.core.option_files import is_inline
 from batchgen.core.option_parsing import parse
 from batchgen.core.options import GROUPS, Options
-from batchgen.engine.protocol import Engine
+from batchgen.engine.protocol import ModelInfo
 from batchgen.inputs import column_names, files, openai_batch
 from batchgen.inputs.files import InputFile
 from batchgen.inputs.prompt_formats import PromptFormat
@@ -107,22 +107,22 @@ class Job:
         limit = self.options.job.limit
         return self.source.rows if limit is None else min(limit, self.source.rows)
 
-    def manifest(self, engine: Engine) -> Manifest:
+    def manifest(self, model: ModelInfo) -> Manifest:
         """The manifest that this job would have if it began now."""
-        settings = identity.in_force(self.options, self.shape.column, engine)
-        tokens_per_row = settings["n"] * min(settings["max_tokens"], engine.max_length)
+        settings = identity.in_force(self.options, self.shape.column, model)
+        tokens_per_row = settings["n"] * min(settings["max_tokens"], model.max_length)
         return Manifest(
             rows=self.rows,
             settings=settings,
             given=identity.stamped(self.options),
-            model=ModelIdentity(self.options.engine.model, engine.revision, engine.fingerprint),
+            model=ModelIdentity(self.options.engine.model, model.revision, model.fingerprint),
             created=time.time(),
-            today=engine.today.isoformat(),
+            today=model.today.isoformat(),
             shape=self.shape.kind,
             inputs=self.source.scanned,
             range_rows=max(1, min(_MOST_RANGE_ROWS, _MOST_RANGE_TOKENS // tokens_per_row)),
             input_schema=self.source.stored_schema,
-            schema=self._schema(self.shape.result_schema(settings, engine.thinks)),
+            schema=self._schema(self.shape.result_schema(settings, model.has_reasoning)),
         )
 
     def _schema(self, ours: pa.Schema) -> pa.Schema:

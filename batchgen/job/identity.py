@@ -12,8 +12,9 @@ from typing import Any
 from batchgen.core.errors import Refused
 from batchgen.core.option_parsing import declared, default_of, flag
 from batchgen.core.options import GROUPS, EngineOptions, Options
-from batchgen.engine.protocol import Engine, EngineFactory
+from batchgen.engine.protocol import EngineFactory, ModelInfo
 from batchgen.inputs.files import InputFile
+from batchgen.job.formatting import format_value
 from batchgen.outputs.manifest import Manifest
 
 _MAY_CHANGE_ON_RETRY = ("truncate", "max_length")
@@ -61,11 +62,10 @@ def _stamp(model: str) -> dict[str, str]:
     return {_STAMP: hashlib.sha256(json.dumps(marks).encode()).hexdigest()[:32]}
 
 
-def in_force(options: Options, column: str | None, engine: Engine) -> dict[str, Any]:
-    prompting, decoding = engine.resolve(options.prompting, options.decoding)
-    resolved = replace(options.engine, revision=engine.revision, max_length=engine.max_length)
-    settings = {**asdict(options.job), **asdict(prompting), **asdict(decoding), **asdict(resolved)}
-    return _as_stored({**settings, "column": column, "dtype": engine.dtype})
+def in_force(options: Options, column: str | None, model: ModelInfo) -> dict[str, Any]:
+    engine = replace(options.engine, revision=model.revision, max_length=model.max_length)
+    settings = {**asdict(options.job), **asdict(model.prompting), **asdict(model.decoding), **asdict(engine)}
+    return _as_stored({**settings, "column": column, "dtype": model.dtype})
 
 
 def pinned(options: EngineOptions, stored: Manifest) -> EngineOptions:
@@ -130,4 +130,4 @@ def check_settings(manifest: Manifest, stored: Manifest, folder: Path, retry_err
 
 
 def _shown(value: Any) -> str:
-    return "not set" if value in (None, [], {}) else f"{json.dumps(value, ensure_ascii=False):.80}"
+    return "not set" if value in (None, [], {}) else format_value(value)

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -15,14 +14,15 @@ from typing import Any, Protocol
 from batchgen.core.errors import Refused, Stopped
 from batchgen.core.option_parsing import flag
 from batchgen.core.options import Options
-from batchgen.engine.protocol import EngineFactory, Observer, Progress, text_engine
+from batchgen.engine.protocol import EngineFactory, text_engine
 from batchgen.inputs.files import is_url
 from batchgen.job import identity
 from batchgen.job.definition import Inputs, Job, find_inputs, gather, output_folder
 from batchgen.job.distributed.actor import Assignment, Notices
 from batchgen.job.distributed.coordinator import Coordinator
 from batchgen.job.guards import Alarm, deferred_signals
-from batchgen.job.worker import Advance, Worker
+from batchgen.job.progress import Observer, Progress
+from batchgen.job.worker import Worker
 from batchgen.outputs import disk
 from batchgen.outputs.manifest import Manifest
 from batchgen.outputs.store import PartStore, Store, writing
@@ -35,7 +35,7 @@ class Executor(Protocol):
     def load(self) -> str: ...
     def generate(
         self, store: Store, span: range, stop: threading.Event
-    ) -> Generator[Advance, None, None]: ...
+    ) -> Generator[Progress, None, None]: ...
     def close(self) -> None: ...
 
 
@@ -167,18 +167,12 @@ def _generate(
     settings: dict[str, Any],
 ) -> None:
     shard_index = store.shard_index
-    progress = Progress(
-        len(span), len(span) - shard_index.count_missing(span), shard_index.count_failed(span)
-    )
-    observer.begin(settings, progress)
-    began = time.monotonic()
-    with ExitStack() as stack:
-        stack.callback(observer.end)
-        for advance in stack.enter_context(closing(executor.generate(store, span, stop))):
-            progress.rows += advance.rows
-            progress.new_rows += advance.rows
-            progress.errors += len(advance.failed)
-            progress.tokens += advance.tokens
-            progress.seconds, progress.kv_used = time.monotonic() - began, advance.kv_used
-            observer.advance(progress)
-            alarm.count(advance.failed)
+    finished = len(span) - shard_index.count_missing(span)
+    observer.begin(settings, len(span), finished, shard_index.count_failed(span))
+    try:
+        with closing(executor.generate(store, span, stop)) as steps:
+            for progress in steps:
+                observer.advance(progress)
+                alarm.count(progress.failed)
+    finally:
+        observer.end()

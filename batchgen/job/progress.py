@@ -1,101 +1,123 @@
-"""A running job on stderr: a live bar on a terminal, and plain lines anywhere else."""
+"""How a running job reports its progress, and the display that shows it on stderr."""
 
-import json
+import logging
 import re
+import sys
+import time
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, TextColumn
-from rich.progress import Progress as Bar
+from tqdm.auto import tqdm
 
-from batchgen.core.option_parsing import declared, default_of
-from batchgen.core.options import BEAMS_ONLY, GROUPS, SAMPLING_ONLY
-from batchgen.engine.protocol import Observer, Progress
+from batchgen.core.records import Result
+from batchgen.job.formatting import format_duration, format_settings
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_ALWAYS_SHOWN = ("model", "device", "dtype", "max_length", "chat", "n", "max_tokens")
+# Control characters, line separators, bidirectional overrides and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECONDS_BETWEEN_REDRAWS = 0.2
+_SECONDS_BEFORE_FIRST_LINE = 2.0
+
+
+@dataclass(slots=True)
+class Progress:
+    """The work done since the previous report, by one engine or by all of a job's workers."""
+
+    rows: int = 0  # finished, including those that failed; negative if rows were lost with a worker
+    tokens: int = 0  # generated
+    failed: list[Result] = field(default_factory=list)
+    kv_used: float = 0.0  # the fraction of the KV cache that is in use now
+
+    def add(self, later: "Progress") -> None:
+        """Extend this report to cover a later one."""
+        self.rows += later.rows
+        self.tokens += later.tokens
+        self.failed += later.failed
+        self.kv_used = later.kv_used
+
+
+class Observer:
+    """Receives a job's notices and progress. This base class logs the notices and ignores the rest."""
+
+    def notice(self, text: str) -> None:
+        """Pass on a message for the user. This may be called from any thread."""
+        logging.getLogger("batchgen").info(text)
+
+    def begin(self, settings: Mapping[str, Any], total: int, finished: int, failed: int) -> None:
+        """Called once the model is loaded. `finished` and `failed` count the rows of earlier runs."""
+
+    def advance(self, progress: Progress) -> None:
+        """Called after every step of the engine, so it must be quick."""
+
+    def end(self) -> None:
+        """Called after `begin`, however the run ends."""
+
+
+class ProgressDisplay(Observer):
+    """Shows a job on stderr, either as a tqdm bar or as occasional lines that suit a log file."""
+
+    def __init__(self, bar: bool) -> None:
+        self._wants_bar = bar
+        self._bar: tqdm | None = None
+
+    def notice(self, text: str) -> None:
+        tqdm.write(printable(text), sys.stderr)
+
+    def begin(self, settings: Mapping[str, Any], total: int, finished: int, failed: int) -> None:
+        self.notice(f"settings: {format_settings(settings)}")
+        self._total, self._finished_before, self._finished, self._failed = total, finished, finished, failed
+        self._tokens, self._kv_used = 0, 0.0
+        self._began = time.monotonic()
+        self._next_update = 0.0 if self._wants_bar else _SECONDS_BEFORE_FIRST_LINE
+        if self._wants_bar:
+            # A terminal may report a size of zero, as in some containers. tqdm then hides the bar unless it
+            # is given `nrows`, and drops the line's last character.
+            layout = "|{bar:20}| {desc} "
+            self._bar = tqdm(desc=self._status(0), total=total, initial=finished, bar_format=layout, nrows=20)
+
+    def advance(self, progress: Progress) -> None:
+        self._finished += progress.rows
+        self._failed += len(progress.failed)
+        self._tokens += progress.tokens
+        self._kv_used = progress.kv_used
+        seconds = time.monotonic() - self._began
+        if seconds < self._next_update:
+            return
+        if self._bar is not None:
+            self._redraw(self._bar, seconds)
+            self._next_update = seconds + _SECONDS_BETWEEN_REDRAWS
+        else:
+            self.notice(self._status(seconds))
+            # Lines get rarer as the job goes on, so that a long job leaves a short log.
+            self._next_update = seconds + min(max(5.0, seconds / 10), 60.0)
+
+    def end(self) -> None:
+        if self._bar is not None:
+            self._redraw(self._bar, time.monotonic() - self._began)
+            self._bar.close()
+
+    def _redraw(self, bar: tqdm, seconds: float) -> None:
+        bar.n = self._finished
+        bar.set_description_str(self._status(seconds))
+
+    def _status(self, seconds: float) -> str:
+        parts = [f"{self._finished:,}/{self._total:,} rows"]
+        if self._failed:
+            parts.append(f"{self._failed:,} failed")
+        if seconds:
+            parts.append(f"{self._tokens / seconds:,.0f} tokens/s")
+        if (new_rows := self._finished - self._finished_before) > 0:
+            # Rows finish in bursts, so only the mean over the whole run predicts the time left.
+            parts.append(f"{format_duration((self._total - self._finished) * seconds / new_rows)} left")
+        return ", ".join([*parts, f"KV {self._kv_used:.0%}"])
+
+
+def is_interactive() -> bool:
+    """Return whether a person is likely to be watching: stderr is a terminal, or this is a notebook."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel") or (sys.stderr is not None and sys.stderr.isatty())
 
 
 def printable(text: str) -> str:
-    """Text from a file or a model on one line, with nothing in it that a terminal would act on."""
-    return _CONTROL.sub(lambda found: found.group().encode("unicode_escape").decode(), text)
-
-
-def plain_console(stderr: bool) -> Console:
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-def duration(seconds: float) -> str:
-    minutes = round(seconds) // 60
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes} min {round(seconds) % 60} s" if minutes else f"{seconds:.{int(seconds < 10)}f} s"
-
-
-def settings_line(settings: Mapping[str, Any]) -> str:
-    """The settings that matter to this job: the main ones, and any that is not at its default."""
-    if settings["beam"] > 1:
-        method: tuple[str, ...] = ("beam", *BEAMS_ONLY)
-    else:
-        method = (*SAMPLING_ONLY, "seed") if settings["temperature"] else ("temperature",)
-    defaults = {name: default_of(group, name) for group in GROUPS for name in declared(group)}
-    changed = [name for name, value in settings.items() if value not in (None, [], {}, defaults.get(name))]
-    shown = [name for name in dict.fromkeys([*_ALWAYS_SHOWN, *method, *changed]) if name in settings]
-    return " ".join(f"{name}={_setting(settings[name])}" for name in shown)
-
-
-def _setting(value: Any) -> str:
-    if isinstance(value, str) and re.fullmatch(r"[\w./:@~-]+", value):
-        return value
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= 80 else text[:79] + "…"
-
-
-def progress_line(progress: Progress) -> str:
-    parts = [f"{progress.rows:,}/{progress.total:,} rows"]
-    if progress.errors:
-        parts.append(f"{progress.errors:,} failed")
-    if progress.seconds:
-        parts.append(f"{progress.tokens / progress.seconds:,.0f} tokens/s")
-    if progress.new_rows:
-        parts.append(
-            f"{duration((progress.total - progress.rows) * progress.seconds / progress.new_rows)} left"
-        )
-    return ", ".join([*parts, f"KV {progress.kv_used:.0%}"])
-
-
-class Display(Observer):
-    def __init__(self) -> None:
-        self._console = plain_console(stderr=True)
-        self._bar: Bar | None = None
-        self._due = 0.0
-
-    def notice(self, text: str) -> None:
-        self._console.print(printable(text))
-
-    def begin(self, settings: Mapping[str, Any], progress: Progress) -> None:
-        self.notice(f"settings: {settings_line(settings)}")
-        if self._console.is_terminal and not self._console.is_dumb_terminal:
-            columns = BarColumn(20), TextColumn("{task.description}", markup=False)
-            self._bar = Bar(*columns, console=self._console, transient=True, refresh_per_second=4)
-            self._task = self._bar.add_task(
-                progress_line(progress), total=progress.total, completed=progress.rows
-            )
-            self._bar.start()
-        else:
-            self._due = 2.0
-
-    def advance(self, progress: Progress) -> None:
-        if progress.seconds < self._due:
-            return
-        if self._bar:
-            self._bar.update(self._task, completed=progress.rows, description=progress_line(progress))
-            self._due = progress.seconds + 0.2
-        else:
-            self.notice(progress_line(progress))
-            self._due = progress.seconds + min(max(5.0, progress.seconds / 10), 60.0)
-
-    def end(self) -> None:
-        if self._bar:
-            self._bar.stop()
+    """Return text from a file or a model as one line, with everything escaped that a terminal acts on."""
+    return _UNPRINTABLE.sub(lambda found: found.group().encode("unicode_escape").decode(), text)

@@ -6,20 +6,14 @@ from typing import Any
 import numpy as np
 
 from batchgen.inputs.column_types import to_json
-from batchgen.job.progress import duration, settings_line
+from batchgen.job.formatting import format_duration, format_settings, shorten
 from batchgen.outputs.columns import input_names
 from batchgen.outputs.reader import Output
 
 _MANY = 0.2  # the share of completions cut short that is worth a warning
-_WIDTH = 300
 _MOST_COMPLETIONS = 4
 _MOST_COLUMNS = 6
 _MOST_SPANS = 8
-
-
-def shortened(text: str, width: int = _WIDTH) -> str:
-    """Both ends of a long text: a prompt's instruction may be at either."""
-    return text if len(text) <= width else f"{text[: width * 2 // 3]} … {text[-(width // 3) :]}"
 
 
 def summary(output: Output) -> Iterator[str]:
@@ -30,7 +24,7 @@ def summary(output: Output) -> Iterator[str]:
     if stats["completions"] and seconds:
         yield (
             f"{stats['prompt_tokens']:,} prompt tokens and {stats['output_tokens']:,} output tokens "
-            f"in {duration(seconds)}, {stats['output_tokens'] / seconds:,.0f} output tokens/s"
+            f"in {format_duration(seconds)}, {stats['output_tokens'] / seconds:,.0f} output tokens/s"
         )
         yield (
             f"KV cache: {stats['kv_utilization']:.0%} of allocated slots in use, "
@@ -38,7 +32,7 @@ def summary(output: Output) -> Iterator[str]:
             f"{stats['preemptions']:,} preemptions"
         )
     for code, rows, first_row, message in output.causes():
-        yield f"{rows:,} failed with {code}, such as row {first_row}: {shortened(message)}"
+        yield f"{rows:,} failed with {code}, such as row {first_row}: {shorten(message)}"
     if stats["ended_by_length"] > _MANY * stats["completions"] and not output.manifest.settings.get(
         "ignore_eos"
     ):
@@ -71,7 +65,7 @@ def _missing_spans(output: Output) -> str:
 
 def show(output: Output, rows: int) -> Iterator[str]:
     yield from summary(output)
-    yield f"settings: {settings_line(output.manifest.settings)}"
+    yield f"settings: {format_settings(output.manifest.settings)}"
     names = output.manifest.schema.names
     inputs = input_names(output.manifest.schema)
     # The prompt's column is shown however many come before it.
@@ -94,12 +88,12 @@ def _value(scalar: Any) -> Any:
 def _row(row: Mapping[str, Any], inputs: list[str]) -> Iterator[str]:
     yield f"row {row['row_index']}"
     for name in inputs:
-        yield f"  {name}: {shortened(row[name] if isinstance(row[name], str) else to_json(row[name]))}"
+        yield f"  {name}: {shorten(row[name] if isinstance(row[name], str) else to_json(row[name]))}"
     if row["error"] is not None:
-        yield f"  failed with {row['error_code']}: {shortened(row['error'])}"
+        yield f"  failed with {row['error_code']}: {shorten(row['error'])}"
     for place, each in enumerate(row["completions"][:_MOST_COMPLETIONS], 1):
         notes = [f"turn {each['turn']}"] if each.get("turn") is not None else []
         notes += [f"score {each['score']:.3f}"] if each.get("score") is not None else []
-        yield f"  {place}. ({', '.join([*notes, each['finish_reason']])}) {shortened(each['text'])}"
+        yield f"  {place}. ({', '.join([*notes, each['finish_reason']])}) {shorten(each['text'])}"
     if len(row["completions"]) > _MOST_COMPLETIONS:
         yield f"  and {len(row['completions']) - _MOST_COMPLETIONS:,} more"

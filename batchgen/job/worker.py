@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
@@ -11,28 +11,21 @@ import numpy as np
 
 from batchgen.core.errors import Refused, Stopped
 from batchgen.core.records import Result
-from batchgen.engine.protocol import Engine, EngineFactory
+from batchgen.engine.protocol import Engine, EngineFactory, ModelInfo
 from batchgen.job import identity
 from batchgen.job.definition import Job
 from batchgen.job.guards import model_faults
+from batchgen.job.progress import Progress
 from batchgen.job.reader import RowReader
 from batchgen.job.writer import Destination, Writer
 from batchgen.outputs.manifest import Manifest
 from batchgen.outputs.store import Store, writing
 
 
-@dataclass(frozen=True, slots=True)
-class Advance:
-    """What has been done since the last of these."""
-
-    rows: int  # below 0 if rows were lost with a worker
-    tokens: int
-    failed: list[Result]
-    kv_used: float
-
-
 class Worker:
-    _engine: Engine  # exists after `prepare`
+    # Both exist after `prepare`.
+    _engine: Engine
+    _model: ModelInfo
 
     def __init__(self, job: Job, folder: Path, make_engine: EngineFactory) -> None:
         self._job, self._folder, self._make_engine = job, folder, make_engine
@@ -54,7 +47,8 @@ class Worker:
                     today = date.fromisoformat(stored.today)
                     engine = self._make_engine(identity.pinned(options.engine, stored), today=today)
             self._engine = self._resources.enter_context(closing(engine))
-        now = self._job.manifest(self._engine)
+        self._model = self._engine.resolve(options)
+        now = self._job.manifest(self._model)
         self._resolved = _resolved(stored or now)
         if stored is None:
             return now
@@ -65,9 +59,9 @@ class Worker:
         """Gives the name of the device."""
         with model_faults(Refused):
             self._engine.load()
-        return self._engine.device
+        return self._model.device
 
-    def generate(self, store: Store, span: range, stop: threading.Event) -> Generator[Advance, None, None]:
+    def generate(self, store: Store, span: range, stop: threading.Event) -> Generator[Progress, None, None]:
         """Do the rows of the span that are missing."""
         return self.stream(
             store.shard_index.missing(span), Destination(store.manifest, store.shard_index, store.save), stop
@@ -75,7 +69,7 @@ class Worker:
 
     def stream(
         self, partitions: Iterable[np.ndarray], destination: Destination, stop: threading.Event
-    ) -> Generator[Advance, None, None]:
+    ) -> Generator[Progress, None, None]:
         """Run partitions as one stream of rows, so that the engine does not drain between them."""
         engine, options, reader = self._engine, self._job.options, RowReader(self._job)
         tokens = engine.counters.tokens_generated
@@ -84,13 +78,13 @@ class Worker:
             stack.enter_context(writing(self._folder))
             # However the loop ends, closing the writer saves the rows that are finished.
             writer = stack.enter_context(closing(Writer(destination, reader, lambda: engine.counters)))
-            steps = engine.stream(reader.rows(partitions), options.prompting, options.decoding, stop)
+            steps = engine.stream(reader.rows(partitions), options, stop)
             stack.callback(getattr(steps, "close", lambda: None))
             for results in _engine_steps(steps):
                 writer.put(results)
                 before, tokens = tokens, engine.counters.tokens_generated
                 failed = [result for result in results if result.error is not None]
-                yield Advance(len(results), tokens - before, failed, engine.kv_used)
+                yield Progress(len(results), tokens - before, failed, engine.kv_used)
 
     def close(self) -> None:
         self._resources.close()

@@ -15,10 +15,10 @@ from datasets.fingerprint import Hasher
 
 import batchgen
 from api_helpers import jsonl, rows_of
-from batchgen.api import forks, map_step
+from batchgen.api import map_step
 from batchgen.core.errors import Refused
 from batchgen.core.options import EngineOptions
-from batchgen.job import bars
+from batchgen.job.progress import ProgressDisplay
 from batchgen.outputs.columns import result_schema
 
 SAMPLING = {"n": 2, "max_tokens": 5}
@@ -177,13 +177,16 @@ def test_each_rank_gets_its_own_gpu_or_a_reason(monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert [forks.settle(EngineOptions(), rank).device for rank in (0, 1)] == ["cuda:0", "cuda:1"]
+    assert [map_step.prepare_pool_worker(EngineOptions(), rank).device for rank in (0, 1)] == [
+        "cuda:0",
+        "cuda:1",
+    ]
     for rank, words in [(2, "lower num_proc"), (None, "with_rank=True")]:
         with pytest.raises(Refused, match=words):
-            forks.settle(EngineOptions(), rank)
+            map_step.prepare_pool_worker(EngineOptions(), rank)
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
     with pytest.raises(Refused, match="spawn"):
-        forks.settle(EngineOptions(), 0)
+        map_step.prepare_pool_worker(EngineOptions(), 0)
 
 
 @pytest.mark.parametrize(
@@ -224,12 +227,15 @@ def test_generate_dataset_resumes_after_a_crash(tiny_model, monkeypatch, capsys)
     dataset = datasets.Dataset.from_dict({"prompt": ["hello"] * 10, "own": own})
     options = {"row_options": "own", "ignore_eos": True, "progress": True}
 
+    finished = []
+
     def crash(self, progress):
-        if progress.rows >= 5:
+        finished.append(progress.rows)
+        if sum(finished) >= 5:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(bars.Bar, "advance", crash)
+        patch.setattr(ProgressDisplay, "advance", crash)
         batchgen.generate_dataset(dataset, tiny_model, **options)
     result = batchgen.generate_dataset(dataset, tiny_model, **options)
     assert [len(each[0]["token_ids"]) for each in result["completions"]] == [1, 200] * 5

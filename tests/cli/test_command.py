@@ -213,7 +213,7 @@ def test_a_terminal_gets_a_live_bar(monkeypatch):
         job.wait()
     os.close(ours)
     assert job.returncode == 0
-    assert b"\x1b[" in shown
+    assert b"\r|" in shown
     assert b"/400 rows" in shown
     assert b"KV 50%" in shown
 

@@ -13,7 +13,7 @@ import jsonschema
 import pytest
 
 from api_helpers import ROOT, command, jsonl, make_commands, rows_of
-from batchgen.job.progress import Display
+from batchgen.job.progress import ProgressDisplay
 
 
 def make(target, *variables):
@@ -62,7 +62,7 @@ def test_a_recipe_takes_an_input_and_resumes(roomy_model, monkeypatch, capsys):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Display, "advance", interrupt)
+        patch.setattr(ProgressDisplay, "advance", interrupt)
         assert command(*make_commands("best-of-n", *variables)[0][1:]) == 130
     assert make("best-of-n", *variables) == [0, 0]
     assert "resuming: 1 rows" in capsys.readouterr().err

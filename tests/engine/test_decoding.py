@@ -205,7 +205,7 @@ def test_every_eos_id_ends_a_completion_unless_it_is_ignored_or_too_early(model,
 
 
 def test_the_checkpoint_supplies_sampling_defaults_but_no_lengths_or_beams(tmp_path):
-    from batchgen.core.options import Decoding, EngineOptions, Prompting
+    from batchgen.core.options import Decoding, EngineOptions, Options
     from batchgen.engine.text_engine import TextEngine
 
     model = tiny.build("llama")
@@ -213,6 +213,10 @@ def test_the_checkpoint_supplies_sampling_defaults_but_no_lengths_or_beams(tmp_p
         do_sample=True, temperature=0.6, top_p=0.9, repetition_penalty=1.1, num_beams=3, max_new_tokens=5
     )
     engine = TextEngine(EngineOptions(str(tiny.save(model, tmp_path))))
-    assert engine.resolve(Prompting(), {})[1] == Decoding(temperature=0.6, top_p=0.9, repetition_penalty=1.1)
-    assert engine.resolve(Prompting(), {"top_p": 1.0})[1] == Decoding(temperature=0.6, repetition_penalty=1.1)
-    assert engine.resolve(Prompting(), {"beam": 2})[1] == Decoding(beam=2, repetition_penalty=1.1)
+    assert engine.resolve(Options(decoding={})).decoding == Decoding(
+        temperature=0.6, top_p=0.9, repetition_penalty=1.1
+    )
+    assert engine.resolve(Options(decoding={"top_p": 1.0})).decoding == Decoding(
+        temperature=0.6, repetition_penalty=1.1
+    )
+    assert engine.resolve(Options(decoding={"beam": 2})).decoding == Decoding(beam=2, repetition_penalty=1.1)

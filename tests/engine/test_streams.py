@@ -9,7 +9,7 @@ import weakref
 import pytest
 
 import batchgen
-from batchgen.core.options import Prompting
+from batchgen.core.options import Options
 from batchgen.core.records import Row
 
 
@@ -87,7 +87,7 @@ def test_a_stopped_stream_yields_the_rows_that_have_finished(generator):
     engine, stop = generator._engine, threading.Event()
     rows = [Row(0, "one", {"max_tokens": 1}), Row(1, "two", {"max_tokens": 400})]
     began, results = engine.counters.steps, []
-    for finished in engine.stream(rows, Prompting(), {"ignore_eos": True}, stop):
+    for finished in engine.stream(rows, Options(decoding={"ignore_eos": True}), stop):
         results += finished
         if engine.counters.steps - began == 2:
             stop.set()

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import distributed
 
-from batchgen.api import forks
+from batchgen.api import map_step
 from batchgen.core.errors import Refused
 from batchgen.core.options import EngineOptions
 from batchgen.device import process_group
@@ -62,10 +62,10 @@ def test_a_fork_after_cuda_is_refused_by_the_public_route(monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
     public = types.SimpleNamespace(device_count=lambda: 2, init=lambda: None)
     monkeypatch.setattr(torch, "cuda", public)
-    assert forks.settle(EngineOptions(), 1) == replace(EngineOptions(), device="cuda:1")
+    assert map_step.prepare_pool_worker(EngineOptions(), 1) == replace(EngineOptions(), device="cuda:1")
     public.init = start_after_fork
     with pytest.raises(Refused, match="spawn"):
-        forks.settle(EngineOptions(), 1)
+        map_step.prepare_pool_worker(EngineOptions(), 1)
 
 
 def test_gloo_sums_on_loopback_without_its_private_options(monkeypatch, tmp_path):

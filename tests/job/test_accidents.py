@@ -189,7 +189,7 @@ def test_reading_waits_while_large_rows_are_in_flight(monkeypatch):
             ).start()
             while (row := read.get()) is not None:
                 self.ahead = max(getattr(self, "ahead", 0), read.qsize())
-                yield [self.answer(row, *settings[:2])]
+                yield [self.answer(row, settings[0])]
 
     monkeypatch.setattr(reader, "_MOST_HELD_BYTES", 50_000)
     monkeypatch.setattr(writer, "FLUSH_BYTES", 20_000)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import batchgen
 import oracle
 import tiny
-from batchgen.core.options import EngineOptions
+from batchgen.core.options import EngineOptions, Options
 from batchgen.engine.text_engine import TextEngine
 
 PROMPT = list(range(10, 50))
@@ -77,7 +77,7 @@ def test_old_config_spellings(tmp_path):
 def test_yarn_extends_the_length_that_the_config_states(folder):
     scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
     edit_config(folder, rope_scaling=scaling)
-    assert TextEngine(EngineOptions(str(folder))).max_length == 2048
+    assert TextEngine(EngineOptions(str(folder))).resolve(Options()).max_length == 2048
 
 
 def test_a_checkpoints_code_is_never_run(folder, tmp_path):
@@ -225,7 +225,7 @@ def test_a_model_too_large_for_the_device_is_refused_without_the_weights(folder)
 
 def test_a_fingerprint_follows_the_contents_and_not_the_place(tiny_model, folder):
     def fingerprint(path):
-        return TextEngine(EngineOptions(str(path))).fingerprint
+        return TextEngine(EngineOptions(str(path))).resolve(Options()).fingerprint
 
     assert fingerprint(folder) == fingerprint(tiny_model)
     assert fingerprint(tiny.save(tiny.build("llama", seed=1), folder)) != fingerprint(tiny_model)

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from batchgen.core.errors import Refused
-from batchgen.core.records import Result
 from batchgen.engine.protocol import EngineFactory
 from batchgen.inputs import files
 from batchgen.job.definition import Job
+from batchgen.job.progress import Progress
 from batchgen.job.worker import Worker
 from batchgen.job.writer import Destination
 from batchgen.outputs import disk
@@ -55,13 +55,10 @@ class Assignment:
 class Report:
     """What a worker has done since its last report."""
 
-    rows: int = 0
-    tokens: int = 0
-    failed: list[Result] = field(default_factory=list)
+    progress: Progress = field(default_factory=Progress)
     notices: list[str] = field(default_factory=list)
     has_stepped: bool = False
     has_published: bool = False
-    kv_used: float = 0.0
     is_idle: bool = False  # no stream is running, and every row that it finished is published
 
 
@@ -133,18 +130,15 @@ class Actor:
                 self._stop.wait(REPORT_SECONDS)
         kept = self._assignment.notices.kept
         with self._changed:
-            report, self._report = self._report, Report(kv_used=self._report.kv_used)
+            report, self._report = self._report, Report(Progress(kv_used=self._report.progress.kv_used))
             is_idle = self._stream is None and (self._stop.is_set() or not self._partitions)
         return replace(report, notices=[kept.popleft() for _ in range(len(kept))], is_idle=is_idle)
 
     def _run(self) -> None:
-        for advance in self._worker.stream(self._pull(), self._destination, self._stop):
+        for progress in self._worker.stream(self._pull(), self._destination, self._stop):
             with self._changed:
                 self._report.has_stepped = True
-                self._report.rows += advance.rows
-                self._report.tokens += advance.tokens
-                self._report.failed += advance.failed
-                self._report.kv_used = advance.kv_used
+                self._report.progress.add(progress)
 
     def _pull(self) -> Iterator[np.ndarray]:
         while True:

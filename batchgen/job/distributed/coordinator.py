@@ -12,7 +12,7 @@ from typing import Any, Literal, Protocol
 from batchgen.core.errors import BatchgenError, Refused, Stopped
 from batchgen.job.distributed.actor import Report
 from batchgen.job.distributed.partitioner import Partitioner, WorkerQueue
-from batchgen.job.worker import Advance
+from batchgen.job.progress import Progress
 from batchgen.outputs import disk
 from batchgen.outputs.manifest import Manifest
 from batchgen.outputs.store import Store
@@ -98,7 +98,7 @@ class Coordinator:
         except Died as death:
             raise Refused(f"a worker died before the job began: {death}") from None
 
-    def generate(self, store: Store, span: range, stop: threading.Event) -> Generator[Advance, None, None]:
+    def generate(self, store: Store, span: range, stop: threading.Event) -> Generator[Progress, None, None]:
         run = _Run(self._seats, self._spawn, store, span, self._notify)
         try:
             while not (run.is_over() or stop.is_set()):
@@ -149,7 +149,7 @@ class _Run:
             seat.is_idle and not seat.queue.unsent for seat in self._seats
         )
 
-    def step(self) -> Advance:
+    def step(self) -> Progress:
         wait([seat.call for seat in self._seats], _PATIENCE, FIRST_COMPLETED)
         # While this process is suspended it hears nothing, and that time is not held against the workers.
         now = time.monotonic()
@@ -177,10 +177,17 @@ class _Run:
 
         before = self._unanswered
         self._unanswered = self._partitioner.undealt + sum(seat.queue.unanswered for seat in self._seats)
-        failed = [each for report in reports for each in report.failed if each.row_index not in self._failed]
+        failed = [
+            each
+            for report in reports
+            for each in report.progress.failed
+            if each.row_index not in self._failed
+        ]
         self._failed.update(each.row_index for each in failed)
         kv_used = sum(seat.kv_used for seat in working) / max(len(working), 1)
-        return Advance(before - self._unanswered, sum(report.tokens for report in reports), failed, kv_used)
+        return Progress(
+            before - self._unanswered, sum(report.progress.tokens for report in reports), failed, kv_used
+        )
 
     def _hear(self, seat: _Seat) -> Report:
         try:
@@ -189,8 +196,8 @@ class _Run:
             raise Stopped(str(refusal)) from refusal
         if not isinstance(answer, Report):
             return Report()
-        seat.queue.unanswered -= answer.rows
-        seat.is_idle, seat.kv_used = answer.is_idle, answer.kv_used
+        seat.queue.unanswered -= answer.progress.rows
+        seat.is_idle, seat.kv_used = answer.is_idle, answer.progress.kv_used
         if answer.has_stepped or answer.is_idle:
             seat.stuck = 0.0
         self._has_news |= answer.has_published

@@ -17,11 +17,11 @@ import pytest
 
 from batchgen.core.errors import Refused, Stopped
 from batchgen.core.options import EngineOptions
-from batchgen.engine.protocol import Observer
 from batchgen.job import pipeline
 from batchgen.job.distributed import actor, coordinator, partitioner, ray_cluster
 from batchgen.job.distributed.coordinator import Died
 from batchgen.job.distributed.ray_cluster import Share, share_of
+from batchgen.job.progress import Observer, Progress
 from job_helpers import assert_complete, command, jsonl, numbered, parquet, rows_of, run, shards_of, wait_for
 from stand_in import StandIn
 
@@ -114,8 +114,10 @@ def test_a_worker_that_comes_back_from_the_dead_cannot_publish(fate, remotes, mo
                 yield results
 
     class Watching(Observer):
+        progress = Progress()
+
         def advance(self, progress):
-            self.progress = progress
+            self.progress.add(progress)
             if fallen and fallen[0].fate == "silent":
                 monkeypatch.setattr(coordinator, "SILENT_SECONDS", 1.0)
             elif fate == "silent":
@@ -125,7 +127,7 @@ def test_a_worker_that_comes_back_from_the_dead_cannot_publish(fate, remotes, mo
     name = parquet({"prompt": prompts})
     pipeline.run(name, make_engine=OneFreezes, observer=watching, output="out", workers=2)
     assert len(remotes) > 2
-    assert (watching.progress.rows, watching.progress.errors) == (600, 30)
+    assert (watching.progress.rows, len(watching.progress.failed)) == (600, 30)
     assert_complete(prompts)
 
     # Even into another job in the same folder, which lacks its rows and whose shards it has never read.
