@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 from batchgen import __version__
@@ -50,7 +50,8 @@ class MapStep:
         return __version__, self._fingerprint, self._options
 
     def __setstate__(self, state: tuple[str, str, Options]) -> None:
-        _, self._fingerprint, self._options = state
+        _, self._fingerprint, options = state
+        self._options = _with_defaults(options)
         self._rows_seen = 0
         self._last_index: int | None = None
 
@@ -108,6 +109,14 @@ class MapStep:
             )
             _engines.setdefault(key, (text_engine(options), threading.Lock()))
         return _engines[key]
+
+
+def _with_defaults(options: Any) -> Any:
+    """Returns a copy of unpickled options, with defaults for those that an older version lacked."""
+    stored = vars(options).items()
+    return type(options)(
+        **{name: _with_defaults(each) if is_dataclass(each) else each for name, each in stored}
+    )
 
 
 def _rows(shape: PromptFormat, examples: Examples, indices: Sequence[int]) -> Iterator[Row]:
