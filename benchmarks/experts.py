@@ -5,7 +5,7 @@ import json
 
 import torch
 
-from batchgen.device.loader import find_platform
+from batchgen.device.config import find_platform
 from batchgen.device.platform import fastest
 
 HIDDEN, INNER, CHOSEN = 2048, 768, 8

@@ -17,9 +17,9 @@ import batchgen
 from batchgen.core.options import Decoding, EngineOptions
 from batchgen.core.records import Request, kv_figures
 from batchgen.core.step import Move
-from batchgen.device.loader import find_platform, start_runner
+from batchgen.device.config import DeviceConfig, find_platform
+from batchgen.device.loader import ModelLoader
 from batchgen.device.platform import fastest
-from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
 from batchgen.engine.core import EngineCore
 from batchgen.model.checkpoint import Checkpoint
@@ -99,8 +99,8 @@ def saved_by_beams(model: str, prompts: list[str]) -> Figures:
 def load(model: str, **options: Any) -> ModelRunner:
     given = EngineOptions(**options)
     checkpoint, machine = Checkpoint(model), find_platform(given.device)
-    precision = Precision.choose(checkpoint.spec, checkpoint.dtype, machine, given)
-    return start_runner(checkpoint.spec, checkpoint.weights, (), machine, precision, given)
+    config = DeviceConfig.choose(checkpoint.spec, checkpoint.dtype, machine, given)
+    return ModelLoader(checkpoint.spec, config).load(checkpoint.weights)
 
 
 def seconds_for(runner: ModelRunner, prompts: list[np.ndarray], max_tokens: int, sharing: bool) -> float:

@@ -12,9 +12,9 @@ import torch
 from batchgen.core.options import EngineOptions, Prompting
 from batchgen.core.records import Request, Row
 from batchgen.core.step import Masks, Runner, SamplingBatch, Step
-from batchgen.device.loader import find_platform, start_runner
+from batchgen.device.config import DeviceConfig, find_platform
+from batchgen.device.loader import ModelLoader
 from batchgen.device.platform import Optimizations, Platform, fastest
-from batchgen.device.precision import Precision
 from batchgen.engine.core import EngineCore
 from batchgen.model.checkpoint import read_config, read_spec
 from batchgen.text.constraints import Constraints
@@ -109,12 +109,15 @@ def run_shape(shape: str, options: argparse.Namespace) -> Iterator[dict[str, Any
     card, stored = (torch.cuda.get_device_name(), torch.bfloat16) if on_gpu else ("CPU", torch.float32)
     given = EngineOptions(quantize="fp8", kv_dtype="fp8") if options.fp8 else EngineOptions()
     given = replace(given, kv_cache=2**16) if options.toy else given
-    precision = Precision.choose(spec, stored, platform, given)
-    dtype, rates = precision.dtype, next((rates for name, rates in RATES.items() if name in card), None)
+    config = DeviceConfig.choose(spec, stored, platform, given)
+    dtype, rates = (
+        config.precision.dtype,
+        next((rates for name, rates in RATES.items() if name in card), None),
+    )
     if options.toy or not rates:
         rates = measure_rates(platform, dtype, 16 if options.toy else 8192 if on_gpu else 1024)
     began = time.perf_counter()
-    runner = start_runner(spec, lambda: RandomWeights(platform.device, dtype), (), platform, precision, given)
+    runner = ModelLoader(spec, config).load(lambda: RandomWeights(platform.device, dtype))
     about = {"device": card, "shape": shape, "dtype": str(dtype), "fp8": options.fp8}
     about |= {"optimizations": [name for name, is_on in asdict(platform.optimizations).items() if is_on]}
     about |= {"start_seconds": time.perf_counter() - began, "blocks": runner.config.blocks}

@@ -29,16 +29,15 @@ from batchgen.device.checks.self_check import (
 )
 from batchgen.device.checks.small_model import small_runner, small_spec
 from batchgen.device.checks.verdicts import Verdict, judge
+from batchgen.device.config import DeviceConfig, find_platform
 from batchgen.device.cpu import usable_cores
 from batchgen.device.cuda import CudaPlatform
 from batchgen.device.cuda_graphs import CudaGraphs, bucket_sizes
-from batchgen.device.loader import check_inputs, find_platform, format_size
+from batchgen.device.loader import ModelLoader, format_size
 from batchgen.device.platform import Platform
 from batchgen.device.precision import Precision
-from batchgen.device.tensor_parallel import check_degree
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.rope import read_rope
-from batchgen.model.sharding import share_of
 from batchgen.model.spec import LayerSpec, Mixture, Names, Spec
 from batchgen_kernels.interface import Kernels
 
@@ -72,35 +71,28 @@ def examine(given: Mapping[str, Any], say: Say) -> None:
     if "model" in given or os.environ.get("BATCHGEN_MODEL"):
         checkpoint = Checkpoint(options.model, options.revision, options.max_length)
         name, whole, stored, eos = options.model, checkpoint.spec, checkpoint.dtype, checkpoint.eos
-    precision = Precision.choose(whole, stored, platform, options)
-    check_degree(whole, platform, options)
-    spec, kernels = share_of(whole, options.tensor_parallel), platform.kernels()
-    _section(say, "Model", _model(name, spec, platform, precision, options))
-    if (needed := _check_bytes(spec, precision)) > (free := platform.free_bytes()):
+    config = DeviceConfig.choose(whole, stored, platform, options)
+    loader, kernels = ModelLoader(whole, config, eos), platform.kernels()
+    _section(say, "Model", _model(name, loader.spec, config))
+    if (needed := _check_bytes(loader.spec, config.precision)) > (free := platform.free_bytes()):
         raise Refused(
             f"the checks need {format_size(needed)}, but {platform.device} has {format_size(free)} free"
         )
 
-    inputs = check_inputs(spec, eos, platform, precision, options)
-    verdicts = (_examine_card if isinstance(platform, CudaPlatform) else _examine_host)(
-        kernels, inputs, platform, options, say
-    )
+    on_gpu = isinstance(platform, CudaPlatform)
+    verdicts = (_check_gpu if on_gpu else _check_cpu)(kernels, loader.check_inputs(), config, say)
     if bad := [name for name, verdict in verdicts.items() if not verdict.is_good]:
-        on_a_card = isinstance(platform, CudaPlatform)
-        outlook = (
-            "jobs take the slower routes above" if on_a_card else "jobs on this CPU may give wrong tokens"
-        )
+        outlook = "jobs take the slower routes above" if on_gpu else "jobs on this CPU may give wrong tokens"
         raise BatchgenError(f"not all checks passed ({', '.join(bad)}), so {outlook}")
     say("All checks passed.")
 
 
-def _examine_card(
-    kernels: Kernels, inputs: Inputs, platform: Platform, options: EngineOptions, say: Say
-) -> dict[str, Verdict]:
+def _check_gpu(kernels: Kernels, inputs: Inputs, config: DeviceConfig, say: Say) -> dict[str, Verdict]:
+    platform = config.platform
     check = SelfCheck(kernels, inputs, store_for(inputs), afresh=True)
     try:
         check.check_kernels()
-        runner = small_runner(check.kernels, inputs, platform, check.precision, options)
+        runner = small_runner(check.kernels, inputs, config, check.precision)
         check.install_graphs(runner, lambda: CudaGraphs.capture(runner.run_model, [TOKENS]))
     finally:
         _section(say, "Checks", _checks([*CHECKS, GRAPHS], check.verdicts))
@@ -112,14 +104,13 @@ def _examine_card(
     return check.verdicts
 
 
-def _examine_host(
-    kernels: Kernels, inputs: Inputs, platform: Platform, options: EngineOptions, say: Say
-) -> dict[str, Verdict]:
+def _check_cpu(kernels: Kernels, inputs: Inputs, config: DeviceConfig, say: Say) -> dict[str, Verdict]:
     from batchgen_kernels.cpu import processor
 
+    platform = config.platform
     verdicts, steps = {name: check_kernel(name, kernels, inputs) for name in CHECKS}, "unknown"
     if all(verdict.is_good for verdict in verdicts.values()):  # no reference stands in on a CPU
-        runner = small_runner(kernels, inputs, platform, inputs.precision, options)
+        runner = small_runner(kernels, inputs, config, inputs.precision)
         platform.prepare(runner)
         with torch.inference_mode():
             verdicts[CPU_GRAPHS] = judge(partial(replay, runner), platform.device)
@@ -195,9 +186,8 @@ def _built_in(options: EngineOptions) -> Spec:
     )  # fmt: skip
 
 
-def _model(
-    name: str, spec: Spec, platform: Platform, precision: Precision, options: EngineOptions
-) -> Iterator[tuple[str, str]]:
+def _model(name: str, spec: Spec, config: DeviceConfig) -> Iterator[tuple[str, str]]:
+    platform, precision, options = config.platform, config.precision, config.options
     yield "name", name
     if options.tensor_parallel > 1:
         yield "share", f"one rank's of {options.tensor_parallel}; the sums between ranks are not checked"

@@ -56,7 +56,7 @@ class CpuPlatform:
     def free_bytes(self) -> int:
         return available_memory()
 
-    def pool_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
+    def kv_cache_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
         """A laptop has other things to do."""
         return available_memory() // 4
 

@@ -54,7 +54,7 @@ class CudaPlatform:
             ) from None
         return gpu
 
-    def check_itself(self, kernels: Kernels, inputs: Inputs) -> SelfCheck:
+    def run_self_check(self, kernels: Kernels, inputs: Inputs) -> SelfCheck:
         """Settle which kernels a model of these shapes may use. `prepare` goes on to check its graphs."""
         before = self._unreserved_bytes()
         self._self_check = SelfCheck(kernels, inputs, store_for(inputs))
@@ -75,7 +75,7 @@ class CudaPlatform:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 
-    def pool_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
+    def kv_cache_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
         """All that is free, but for the largest step's activations and its logits."""
         # Twice a layer's tensors, since the allocator cannot always reuse the last layer's at once.
         activations = 2 * self.token_budget * spec.activation_elements * dtype.itemsize

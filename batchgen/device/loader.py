@@ -1,203 +1,213 @@
-"""Chooses the device, loads the model, and sizes the pool."""
+"""Loads a model onto its device and sizes the KV cache.
 
-import re
+Jobs, every rank of a tensor-parallel model, `batchgen doctor` and the benchmarks all use `ModelLoader`.
+"""
+
+import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 import torch
 
 from batchgen.core.errors import Refused
-from batchgen.core.options import EngineOptions
 from batchgen.core.step import Move, SchedulerConfig
 from batchgen.device.checks.inputs import Inputs
-from batchgen.device.cpu import CpuPlatform
+from batchgen.device.config import DeviceConfig
 from batchgen.device.cuda import CudaPlatform
-from batchgen.device.platform import Platform, fastest
+from batchgen.device.platform import fastest
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
+from batchgen.device.tensor_parallel import LeaderRank, Rank
 from batchgen.model.builder import ModelBuilder
+from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.decoder import Decoder
-from batchgen.model.fusion import fused
+from batchgen.model.fusion import fuse_decoder
+from batchgen.model.sharding import ShardedWeights, shard_spec
 from batchgen.model.spec import Spec
 from batchgen.model.weights import Weights
 from batchgen_kernels.interface import Kernels
 
-SomeRunner = TypeVar("SomeRunner", bound=ModelRunner)
-MOST_SLOTS = 2**31 - 1  # they are int32 on the device
-TRIAL_BLOCKS, TRIAL_TOKENS = 16, 512
+MAX_SLOTS = 2**31 - 1  # Slot numbers are int32 on the device.
+TIMED_BLOCKS, TIMED_TOKENS = 16, 512  # the amount of work that `_measure_swap_cost` times
 
 
-def find_platform(name: str) -> Platform:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return CpuPlatform()
-    if not (match := re.fullmatch(r"auto|cuda(?::(\d+))?", name)):
-        raise Refused(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
-    index, count = int(match[1] or 0), torch.cuda.device_count()
-    if index >= count:
-        raise Refused(f"--device {name} is not there: torch {torch.__version__} sees {count} GPUs")
-    return CudaPlatform(torch.device("cuda", index))
-
-
-def start_runner(
-    spec: Spec,
-    weights: Callable[[], Weights],
-    eos: Iterable[int],
-    platform: Platform,
-    precision: Precision,
-    options: EngineOptions,
-) -> ModelRunner:
-    decoder = load_decoder(spec, weights, eos, platform, precision, options)
-    config = scheduler_config_for(decoder, eos, platform, precision, options)
-    return make_runner(ModelRunner, decoder, config, platform, precision, options)
-
-
-def load_decoder(
-    spec: Spec,
-    weights: Callable[[], Weights],
-    eos: Iterable[int],
-    platform: Platform,
-    precision: Precision,
-    options: EngineOptions,
-    with_head: bool = True,
-) -> Decoder:
-    """All that can be refused without the weights is refused before they are fetched."""
-    block_bytes = options.block_size * precision.token_bytes(spec)
-    if options.kv_cache is not None and options.kv_cache < block_bytes:
-        raise Refused(f"--kv-cache is less than one block, which takes {block_bytes} bytes")
-    kernels = platform.kernels()
-    _refuse_too_large(spec, platform, precision, options)
-    if isinstance(platform, CudaPlatform):
-        check = platform.check_itself(kernels, check_inputs(spec, eos, platform, precision, options))
-        kernels, precision = check.kernels, check.precision
-        if precision.imitated:  # perhaps only now, and then the weights take more memory
-            _refuse_too_large(spec, platform, precision, options)
-    return assemble(spec, weights, kernels, platform, precision, with_head)
-
-
-def _refuse_too_large(spec: Spec, platform: Platform, precision: Precision, options: EngineOptions) -> None:
-    weight_bytes = precision.weight_bytes(spec)
-    if weight_bytes + (options.kv_cache or 0) > (free := platform.free_bytes()):
-        cache = f" and --kv-cache {format_size(options.kv_cache)}" if options.kv_cache else ""
-        raise Refused(
-            f"the weights take {format_size(weight_bytes)}{cache}, but {platform.device} has "
-            f"{format_size(free)} free; use a smaller model, type or cache"
+def load_runner(checkpoint: Checkpoint, eos: Iterable[int], config: DeviceConfig) -> ModelRunner:
+    """Load a checkpoint for a job. Under `--tensor-parallel`, this also starts the other ranks."""
+    log = logging.getLogger("batchgen")
+    if config.precision.imitated:
+        log.warning(
+            f"{config.platform.device} lacks the instructions for --quantize {config.options.quantize}, "
+            "so its rounding is only imitated: that is slower than leaving it out"
         )
+    if config.precision.notice:
+        log.warning(config.precision.notice)
+    loader = ModelLoader(checkpoint.spec, config, eos)
+    if config.options.tensor_parallel == 1:
+        return loader.load(checkpoint.weights)
+    with ExitStack() as cleanup:
+        leader = LeaderRank(config, checkpoint.revision, cleanup)
+        return leader.hand_over(loader.load(checkpoint.weights, leader))
 
 
-def check_inputs(
-    spec: Spec, eos: Iterable[int], platform: Platform, precision: Precision, options: EngineOptions
-) -> Inputs:
-    """The self-check's shapes. Its block tables are as wide as the job's, unless the pool proves smaller."""
-    width = -(-spec.max_length // options.block_size)
-    if options.kv_cache:
-        width = min(width, options.kv_cache // (options.block_size * precision.token_bytes(spec)))
-    return Inputs(
-        spec, precision, _known(eos, spec), options.block_size, width, platform.device, platform.workers
-    )
+class ModelLoader:
+    """Turns a model's spec and weights into a `ModelRunner` on one device.
 
+    `load` is the whole procedure. Its steps are public for callers that bring kernels of their own.
+    """
 
-def assemble(
-    spec: Spec,
-    weights: Callable[[], Weights],
-    kernels: Kernels,
-    platform: Platform,
-    precision: Precision,
-    with_head: bool,
-) -> Decoder:
-    kernels = precision.adapt(kernels)
-    with _within_memory(platform), torch.inference_mode():
+    def __init__(self, spec: Spec, config: DeviceConfig, eos: Iterable[int] = ()) -> None:
+        self.config = config
+        self.spec = shard_spec(spec, config.options.tensor_parallel)  # the part that one rank holds
+        self._whole_spec = spec
+        self._eos = tuple(sorted(token for token in eos if 0 <= token < spec.vocab))
+        self._block_bytes = config.options.block_size * config.precision.token_bytes(self.spec)
+        self._blocks_per_seq = -(-spec.max_length // config.options.block_size)
+
+    def load(self, fetch_weights: Callable[[], Weights], rank: Rank | None = None) -> ModelRunner:
+        """Return a runner that is ready for its first step.
+
+        Whatever can be refused without the weights is refused before `fetch_weights` downloads them.
+        """
+        platform, rank = self.config.platform, rank or Rank()
+        kernels, precision = self._checked_kernels()
+        weights, ranks = fetch_weights(), self.config.options.tensor_parallel
+        if ranks > 1:
+            weights = ShardedWeights(weights, self._whole_spec, rank.index, ranks)
+        decoder = self.build_decoder(weights, kernels, precision, with_head=rank.index == 0)
+        del weights  # What it still holds must not count against the KV cache.
+        decoder = rank.connect(decoder)
+        scheduler_config = rank.agree_on(self.scheduler_config(decoder))
+        with self._refusing_out_of_memory():
+            runner = rank.runner_type(decoder, scheduler_config, platform, precision.cache_dtype)
+            platform.prepare(runner)
+            if scheduler_config.swap_blocks and self.config.options.preemption == "auto":
+                runner.config = replace(scheduler_config, swap_cost=self._measure_swap_cost(runner))
+        return runner
+
+    def check_inputs(self) -> Inputs:
+        """Return the shapes for the self-check. They are the job's, unless its KV cache turns out smaller."""
+        platform, options, width = self.config.platform, self.config.options, self._blocks_per_seq
+        if options.kv_cache:
+            width = min(width, options.kv_cache // self._block_bytes)
+        precision, block_size = self.config.precision, options.block_size
+        return Inputs(self.spec, precision, self._eos, block_size, width, platform.device, platform.workers)
+
+    @torch.inference_mode()
+    def build_decoder(
+        self, weights: Weights, kernels: Kernels, precision: Precision, with_head: bool = True
+    ) -> Decoder:
+        """Copy the weights to the device, and return the decoder, quantized and fused."""
+        kernels, device = precision.adapt(kernels), self.config.platform.device
         linear = precision.layer_linear(kernels)
-        assembly = ModelBuilder(spec, weights(), kernels, linear, platform.device, precision.dtype)
-        return fused(assembly.decoder(with_head))
+        with self._refusing_out_of_memory():
+            builder = ModelBuilder(self.spec, weights, kernels, linear, device, precision.dtype)
+            return fuse_decoder(builder.decoder(with_head))
 
-
-def make_runner(
-    kind: type[SomeRunner],
-    decoder: Decoder,
-    config: SchedulerConfig,
-    platform: Platform,
-    precision: Precision,
-    options: EngineOptions,
-) -> SomeRunner:
-    with _within_memory(platform):
-        runner = kind(decoder, config, platform, precision.cache_dtype)
-        platform.prepare(runner)
-        if config.swap_blocks and options.preemption == "auto":
-            runner.config = replace(config, swap_cost=_swap_cost(runner, platform))
-    return runner
-
-
-@contextmanager
-def _within_memory(platform: Platform) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise Refused(f"{platform.device} ran out of memory; free it, or lower --kv-cache") from None
-
-
-def scheduler_config_for(
-    decoder: Decoder, eos: Iterable[int], platform: Platform, precision: Precision, options: EngineOptions
-) -> SchedulerConfig:
-    spec, block_size = decoder.spec, options.block_size
-    block_bytes = block_size * precision.token_bytes(spec)
-    width = -(-spec.max_length // block_size)
-    if options.kv_cache:
-        blocks = options.kv_cache // block_bytes
-    else:
-        # Block tables and token ids, which are int32, come out of the same memory.
-        room, seq_bytes = platform.pool_bytes(spec, decoder.dtype), 4 * platform.max_seqs
-        room //= options.tensor_parallel if platform.device.type == "cpu" else 1  # the ranks share it
-        whole_block = block_bytes + 4 * block_size
-        blocks = max((room - seq_bytes * width) // whole_block, room // (whole_block + seq_bytes))
-    if blocks < 1:
-        raise Refused(f"the weights leave no room for a KV cache on {platform.device}; use a smaller model")
-    swap_bytes = options.swap_space
-    if swap_bytes is None:
-        swap_bytes = (
-            0 if options.preemption == "recompute" else platform.swap_bytes(options.preemption == "swap")
+    def scheduler_config(self, decoder: Decoder) -> SchedulerConfig:
+        """Return the scheduler's limits. The decoder must be loaded, since the KV cache takes what is left."""
+        spec, platform, options = self.spec, self.config.platform, self.config.options
+        usable = min(platform.max_seqs * self._blocks_per_seq, MAX_SLOTS // options.block_size - 1)
+        shape = decoder.kernels.span_shape(spec.heads // spec.kv_heads)
+        return SchedulerConfig(
+            blocks=min(self._kv_cache_blocks(), usable),
+            block_size=options.block_size,
+            max_seqs=platform.max_seqs,
+            token_budget=platform.token_budget,
+            max_length=spec.max_length,
+            eos=self._eos,
+            wide_span=shape.wide,
+            narrow_span=shape.narrow,
+            min_shared=shape.min_shared,
+            swap_blocks=min(self._swap_bytes() // self._block_bytes, usable),
+            draft_tokens=platform.max_seqs // 8 if options.speculate else 0,
+            copy_partial_blocks=platform.optimizations.copy_partial_blocks,
+            overlap_scheduling=platform.optimizations.overlap_scheduling,
+            pieces=2 * -(-platform.workers // spec.kv_heads) if platform.optimizations.split_kv else 0,
+            short_length=spec.short_length,
         )
-        swap_bytes //= options.tensor_parallel
-    usable = min(platform.max_seqs * width, MOST_SLOTS // block_size - 1)
-    shape = decoder.kernels.span_shape(spec.heads // spec.kv_heads)
-    return SchedulerConfig(
-        blocks=min(blocks, usable),
-        block_size=block_size,
-        max_seqs=platform.max_seqs,
-        token_budget=platform.token_budget,
-        max_length=spec.max_length,
-        eos=_known(eos, spec),
-        wide_span=shape.wide,
-        narrow_span=shape.narrow,
-        min_shared=shape.min_shared,
-        swap_blocks=min(swap_bytes // block_bytes, usable),
-        draft_tokens=platform.max_seqs // 8 if options.speculate else 0,
-        copy_partial_blocks=platform.optimizations.copy_partial_blocks,
-        overlap_scheduling=platform.optimizations.overlap_scheduling,
-        pieces=2 * -(-platform.workers // spec.kv_heads) if platform.optimizations.split_kv else 0,
-        short_length=spec.short_length,
-    )
 
+    def _checked_kernels(self) -> tuple[Kernels, Precision]:
+        """Return the kernels and the precision to use, after a GPU's self-check has replaced what fails."""
+        platform, precision, kv_cache = (
+            self.config.platform,
+            self.config.precision,
+            self.config.options.kv_cache,
+        )
+        if kv_cache is not None and kv_cache < self._block_bytes:
+            raise Refused(f"--kv-cache is less than one block, which takes {self._block_bytes} bytes")
+        kernels = platform.kernels()
+        self._refuse_if_too_large(precision)
+        if not isinstance(platform, CudaPlatform):
+            return kernels, precision
+        check = platform.run_self_check(kernels, self.check_inputs())
+        if check.precision.imitated:  # A failed check may have caused this, and the weights are then larger.
+            self._refuse_if_too_large(check.precision)
+        return check.kernels, check.precision
 
-def _known(tokens: Iterable[int], spec: Spec) -> tuple[int, ...]:
-    return tuple(sorted(token for token in tokens if 0 <= token < spec.vocab))
+    def _refuse_if_too_large(self, precision: Precision) -> None:
+        platform, kv_cache = self.config.platform, self.config.options.kv_cache
+        weight_bytes = precision.weight_bytes(self.spec)
+        if weight_bytes + (kv_cache or 0) > (free := platform.free_bytes()):
+            cache = f" and --kv-cache {format_size(kv_cache)}" if kv_cache else ""
+            raise Refused(
+                f"the weights take {format_size(weight_bytes)}{cache}, but {platform.device} has "
+                f"{format_size(free)} free; use a smaller model, type or cache"
+            )
 
+    @contextmanager
+    def _refusing_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            device = self.config.platform.device
+            raise Refused(f"{device} ran out of memory; free it, or lower --kv-cache") from None
 
-def _swap_cost(runner: ModelRunner, platform: Platform) -> float:
-    """Times both ways of getting a block back, on this very machine and model."""
-    count, tokens = min(TRIAL_BLOCKS, runner.config.blocks), min(TRIAL_TOKENS, runner.config.token_budget)
-    host, pairs = runner.cache.host_memory(count), np.arange(count).repeat(2).reshape(-1, 2)
+    def _kv_cache_blocks(self) -> int:
+        platform, options = self.config.platform, self.config.options
+        if options.kv_cache:
+            return options.kv_cache // self._block_bytes
+        room = platform.kv_cache_bytes(self.spec, self.config.precision.dtype)
+        if platform.device.type == "cpu":  # All ranks share one memory.
+            room //= options.tensor_parallel
+        # The int32 token ids and block tables come out of the same memory. A block table has a column for
+        # each block of the longest sequence, or for each block of the cache if that is fewer.
+        block_bytes, column_bytes = self._block_bytes + 4 * options.block_size, 4 * platform.max_seqs
+        blocks = max(
+            (room - column_bytes * self._blocks_per_seq) // block_bytes, room // (block_bytes + column_bytes)
+        )
+        if blocks < 1:
+            raise Refused(
+                f"the weights leave no room for a KV cache on {platform.device}; use a smaller model"
+            )
+        return blocks
 
-    def swap() -> None:
-        runner.cache.move(Move("out", pairs), host)
-        runner.cache.move(Move("in", pairs), host)
+    def _swap_bytes(self) -> int:
+        options = self.config.options
+        if options.swap_space is not None:
+            return options.swap_space
+        if options.preemption == "recompute":
+            return 0
+        return self.config.platform.swap_bytes(options.preemption == "swap") // options.tensor_parallel
 
-    return (fastest(swap, platform, 2) / count) / (
-        fastest(lambda: runner.compute(tokens), platform, 2) / tokens
-    )
+    def _measure_swap_cost(self, runner: ModelRunner) -> float:
+        """Return how many tokens can be recomputed in the time that one block is swapped out and back in."""
+        blocks, tokens = (
+            min(TIMED_BLOCKS, runner.config.blocks),
+            min(TIMED_TOKENS, runner.config.token_budget),
+        )
+        host, pairs = runner.cache.host_memory(blocks), np.arange(blocks).repeat(2).reshape(-1, 2)
+
+        def swap() -> None:
+            runner.cache.move(Move("out", pairs), host)
+            runner.cache.move(Move("in", pairs), host)
+
+        block_seconds = fastest(swap, self.config.platform, rounds=2) / blocks
+        token_seconds = fastest(lambda: runner.compute(tokens), self.config.platform, rounds=2) / tokens
+        return block_seconds / token_seconds
 
 
 def format_size(count: int) -> str:
+    """Return a number of bytes in MiB or GiB."""
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

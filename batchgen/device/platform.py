@@ -44,7 +44,7 @@ class Platform(Protocol):
 
     def free_bytes(self) -> int: ...
 
-    def pool_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
+    def kv_cache_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
         """What to give the KV cache, once the weights are loaded."""
 
     def swap_bytes(self, asked_to_swap: bool) -> int:

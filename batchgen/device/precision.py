@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from batchgen.core.errors import Refused
 from batchgen.core.options import EngineOptions
 from batchgen.device.platform import Platform
+from batchgen.model.overrides import override
 from batchgen.model.spec import Spec
 from batchgen_kernels.interface import AttentionMetadata, Kernels, Linear, PagedKV
 from batchgen_kernels.reference import fp8, int8
@@ -89,7 +90,15 @@ class Precision:
         return Int8Linear.pack
 
     def adapt(self, kernels: Kernels) -> Kernels:
-        return cast(Kernels, _RoundingCache(kernels)) if self.fp8_cache and not self.has_fp8 else kernels
+        """Return kernels that round the KV cache to FP8, if that is asked of a device without FP8."""
+        if not self.fp8_cache or self.has_fp8:
+            return kernels
+
+        def rope_store(qkv: Tensor, cache: PagedKV, batch: AttentionMetadata, *others: Any) -> None:
+            kernels.rope_store(qkv, cache, batch, *others)
+            round_slots(cache, batch.slots)
+
+        return override(kernels, rope_store=rope_store)
 
 
 def _notice(
@@ -118,15 +127,3 @@ def _notice(
             f"{slow}; --dtype {'bfloat16' if has_bfloat16 else 'float16'} is faster and takes half the memory"
         )
     return slow
-
-
-class _RoundingCache:
-    def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._kernels, name)
-
-    def rope_store(self, qkv: Tensor, cache: PagedKV, batch: AttentionMetadata, *others: Any) -> None:
-        self._kernels.rope_store(qkv, cache, batch, *others)
-        round_slots(cache, batch.slots)

@@ -16,16 +16,17 @@ from torch import Tensor, distributed
 
 from batchgen.core.errors import Refused, Stopped
 
-MEETING, SUMMING = timedelta(minutes=2), timedelta(minutes=10)  # for a rank that is stuck, not dead
+# A dead rank is noticed at once. These timeouts are for a rank that hangs.
+RENDEZVOUS_TIMEOUT, ALL_REDUCE_TIMEOUT = timedelta(minutes=2), timedelta(minutes=10)
 INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 class AllReduce:
     """NCCL between GPUs, and gloo on loopback between CPU processes. torch's default group is left alone."""
 
-    def __init__(self, meeting_place: Path, rank: int, ranks: int, device: torch.device) -> None:
-        store = distributed.FileStore(str(meeting_place), ranks)
-        store.set_timeout(MEETING)
+    def __init__(self, rendezvous: Path, rank: int, ranks: int, device: torch.device) -> None:
+        store = distributed.FileStore(str(rendezvous), ranks)
+        store.set_timeout(RENDEZVOUS_TIMEOUT)
         backends: Any = distributed
         if device.type == "cuda":
             self._group = backends.ProcessGroupNCCL(store, rank, ranks)
@@ -60,13 +61,13 @@ def _gloo_on_loopback(gloo: Any, store: distributed.Store, rank: int, ranks: int
     try:
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname="127.0.0.1")]
-        options._timeout = SUMMING
+        options._timeout = ALL_REDUCE_TIMEOUT
     except (AttributeError, TypeError):
         # The options are private to torch. The public route is a variable, which other threads see meanwhile.
         before = os.environ.get(INTERFACE)
         os.environ[INTERFACE] = "lo0" if sys.platform == "darwin" else "lo"
         try:
-            return gloo(store, rank, ranks, SUMMING)
+            return gloo(store, rank, ranks, ALL_REDUCE_TIMEOUT)
         finally:
             del os.environ[INTERFACE]
             if before is not None:
@@ -74,7 +75,7 @@ def _gloo_on_loopback(gloo: Any, store: distributed.Store, rank: int, ranks: int
     return gloo(store, rank, ranks, options)
 
 
-class Follower:
+class FollowerProcess:
     """Another rank, as the first sees it. It ends with its connection, not at SIGINT or SIGTERM."""
 
     def __init__(self, rank: int, threads: int) -> None:
@@ -83,7 +84,7 @@ class Follower:
         ours, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-Pm", "batchgen.device.tensor_parallel", str(theirs.fileno())],
+                [sys.executable, "-Pm", "batchgen.device.follower", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 env=os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)},
@@ -95,25 +96,25 @@ class Follower:
         try:
             self._connection.send(message)
         except OSError:
-            raise self.death() from None
+            raise self.death_error() from None
 
     def receive(self) -> Any:
         try:
             message = self._connection.recv()
         except (EOFError, OSError):
-            raise self.death() from None
+            raise self.death_error() from None
         if isinstance(message, Refused):
             raise message
         return message
 
-    def death(self) -> Stopped:
+    def death_error(self) -> Stopped:
         return Stopped(f"rank {self.rank} of --tensor-parallel has died")
 
-    def abort_on_death(self, sums: AllReduce) -> None:
+    def abort_on_death(self, all_reduce: AllReduce) -> None:
         def watch() -> None:
             self.process.wait()
             if not self._closing:
-                sums.abort()
+                all_reduce.abort()
 
         threading.Thread(target=watch, daemon=True).start()
 

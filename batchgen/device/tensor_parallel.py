@@ -1,57 +1,41 @@
-"""One model over several devices, as in the PagedAttention paper.
+"""Runs one model on several devices, as in the PagedAttention paper.
 
-There is one scheduler and one set of block tables. Each step goes to every rank, which holds its own heads'
-part of every block. The first rank is this process, and it alone makes logits.
+There is one scheduler and one set of block tables. Every rank receives every step, and holds its own heads'
+part of every KV block. Rank 0, the leader, is the job's own process, and it alone computes logits. Each other
+rank is a follower, in a process that runs follower.py.
 """
 
-import logging
-import os
-import signal
-import sys
 import tempfile
-import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 import torch
 
-from batchgen.core.errors import Refused, Stopped
-from batchgen.core.options import EngineOptions
+from batchgen.core.errors import Stopped
 from batchgen.core.step import SchedulerConfig, Step, StepResult
-from batchgen.device.checks.self_check import Faulted
+from batchgen.device.config import DeviceConfig
 from batchgen.device.cuda import CudaPlatform
-from batchgen.device.loader import (
-    find_platform,
-    load_decoder,
-    make_runner,
-    scheduler_config_for,
-    start_runner,
-)
-from batchgen.device.platform import Platform
-from batchgen.device.precision import Precision
-from batchgen.device.process_group import AllReduce, Follower
+from batchgen.device.process_group import AllReduce, FollowerProcess
 from batchgen.device.runner import ModelRunner
-from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.decoder import Decoder
-from batchgen.model.sharding import SplitWeights, joined, share_of
-from batchgen.model.spec import Spec
+from batchgen.model.sharding import with_all_reduce
 
 
-class LeadingRunner(ModelRunner):
-    followers: list[Follower]
+class LeaderRunner(ModelRunner):
+    """The runner of rank 0. It sends each step to the followers before it runs the step itself."""
+
+    followers: list[FollowerProcess]
     shut_down: weakref.finalize
     _in_step = False
 
     def forward(self, step: Step) -> None:
-        if self._in_step:  # the others are still in the middle of that step's sums
+        if self._in_step:  # The followers are still waiting in an all-reduce of the interrupted step.
             raise Stopped("an interrupted step has left the ranks out of step; load the model again")
         self._in_step = True
         for follower in self.followers:
@@ -64,158 +48,122 @@ class LeadingRunner(ModelRunner):
             finished = self._sampler.is_done()
             for follower in self.followers:
                 if follower.process.returncode is not None:
-                    raise follower.death()
+                    raise follower.death_error()
             if finished:
                 return super().wait()
-            time.sleep(50e-6)  # a blocking wait could not notice a death
+            time.sleep(50e-6)  # A blocking wait would never return if a follower died.
 
     def close(self) -> None:
         super().close()
         self.shut_down()
 
 
-def check_degree(spec: Spec, platform: Platform, options: EngineOptions) -> None:
-    ranks = options.tensor_parallel
-    share_of(spec, ranks)
-    if platform.device.type == "cuda" and (have := torch.cuda.device_count() - platform.device.index) < ranks:
-        raise Refused(
-            f"--tensor-parallel {ranks} needs as many GPUs, and from {platform.device} on there are {have}"
-        )
+class Rank:
+    """The points at which loading involves the other ranks. This base class is for a model on one device."""
+
+    index = 0
+    runner_type = ModelRunner
+
+    def connect(self, decoder: Decoder) -> Decoder:
+        """Wait until every rank has its weights, and return the decoder with its all-reduces."""
+        return decoder
+
+    def agree_on(self, own: SchedulerConfig) -> SchedulerConfig:
+        """Return the scheduler's limits that every rank can meet."""
+        return own
 
 
-def load_runner(
-    checkpoint: Checkpoint,
-    eos: Iterable[int],
-    platform: Platform,
-    precision: Precision,
-    options: EngineOptions,
-) -> ModelRunner:
-    ranks, device = options.tensor_parallel, platform.device
-    if ranks == 1:
-        return start_runner(checkpoint.spec, checkpoint.weights, eos, platform, precision, options)
+class LeaderRank(Rank):
+    """Rank 0, which starts the followers. Closing `cleanup` ends them, until `hand_over` is called."""
 
-    with ExitStack() as stack:
-        platform.kernels()  # which settles the number of threads
+    runner_type = LeaderRunner
+
+    def __init__(self, config: DeviceConfig, revision: str | None, cleanup: ExitStack) -> None:
+        self._config, self._cleanup = config, cleanup
+        ranks, device = config.options.tensor_parallel, config.platform.device
+        config.platform.kernels()  # This settles torch's number of threads, which the ranks then divide.
         threads = max(torch.get_num_threads() // ranks, 1)
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
-        meeting_place = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ranks"
-        followers = []
-        for rank in range(1, ranks):
-            followers.append(follower := Follower(rank, threads))
-            stack.callback(follower.close)
-            name = f"cuda:{device.index + rank}" if device.type == "cuda" else "cpu"
-            own = replace(options, device=name, revision=checkpoint.revision)
-            follower.send((rank, own, precision, meeting_place))
+        self._rendezvous = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "ranks"
+        self._followers: list[FollowerProcess] = []
+        for index in range(1, ranks):
+            self._followers.append(follower := FollowerProcess(index, threads))
+            cleanup.callback(follower.close)
+            name = f"cuda:{device.index + index}" if device.type == "cuda" else "cpu"
+            options = replace(config.options, device=name, revision=revision)
+            follower.send((index, options, config.precision, self._rendezvous))
 
-        decoder = _load_share(checkpoint, 0, eos, platform, precision, options)
-        for follower in followers:
-            follower.receive()  # it has its weights, so it is about to meet us
-        for follower in followers:
+    def connect(self, decoder: Decoder) -> Decoder:
+        # The rendezvous has a timeout, so no rank enters it before all have reported their weights loaded.
+        for follower in self._followers:
+            follower.receive()
+        for follower in self._followers:
             follower.send(None)
-        decoder, config, sums = _meet(decoder, 0, meeting_place, eos, platform, precision, options)
-        stack.callback(sums.abort)
-        for follower in followers:
-            follower.abort_on_death(sums)
-        config = common_config([config, *(follower.receive() for follower in followers)])
-        for follower in followers:
-            follower.send(config)
-        runner = make_runner(LeadingRunner, decoder, config, platform, precision, options)
-        runner.followers, runner.shut_down = followers, weakref.finalize(runner, stack.pop_all().close)
+        all_reduce = _join_process_group(0, self._rendezvous, self._config)
+        self._cleanup.callback(all_reduce.abort)
+        for follower in self._followers:
+            follower.abort_on_death(all_reduce)
+        return with_all_reduce(decoder, self._config.options.tensor_parallel, all_reduce)
+
+    def agree_on(self, own: SchedulerConfig) -> SchedulerConfig:
+        agreed = common_config([own, *(follower.receive() for follower in self._followers)])
+        for follower in self._followers:
+            follower.send(agreed)
+        return agreed
+
+    def hand_over(self, runner: ModelRunner) -> LeaderRunner:
+        """Give the followers to the loaded runner. They end when it is closed or collected."""
+        assert isinstance(runner, LeaderRunner)
+        runner.followers = self._followers
+        runner.shut_down = weakref.finalize(runner, self._cleanup.pop_all().close)
         return runner
 
 
-def common_config(every: list[SchedulerConfig]) -> SchedulerConfig:
-    """The first rank's limits, cut down to what all can do: a self-check may have replaced a kernel."""
+class FollowerRank(Rank):
+    """A rank other than 0. `send` and `receive` exchange messages with the leader."""
+
+    def __init__(
+        self,
+        index: int,
+        config: DeviceConfig,
+        rendezvous: Path,
+        send: Callable[[Any], None],
+        receive: Callable[[], Any],
+    ) -> None:
+        self.index, self._config, self._rendezvous = index, config, rendezvous
+        self._send, self._receive = send, receive
+
+    def connect(self, decoder: Decoder) -> Decoder:
+        self._send(None)
+        self._receive()
+        all_reduce = _join_process_group(self.index, self._rendezvous, self._config)
+        return with_all_reduce(decoder, self._config.options.tensor_parallel, all_reduce)
+
+    def agree_on(self, own: SchedulerConfig) -> SchedulerConfig:
+        self._send(own)
+        return self._receive()
+
+
+def common_config(configs: list[SchedulerConfig]) -> SchedulerConfig:
+    """Return the leader's config, lowered to what every rank can do.
+
+    Ranks may differ in free memory, and in their spans if a self-check has replaced the attention kernel.
+    """
     names = "blocks", "wide_span", "narrow_span"
-    return replace(every[0], **{name: min(getattr(each, name) for each in every) for name in names})
+    return replace(configs[0], **{name: min(getattr(each, name) for each in configs) for name in names})
 
 
-def all_ranks(sums: AllReduce, device: torch.device, is_true: bool) -> bool:
-    """Whether something is true on every rank. All of them must ask at once."""
-    return not sums(torch.tensor([float(not is_true)], dtype=torch.float32, device=device)).item()
+def all_ranks(all_reduce: AllReduce, device: torch.device, is_true: bool) -> bool:
+    """Return whether `is_true` holds on every rank. All ranks must call this together."""
+    return not all_reduce(torch.tensor([float(not is_true)], dtype=torch.float32, device=device)).item()
 
 
-def _load_share(
-    checkpoint: Checkpoint,
-    rank: int,
-    eos: Iterable[int],
-    platform: Platform,
-    precision: Precision,
-    options: EngineOptions,
-) -> Decoder:
-    spec, ranks = checkpoint.spec, options.tensor_parallel
-    return load_decoder(
-        share_of(spec, ranks),
-        lambda: SplitWeights(checkpoint.weights(), spec, rank, ranks),
-        eos,
-        platform,
-        precision,
-        options,
-        with_head=rank == 0,
-    )
-
-
-def _meet(
-    decoder: Decoder,
-    rank: int,
-    place: Path,
-    eos: Iterable[int],
-    platform: Platform,
-    precision: Precision,
-    options: EngineOptions,
-) -> tuple[Decoder, SchedulerConfig, AllReduce]:
-    sums = AllReduce(place, rank, options.tensor_parallel, platform.device)
-    # NCCL takes its memory now, before the pool is sized.
-    sums(torch.zeros(1, dtype=torch.float32, device=platform.device))
+def _join_process_group(index: int, rendezvous: Path, config: DeviceConfig) -> AllReduce:
+    platform = config.platform
+    all_reduce = AllReduce(rendezvous, index, config.options.tensor_parallel, platform.device)
+    # NCCL allocates its buffers at the first use, which must come before the KV cache takes the free memory.
+    all_reduce(torch.zeros(1, dtype=torch.float32, device=platform.device))
     if isinstance(platform, CudaPlatform):
-        platform.all_ranks = partial(all_ranks, sums, platform.device)
-    return (
-        joined(decoder, options.tensor_parallel, sums),
-        scheduler_config_for(decoder, eos, platform, precision, options),
-        sums,
-    )
-
-
-def _follow(connection: Connection) -> None:
-    inbox: SimpleQueue[Any] = SimpleQueue()
-
-    def listen() -> None:
-        """On a thread of its own, so that the rank ends with its leader even in the middle of a sum."""
-        try:
-            while True:
-                inbox.put(connection.recv())
-        finally:
-            os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()
-    rank, options, precision, meeting_place = inbox.get()
-    try:
-        platform = find_platform(options.device)
-        decoder = _load_share(
-            Checkpoint(options.model, options.revision, options.max_length),
-            rank,
-            (),
-            platform,
-            precision,
-            options,
-        )
-        connection.send(None)
-        inbox.get()
-        decoder, config, _ = _meet(decoder, rank, meeting_place, (), platform, precision, options)
-        connection.send(config)
-        runner = make_runner(ModelRunner, decoder, inbox.get(), platform, precision, options)
-        while True:
-            runner.forward(inbox.get())
-    except Refused as refusal:
-        connection.send(refusal)
-    except Faulted as fault:  # the leader may be in a sum, where it reads no message
-        logging.getLogger("batchgen").error(fault)
-    except Stopped:
-        pass  # another rank has died, and the leader says so
-
-
-if __name__ == "__main__":
-    for number in (signal.SIGINT, signal.SIGTERM):  # the leader first saves its rows
-        signal.signal(number, signal.SIG_IGN)
-    _follow(Connection(int(sys.argv[1])))
+        platform.all_ranks = partial(all_ranks, all_reduce, platform.device)
+    return all_reduce

@@ -1,7 +1,6 @@
 """Text in, text out: a model with its tokenizer and engine."""
 
 import gc
-import logging
 import threading
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -12,10 +11,9 @@ import torch
 from batchgen.core.errors import Refused, RowError, Stopped
 from batchgen.core.options import EngineOptions, Options
 from batchgen.core.records import Counters, Request, Result, Row
-from batchgen.device.loader import find_platform
-from batchgen.device.precision import Precision
+from batchgen.device.config import DeviceConfig, find_platform
+from batchgen.device.loader import load_runner
 from batchgen.device.runner import ModelRunner
-from batchgen.device.tensor_parallel import check_degree, load_runner
 from batchgen.engine.core import EngineCore
 from batchgen.engine.protocol import ModelInfo
 from batchgen.engine.stream import Stream
@@ -41,8 +39,7 @@ class TextEngine:
         self._checkpoint = checkpoint = Checkpoint(
             files or options.model, options.revision, options.max_length
         )
-        self._precision = Precision.choose(checkpoint.spec, checkpoint.dtype, self._platform, options)
-        check_degree(checkpoint.spec, self._platform, options)
+        self._device_config = DeviceConfig.choose(checkpoint.spec, checkpoint.dtype, self._platform, options)
         self._today = today or date.today()
         self._tokenizer = Tokenizer(checkpoint.tokenizer_folder, self._today, checkpoint.config)
         self._eos = checkpoint.eos | ({self._tokenizer.eos} if self._tokenizer.eos is not None else set())
@@ -72,13 +69,13 @@ class TextEngine:
         return ModelInfo(
             revision=self._checkpoint.revision,
             fingerprint=self._fingerprint,
-            dtype=str(self._precision.dtype).removeprefix("torch."),
+            dtype=str(self._device_config.precision.dtype).removeprefix("torch."),
             device=self.device,
             max_length=spec.max_length,
             has_reasoning=self._constraints.reasoning is not None,
             today=self._today,
-            weight_bytes=self._precision.weight_bytes(spec),
-            kv_bytes_per_token=self._precision.token_bytes(spec),
+            weight_bytes=self._device_config.precision.weight_bytes(spec),
+            kv_bytes_per_token=self._device_config.precision.token_bytes(spec),
             prompting=settings.prompting,
             decoding=settings.decoding,
         )
@@ -97,16 +94,7 @@ class TextEngine:
 
     def load(self) -> None:
         if self._runner is None:
-            if self._precision.imitated:
-                logging.getLogger("batchgen").warning(
-                    f"{self.device} lacks the instructions for --quantize {self._options.quantize}, "
-                    "so its rounding is only imitated: that is slower than leaving it out"
-                )
-            if self._precision.notice:
-                logging.getLogger("batchgen").warning(self._precision.notice)
-            self._runner = load_runner(
-                self._checkpoint, self._eos, self._platform, self._precision, self._options
-            )
+            self._runner = load_runner(self._checkpoint, self._eos, self._device_config)
 
     def stream(
         self, rows: Iterable[Row], options: Options, stop: threading.Event | None = None

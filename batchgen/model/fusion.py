@@ -9,7 +9,7 @@ from batchgen.model.decoder import Attention, Branch, Decoder, Mlp
 from batchgen_kernels.interface import ActivationSpec, FusingLinear, Linear, Norm
 
 
-def fused(decoder: Decoder) -> Decoder:
+def fuse_decoder(decoder: Decoder) -> Decoder:
     return replace(decoder, layers=tuple((_fuse(first), _fuse(second)) for first, second in decoder.layers))
 
 

@@ -7,21 +7,21 @@ so each branch needs one sum over the ranks. Every expert is cut like an MLP.
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from batchgen.core.errors import Refused
 from batchgen.model.decoder import Attention, Branch, Decoder
+from batchgen.model.overrides import override
 from batchgen.model.spec import Spec
 from batchgen.model.weights import Shape, Weights
-from batchgen_kernels.interface import Kernels, Linear, Norm
+from batchgen_kernels.interface import Linear, Norm
 
-SumOverRanks = Callable[[Tensor], Tensor]  # in place
+AllReduceFunction = Callable[[Tensor], Tensor]  # in place
 
 
-def share_of(spec: Spec, ranks: int) -> Spec:
+def shard_spec(spec: Spec, ranks: int) -> Spec:
     """With more ranks than KV heads, each KV head is held by several."""
     sizes = {"heads": spec.heads, "KV heads": spec.kv_heads if ranks % spec.kv_heads else ranks}
     for layer in spec.layers:
@@ -39,12 +39,12 @@ def share_of(spec: Spec, ranks: int) -> Spec:
     )
 
 
-class SplitWeights:
+class ShardedWeights:
     """Tensors are mapped from their files, so only this rank's part of each is read."""
 
     def __init__(self, weights: Weights, spec: Spec, rank: int, ranks: int) -> None:
         self._weights, self._spec, self._rank, self._ranks = weights, spec, rank, ranks
-        self._own = share_of(spec, ranks)
+        self._own = shard_spec(spec, ranks)
         self._in_layer = re.compile(
             re.escape(spec.names.layer).replace(r"\{\}", r"\d+") + r"\.(.+)\.(weight|bias)"
         )
@@ -91,41 +91,33 @@ class SplitWeights:
         return [], False
 
 
-def joined(decoder: Decoder, ranks: int, total: SumOverRanks) -> Decoder:
-    """A rank's decoder, with the sums that make it compute what the whole model does."""
+def with_all_reduce(decoder: Decoder, ranks: int, all_reduce: AllReduceFunction) -> Decoder:
+    """Return one rank's decoder with the all-reduces that make it compute what the whole model does."""
 
-    def join(branch: Branch) -> Branch:
+    def normalize_over_ranks(x: Tensor, norm: Norm) -> Tensor:
+        # This RMS norm spans all heads, and a rank holds only some of them.
+        mean_square = all_reduce(x.float().square().mean(1, keepdim=True)) / ranks
+        return (x * (mean_square + norm.eps).rsqrt() * norm.weight).to(x.dtype)
+
+    def connect(branch: Branch) -> Branch:
         body = branch.body
         if isinstance(body, Attention) and decoder.spec.qk_norm_width == "projection":
-            body = replace(body, kernels=cast(Kernels, _NormsOverRanks(body.kernels, ranks, total)))
-        return replace(branch, body=body, out=_Summed(branch.out, total))
+            body = replace(body, kernels=override(body.kernels, normalize=normalize_over_ranks))
+        return replace(branch, body=body, out=RowParallelLinear(branch.out, all_reduce))
 
-    return replace(decoder, layers=tuple((join(attention), join(mlp)) for attention, mlp in decoder.layers))
+    layers = tuple((connect(attention), connect(mlp)) for attention, mlp in decoder.layers)
+    return replace(decoder, layers=layers)
 
 
 @dataclass(frozen=True)
-class _Summed:
-    part: Linear
-    total: SumOverRanks
+class RowParallelLinear:
+    """A linear layer that is sharded by its inputs, so its output is the sum of every rank's."""
+
+    shard: Linear
+    all_reduce: AllReduceFunction
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.total(self.part(x).contiguous())
+        return self.all_reduce(self.shard(x).contiguous())
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         return residual.add_(self(x))
-
-
-@dataclass(frozen=True)
-class _NormsOverRanks:
-    """For a norm that spans all the heads, of which a rank has only some."""
-
-    kernels: Kernels
-    ranks: int
-    total: SumOverRanks
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.kernels, name)
-
-    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
-        mean_square = self.total(x.float().square().mean(1, keepdim=True)) / self.ranks
-        return (x * (mean_square + norm.eps).rsqrt() * norm.weight).to(x.dtype)

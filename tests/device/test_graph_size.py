@@ -8,8 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from batchgen.core.options import EngineOptions
+from batchgen.device.config import DeviceConfig
 from batchgen.device.cpu import CpuPlatform
-from batchgen.device.loader import assemble, scheduler_config_for
+from batchgen.device.loader import ModelLoader
 from batchgen.device.platform import Optimizations
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
@@ -50,8 +51,9 @@ def test_a_step_has_eleven_nodes_a_layer_and_two_more(tmp_path, monkeypatch):
     checkpoint = Checkpoint(str(tiny.save(tiny.build("qwen3", num_hidden_layers=LAYERS), tmp_path)))
     platform, precision, options = CpuPlatform(), Precision(torch.float32), EngineOptions(kv_cache=2**20)
     platform.optimizations = Optimizations()  # a GPU keeps the whole last layer in its graph
-    decoder = assemble(checkpoint.spec, checkpoint.weights, gpu, platform, precision, with_head=True)
-    config = scheduler_config_for(decoder, [], platform, precision, options)
+    loader = ModelLoader(checkpoint.spec, DeviceConfig(platform, precision, options))
+    decoder = loader.build_decoder(checkpoint.weights(), gpu, precision)
+    config = loader.scheduler_config(decoder)
     runner = ModelRunner(decoder, config, platform, precision.cache_dtype)
     runner.run_model(8)  # as before a capture
     counts.clear()

@@ -12,7 +12,7 @@ import pytest
 import batchgen
 import oracle
 import tiny
-from batchgen.device.loader import find_platform
+from batchgen.device.config import find_platform
 from batchgen.device.platform import Optimizations
 from batchgen.model.checkpoint import Checkpoint
 

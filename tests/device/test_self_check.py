@@ -14,12 +14,16 @@ import batchgen
 import tiny
 from batchgen.cli import commands
 from batchgen.core.errors import Refused, Stopped
+from batchgen.core.options import EngineOptions
 from batchgen.core.step import SchedulerConfig
 from batchgen.device.checks import self_check
 from batchgen.device.checks.inputs import Comparison
 from batchgen.device.checks.verdicts import Verdict, VerdictStore
+from batchgen.device.config import DeviceConfig, find_platform
+from batchgen.device.loader import ModelLoader
 from batchgen.device.process_group import AllReduce
 from batchgen.device.tensor_parallel import all_ranks, common_config
+from batchgen.model.checkpoint import Checkpoint
 from batchgen_kernels import reference
 from simulated_cuda import H100, L4, simulated
 
@@ -248,12 +252,10 @@ def test_an_unwritable_cache_does_not_stop_a_job(job, only, tmp_path, monkeypatc
 
 
 def test_the_check_leaves_the_pool_its_size(card, model, only, monkeypatch):
-    from batchgen.device import loader
-
-    def pool_bytes():
-        platform = loader.find_platform("cuda")
-        platform.check_itself(platform.kernels(), inputs)
-        return platform.pool_bytes(inputs.spec, torch.float32)
+    def kv_cache_bytes():
+        platform = find_platform("cuda")
+        platform.run_self_check(platform.kernels(), inputs)
+        return platform.kv_cache_bytes(inputs.spec, torch.float32)
 
     def load_libraries(*_):
         kept.append(torch.empty(2**24, dtype=torch.uint8, device="cuda"))
@@ -261,20 +263,16 @@ def test_the_check_leaves_the_pool_its_size(card, model, only, monkeypatch):
 
     inputs, kept = inputs_on_the_card(model), []
     monkeypatch.setattr(self_check, "check_kernel", load_libraries)
-    first = pool_bytes()
+    first = kv_cache_bytes()
     assert kept
     kept.clear()
-    assert pool_bytes() == first and not kept
+    assert kv_cache_bytes() == first and not kept
 
 
 def inputs_on_the_card(model, **options):
-    from batchgen.device import loader
-    from batchgen.model.checkpoint import Checkpoint
-
-    given, platform = loader.EngineOptions(**options), loader.find_platform("cuda")
+    given, platform = EngineOptions(**options), find_platform("cuda")
     spec = Checkpoint(str(model[0]), max_length=given.max_length).spec
-    precision = loader.Precision.choose(spec, torch.bfloat16, platform, given)
-    return loader.check_inputs(spec, (), platform, precision, given)
+    return ModelLoader(spec, DeviceConfig.choose(spec, torch.bfloat16, platform, given)).check_inputs()
 
 
 def test_verdicts_are_kept_apart_by_shapes_types_versions_and_source(card, model, monkeypatch, tmp_path):

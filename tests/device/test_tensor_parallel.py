@@ -12,7 +12,7 @@ import tiny
 from batchgen.model.builder import ModelBuilder
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.decoder import Context
-from batchgen.model.sharding import SplitWeights, joined, share_of
+from batchgen.model.sharding import ShardedWeights, shard_spec, with_all_reduce
 from batchgen_kernels import reference
 from batchgen_kernels.interface import AttentionMetadata, Launch, PagedKV
 
@@ -63,8 +63,8 @@ def test_the_shares_add_up_to_the_model(variant, ranks, changes, tmp_path):
             barrier.wait()
             return x
 
-        share = decoder(share_of(spec, ranks), SplitWeights(checkpoint.weights(), spec, rank, ranks))
-        return hidden_states(joined(share, ranks, total))
+        share = decoder(shard_spec(spec, ranks), ShardedWeights(checkpoint.weights(), spec, rank, ranks))
+        return hidden_states(with_all_reduce(share, ranks, total))
 
     with ThreadPoolExecutor(ranks) as threads:
         for found in threads.map(run, range(ranks)):

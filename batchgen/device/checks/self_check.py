@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import cast
 
 import torch
 
@@ -21,6 +19,7 @@ from batchgen.device.cpu import usable_cores
 from batchgen.device.cuda_graphs import CudaGraphs
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
+from batchgen.model.overrides import override
 from batchgen_kernels import reference
 from batchgen_kernels.interface import Kernels
 
@@ -95,11 +94,8 @@ class SelfCheck:
         """The GPU's kernels, with the reference in place of each that did not pass."""
         if not (replaced := self.replaced):
             return self._kernels
-        operations = {
-            name: getattr(reference if COMPANIONS.get(name, name) in replaced else self._kernels, name)
-            for name in reference.__all__
-        }
-        return cast(Kernels, SimpleNamespace(**operations))
+        names = [name for name in reference.__all__ if COMPANIONS.get(name, name) in replaced]
+        return override(self._kernels, **{name: getattr(reference, name) for name in names})
 
     @property
     def precision(self) -> Precision:

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from batchgen.core.options import EngineOptions
 from batchgen.device.checks.inputs import Inputs
 from batchgen.device.checks.replay import TOKENS
-from batchgen.device.loader import assemble, scheduler_config_for
-from batchgen.device.platform import Platform
+from batchgen.device.config import DeviceConfig
+from batchgen.device.loader import ModelLoader
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
 from batchgen.model.spec import Spec
@@ -42,16 +41,13 @@ def small_spec(spec: Spec) -> Spec:
     return replace(spec, vocab=VOCAB, layers=layers * 2 if len(layers) == 1 else layers)
 
 
-def small_runner(
-    kernels: Kernels, inputs: Inputs, platform: Platform, precision: Precision, options: EngineOptions
-) -> ModelRunner:
-    """A runner for steps of a few tokens. It has block tables as wide as a job's, and so the same kernels."""
+def small_runner(kernels: Kernels, inputs: Inputs, config: DeviceConfig, precision: Precision) -> ModelRunner:
+    """Return a runner for a few tokens. Its block tables are as wide as a job's, so its kernels are the same."""
     spec = small_spec(inputs.spec)
-    decoder = assemble(spec, lambda: RandomWeights(inputs), kernels, platform, precision, with_head=False)
-    pool = inputs.table_width * inputs.block_size * precision.token_bytes(spec)
-    config = scheduler_config_for(
-        decoder, (), platform, precision, replace(options, kv_cache=pool, swap_space=0)
-    )
-    return ModelRunner(
-        decoder, replace(config, max_seqs=TOKENS, token_budget=TOKENS), platform, precision.cache_dtype
-    )
+    kv_cache = inputs.table_width * inputs.block_size * precision.token_bytes(spec)
+    # The spec of `inputs` is already one rank's shard.
+    options = replace(config.options, kv_cache=kv_cache, swap_space=0, tensor_parallel=1)
+    loader = ModelLoader(spec, replace(config, options=options))
+    decoder = loader.build_decoder(RandomWeights(inputs), kernels, precision, with_head=False)
+    limits = replace(loader.scheduler_config(decoder), max_seqs=TOKENS, token_budget=TOKENS)
+    return ModelRunner(decoder, limits, config.platform, precision.cache_dtype)

@@ -1,0 +1,50 @@
+"""Where a model runs, in which dtypes, and with which options."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from batchgen.core.errors import Refused
+from batchgen.core.options import EngineOptions
+from batchgen.device.cpu import CpuPlatform
+from batchgen.device.cuda import CudaPlatform
+from batchgen.device.platform import Platform
+from batchgen.device.precision import Precision
+from batchgen.model.sharding import shard_spec
+from batchgen.model.spec import Spec
+
+
+@dataclass(frozen=True)
+class DeviceConfig:
+    """Everything that the loader needs to know apart from the model itself."""
+
+    platform: Platform
+    precision: Precision
+    options: EngineOptions
+
+    @classmethod
+    def choose(
+        cls, spec: Spec, stored_dtype: torch.dtype, platform: Platform, options: EngineOptions
+    ) -> "DeviceConfig":
+        """Return the config for a model, or refuse options that do not suit the model or the platform."""
+        precision = Precision.choose(spec, stored_dtype, platform, options)
+        ranks, device = options.tensor_parallel, platform.device
+        shard_spec(spec, ranks)  # It refuses a number of ranks that does not divide the model.
+        if device.type == "cuda" and (have := torch.cuda.device_count() - device.index) < ranks:
+            raise Refused(
+                f"--tensor-parallel {ranks} needs as many GPUs, and from {device} on there are {have}"
+            )
+        return cls(platform, precision, options)
+
+
+def find_platform(name: str) -> Platform:
+    """Return the platform for a value of `--device`."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return CpuPlatform()
+    if not (match := re.fullmatch(r"auto|cuda(?::(\d+))?", name)):
+        raise Refused(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise Refused(f"--device {name} is not there: torch {torch.__version__} sees {count} GPUs")
+    return CudaPlatform(torch.device("cuda", index))
