@@ -17,8 +17,9 @@ from batchgen import __version__
 from batchgen.core.errors import BatchgenError, Refused
 from batchgen.core.option_parsing import parse
 from batchgen.core.options import EngineOptions
-from batchgen.device.checks.inputs import Inputs
+from batchgen.device.checks.inputs import CheckInputs
 from batchgen.device.checks.replay import TOKENS, replay
+from batchgen.device.checks.results import CheckResult, run_check
 from batchgen.device.checks.self_check import (
     CHECKS,
     GRAPHS,
@@ -28,7 +29,6 @@ from batchgen.device.checks.self_check import (
     store_for,
 )
 from batchgen.device.checks.small_model import small_runner, small_spec
-from batchgen.device.checks.verdicts import Verdict, judge
 from batchgen.device.config import DeviceConfig, find_platform
 from batchgen.device.cpu import usable_cores
 from batchgen.device.cuda import CudaPlatform
@@ -38,12 +38,11 @@ from batchgen.device.platform import Platform
 from batchgen.device.precision import Precision
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.rope import read_rope
-from batchgen.model.spec import LayerSpec, Mixture, Names, Spec
+from batchgen.model.spec import LayerSpec, MoeSpec, Spec, TensorNames
 from batchgen_kernels.interface import Kernels
 
 LIBRARIES = ("torch", "triton", "transformers", "numpy", "numba", "llguidance")
 BUILT_IN = "built-in shapes; --model checks a model's own"
-CPU_GRAPHS = "tapes"
 LABELS = {
     "passed": "ok",
     "unused": "unused",
@@ -80,51 +79,55 @@ def examine(given: Mapping[str, Any], say: Say) -> None:
         )
 
     on_gpu = isinstance(platform, CudaPlatform)
-    verdicts = (_check_gpu if on_gpu else _check_cpu)(kernels, loader.check_inputs(), config, say)
-    if bad := [name for name, verdict in verdicts.items() if not verdict.is_good]:
+    results = (_check_gpu if on_gpu else _check_cpu)(kernels, loader.check_inputs(), config, say)
+    if bad := [name for name, result in results.items() if not result.is_good]:
         outlook = "jobs take the slower routes above" if on_gpu else "jobs on this CPU may give wrong tokens"
         raise BatchgenError(f"not all checks passed ({', '.join(bad)}), so {outlook}")
     say("All checks passed.")
 
 
-def _check_gpu(kernels: Kernels, inputs: Inputs, config: DeviceConfig, say: Say) -> dict[str, Verdict]:
+def _check_gpu(
+    kernels: Kernels, inputs: CheckInputs, config: DeviceConfig, say: Say
+) -> dict[str, CheckResult]:
     platform = config.platform
-    check = SelfCheck(kernels, inputs, store_for(inputs), afresh=True)
+    check = SelfCheck(kernels, inputs, store_for(inputs), recheck=True)
     try:
         check.check_kernels()
         runner = small_runner(check.kernels, inputs, config, check.precision)
         check.install_graphs(runner, lambda: CudaGraphs.capture(runner.run_model, [TOKENS]))
     finally:
-        _section(say, "Checks", _checks([*CHECKS, GRAPHS], check.verdicts))
-    kept = f"cannot be written to {check.store.folder}" if check.unstored else str(check.store.folder)
+        _section(say, "Checks", _checks([*CHECKS, GRAPHS], check.results))
+    kept = f"cannot be written to {check.store.folder}" if check.store_failed else str(check.store.folder)
     steps = f"CUDA graphs, for {len(bucket_sizes(platform.token_budget))} sizes" if runner.graphs else "eager"
     replaced = f", but the reference for {', '.join(check.replaced)}" if check.replaced else ""
     routes = _routes(f"Triton{replaced}", steps, check.kernels, inputs, check.precision, platform)
-    _section(say, "Routes", iter([*routes, ("verdicts", kept)]))
-    return check.verdicts
+    _section(say, "Routes", iter([*routes, ("results", kept)]))
+    return check.results
 
 
-def _check_cpu(kernels: Kernels, inputs: Inputs, config: DeviceConfig, say: Say) -> dict[str, Verdict]:
+def _check_cpu(
+    kernels: Kernels, inputs: CheckInputs, config: DeviceConfig, say: Say
+) -> dict[str, CheckResult]:
     from batchgen_kernels.cpu import processor
 
     platform = config.platform
-    verdicts, steps = {name: check_kernel(name, kernels, inputs) for name in CHECKS}, "unknown"
-    if all(verdict.is_good for verdict in verdicts.values()):  # no reference stands in on a CPU
+    results, steps = {name: check_kernel(name, kernels, inputs) for name in CHECKS}, "unknown"
+    if all(result.is_good for result in results.values()):  # no reference stands in on a CPU
         runner = small_runner(kernels, inputs, config, inputs.precision)
         platform.prepare(runner)
         with torch.inference_mode():
-            verdicts[CPU_GRAPHS] = judge(partial(replay, runner), platform.device)
+            results[GRAPHS] = run_check(partial(replay, runner), platform.device)
         steps = (
-            "CPU tapes"
+            "CPU graphs"
             if runner.cpu_graphs and runner.cpu_graphs.capturable
-            else "eager: this model has no CPU tapes"
+            else "eager: this model has no CPU graphs"
         )
-        if steps != "CPU tapes" and verdicts[CPU_GRAPHS].is_good:
-            verdicts[CPU_GRAPHS] = Verdict("unused")
-    _section(say, "Checks", _checks([*CHECKS, CPU_GRAPHS], verdicts))
+        if steps != "CPU graphs" and results[GRAPHS].is_good:
+            results[GRAPHS] = CheckResult("unused")
+    _section(say, "Checks", _checks([*CHECKS, GRAPHS], results))
     compiled = f"Numba, for {processor.NAME} with {processor.LANES} floats to a vector"
     _section(say, "Routes", _routes(compiled, steps, kernels, inputs, inputs.precision, platform))
-    return verdicts
+    return results
 
 
 def _section(say: Say, title: str, facts: Iterator[tuple[str, str]]) -> None:
@@ -178,11 +181,11 @@ def _built_in(options: EngineOptions) -> Spec:
     """A small model with something for every kernel. It has no experts where they would be refused."""
     length = options.max_length or 2048
     rope = read_rope({"rope_theta": 10_000.0}, 64, length)
-    mixture = None if options.quantize else Mixture(experts=8, chosen=2, inner=128, renormalize=True)
+    mixture = None if options.quantize else MoeSpec(experts=8, top_k=2, intermediate=128, renormalize=True)
     layers = LayerSpec(0.125, rope), LayerSpec(0.125, rope, window=128, mixture=mixture)
     return Spec(
-        vocab=6000, hidden=256, inner=512, heads=8, kv_heads=2, head_dim=64, max_length=length,
-        layers=layers, tied=True, eps=1e-6, names=Names(qk_norms=("self_attn.q_norm", "self_attn.k_norm")),
+        vocab=6000, hidden=256, intermediate=512, heads=8, kv_heads=2, head_dim=64, max_length=length,
+        layers=layers, tied=True, eps=1e-6, names=TensorNames(qk_norms=("self_attn.q_norm", "self_attn.k_norm")),
     )  # fmt: skip
 
 
@@ -206,14 +209,14 @@ def _check_bytes(spec: Spec, precision: Precision) -> int:
     return 2 * max(small_spec(spec).parameters, spec.vocab * spec.hidden) * precision.dtype.itemsize
 
 
-def _checks(names: list[str], verdicts: dict[str, Verdict]) -> Iterator[tuple[str, str]]:
+def _checks(names: list[str], results: dict[str, CheckResult]) -> Iterator[tuple[str, str]]:
     for name in names:
-        verdict = verdicts.get(name)
-        yield name, f"{LABELS[verdict.outcome]:<12}{verdict.detail}" if verdict else "not run"
+        result = results.get(name)
+        yield name, f"{LABELS[result.outcome]:<12}{result.detail}" if result else "not run"
 
 
 def _routes(
-    compiled: str, steps: str, kernels: Kernels, inputs: Inputs, precision: Precision, platform: Platform
+    compiled: str, steps: str, kernels: Kernels, inputs: CheckInputs, precision: Precision, platform: Platform
 ) -> Iterator[tuple[str, str]]:
     def name(dtype: torch.dtype) -> str:
         return str(dtype).removeprefix("torch.")
@@ -225,7 +228,7 @@ def _routes(
     with torch.inference_mode():
         route = type(precision.layer_linear(kernels)(inputs.weight(128, 128), None)).__name__
     imitated = ", imitated" if precision.imitated else ""
-    yield "products", f"{name(precision.products or precision.dtype)}{imitated}, by {route}"
+    yield "products", f"{name(precision.quant_dtype or precision.dtype)}{imitated}, by {route}"
     yield "steps", f"{steps}; at most {platform.token_budget} tokens and {platform.max_seqs} sequences"
     yield (
         "optimizations",

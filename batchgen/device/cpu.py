@@ -29,11 +29,11 @@ class CpuPlatform:
         self.max_seqs = 512
         self.token_budget = 512  # products gain nothing from more, and later steps can copy from earlier ones
         # In float32 this is under 32 MiB, above which glibc maps fresh pages for every allocation.
-        self.logits = 8_000_000
+        self.max_logits = 8_000_000
         self.optimizations = Optimizations(trim_last_layer=True, copy_partial_blocks=True, split_kv=True)
 
     @property
-    def workers(self) -> int:
+    def parallel_spans(self) -> int:
         return torch.get_num_threads()
 
     def kernels(self) -> Kernels:

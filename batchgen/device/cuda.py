@@ -11,7 +11,7 @@ from subprocess import CalledProcessError
 import torch
 
 from batchgen.core.errors import Refused
-from batchgen.device.checks.inputs import Inputs
+from batchgen.device.checks.inputs import CheckInputs
 from batchgen.device.checks.self_check import AllRanks, SelfCheck, store_for
 from batchgen.device.cpu import available_memory, usable_cores
 from batchgen.device.cuda_graphs import CudaGraphs, bucket_sizes
@@ -23,15 +23,17 @@ from batchgen_kernels.interface import Kernels
 
 GIB = 2**30
 SLACK = GIB  # for the graphs themselves, cuBLAS, compiled kernels and the allocator's rounding
-FIRST_CAPABILITY = {torch.bfloat16: (8, 0), torch.float8_e4m3fn: (8, 9)}
+MIN_CAPABILITY = {torch.bfloat16: (8, 0), torch.float8_e4m3fn: (8, 9)}
 
 
 class CudaPlatform:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         properties = torch.cuda.get_device_properties(device)
-        self.workers, large = 2 * properties.multi_processor_count, properties.total_memory > 30 * GIB
-        self.max_seqs, self.token_budget, self.logits = (4096, 8192, 2**27) if large else (1024, 4096, 2**25)
+        self.parallel_spans, large = 2 * properties.multi_processor_count, properties.total_memory > 30 * GIB
+        self.max_seqs, self.token_budget, self.max_logits = (
+            (4096, 8192, 2**27) if large else (1024, 4096, 2**25)
+        )
         self.optimizations = Optimizations(overlap_scheduling=True)
         self._self_check: SelfCheck | None = None  # of the model that is being loaded
         self.all_ranks: AllRanks = bool  # a model that is not split has only this rank
@@ -54,7 +56,7 @@ class CudaPlatform:
             ) from None
         return gpu
 
-    def run_self_check(self, kernels: Kernels, inputs: Inputs) -> SelfCheck:
+    def run_self_check(self, kernels: Kernels, inputs: CheckInputs) -> SelfCheck:
         """Settle which kernels a model of these shapes may use. `prepare` goes on to check its graphs."""
         before = self._unreserved_bytes()
         self._self_check = SelfCheck(kernels, inputs, store_for(inputs))
@@ -65,7 +67,7 @@ class CudaPlatform:
         return self._self_check
 
     def computes(self, dtype: torch.dtype) -> bool:
-        return torch.cuda.get_device_capability(self.device) >= FIRST_CAPABILITY.get(dtype, (0, 0))
+        return torch.cuda.get_device_capability(self.device) >= MIN_CAPABILITY.get(dtype, (0, 0))
 
     def free_bytes(self) -> int:
         gc.collect()  # a generator that was dropped unclosed may still hold the whole card
@@ -80,7 +82,7 @@ class CudaPlatform:
         # Twice a layer's tensors, since the allocator cannot always reuse the last layer's at once.
         activations = 2 * self.token_budget * spec.activation_elements * dtype.itemsize
         partial = self.max_seqs * spec.heads * spec.head_dim * 4
-        return self.free_bytes() - activations - partial - self.logits * BYTES_PER_LOGIT - self._slack
+        return self.free_bytes() - activations - partial - self.max_logits * BYTES_PER_LOGIT - self._slack
 
     def swap_bytes(self, asked_to_swap: bool) -> int:
         return min(4 * GIB, available_memory() // 4)

@@ -26,7 +26,7 @@ class CudaGraphs:
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         replays: dict[int, Callable[[], None]] = {}
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream), _no_collection():
+        with torch.cuda.stream(stream), _gc_disabled():
             # What a capture cannot do: compile the kernels, make cuBLAS's workspace, or fail cleanly.
             forward(sizes[-1])
             torch.cuda.synchronize()
@@ -51,7 +51,7 @@ class CudaGraphs:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     """Collecting some earlier model's graph would spoil the capture in progress."""
     was_enabled = gc.isenabled()
     gc.disable()

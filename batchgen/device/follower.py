@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from batchgen.core.errors import Refused, Stopped
-from batchgen.device.checks.self_check import Faulted
+from batchgen.device.checks.self_check import CudaContextLost
 from batchgen.device.config import DeviceConfig, find_platform
 from batchgen.device.loader import ModelLoader
 from batchgen.device.tensor_parallel import FollowerRank
@@ -40,7 +40,7 @@ def follow(connection: Connection) -> None:
             runner.forward(inbox.get())
     except Refused as refusal:
         connection.send(refusal)
-    except Faulted as fault:  # The leader may be in an all-reduce, where it reads no message.
+    except CudaContextLost as fault:  # The leader may be in an all-reduce, where it reads no message.
         logging.getLogger("batchgen").error(fault)
     except Stopped:
         pass  # Another rank has died, and the leader reports that.

@@ -13,7 +13,7 @@ import torch
 
 from batchgen.core.errors import Refused
 from batchgen.core.step import Move, SchedulerConfig
-from batchgen.device.checks.inputs import Inputs
+from batchgen.device.checks.inputs import CheckInputs
 from batchgen.device.config import DeviceConfig
 from batchgen.device.cuda import CudaPlatform
 from batchgen.device.platform import fastest
@@ -86,13 +86,15 @@ class ModelLoader:
                 runner.config = replace(scheduler_config, swap_cost=self._measure_swap_cost(runner))
         return runner
 
-    def check_inputs(self) -> Inputs:
+    def check_inputs(self) -> CheckInputs:
         """Return the shapes for the self-check. They are the job's, unless its KV cache turns out smaller."""
         platform, options, width = self.config.platform, self.config.options, self._blocks_per_seq
         if options.kv_cache:
             width = min(width, options.kv_cache // self._block_bytes)
         precision, block_size = self.config.precision, options.block_size
-        return Inputs(self.spec, precision, self._eos, block_size, width, platform.device, platform.workers)
+        return CheckInputs(
+            self.spec, precision, self._eos, block_size, width, platform.device, platform.parallel_spans
+        )
 
     @torch.inference_mode()
     def build_decoder(
@@ -124,7 +126,7 @@ class ModelLoader:
             draft_tokens=platform.max_seqs // 8 if options.speculate else 0,
             copy_partial_blocks=platform.optimizations.copy_partial_blocks,
             overlap_scheduling=platform.optimizations.overlap_scheduling,
-            pieces=2 * -(-platform.workers // spec.kv_heads) if platform.optimizations.split_kv else 0,
+            pieces=2 * -(-platform.parallel_spans // spec.kv_heads) if platform.optimizations.split_kv else 0,
             short_length=spec.short_length,
         )
 

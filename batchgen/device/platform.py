@@ -30,11 +30,11 @@ class Platform(Protocol):
     device: torch.device
     max_seqs: int
     token_budget: int  # in a step
-    logits: int  # at a time
+    max_logits: int  # at a time
     optimizations: Optimizations
 
     @property
-    def workers(self) -> int:
+    def parallel_spans(self) -> int:
         """Spans of one KV head that it attends to at once."""
 
     def kernels(self) -> Kernels: ...

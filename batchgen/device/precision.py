@@ -24,9 +24,9 @@ ROUNDINGS = {FP8: (fp8.rounded_rows, fp8.rounded_rows), torch.int8: (int8.rounde
 @dataclass(frozen=True)
 class Precision:
     dtype: torch.dtype  # of activations, and of whatever is not quantized
-    products: torch.dtype | None = None  # in the layers; never the head's
+    quant_dtype: torch.dtype | None = None  # in the layers; never the head's
     fp8_cache: bool = False
-    imitated: bool = False  # the hardware lacks the products' type, and only rounds as that would
+    imitated: bool = False  # the hardware lacks the quant_dtype' type, and only rounds as that would
     has_fp8: bool = False
     notice: str | None = None  # what the user should know of `dtype` before the job begins
 
@@ -42,23 +42,23 @@ class Precision:
         # overflow, which fails its row with an error that names the cure. A CPU gains too little to take it.
         if on_card and stored == torch.bfloat16 and not computes(stored) and not spec.overflows_float16:
             native = torch.float16
-        products = {"fp8": FP8, "int8": torch.int8, None: None}[options.quantize]
-        if products and any(layer.mixture for layer in spec.layers):
+        quant_dtype = {"fp8": FP8, "int8": torch.int8, None: None}[options.quantize]
+        if quant_dtype and any(layer.mixture for layer in spec.layers):
             raise Refused(f"--quantize {options.quantize} does not support a mixture of experts")
-        if products == torch.int8:
+        if quant_dtype == torch.int8:
             if platform.device.type != "cpu":
                 raise Refused("--quantize int8 is for CPUs; on a GPU, use --quantize fp8")
             native = torch.float32
-        if products == FP8 and computes(FP8):
+        if quant_dtype == FP8 and computes(FP8):
             if dtype not in ("auto", "bfloat16"):
                 raise Refused(f"on a GPU, --quantize fp8 needs bfloat16 around it, not --dtype {dtype}")
             native = torch.bfloat16
         chosen = native if dtype == "auto" else getattr(torch, dtype)
         return cls(
             chosen,
-            products,
+            quant_dtype,
             fp8_cache=options.kv_dtype == "fp8",
-            imitated=products is not None and not computes(products),
+            imitated=quant_dtype is not None and not computes(quant_dtype),
             has_fp8=computes(FP8),
             notice=_notice(spec, stored, chosen, dtype == "auto", platform) if on_card else None,
         )
@@ -68,7 +68,7 @@ class Precision:
         return FP8 if self.fp8_cache and self.has_fp8 else self.dtype
 
     def weight_bytes(self, spec: Spec) -> int:
-        in_layers = 1 if self.products and not self.imitated else self.dtype.itemsize
+        in_layers = 1 if self.quant_dtype and not self.imitated else self.dtype.itemsize
         return (
             spec.parameters - spec.embedding_parameters
         ) * in_layers + spec.embedding_parameters * self.dtype.itemsize
@@ -77,11 +77,11 @@ class Precision:
         return spec.kv_elements * self.cache_dtype.itemsize
 
     def layer_linear(self, kernels: Kernels) -> Callable[[Tensor, Tensor | None], Linear]:
-        if self.products is None:
+        if self.quant_dtype is None:
             return kernels.linear
         if self.imitated:
-            return fake_quantized(kernels.linear, *ROUNDINGS[self.products])
-        if self.products == FP8:
+            return fake_quantized(kernels.linear, *ROUNDINGS[self.quant_dtype])
+        if self.quant_dtype == FP8:
             from batchgen_kernels.gpu.fp8 import fp8_linear
 
             return fp8_linear

@@ -13,7 +13,7 @@ from batchgen.device.kv_cache import KVCache
 from batchgen.device.platform import Platform
 from batchgen.device.sampler import Sampler
 from batchgen.device.transfer import ALIGNMENT, BufferLayout, upload, upload_into
-from batchgen.model.decoder import Context, Decoder
+from batchgen.model.decoder import AttentionContext, Decoder
 from batchgen_kernels.interface import SPAN_FIELDS, AttentionMetadata, Launch
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class ModelRunner:
         self.cache = KVCache(decoder, config, device, cache_dtype)
         self.graphs: CudaGraphs | None = None
         self.cpu_graphs: CpuGraphs | None = None
-        self._sampler = Sampler(decoder, self.cache, config.eos, platform.logits)
+        self._sampler = Sampler(decoder, self.cache, config.eos, platform.max_logits)
 
         self._layout = BufferLayout(
             dict.fromkeys(("tokens", "positions", "angle_rows", "slots"), (int32, (config.token_budget,)))
@@ -69,7 +69,7 @@ class ModelRunner:
             self.cache.tables.view(-1).index_copy_(0, changes["places"], changes["blocks"])
         self._upload_inputs(step)
         self.compute(len(step.tokens))
-        self._finish(step.draws.source)
+        self._finish_last_layer(step.draws.source)
 
     def _upload_inputs(self, step: Step) -> None:
         # Padding is token 0 at position 0. It is in no span, and writes to block 0, which nobody reads.
@@ -99,13 +99,15 @@ class ModelRunner:
         )
         self.cache.token_ids.view(-1).index_copy_(0, slots, tokens)
         self.decoder.embed(tokens, positions, out=self.hidden[:count])
-        x, attended = self.cpu_graphs.replay(self._mix, count) if self.cpu_graphs else self._mix(count)
+        x, attended = (
+            self.cpu_graphs.replay(self._run_layers, count) if self.cpu_graphs else self._run_layers(count)
+        )
         if self._attended is None:  # most families add in place, and torch skips a copy onto itself
-            self.hidden[:count] = self.decoder.finish(x, attended)
+            self.hidden[:count] = self.decoder.finish_last_layer(x, attended)
         else:
             self.hidden[:count], self._attended[:count] = x, attended
 
-    def _mix(self, count: int) -> tuple[Tensor, Tensor]:
+    def _run_layers(self, count: int) -> tuple[Tensor, Tensor]:
         """What a tape records."""
         positions, angle_rows, slots = (
             self._inputs[name][:count] for name in ("positions", "angle_rows", "slots")
@@ -114,21 +116,21 @@ class ModelRunner:
             positions, slots, self.cache.tables, self._launches, self._partial, self._partial_lse
         )
         rotation = replace(batch, positions=angle_rows)
-        return self.decoder.mix(
-            self.hidden[:count], [Context(batch, rotation, kv) for kv in self.cache.layers]
+        return self.decoder.forward(
+            self.hidden[:count], [AttentionContext(batch, rotation, kv) for kv in self.cache.layers]
         )
 
-    def _finish(self, sources: np.ndarray) -> None:
+    def _finish_last_layer(self, sources: np.ndarray) -> None:
         if self._attended is not None and len(sources):
             rows = upload({"rows": (int64, np.unique(sources))}, self.device)["rows"]
-            self.hidden[rows] = self.decoder.finish(self.hidden[rows], self._attended[rows])
+            self.hidden[rows] = self.decoder.finish_last_layer(self.hidden[rows], self._attended[rows])
 
     @torch.inference_mode()
     def warm_up(self) -> None:
         """Run every kernel once, on the scratch block."""
         self.cache.move(Move("copy", np.zeros((1, 2))))
         self.compute(1)
-        self._finish(np.zeros(1))
+        self._finish_last_layer(np.zeros(1))
         if self.decoder.head:
             self._sampler.warm_up(self.hidden)
 

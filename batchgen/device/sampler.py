@@ -33,7 +33,7 @@ Record = TypeVar("Record", SamplingParams, LogitsProcessors, SamplerOutput, TopK
 
 
 @dataclass(frozen=True)
-class Wanted:
+class SamplingPlan:
     """What the draws of a step ask for."""
 
     is_edited: np.ndarray  # [draws] bool
@@ -60,42 +60,42 @@ class Wanted:
 
 
 class Sampler:
-    def __init__(self, decoder: Decoder, cache: KVCache, eos: tuple[int, ...], most_logits: int) -> None:
+    def __init__(self, decoder: Decoder, cache: KVCache, eos: tuple[int, ...], max_logits: int) -> None:
         self._decoder, self._kernels, self._cache = decoder, decoder.kernels, cache
         self._head = replace(decoder, final_norm=None).logits  # the norm is taken once for all chunks
         self._eos = upload({"eos": (int32, np.array(eos))}, cache.tables.device)["eos"]
-        self._most_logits = most_logits
-        self._arriving: tuple[Wanted, Tensor] | None = (
+        self._max_logits = max_logits
+        self._pending: tuple[SamplingPlan, Tensor] | None = (
             None  # in host memory, once the device has got that far
         )
-        self._arrived: torch.cuda.Event | None = None
+        self._done: torch.cuda.Event | None = None
 
     def launch(self, hidden: Tensor, draws: SamplingBatch, masks: Masks | None) -> None:
         """Queue all the work. Nothing here waits for the device."""
-        self._arriving = self._queue(hidden, draws, masks) if len(draws.source) else None
+        self._pending = self._queue(hidden, draws, masks) if len(draws.source) else None
         if hidden.is_cuda:  # by `wait`, the caller may be on another thread, card or stream
-            self._arrived = torch.cuda.current_stream(hidden.device).record_event()
+            self._done = torch.cuda.current_stream(hidden.device).record_event()
 
     def is_done(self) -> bool:
-        return self._arrived is None or self._arrived.query()
+        return self._done is None or self._done.query()
 
     def wait(self) -> StepResult:
         """The result, whose memory no later step writes to."""
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        if self._arriving is None:
+        if self._done is not None:
+            self._done.synchronize()
+        if self._pending is None:
             return StepResult(np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(0, bool))
-        wanted, buffer = self._arriving
-        host = wanted.outputs().arrays(buffer)
+        plan, buffer = self._pending
+        host = plan.outputs().arrays(buffer)
         candidates = top_logprobs = None
-        if wanted.top_logprobs:
+        if plan.top_logprobs:
             top_logprobs = Ranking(host["top_tokens"], host["top_logprobs"], host["top_logprobs"])
-        if wanted.candidates:
+        if plan.candidates:
             tokens, logprobs = host["candidate_tokens"], host["candidate_logprobs"]
             # A draw without edits may have been ranked by its logits, which are not normalised.
-            scores = np.where(wanted.is_edited[:, None], host["candidate_scores"], logprobs)
+            scores = np.where(plan.is_edited[:, None], host["candidate_scores"], logprobs)
             candidates = Ranking(tokens, logprobs, scores)
-            if wanted.only_beams:
+            if plan.only_beams:
                 return StepResult(
                     tokens[:, 0], logprobs[:, 0], ~np.isfinite(scores[:, 0]), candidates, top_logprobs
                 )
@@ -110,25 +110,27 @@ class Sampler:
             self.launch(hidden, draws, None)
             self.wait()
 
-    def _queue(self, hidden: Tensor, draws: SamplingBatch, masks: Masks | None) -> tuple[Wanted, Tensor]:
+    def _queue(
+        self, hidden: Tensor, draws: SamplingBatch, masks: Masks | None
+    ) -> tuple[SamplingPlan, Tensor]:
         decoder, params, count = self._decoder, draws.params, len(draws.source)
         columns = dict(filter_columns(draws, decoder.spec.vocab))
-        wanted = Wanted(
+        plan = SamplingPlan(
             is_edited=needs_edits(draws, masks),
             top_k=int(columns["top_k"][1].max()),
             candidates=min(int(params["candidates"].max()), decoder.spec.vocab),
             top_logprobs=min(int(params["top_logprobs"].max()), decoder.spec.vocab),
             only_beams=bool(params["candidates"].all()),
         )
-        if wanted.is_edited.any():
+        if plan.is_edited.any():
             columns |= edit_columns(draws, masks)
 
         # SamplingBatch with one source are side by side, and share a row of their chunk's logits.
         is_new = np.concatenate([[True], draws.source[1:] != draws.source[:-1]])
-        size, rows = self._chunk_size(wanted, hidden.device), is_new.cumsum() - 1
+        size, rows = self._chunk_size(plan, hidden.device), is_new.cumsum() - 1
         columns["sources"] = int32, draws.source[is_new]
         columns["rows"] = int32, rows - rows[::size].repeat(min(size, count))[:count]
-        layout = wanted.outputs()
+        layout = plan.outputs()
         buffer = layout.empty(hidden.device)
         tensors = upload(columns, hidden.device) | layout.tensors(buffer)
 
@@ -137,39 +139,39 @@ class Sampler:
             x = self._kernels.normalize(x, decoder.final_norm)
         for start in range(0, count, size):
             chunk = slice(start, min(start + size, count))
-            self._choose(x[rows[start] : rows[chunk.stop - 1] + 1], tensors, chunk, wanted)
-        return wanted, buffer.to("cpu", non_blocking=True)
+            self._choose(x[rows[start] : rows[chunk.stop - 1] + 1], tensors, chunk, plan)
+        return plan, buffer.to("cpu", non_blocking=True)
 
-    def _chunk_size(self, wanted: Wanted, device: torch.device) -> int:
+    def _chunk_size(self, plan: SamplingPlan, device: torch.device) -> int:
         """How many draws get their logits at a time."""
         vocab, itemsize = self._decoder.spec.vocab, self._decoder.dtype.itemsize
-        ranks = max(wanted.top_k, wanted.candidates, wanted.top_logprobs)
+        ranks = max(plan.top_k, plan.candidates, plan.top_logprobs)
         # Edits are made in a float32 copy of the logits, and a large top-k takes a plain one.
-        copy = 4 if wanted.is_edited.any() else itemsize if ranks else 0
-        size = CHUNK_BYTES_PER_LOGIT * self._most_logits // (vocab * (itemsize + copy) + RANK_BYTES * ranks)
+        copy = 4 if plan.is_edited.any() else itemsize if ranks else 0
+        size = CHUNK_BYTES_PER_LOGIT * self._max_logits // (vocab * (itemsize + copy) + RANK_BYTES * ranks)
         if device.type == "cpu":  # a launch costs little there, and a larger allocation costs fresh pages
-            size, multiple = min(size, self._most_logits // vocab), 1
+            size, multiple = min(size, self._max_logits // vocab), 1
         else:
             multiple = ALIGNMENT // 4  # so that every chunk of a column is aligned
         multiple = 64 if size > 64 else multiple  # which suits the product
         return max(size - size % multiple, multiple)
 
-    def _choose(self, x: Tensor, tensors: dict[str, Tensor], chunk: slice, wanted: Wanted) -> None:
+    def _choose(self, x: Tensor, tensors: dict[str, Tensor], chunk: slice, plan: SamplingPlan) -> None:
         """Queue the kernels of one chunk. Its logits are freed on return, before the next one's are made."""
 
         def record(kind: type[Record], prefix: str = "") -> Record:
             return kind(*[tensors[prefix + name][chunk] for name in kind.__dataclass_fields__])
 
         kernels, logits = self._kernels, Logits(self._head(x), tensors["rows"][chunk])
-        if wanted.top_logprobs:
+        if plan.top_logprobs:
             kernels.top_k(logits, record(TopK, "top_"))
-        if wanted.is_edited[chunk].any():
+        if plan.is_edited[chunk].any():
             tables = ProcessorTables(self._cache.tables, self._cache.token_ids, self._eos, tensors["bits"])
             logits = kernels.process_logits(logits, record(LogitsProcessors), tables)
-        if wanted.candidates:
+        if plan.candidates:
             kernels.top_k(logits, record(TopK, "candidate_"))
-        if not wanted.only_beams:
-            best = x.new_empty(len(logits.rows), wanted.top_k, dtype=float32)
-            if wanted.top_k:
+        if not plan.only_beams:
+            best = x.new_empty(len(logits.rows), plan.top_k, dtype=float32)
+            if plan.top_k:
                 kernels.top_k(logits, TopK(torch.empty_like(best, dtype=int32), torch.empty_like(best), best))
             kernels.sample(logits, record(SamplingParams), best, record(SamplerOutput))

@@ -6,7 +6,7 @@ from torch import float32, int32, int64
 from batchgen.core.step import Masks, SamplingBatch
 from batchgen.device.transfer import Columns
 
-COLDEST = 1e-10  # any temperature below this picks the same tokens, and its reciprocal may overflow
+MIN_TEMPERATURE = 1e-10  # any temperature below this picks the same tokens, and its reciprocal may overflow
 
 
 def filter_columns(draws: SamplingBatch, vocab: int) -> Columns:
@@ -15,7 +15,7 @@ def filter_columns(draws: SamplingBatch, vocab: int) -> Columns:
     is_random = temperature > 0
     return {
         "noise": (int64, draws.noise),
-        "temperature": (float32, np.maximum(temperature, COLDEST) * is_random),
+        "temperature": (float32, np.maximum(temperature, MIN_TEMPERATURE) * is_random),
         "top_k": (int32, top_k * (is_random & (top_k < vocab))),
         "top_p": (float32, draws.params["top_p"]),
         "min_p": (float32, draws.params["min_p"]),

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from batchgen.core.errors import Refused
-from batchgen.model.decoder import Attention, Branch, Decoder, Identity, MixtureMlp, Mlp
-from batchgen.model.spec import Mixture, Spec
+from batchgen.model.decoder import Attention, Decoder, Identity, Mlp, MoeMlp, Sublayer
+from batchgen.model.spec import MoeSpec, Spec
 from batchgen.model.weights import Weights
 from batchgen_kernels.interface import Kernels, Linear, Norm
 
@@ -66,15 +66,15 @@ class ModelBuilder:
         self.weights.refuse_unused(names.unused)
         return decoder
 
-    def _layer(self, depth: int) -> tuple[Branch, Branch]:
+    def _layer(self, depth: int) -> tuple[Sublayer, Sublayer]:
         spec, names, layer = self.spec, self.spec.names, self.spec.layers[depth]
 
         def inside(*parts: str) -> list[str]:
             return [f"{names.layer.format(depth)}.{part}" for part in parts]
 
-        def norms(branch: int) -> list[Norm | None]:
+        def norms(sublayer: int) -> list[Norm | None]:
             kinds = names.norms_in, names.norms_out, names.norms_sum
-            return [self._norm(inside(*kind)[branch], spec.hidden) if kind else None for kind in kinds]
+            return [self._norm(inside(*kind)[sublayer], spec.hidden) if kind else None for kind in kinds]
 
         qk_norms = None
         if names.qk_norms:
@@ -85,16 +85,22 @@ class ModelBuilder:
         attention = Attention(self.kernels, spec, layer, qkv, qk_norms, self.angles[layer.rope])
         out = self._linear(inside(names.attention_out), spec.qkv_widths[0], [spec.hidden], spec.out_bias)
 
-        first = Branch(self.kernels, attention, out, *norms(0))
+        first = Sublayer(self.kernels, attention, out, *norms(0))
         if layer.mixture:
             mlp = self._mixture(layer.mixture, *inside(names.router, names.expert))
-            return first, Branch(self.kernels, mlp, Identity(), *norms(1))
-        up = self._linear(inside(*names.up), spec.hidden, [spec.inner] * (1 + spec.gated), spec.mlp_bias)
-        down = self._linear(inside(names.down), spec.inner, [spec.hidden], spec.mlp_bias)
-        return first, Branch(self.kernels, Mlp(self.kernels, spec, up), down, *norms(1))
+            return first, Sublayer(self.kernels, mlp, Identity(), *norms(1))
+        up = self._linear(
+            inside(*names.up), spec.hidden, [spec.intermediate] * (1 + spec.gated), spec.mlp_bias
+        )
+        down = self._linear(inside(names.down), spec.intermediate, [spec.hidden], spec.mlp_bias)
+        return first, Sublayer(self.kernels, Mlp(self.kernels, spec, up), down, *norms(1))
 
-    def _mixture(self, mixture: Mixture, router: str, expert: str) -> MixtureMlp:
-        hidden, inner, (gate, up, down) = self.spec.hidden, mixture.inner, self.spec.names.expert_parts
+    def _mixture(self, mixture: MoeSpec, router: str, expert: str) -> MoeMlp:
+        hidden, intermediate, (gate, up, down) = (
+            self.spec.hidden,
+            mixture.intermediate,
+            self.spec.names.expert_parts,
+        )
 
         def stacked(parts: list[str], outputs: int, inputs: int) -> Tensor:
             names = [
@@ -106,9 +112,11 @@ class ModelBuilder:
             return whole.view(mixture.experts, -1, inputs)
 
         experts = self.kernels.experts(
-            stacked([gate, up], inner, hidden), stacked([down], hidden, inner), self.spec.activation
+            stacked([gate, up], intermediate, hidden),
+            stacked([down], hidden, intermediate),
+            self.spec.activation,
         )
-        return MixtureMlp(mixture, self._linear([router], hidden, [mixture.experts]), experts)
+        return MoeMlp(mixture, self._linear([router], hidden, [mixture.experts]), experts)
 
     def _linear(
         self, names: Sequence[str], inputs: int, outputs: Sequence[int], bias: bool = False

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from batchgen.core.errors import Refused
-from batchgen.model.config import Config
+from batchgen.model.config import ConfigReader
 from batchgen.model.families import FAMILIES
 from batchgen.model.hub import ModelFiles
 from batchgen.model.lora import MergedWeights, check_adapter
@@ -30,7 +30,7 @@ class Checkpoint:
         self._own = own
         self._adapter = own.read_json("adapter_config.json")
         if self._adapter is not None:
-            with _naming(model):
+            with _refusals_name(model):
                 check_adapter(self._adapter)
                 self.files = ModelFiles(
                     self._adapter["base_model_name_or_path"], self._adapter.get("revision")
@@ -39,7 +39,7 @@ class Checkpoint:
         stored = self.files.read_json("config.json")
         if stored is None:
             raise Refused(f"{model} has no config.json, so it is not a model in the format of transformers")
-        with _naming(model):
+        with _refusals_name(model):
             self._fp8_block = fp8_block(stored.get("quantization_config"))
             self.config = read_config(stored)
             self.spec = read_spec(self.config, max_length)
@@ -85,7 +85,7 @@ class Checkpoint:
 
 
 @contextmanager
-def _naming(model: str) -> Iterator[None]:
+def _refusals_name(model: str) -> Iterator[None]:
     try:
         yield
     except Refused as reason:
@@ -107,7 +107,7 @@ def read_config(stored: dict[str, Any]) -> Any:
 
 
 def read_spec(config: Any, max_length: int | None = None) -> Spec:
-    reader = Config(config.get_text_config())
+    reader = ConfigReader(config.get_text_config())
     spec = FAMILIES[config.model_type](reader)
     if spec.heads % spec.kv_heads:
         raise Refused(f"its {spec.heads} heads cannot share {spec.kv_heads} KV heads evenly")

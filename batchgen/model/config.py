@@ -7,7 +7,7 @@ from batchgen.core.errors import Refused
 from batchgen_kernels.interface import Activation
 
 # Settings for training, for other heads, or for bookkeeping.
-HARMLESS = re.compile(
+IRRELEVANT_SETTINGS = re.compile(
     r"_.*|.*(dropout|pdrop|layerdrop)|.*_token_id|summary_.*|output_.*|init(ializer_range|_std)|architectures"
     r"|model_type|dtype|transformers_version|use_cache|return_dict|id2label|label2id|problem_type"
     r"|pretraining_tp|chunk_size_feed_forward|reorder_and_upcast_attn|router_(aux_loss_coef|jitter_noise)"
@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-class Config:
+class ConfigReader:
     """Wraps a transformers config, which has already folded in old spellings and the family's defaults."""
 
     def __init__(self, config: Any) -> None:
@@ -41,7 +41,7 @@ class Config:
             raise Refused(f"the activation {value!r} is not supported; these are: {', '.join(ACTIVATIONS)}")
         return ACTIVATIONS[value]
 
-    def settled(self, *names: str) -> None:
+    def mark_read(self, *names: str) -> None:
         """These are accounted for by others that were derived from them."""
         self._read.update(names)
 
@@ -50,5 +50,5 @@ class Config:
         values = self._config.to_dict()
         for name, default in type(self._config)().to_dict().items():
             changed = (values.get(name, default) or None) != (default or None)  # False is as good as null
-            if changed and name not in self._read and not HARMLESS.fullmatch(name):
+            if changed and name not in self._read and not IRRELEVANT_SETTINGS.fullmatch(name):
                 raise Refused(f"its config sets {name} to {values[name]!r:.60}, which is not supported")

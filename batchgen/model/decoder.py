@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batchgen.model.spec import LayerSpec, Mixture, Spec
+from batchgen.model.spec import LayerSpec, MoeSpec, Spec
 from batchgen_kernels.interface import AttentionMetadata, Experts, Kernels, Linear, Norm, PagedKV
 
 
-class Context(NamedTuple):
+class AttentionContext(NamedTuple):
     """What attention needs besides its input."""
 
     batch: AttentionMetadata
@@ -28,7 +28,7 @@ class Attention:
     qk_norms: tuple[Norm, Norm] | None
     angles: Tensor | None  # [max_length, rotated]
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Tensor, context: AttentionContext) -> Tensor:
         spec, qkv, head_norms = self.spec, self.qkv(x), self.qk_norms
         if head_norms is not None and spec.qk_norm_width == "projection":
             for part, norm in zip(qkv.split(list(spec.qkv_widths), dim=1), head_norms, strict=False):
@@ -53,16 +53,16 @@ class Mlp:
 
 
 @dataclass(frozen=True)
-class MixtureMlp:
-    mixture: Mixture
+class MoeMlp:
+    mixture: MoeSpec
     router: Linear
     experts: Experts
 
     def __call__(self, x: Tensor) -> Tensor:
-        shares, chosen = self.router(x).softmax(1, dtype=torch.float32).topk(self.mixture.chosen)
+        weights, ids = self.router(x).softmax(1, dtype=torch.float32).topk(self.mixture.top_k)
         if self.mixture.renormalize:
-            shares = shares / shares.sum(1, keepdim=True)
-        return self.experts(x, chosen, shares)
+            weights = weights / weights.sum(1, keepdim=True)
+        return self.experts(x, ids, weights)
 
 
 class Identity:
@@ -76,7 +76,7 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class Branch:
+class Sublayer:
     """x = norm_sum(x + norm_out(out(body(norm_in(x))))), where a family has only some of the norms."""
 
     kernels: Kernels
@@ -86,15 +86,19 @@ class Branch:
     norm_out: Norm | None
     norm_sum: Norm | None
 
-    def __call__(self, x: Tensor, *context: Context) -> Tensor:
+    def __call__(self, x: Tensor, *context: AttentionContext) -> Tensor:
         return self.end(x, self.begin(x, *context))
 
-    def begin(self, x: Tensor, *context: Context) -> Tensor:
+    def begin(self, x: Tensor, *context: AttentionContext) -> Tensor:
         return self.body(self.kernels.normalize(x, self.norm_in) if self.norm_in else x, *context)
 
-    def end(self, x: Tensor, inner: Tensor) -> Tensor:
+    def end(self, x: Tensor, intermediate: Tensor) -> Tensor:
         normalize = self.kernels.normalize
-        x = x + normalize(self.out(inner), self.norm_out) if self.norm_out else self.out.add_to(x, inner)
+        x = (
+            x + normalize(self.out(intermediate), self.norm_out)
+            if self.norm_out
+            else self.out.add_to(x, intermediate)
+        )
         return normalize(x, self.norm_sum) if self.norm_sum else x
 
 
@@ -106,7 +110,7 @@ class Decoder:
     embedding: Tensor  # [vocab, width], in any type
     positions: Tensor | None  # [max_length, hidden]
     project_in: Linear | None
-    layers: tuple[tuple[Branch, Branch], ...]
+    layers: tuple[tuple[Sublayer, Sublayer], ...]
     final_norm: Norm | None
     project_out: Linear | None
     head: Linear | None  # of a split model, only the first rank has it
@@ -123,13 +127,13 @@ class Decoder:
             x += self.positions.index_select(0, positions)
         return x if out is None or in_place else out.copy_(x)
 
-    def mix(self, x: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, contexts: Sequence[AttentionContext]) -> tuple[Tensor, Tensor]:
         """The layers up to the last one's attention: its input and its output. It stores keys and values."""
         for (attention, mlp), context in zip(self.layers[:-1], contexts, strict=False):
             x = mlp(attention(x, context))
         return x, self.layers[-1][0].begin(x, contexts[-1])
 
-    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+    def finish_last_layer(self, x: Tensor, attended: Tensor) -> Tensor:
         """The rest of the last layer. No token looks at another here, so only those with logits need it."""
         attention, mlp = self.layers[-1]
         return mlp(attention.end(x, attended))

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Literal
 
 from batchgen.core.errors import Refused
-from batchgen.model.config import Config
-from batchgen.model.rope import read_rope, stretched_length
-from batchgen.model.spec import LayerSpec, Mixture, Names, Spec
+from batchgen.model.config import ConfigReader
+from batchgen.model.rope import read_rope, yarn_length
+from batchgen.model.spec import LayerSpec, MoeSpec, Spec, TensorNames
 
 QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 NORMS_OUT = ("post_attention_layernorm", "post_feedforward_layernorm")
@@ -15,7 +15,7 @@ Windows = Literal["none", "all", "listed"]  # which layers have the sliding wind
 
 
 def rotary(
-    config: Config, windows: Windows = "none", activation: str = "hidden_act", partial: bool = False
+    config: ConfigReader, windows: Windows = "none", activation: str = "hidden_act", partial: bool = False
 ) -> Spec:
     """What Llama and its descendants have in common."""
     head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
@@ -35,15 +35,15 @@ def rotary(
         )
 
     layers = {kind: layer(kind) for kind in set(kinds)}
-    config.settled("sliding_window", "use_sliding_window", "max_window_layers")
+    config.mark_read("sliding_window", "use_sliding_window", "max_window_layers")
     return Spec(
         vocab=config.vocab_size,
         hidden=config.hidden_size,
-        inner=config.intermediate_size,
+        intermediate=config.intermediate_size,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
-        max_length=max(config.max_position_embeddings, stretched_length(config.rope_parameters)),
+        max_length=max(config.max_position_embeddings, yarn_length(config.rope_parameters)),
         layers=tuple(layers[kind] for kind in kinds),
         tied=config.tie_word_embeddings,
         eps=config.rms_norm_eps,
@@ -51,29 +51,31 @@ def rotary(
     )
 
 
-def with_attention_bias(spec: Spec, config: Config) -> Spec:
+def with_attention_bias(spec: Spec, config: ConfigReader) -> Spec:
     return replace(spec, qkv_bias=config.attention_bias, out_bias=config.attention_bias)
 
 
-def llama(config: Config) -> Spec:
+def llama(config: ConfigReader) -> Spec:
     return replace(with_attention_bias(rotary(config), config), mlp_bias=config.mlp_bias)
 
 
-def qwen2(config: Config) -> Spec:
+def qwen2(config: ConfigReader) -> Spec:
     return replace(rotary(config, "listed"), qkv_bias=True)
 
 
-def qwen3(config: Config) -> Spec:
-    return replace(with_attention_bias(rotary(config, "listed"), config), names=Names(qk_norms=QK_NORMS))
+def qwen3(config: ConfigReader) -> Spec:
+    return replace(
+        with_attention_bias(rotary(config, "listed"), config), names=TensorNames(qk_norms=QK_NORMS)
+    )
 
 
-def mistral(config: Config) -> Spec:
+def mistral(config: ConfigReader) -> Spec:
     return rotary(config, "listed" if config.layer_types else "all")
 
 
-def smollm3(config: Config) -> Spec:
+def smollm3(config: ConfigReader) -> Spec:
     spec = replace(with_attention_bias(rotary(config, "listed"), config), mlp_bias=config.mlp_bias)
-    config.settled("no_rope_layer_interval")
+    config.mark_read("no_rope_layer_interval")
     uses_rope = config.no_rope_layers  # despite its name
     layers = [
         layer if uses_rope[depth] else replace(layer, rope=None) for depth, layer in enumerate(spec.layers)
@@ -81,18 +83,18 @@ def smollm3(config: Config) -> Spec:
     return replace(spec, layers=tuple(layers))
 
 
-def olmo2(config: Config) -> Spec:
-    names = Names(qk_norms=QK_NORMS, norms_in=None, norms_out=NORMS_OUT)
+def olmo2(config: ConfigReader) -> Spec:
+    names = TensorNames(qk_norms=QK_NORMS, norms_in=None, norms_out=NORMS_OUT)
     return replace(with_attention_bias(rotary(config), config), qk_norm_width="projection", names=names)
 
 
-def phi3(config: Config) -> Spec:
-    config.settled("original_max_position_embeddings")
-    names = Names(qkv=("self_attn.qkv_proj",), up=("mlp.gate_up_proj",))
+def phi3(config: ConfigReader) -> Spec:
+    config.mark_read("original_max_position_embeddings")
+    names = TensorNames(qkv=("self_attn.qkv_proj",), up=("mlp.gate_up_proj",))
     return replace(rotary(config, "all", partial=True), names=names)
 
 
-def gemma2(config: Config) -> Spec:
+def gemma2(config: ConfigReader) -> Spec:
     spec = with_attention_bias(rotary(config, "listed", "hidden_activation"), config)
     return replace(
         spec,
@@ -102,29 +104,31 @@ def gemma2(config: Config) -> Spec:
         attention_softcap=config.attn_logit_softcapping or 0.0,
         logit_softcap=config.final_logit_softcapping or 0.0,
         overflows_float16=True,
-        names=Names(norms_in=("input_layernorm", "pre_feedforward_layernorm"), norms_out=NORMS_OUT),
+        names=TensorNames(norms_in=("input_layernorm", "pre_feedforward_layernorm"), norms_out=NORMS_OUT),
     )
 
 
-def gemma3(config: Config) -> Spec:
+def gemma3(config: ConfigReader) -> Spec:
     """transformers reads its attn_logit_softcapping, and does not apply it."""
     spec = gemma2(config)
     unused = rf"{spec.names.unused}|(vision_tower|multi_modal_projector)\..*"
     return replace(spec, attention_softcap=0.0, names=replace(spec.names, qk_norms=QK_NORMS, unused=unused))
 
 
-def mixtral(config: Config) -> Spec:
+def mixtral(config: ConfigReader) -> Spec:
     spec = rotary(config, "all")
-    mixture = Mixture(config.num_local_experts, config.num_experts_per_tok, spec.inner, renormalize=True)
-    names = Names(
+    mixture = MoeSpec(
+        config.num_local_experts, config.num_experts_per_tok, spec.intermediate, renormalize=True
+    )
+    names = TensorNames(
         router="block_sparse_moe.gate", expert="block_sparse_moe.experts.{}", expert_parts=("w1", "w3", "w2")
     )
     return replace(spec, layers=tuple(replace(layer, mixture=mixture) for layer in spec.layers), names=names)
 
 
-def qwen3_moe(config: Config) -> Spec:
+def qwen3_moe(config: ConfigReader) -> Spec:
     spec = with_attention_bias(rotary(config, "all"), config)
-    mixture = Mixture(
+    mixture = MoeSpec(
         config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, config.norm_topk_prob
     )
     dense, every = config.mlp_only_layers or (), config.decoder_sparse_step
@@ -134,16 +138,16 @@ def qwen3_moe(config: Config) -> Spec:
         else replace(layer, mixture=mixture)
         for depth, layer in enumerate(spec.layers)
     ]
-    return replace(spec, layers=tuple(layers), names=Names(qk_norms=QK_NORMS))
+    return replace(spec, layers=tuple(layers), names=TensorNames(qk_norms=QK_NORMS))
 
 
-def opt(config: Config) -> Spec:
+def opt(config: ConfigReader) -> Spec:
     hidden, heads, before = config.hidden_size, config.num_attention_heads, config.do_layer_norm_before
     projects, norms = config.word_embed_proj_dim != hidden, ("self_attn_layer_norm", "final_layer_norm")
     return Spec(
         vocab=config.vocab_size,
         hidden=hidden,
-        inner=config.ffn_dim,
+        intermediate=config.ffn_dim,
         heads=heads,
         kv_heads=heads,
         head_dim=hidden // heads,
@@ -159,7 +163,7 @@ def opt(config: Config) -> Spec:
         mlp_bias=config.enable_bias,
         embedding_width=config.word_embed_proj_dim,
         position_offset=2,
-        names=Names(
+        names=TensorNames(
             embedding="decoder.embed_tokens",
             positions="decoder.embed_positions",
             project_in="decoder.project_in" if projects else None,
@@ -176,14 +180,14 @@ def opt(config: Config) -> Spec:
     )
 
 
-def gpt2(config: Config) -> Spec:
+def gpt2(config: ConfigReader) -> Spec:
     head_dim = config.n_embd // config.n_head
     scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
     by_depth = config.scale_attn_by_inverse_layer_idx
     return Spec(
         vocab=config.vocab_size,
         hidden=config.n_embd,
-        inner=config.n_inner or 4 * config.n_embd,
+        intermediate=config.n_inner or 4 * config.n_embd,
         heads=config.n_head,
         kv_heads=config.n_head,
         head_dim=head_dim,
@@ -199,7 +203,7 @@ def gpt2(config: Config) -> Spec:
         qkv_bias=True,
         out_bias=True,
         mlp_bias=True,
-        names=Names(
+        names=TensorNames(
             embedding="wte",
             positions="wpe",
             final_norm="ln_f",
@@ -215,7 +219,7 @@ def gpt2(config: Config) -> Spec:
     )
 
 
-FAMILIES: dict[str, Callable[[Config], Spec]] = {
+FAMILIES: dict[str, Callable[[ConfigReader], Spec]] = {
     "gemma2": gemma2,
     "gemma3": gemma3,
     "gemma3_text": gemma3,

@@ -5,7 +5,7 @@ Like tensor parallelism it is applied from outside, so the decoder reads as the 
 
 from dataclasses import replace
 
-from batchgen.model.decoder import Attention, Branch, Decoder, Mlp
+from batchgen.model.decoder import Attention, Decoder, Mlp, Sublayer
 from batchgen_kernels.interface import ActivationSpec, FusingLinear, Linear, Norm
 
 
@@ -13,17 +13,17 @@ def fuse_decoder(decoder: Decoder) -> Decoder:
     return replace(decoder, layers=tuple((_fuse(first), _fuse(second)) for first, second in decoder.layers))
 
 
-def _fuse(branch: Branch) -> Branch:
-    body = branch.body
-    if isinstance(body, Attention) and (qkv := _after(branch.norm_in, body.qkv)):
-        return replace(branch, norm_in=None, body=replace(body, qkv=qkv))
+def _fuse(sublayer: Sublayer) -> Sublayer:
+    body = sublayer.body
+    if isinstance(body, Attention) and (qkv := _after(sublayer.norm_in, body.qkv)):
+        return replace(sublayer, norm_in=None, body=replace(body, qkv=qkv))
     if isinstance(body, Mlp):
-        if up := _after(branch.norm_in, body.up):
+        if up := _after(sublayer.norm_in, body.up):
             body = replace(body, up=up)
-            branch = replace(branch, norm_in=None, body=body)
-        if out := _after(ActivationSpec(body.spec.activation, body.spec.gated), branch.out):
-            branch = replace(branch, body=body.up, out=out)
-    return branch
+            sublayer = replace(sublayer, norm_in=None, body=body)
+        if out := _after(ActivationSpec(body.spec.activation, body.spec.gated), sublayer.out):
+            sublayer = replace(sublayer, body=body.up, out=out)
+    return sublayer
 
 
 def _after(first: Norm | ActivationSpec | None, product: Linear) -> Linear | None:

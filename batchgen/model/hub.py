@@ -50,7 +50,7 @@ class ModelFiles:
             with self._hub_errors(revision):
                 self.folder = Path(
                     snapshot_download(
-                        model, revision=revision, allow_patterns=SMALL_FILES, tqdm_class=_Silent
+                        model, revision=revision, allow_patterns=SMALL_FILES, tqdm_class=_SilentProgress
                     )
                 )
             self.revision = self.folder.name
@@ -155,7 +155,7 @@ def find_in_background(model: str, revision: str | None) -> Future[ModelFiles]:
     return found
 
 
-class _Silent(tqdm):
+class _SilentProgress(tqdm):
     """The small files need no progress bar."""
 
     def __init__(self, *args: Any, **options: Any) -> None:

@@ -65,9 +65,9 @@ class MergedWeights:
             return self._merged(weight, module, ("lora_embedding_A", "lora_embedding_B"), transposed=True)
         return weight
 
-    def refuse_unused(self, harmless: str) -> None:
-        self._base.refuse_unused(harmless)
-        self._adapter.refuse_unused(harmless)
+    def refuse_unused(self, ignored: str) -> None:
+        self._base.refuse_unused(ignored)
+        self._adapter.refuse_unused(ignored)
 
     def _merged(self, weight: Tensor, module: str, parts: tuple[str, str], transposed: bool) -> Tensor:
         outputs, inputs = weight.shape[::-1] if transposed else weight.shape

@@ -41,7 +41,7 @@ def read_rope(parameters: Parameters, head_dim: int, max_length: int) -> Rope:
         raise Refused(f"its RoPE scaling {kind!r} lacks {missing}") from None
 
 
-def stretched_length(parameters: Parameters) -> int:
+def yarn_length(parameters: Parameters) -> int:
     """YaRN is often added to a config that still states the length that the model was trained at."""
     if parameters.get("rope_type") != "yarn":
         return 0

@@ -1,7 +1,7 @@
 """Tensor parallelism, applied from outside: a rank's share is a narrower model whose outputs are summed.
 
 The matrices that lead into the heads and the MLP are cut by outputs, and those that lead out by inputs,
-so each branch needs one sum over the ranks. Every expert is cut like an MLP.
+so each sublayer needs one sum over the ranks. Every expert is cut like an MLP.
 """
 
 import re
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from batchgen.core.errors import Refused
-from batchgen.model.decoder import Attention, Branch, Decoder
+from batchgen.model.decoder import Attention, Decoder, Sublayer
 from batchgen.model.overrides import override
 from batchgen.model.spec import Spec
 from batchgen.model.weights import Shape, Weights
@@ -25,17 +25,25 @@ def shard_spec(spec: Spec, ranks: int) -> Spec:
     """With more ranks than KV heads, each KV head is held by several."""
     sizes = {"heads": spec.heads, "KV heads": spec.kv_heads if ranks % spec.kv_heads else ranks}
     for layer in spec.layers:
-        sizes["MLP units"] = layer.mixture.inner if layer.mixture else spec.inner
+        sizes["MLP units"] = layer.mixture.intermediate if layer.mixture else spec.intermediate
         for name, size in sizes.items():
             if size % ranks:
                 raise Refused(f"--tensor-parallel {ranks} does not divide the model's {size} {name}")
     layers = [
-        replace(layer, mixture=layer.mixture and replace(layer.mixture, inner=layer.mixture.inner // ranks))
+        replace(
+            layer,
+            mixture=layer.mixture
+            and replace(layer.mixture, intermediate=layer.mixture.intermediate // ranks),
+        )
         for layer in spec.layers
     ]
     kv_heads = max(spec.kv_heads // ranks, 1)
     return replace(
-        spec, heads=spec.heads // ranks, kv_heads=kv_heads, inner=spec.inner // ranks, layers=tuple(layers)
+        spec,
+        heads=spec.heads // ranks,
+        kv_heads=kv_heads,
+        intermediate=spec.intermediate // ranks,
+        layers=tuple(layers),
     )
 
 
@@ -52,8 +60,8 @@ class ShardedWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._weights
 
-    def refuse_unused(self, harmless: str) -> None:
-        self._weights.refuse_unused(harmless)
+    def refuse_unused(self, ignored: str) -> None:
+        self._weights.refuse_unused(ignored)
 
     def take(self, name: str, shape: Shape) -> Tensor:
         match = self._in_layer.fullmatch(name)
@@ -83,7 +91,7 @@ class ShardedWeights:
             return qkv[:1], True
         if module in (*names.up, names.down):
             stacked = 2 if spec.gated and names.up == (module,) else 1
-            return [(spec.inner, self._own.inner)] * stacked, module == names.down
+            return [(spec.intermediate, self._own.intermediate)] * stacked, module == names.down
         if module.startswith(names.expert.format("")):
             is_down = module.endswith(f".{names.expert_parts[2]}")
             own = shape[is_down] or 0
@@ -99,11 +107,11 @@ def with_all_reduce(decoder: Decoder, ranks: int, all_reduce: AllReduceFunction)
         mean_square = all_reduce(x.float().square().mean(1, keepdim=True)) / ranks
         return (x * (mean_square + norm.eps).rsqrt() * norm.weight).to(x.dtype)
 
-    def connect(branch: Branch) -> Branch:
-        body = branch.body
+    def connect(sublayer: Sublayer) -> Sublayer:
+        body = sublayer.body
         if isinstance(body, Attention) and decoder.spec.qk_norm_width == "projection":
             body = replace(body, kernels=override(body.kernels, normalize=normalize_over_ranks))
-        return replace(branch, body=body, out=RowParallelLinear(branch.out, all_reduce))
+        return replace(sublayer, body=body, out=RowParallelLinear(sublayer.out, all_reduce))
 
     layers = tuple((connect(attention), connect(mlp)) for attention, mlp in decoder.layers)
     return replace(decoder, layers=layers)

@@ -9,7 +9,7 @@ from batchgen_kernels.interface import Activation
 
 
 @dataclass(frozen=True)
-class Names:
+class TensorNames:
     """Tensor names, without `.weight` or a leading `model.`. The defaults are Llama's.
 
     A part that is None does not exist. Several names for a part are concatenated.
@@ -41,10 +41,10 @@ class Names:
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoeSpec:
     experts: int
-    chosen: int  # for each token
-    inner: int  # an expert's width
+    top_k: int  # for each token
+    intermediate: int  # an expert's width
     renormalize: bool  # the chosen experts' shares add up to 1
 
 
@@ -53,14 +53,14 @@ class LayerSpec:
     scale: float  # of attention scores
     rope: Rope | None
     window: int = 0  # keys that a query sees, its own included; 0 is all
-    mixture: Mixture | None = None  # in place of the MLP
+    mixture: MoeSpec | None = None  # in place of the MLP
 
 
 @dataclass(frozen=True)
 class Spec:
     vocab: int
     hidden: int
-    inner: int  # the MLP's width
+    intermediate: int  # the MLP's width
     heads: int
     kv_heads: int
     head_dim: int
@@ -81,7 +81,7 @@ class Spec:
     attention_softcap: float = 0.0
     logit_softcap: float = 0.0
     overflows_float16: bool = False  # the family's activations are known to pass 65,504
-    names: Names = field(default_factory=Names)
+    names: TensorNames = field(default_factory=TensorNames)
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:
@@ -102,7 +102,9 @@ class Spec:
     def activation_elements(self) -> int:
         """That a layer holds at once, for one token."""
         mixtures = [layer.mixture for layer in self.layers if layer.mixture]
-        mlp = max([3 * self.inner, *(each.chosen * (each.inner + self.hidden) for each in mixtures)])
+        mlp = max(
+            [3 * self.intermediate, *(each.top_k * (each.intermediate + self.hidden) for each in mixtures)]
+        )
         return 4 * self.hidden + sum(self.qkv_widths) + self.qkv_widths[0] + mlp
 
     @property
@@ -113,16 +115,17 @@ class Spec:
     @property
     def active_parameters(self) -> int:
         """Those that one token uses."""
-        return self._parameters(lambda mixture: mixture.chosen)
+        return self._parameters(lambda mixture: mixture.top_k)
 
     @property
     def embedding_parameters(self) -> int:
         """With the head's."""
         return self.vocab * (self.embedding_width or self.hidden) * (1 if self.tied else 2)
 
-    def _parameters(self, experts: Callable[[Mixture], int]) -> int:
+    def _parameters(self, experts: Callable[[MoeSpec], int]) -> int:
         attention = len(self.layers) * (sum(self.qkv_widths) + self.qkv_widths[0])
-        inner = sum(
-            each.mixture.inner * experts(each.mixture) if each.mixture else self.inner for each in self.layers
+        intermediate = sum(
+            each.mixture.intermediate * experts(each.mixture) if each.mixture else self.intermediate
+            for each in self.layers
         )
-        return self.hidden * (attention + inner * (3 if self.gated else 2)) + self.embedding_parameters
+        return self.hidden * (attention + intermediate * (3 if self.gated else 2)) + self.embedding_parameters

@@ -15,7 +15,7 @@ from batchgen.core.errors import Refused
 from batchgen.model.quantized import FP8_TYPES, SCALE_SUFFIXES, UNUSED_SCALES, widen
 
 Shape = tuple[int | None, ...]  # None is any size
-WRAPPERS = re.compile(r"^((base_model|model|transformer|language_model)\.)+")
+NAME_PREFIXES = re.compile(r"^((base_model|model|transformer|language_model)\.)+")
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -25,7 +25,7 @@ class Weights(Protocol):
     def take(self, name: str, shape: Shape) -> Tensor:
         """The tensor, on any device and in any floating type."""
 
-    def refuse_unused(self, harmless: str) -> None:
+    def refuse_unused(self, ignored: str) -> None:
         """Raise if a tensor was never taken, unless its name matches this pattern."""
 
 
@@ -46,7 +46,7 @@ class StoredWeights:
                 raise Refused(
                     f"{file} holds more than tensors, and batchgen never runs a checkpoint's code"
                 ) from None
-            self._loaders |= {WRAPPERS.sub("", name): load for name, load in loaders.items()}
+            self._loaders |= {NAME_PREFIXES.sub("", name): load for name, load in loaders.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._loaders
@@ -71,8 +71,8 @@ class StoredWeights:
             )
         return tensor
 
-    def refuse_unused(self, harmless: str) -> None:
-        unused = [name for name in self._loaders if not re.fullmatch(f"{harmless}|{UNUSED_SCALES}", name)]
+    def refuse_unused(self, ignored: str) -> None:
+        unused = [name for name in self._loaders if not re.fullmatch(f"{ignored}|{UNUSED_SCALES}", name)]
         if unused:
             raise Refused(f"the config does not explain {len(unused)} of the tensors, such as {unused[0]}")
 

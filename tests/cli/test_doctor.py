@@ -49,19 +49,19 @@ def test_a_wrong_kernel_sets_the_exit_status(tiny_model, monkeypatch, capsys):
     assert error.startswith("error: not all checks passed (normalize)") and error.count("\n") == 1
 
 
-def test_a_tape_that_plays_nothing_is_found(tiny_model, monkeypatch, capsys):
+def test_a_cpu_graph_that_replays_nothing_is_found(tiny_model, monkeypatch, capsys):
     from batchgen_kernels.cpu import graphs
 
     assert command("doctor", "--model", tiny_model, "--device", "cpu") == 0
-    if report(capsys)[0]["tapes"] == "unused":
-        pytest.skip("this CPU has no tapes")
+    if report(capsys)[0]["graphs"] == "unused":
+        pytest.skip("this CPU has no CPU graphs")
     monkeypatch.setattr(graphs, "_play", lambda *_: None)
     assert command("doctor", "--model", tiny_model, "--device", "cpu") == 1
-    assert report(capsys)[0]["tapes"].startswith("FAILED")
+    assert report(capsys)[0]["graphs"].startswith("FAILED")
 
 
 def test_a_job_on_a_cpu_runs_no_check(tiny_model, monkeypatch):
-    monkeypatch.setattr(self_check, "judge", lambda *_: pytest.fail("a check ran"))
+    monkeypatch.setattr(self_check, "run_check", lambda *_: pytest.fail("a check ran"))
     with batchgen.Generator(tiny_model, device="cpu") as generator:
         assert generator.generate(["one"], max_tokens=1)[0].error is None
 

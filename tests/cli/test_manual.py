@@ -17,7 +17,7 @@ import tiny
 from api_helpers import ROOT, command, jsonl, make_commands
 from batchgen.api import map_step
 from batchgen.model import families
-from batchgen.model.config import Config
+from batchgen.model.config import ConfigReader
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODEL = r"(?<=--model )\S+|(?<=MODEL=)\S+|HuggingFaceTB/[\w.-]+|Qwen/[\w.-]+"
@@ -52,7 +52,7 @@ def check_family(source):
     exec(source, names)
     name = re.match(r"def (\w+)", source)[1]
     config = tiny.build(name).config
-    assert names[name](Config(config)) == families.FAMILIES[name](Config(config))
+    assert names[name](ConfigReader(config)) == families.FAMILIES[name](ConfigReader(config))
 
 
 def run_line(line):

@@ -15,9 +15,9 @@ import torch
 import transformers
 
 import tiny
-from batchgen.device.checks.inputs import Comparison, Inputs
-from batchgen.device.checks.self_check import CHECKS, COMPANIONS, check_kernel
-from batchgen.device.checks.verdicts import Verdict, VerdictStore, judge
+from batchgen.device.checks.inputs import CheckInputs, Comparison
+from batchgen.device.checks.results import CheckResult, ResultStore, run_check
+from batchgen.device.checks.self_check import CHECKED_WITH, CHECKS, check_kernel
 from batchgen.device.precision import Precision
 from batchgen.model.checkpoint import read_spec
 from batchgen_kernels import cpu, reference
@@ -42,7 +42,7 @@ def spec_of(variant):
 
 def inputs_for(variant, precision=BFLOAT16, block_size=16, **changes):
     spec = replace(spec_of(variant), **changes)
-    return Inputs(spec, precision, (tiny.EOS,), block_size, -(-spec.max_length // block_size), CPU, 2)
+    return CheckInputs(spec, precision, (tiny.EOS,), block_size, -(-spec.max_length // block_size), CPU, 2)
 
 
 def kernels_with(**operations):
@@ -59,10 +59,10 @@ def test_every_operation_has_a_check_that_calls_it():
         def broken(*_):
             raise ZeroDivisionError
 
-        verdict = check_kernel(
-            COMPANIONS.get(name, name), kernels_with(**{name: broken}), inputs_for("qwen3-moe")
+        result = check_kernel(
+            CHECKED_WITH.get(name, name), kernels_with(**{name: broken}), inputs_for("qwen3-moe")
         )
-        assert verdict == Verdict("failed", "ZeroDivisionError"), name
+        assert result == CheckResult("failed", "ZeroDivisionError"), name
 
 
 @pytest.mark.parametrize("variant", ["gemma2", "olmo2", "phi3", "qwen3-moe", "opt-350m"])
@@ -230,8 +230,8 @@ FAULTS = {
 def test_a_seeded_fault_fails_its_check_at_the_tolerances_of_bfloat16(fault):
     variant, operation, kernel = FAULTS[fault]
     assert check_kernel(operation, kernels_with(), inputs_for(variant)).outcome == "passed"
-    verdict = check_kernel(operation, kernels_with(**{operation: kernel}), inputs_for(variant))
-    assert verdict.outcome == "failed" and "differs from the reference" in verdict.detail
+    result = check_kernel(operation, kernels_with(**{operation: kernel}), inputs_for(variant))
+    assert result.outcome == "failed" and "differs from the reference" in result.detail
 
 
 @pytest.mark.parametrize(
@@ -302,10 +302,10 @@ def test_only_a_lasting_trouble_is_stored(error, outcome, tmp_path):
     def check():
         raise error
 
-    verdict, store = judge(check, CPU), VerdictStore(tmp_path)
-    store.write("attend", verdict)
-    assert verdict.outcome == outcome and "\n" not in verdict.detail
-    assert store.read("attend") == (verdict if outcome == "failed" else None)
+    result, store = run_check(check, CPU), ResultStore(tmp_path)
+    store.write("attend", result)
+    assert result.outcome == outcome and "\n" not in result.detail
+    assert store.read("attend") == (result if outcome == "failed" else None)
 
 
 @pytest.mark.parametrize(
@@ -313,22 +313,22 @@ def test_only_a_lasting_trouble_is_stored(error, outcome, tmp_path):
 )
 def test_a_corrupt_verdict_is_no_verdict(contents, tmp_path):
     (tmp_path / "sample.json").write_bytes(contents)
-    store = VerdictStore(tmp_path)
+    store = ResultStore(tmp_path)
     assert store.read("sample") is None
-    assert store.write("sample", Verdict("passed")) and store.read("sample") == Verdict("passed")
+    assert store.write("sample", CheckResult("passed")) and store.read("sample") == CheckResult("passed")
 
 
 def test_workers_may_store_verdicts_at_once(tmp_path):
-    folder, verdict, seen = tmp_path / "new", Verdict("failed", "x" * 20_000), []
+    folder, result, seen = tmp_path / "new", CheckResult("failed", "x" * 20_000), []
 
     def work():
         for _ in range(20):
-            seen.append((VerdictStore(folder).write("sample", verdict), VerdictStore(folder).read("sample")))
+            seen.append((ResultStore(folder).write("sample", result), ResultStore(folder).read("sample")))
 
     threads = [threading.Thread(target=work) for _ in range(4)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert seen == [(True, verdict)] * 80
-    assert [json.loads(each.read_text()) for each in folder.iterdir()] == [vars(verdict)]
+    assert seen == [(True, result)] * 80
+    assert [json.loads(each.read_text()) for each in folder.iterdir()] == [vars(result)]

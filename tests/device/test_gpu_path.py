@@ -52,7 +52,7 @@ def no_fallbacks(caplog):
 
 @pytest.fixture
 def start(folder, tmp_path_factory, monkeypatch):
-    """Starts the model on the card. It does not time swapping, and the self-check's verdicts are shared."""
+    """Starts the model on the card. It does not time swapping, and the self-check's results are shared."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
     usual = {"device": "cuda", "dtype": "float32", "kv_cache": "1MiB", "preemption": "recompute"}
     return lambda path=folder, **options: batchgen.Generator(path, **usual | options)
@@ -207,7 +207,7 @@ def test_the_pool_takes_what_a_step_leaves_and_is_given_back(simulated_cuda, sta
         torch.empty(GIB, dtype=torch.uint8, device="cuda")  # freed at once, but kept by torch's allocator
         first = start(kv_cache=None)
         platform, tokens = first._engine._platform, first._engine.kv_tokens
-        for_logits = platform.logits * BYTES_PER_LOGIT
+        for_logits = platform.max_logits * BYTES_PER_LOGIT
         # The slack is for what the simulated card does not count, so the graphs must fit without it.
         torch.cuda.empty_cache()
         assert for_logits + SLACK <= torch.cuda.mem_get_info()[0] < for_logits + SLACK + 2**26

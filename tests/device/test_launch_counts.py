@@ -33,7 +33,10 @@ def test_only_the_distinct_masks_are_uploaded(runner):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_sampling_stays_within_the_memory_that_is_set_aside(dtype):
-    runner, room = launches.runner_on(launches.META, dtype), launches.large_card().logits * BYTES_PER_LOGIT
+    runner, room = (
+        launches.runner_on(launches.META, dtype),
+        launches.large_card().max_logits * BYTES_PER_LOGIT,
+    )
     large = [{"top_k": 300}, {"top_k": 150_000}, {"top_k": 300, "top_logprobs": 300, "presence_penalty": 1}]
     for job in [*launches.JOBS.values(), *map(launches.Job, large)]:
         assert room / 4 < launches.count(runner, job)[1].peak_bytes < room, job

@@ -7,7 +7,7 @@ import torch
 
 import tiny
 from batchgen.core.options import EngineOptions
-from batchgen.device.cuda import FIRST_CAPABILITY
+from batchgen.device.cuda import MIN_CAPABILITY
 from batchgen.device.precision import Precision
 from batchgen.model.checkpoint import Checkpoint
 
@@ -24,7 +24,7 @@ def specs(tmp_path_factory):
 
 def choose(spec, stored, capability, device="cuda:0", **options):
     platform = SimpleNamespace(
-        device=torch.device(device), computes=lambda dtype: capability >= FIRST_CAPABILITY.get(dtype, (0, 0))
+        device=torch.device(device), computes=lambda dtype: capability >= MIN_CAPABILITY.get(dtype, (0, 0))
     )
     return Precision.choose(spec, getattr(torch, stored), platform, EngineOptions(**options))
 

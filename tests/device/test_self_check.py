@@ -18,7 +18,7 @@ from batchgen.core.options import EngineOptions
 from batchgen.core.step import SchedulerConfig
 from batchgen.device.checks import self_check
 from batchgen.device.checks.inputs import Comparison
-from batchgen.device.checks.verdicts import Verdict, VerdictStore
+from batchgen.device.checks.results import CheckResult, ResultStore
 from batchgen.device.config import DeviceConfig, find_platform
 from batchgen.device.loader import ModelLoader
 from batchgen.device.process_group import AllReduce
@@ -66,7 +66,7 @@ def only(monkeypatch):
     def limit(*names):
         def check_some(name, *others):
             ran.append(name)
-            return check(name, *others) if name in names else Verdict("passed")
+            return check(name, *others) if name in names else CheckResult("passed")
 
         monkeypatch.setattr(self_check, "check_kernel", check_some)
         return ran
@@ -259,7 +259,7 @@ def test_the_check_leaves_the_pool_its_size(card, model, only, monkeypatch):
 
     def load_libraries(*_):
         kept.append(torch.empty(2**24, dtype=torch.uint8, device="cuda"))
-        return Verdict("passed")
+        return CheckResult("passed")
 
     inputs, kept = inputs_on_the_card(model), []
     monkeypatch.setattr(self_check, "check_kernel", load_libraries)
@@ -324,9 +324,9 @@ def test_ranks_use_graphs_only_if_all_can(trouble, tmp_path, monkeypatch):
 
     def start(rank):
         runner = SimpleNamespace(graphs=None, trouble=trouble if rank else None)
-        store = VerdictStore(tmp_path / str(rank))
+        store = ResultStore(tmp_path / str(rank))
         if runner.trouble == "stored":
-            store.write("graphs", Verdict("failed"))
+            store.write("graphs", CheckResult("failed"))
         capture = raising(RuntimeError()) if runner.trouble == "capture" else object
         agree = partial(all_ranks, AllReduce(tmp_path / "ranks", rank, 2, cpu), cpu)
         self_check.SelfCheck(reference, SimpleNamespace(device=cpu), store).install_graphs(

@@ -11,7 +11,7 @@ import batchgen
 import tiny
 from batchgen.model.builder import ModelBuilder
 from batchgen.model.checkpoint import Checkpoint
-from batchgen.model.decoder import Context
+from batchgen.model.decoder import AttentionContext
 from batchgen.model.sharding import ShardedWeights, shard_spec, with_all_reduce
 from batchgen_kernels import reference
 from batchgen_kernels.interface import AttentionMetadata, Launch, PagedKV
@@ -30,7 +30,9 @@ def hidden_states(decoder):
     )
     caches = [PagedKV(*torch.zeros(2, 1, spec.kv_heads, count, spec.head_dim)) for _ in spec.layers]
     x = decoder.embed(torch.tensor(COMMON), positions)
-    return decoder.finish(*decoder.mix(x, [Context(batch, batch, cache) for cache in caches]))
+    return decoder.finish_last_layer(
+        *decoder.forward(x, [AttentionContext(batch, batch, cache) for cache in caches])
+    )
 
 
 @pytest.mark.parametrize(

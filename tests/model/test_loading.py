@@ -83,7 +83,9 @@ def test_yarn_extends_the_length_that_the_config_states(folder):
 def test_a_checkpoints_code_is_never_run(folder, tmp_path):
     marker = tmp_path / "ran"
     (folder / "custom.py").write_text(f"open({str(marker)!r}, 'w')")
-    edit_config(folder, auto_map={"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"})
+    edit_config(
+        folder, auto_map={"AutoConfig": "custom.ConfigReader", "AutoModelForCausalLM": "custom.Model"}
+    )
     edit_config(folder, "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "custom.Tokenizer"]})
     assert_runs_like(folder, tiny.build("llama"))
 

@@ -37,7 +37,7 @@ class Comparison(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Inputs:
+class CheckInputs:
     """All that decides which variants of the kernels a job compiles, and a source of random tensors.
 
     Tensors are made on the CPU from a generator of its own, so the user's random state is left alone.
@@ -49,7 +49,7 @@ class Inputs:
     block_size: int
     table_width: int
     device: torch.device
-    workers: int  # as in `Platform`
+    parallel_spans: int  # as in `Platform`
     generator: torch.Generator = field(init=False, default_factory=lambda: torch.Generator().manual_seed(0))
 
     @property

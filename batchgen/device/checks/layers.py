@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from batchgen.device.checks.inputs import Comparison, Inputs
+from batchgen.device.checks.inputs import CheckInputs, Comparison
 from batchgen.model.spec import Spec
 from batchgen_kernels import reference
 from batchgen_kernels.interface import ActivationSpec, FusingLinear, Kernels, Norm
@@ -27,45 +27,45 @@ def has_mlp(spec: Spec) -> bool:
     return any(layer.mixture is None for layer in spec.layers)
 
 
-def normalize(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+def normalize(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     spec = inputs.spec
-    parts = [(spec.hidden, 0, spec.hidden)]  # a row's stride, and the first and the number of its columns
+    parts = [(spec.hidden, 0, spec.hidden)]  # a row's stride, and the prologue and the number of its columns
     if spec.names.qk_norms and spec.qk_norm_width == "projection":
         queries, keys, _ = spec.qkv_widths
         parts += [(sum(spec.qkv_widths), 0, queries), (sum(spec.qkv_widths), queries, keys)]
-    for stride, first, width in parts:
+    for stride, start, width in parts:
         x, norm = inputs.randn(TOKENS, stride) + 1, inputs.norm(width)
         x[0] *= spec.eps**0.5  # a row in which epsilon matters
-        actual = kernels.normalize(inputs.place(x).narrow(1, first, width), inputs.place(norm))
-        expected = reference.normalize(x.narrow(1, first, width).float(), norm)
+        actual = kernels.normalize(inputs.place(x).narrow(1, start, width), inputs.place(norm))
+        expected = reference.normalize(x.narrow(1, start, width).float(), norm)
         yield Comparison(f"a row of {width}", actual, expected, inputs.tolerance)
 
 
-def activate(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+def activate(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     spec = inputs.spec
     if has_mlp(spec):
-        x = inputs.randn(TOKENS, spec.inner * (1 + spec.gated), scale=2)
+        x = inputs.randn(TOKENS, spec.intermediate * (1 + spec.gated), scale=2)
         actual = kernels.activate(inputs.place(x), spec.activation, spec.gated)
         expected = reference.activate(x.float(), spec.activation, spec.gated)
         yield Comparison(spec.activation, actual, expected, inputs.tolerance)
 
 
-def linear(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+def linear(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     spec = inputs.spec
     # Packing a whole head would take a CPU many seconds, and its kernel does not depend on the outputs.
     vocab = min(spec.vocab, CPU_VOCAB) if inputs.device.type == "cpu" else spec.vocab
     head = vocab, spec.embedding_width or spec.hidden, False, None
-    for shape in [head, *([] if inputs.precision.products else _layer_products(inputs))]:
+    for shape in [head, *([] if inputs.precision.quant_dtype else _layer_products(inputs))]:
         yield from _product(kernels, inputs, *shape, quantized=False)
 
 
-def quantized_linear(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
-    if inputs.precision.products:
+def quantized_linear(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
+    if inputs.precision.quant_dtype:
         for shape in _layer_products(inputs):
             yield from _product(kernels, inputs, *shape, quantized=True)
 
 
-def _layer_products(inputs: Inputs) -> list[tuple[int, int, bool, Norm | ActivationSpec | None]]:
+def _layer_products(inputs: CheckInputs) -> list[tuple[int, int, bool, Norm | ActivationSpec | None]]:
     """Each one's outputs and inputs, whether it has a bias, and the operation that it may be fused with."""
     spec = inputs.spec
     norm = inputs.norm(spec.hidden) if spec.names.norms_in else None
@@ -74,19 +74,19 @@ def _layer_products(inputs: Inputs) -> list[tuple[int, int, bool, Norm | Activat
         (spec.hidden, spec.qkv_widths[0], spec.out_bias, None),
     ]
     mlp = [
-        (spec.inner * (1 + spec.gated), spec.hidden, spec.mlp_bias, norm),
-        (spec.hidden, spec.inner, spec.mlp_bias, ActivationSpec(spec.activation, spec.gated)),
+        (spec.intermediate * (1 + spec.gated), spec.hidden, spec.mlp_bias, norm),
+        (spec.hidden, spec.intermediate, spec.mlp_bias, ActivationSpec(spec.activation, spec.gated)),
     ]
     return [*attention, *(mlp if has_mlp(spec) else [])]
 
 
 def _product(
     kernels: Kernels,
-    inputs: Inputs,
+    inputs: CheckInputs,
     outputs: int,
     width: int,
     has_bias: bool,
-    first: Norm | ActivationSpec | None,
+    prologue: Norm | ActivationSpec | None,
     quantized: bool,
 ) -> Iterator[Comparison]:
     weight, bias = inputs.weight(outputs, width), inputs.randn(outputs) if has_bias else None
@@ -94,14 +94,14 @@ def _product(
     rows = weight[inputs.place(some)].cpu().float()
     make = inputs.precision.layer_linear(kernels) if quantized else kernels.linear
     product = make(weight, inputs.place(bias))
-    fused = product.fuse(inputs.place(first)) if first and isinstance(product, FusingLinear) else None
+    fused = product.fuse(inputs.place(prologue)) if prologue and isinstance(product, FusingLinear) else None
 
     x = inputs.randn(
-        TOKENS, width * (2 if fused and isinstance(first, ActivationSpec) and first.gated else 1)
+        TOKENS, width * (2 if fused and isinstance(prologue, ActivationSpec) and prologue.gated else 1)
     )
-    wide, tolerance = _before(x.float(), first if fused else None), _product_tolerance(inputs)
-    if quantized and inputs.precision.products:
-        of_weights, of_inputs, tolerance = QUANTIZED[inputs.precision.products]
+    wide, tolerance = _apply_prologue(x.float(), prologue if fused else None), _product_tolerance(inputs)
+    if quantized and inputs.precision.quant_dtype:
+        of_weights, of_inputs, tolerance = QUANTIZED[inputs.precision.quant_dtype]
         rows, wide = of_weights(rows), of_inputs(wide)
     expected = wide @ rows.T + (0 if bias is None else bias[some].float())
 
@@ -112,24 +112,26 @@ def _product(
     yield Comparison(f"{what}, added to a residual", actual, expected + residual[:, some], tolerance)
 
 
-def _before(x: Tensor, first: Norm | ActivationSpec | None) -> Tensor:
-    if first is None:
+def _apply_prologue(x: Tensor, prologue: Norm | ActivationSpec | None) -> Tensor:
+    if prologue is None:
         return x
-    return reference.normalize(x, first) if isinstance(first, Norm) else reference.activate(x, *first)
+    return (
+        reference.normalize(x, prologue) if isinstance(prologue, Norm) else reference.activate(x, *prologue)
+    )
 
 
-def _product_tolerance(inputs: Inputs) -> float:
+def _product_tolerance(inputs: CheckInputs) -> float:
     """cuBLAS may add partial sums in the model's type, and the user may have allowed it TF32."""
     return max(8 * inputs.tolerance, 1e-2)
 
 
-def experts(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+def experts(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     """The reference runs on the device here, since a layer's experts may take gigabytes."""
     spec = inputs.spec
     for mixture in dict.fromkeys(layer.mixture for layer in spec.layers if layer.mixture):
-        count, chosen = mixture.experts, mixture.chosen
-        up = inputs.weight(count * 2 * mixture.inner, spec.hidden).view(count, -1, spec.hidden)
-        down = inputs.weight(count * spec.hidden, mixture.inner).view(count, -1, mixture.inner)
+        count, chosen = mixture.experts, mixture.top_k
+        up = inputs.weight(count * 2 * mixture.intermediate, spec.hidden).view(count, -1, spec.hidden)
+        down = inputs.weight(count * spec.hidden, mixture.intermediate).view(count, -1, mixture.intermediate)
         # Every token takes the last expert, and a few others share the rest. Of many, most get none.
         scores = inputs.randn(EXPERT_TOKENS, count, dtype=torch.float32)
         scores[:, -1] = 10

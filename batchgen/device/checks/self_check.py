@@ -1,4 +1,4 @@
-"""Runs the checks on a GPU that has no stored verdicts, and takes what fails out of the job."""
+"""Runs the checks on a GPU that has no stored results, and takes what fails out of the job."""
 
 import hashlib
 import logging
@@ -11,10 +11,10 @@ import torch
 
 import batchgen_kernels
 from batchgen.core.errors import Refused, Stopped
-from batchgen.device.checks import layers, paged, tokens
-from batchgen.device.checks.inputs import Comparison, Inputs
+from batchgen.device.checks import attention, layers, sampling
+from batchgen.device.checks.inputs import CheckInputs, Comparison
 from batchgen.device.checks.replay import replay
-from batchgen.device.checks.verdicts import Verdict, VerdictStore, blame, device_error, judge
+from batchgen.device.checks.results import CheckResult, ResultStore, device_error, result_of_error, run_check
 from batchgen.device.cpu import usable_cores
 from batchgen.device.cuda_graphs import CudaGraphs
 from batchgen.device.precision import Precision
@@ -24,62 +24,64 @@ from batchgen_kernels import reference
 from batchgen_kernels.interface import Kernels
 
 # By the name of an operation of `Kernels`, but for `quantized_linear`, which is `Precision.layer_linear`.
-CHECKS: dict[str, Callable[[Kernels, Inputs], Iterator[Comparison]]] = {
+CHECKS: dict[str, Callable[[Kernels, CheckInputs], Iterator[Comparison]]] = {
     "linear": layers.linear,
     "quantized_linear": layers.quantized_linear,
     "normalize": layers.normalize,
     "activate": layers.activate,
     "experts": layers.experts,
-    "rope_store": paged.rope_store,
-    "attend": paged.attend,
-    "copy_blocks": paged.copy_blocks,
-    "process_logits": tokens.edit,
-    "top_k": tokens.top_k,
-    "sample": tokens.draw,
+    "rope_store": attention.rope_store,
+    "attend": attention.attend,
+    "copy_blocks": attention.copy_blocks,
+    "process_logits": sampling.process_logits,
+    "top_k": sampling.top_k,
+    "sample": sampling.sample,
 }
 GRAPHS = "graphs"
-COMPANIONS = {"span_shape": "attend"}  # operations that are checked and replaced along with another
+CHECKED_WITH = {"span_shape": "attend"}  # operations that are checked and replaced along with another
 UNCAPTURABLE = ("attend", "experts")  # their references read the device from the host
 
 AllRanks = Callable[[bool], bool]  # whether something is true on every rank of a split model
 
 
-class Faulted(Stopped):
+class CudaContextLost(Stopped):
     """A check has left the CUDA context unusable, which only a new process mends."""
 
 
-def check_kernel(name: str, kernels: Kernels, inputs: Inputs) -> Verdict:
+def check_kernel(name: str, kernels: Kernels, inputs: CheckInputs) -> CheckResult:
     # Each check gets a fresh generator, so its inputs do not depend on which others ran.
     with torch.inference_mode(), torch.autocast(inputs.device.type, enabled=False):
-        return judge(partial(CHECKS[name], kernels, replace(inputs)), inputs.device)
+        return run_check(partial(CHECKS[name], kernels, replace(inputs)), inputs.device)
 
 
 class SelfCheck:
-    """The verdicts on one GPU for one model. With `afresh`, stored verdicts are replaced and not trusted."""
+    """The results on one GPU for one model. With `recheck`, stored results are replaced and not trusted."""
 
-    def __init__(self, kernels: Kernels, inputs: Inputs, store: VerdictStore, afresh: bool = False) -> None:
-        self.verdicts: dict[str, Verdict] = {}
-        self.store, self.unstored = store, False
-        self._kernels, self._inputs, self._device, self._afresh = kernels, inputs, inputs.device, afresh
+    def __init__(
+        self, kernels: Kernels, inputs: CheckInputs, store: ResultStore, recheck: bool = False
+    ) -> None:
+        self.results: dict[str, CheckResult] = {}
+        self.store, self.store_failed = store, False
+        self._kernels, self._inputs, self._device, self._afresh = kernels, inputs, inputs.device, recheck
 
     def check_kernels(self) -> None:
-        """Settle the verdict on each kernel, and warn of those that are replaced."""
+        """Settle the result on each kernel, and warn of those that are replaced."""
         from batchgen_kernels.gpu.precompile import run_compiled
 
-        stored = {name: verdict for name in CHECKS if (verdict := self.store.read(name))}
+        stored = {name: result for name in CHECKS if (result := self.store.read(name))}
         if not self._afresh:
             # Nothing can stand in for cuBLAS, so a stored failure of it would refuse every later job.
-            self.verdicts = {name: each for name, each in stored.items() if each.is_good or name != "linear"}
+            self.results = {name: each for name, each in stored.items() if each.is_good or name != "linear"}
         # A kernel that has faulted before goes last, since no check can follow a fault.
         names = sorted(
-            (name for name in CHECKS if name not in self.verdicts),
+            (name for name in CHECKS if name not in self.results),
             key=lambda name: name in stored and stored[name].outcome == "faulted",
         )
         if names and (trouble := device_error(self._device)):
             raise Refused(f"torch {torch.__version__} cannot compute on {self._device} ({trouble})")
-        for name, verdict in run_compiled({name: partial(self._run, name) for name in names}, usable_cores()):
-            self._record(name, verdict)
-        if not (products := self.verdicts["linear"]).is_good:
+        for name, result in run_compiled({name: partial(self._run, name) for name in names}, usable_cores()):
+            self._record(name, result)
+        if not (products := self.results["linear"]).is_good:
             raise Refused(f"torch's own matrix product fails on {self._device} ({products.detail})")
         for name in self.replaced:
             eager = " and steps run without CUDA graphs" if name in UNCAPTURABLE else ""
@@ -87,14 +89,14 @@ class SelfCheck:
 
     @property
     def replaced(self) -> list[str]:
-        return [name for name in CHECKS if name in self.verdicts and not self.verdicts[name].is_good]
+        return [name for name in CHECKS if name in self.results and not self.results[name].is_good]
 
     @property
     def kernels(self) -> Kernels:
         """The GPU's kernels, with the reference in place of each that did not pass."""
         if not (replaced := self.replaced):
             return self._kernels
-        names = [name for name in reference.__all__ if COMPANIONS.get(name, name) in replaced]
+        names = [name for name in reference.__all__ if CHECKED_WITH.get(name, name) in replaced]
         return override(self._kernels, **{name: getattr(reference, name) for name in names})
 
     @property
@@ -112,54 +114,53 @@ class SelfCheck:
         """
         stored = None if self._afresh else self.store.read(GRAPHS)
         if stored and not stored.is_good:
-            self.verdicts[GRAPHS] = stored
-        if all_ranks(GRAPHS not in self.verdicts and not set(UNCAPTURABLE) & set(self.replaced)):
+            self.results[GRAPHS] = stored
+        if all_ranks(GRAPHS not in self.results and not set(UNCAPTURABLE) & set(self.replaced)):
             try:
                 runner.graphs = capture()
             except Exception as error:
                 if isinstance(error, torch.OutOfMemoryError) and all_ranks is not bool:
                     raise  # perhaps in the eager step before the capture, whose sums the other ranks await
-                self._record(GRAPHS, blame(error, self._device))
+                self._record(GRAPHS, result_of_error(error, self._device))
             if all_ranks(runner.graphs is not None):
                 with torch.inference_mode():
-                    self._record(GRAPHS, judge(partial(replay, runner), self._device))
-                if all_ranks(self.verdicts[GRAPHS].is_good):
+                    self._record(GRAPHS, run_check(partial(replay, runner), self._device))
+                if all_ranks(self.results[GRAPHS].is_good):
                     return
         runner.graphs = None
-        if GRAPHS in self.verdicts and not self.verdicts[GRAPHS].is_good:
+        if GRAPHS in self.results and not self.results[GRAPHS].is_good:
             self._warn(GRAPHS, "steps run eagerly, which is slower")
 
-    def _run(self, name: str) -> Verdict:
-        verdict = check_kernel(name, self._kernels, self._inputs)
-        if verdict.outcome == "faulted":  # even in a rehearsal, which launches the kernels that it has
-            self._record(name, verdict)
-        return verdict
+    def _run(self, name: str) -> CheckResult:
+        result = check_kernel(name, self._kernels, self._inputs)
+        if result.outcome == "faulted":  # even in a rehearsal, which launches the kernels that it has
+            self._record(name, result)
+        return result
 
-    def _record(self, name: str, verdict: Verdict) -> None:
-        self.verdicts[name] = verdict
+    def _record(self, name: str, result: CheckResult) -> None:
+        self.results[name] = result
         # What became of the graphs beside a stand-in for this job alone says nothing of later jobs.
-        if name == GRAPHS and any(each.outcome == "unchecked" for each in self.verdicts.values()):
+        if name == GRAPHS and any(each.outcome == "unchecked" for each in self.results.values()):
             is_stored = False
         else:
-            is_stored = self.store.write(name, verdict)
-            self.unstored |= not is_stored and verdict.outcome != "unchecked"
-        if verdict.outcome == "faulted":
+            is_stored = self.store.write(name, result)
+            self.store_failed |= not is_stored and result.outcome != "unchecked"
+        if result.outcome == "faulted":
             advice = "run the same command again, and it will do without that"
             if not is_stored:
                 advice = f"make {self.store.folder} writable and run again, so that this can be remembered"
             if name == "linear":
                 advice = "that is torch's own product, so try another version of torch or of the driver"
-            raise Faulted(f"{_subject(name)} crashed {self._device} ({verdict.detail}); {advice}")
+            raise CudaContextLost(f"{_subject(name)} crashed {self._device} ({result.detail}); {advice}")
 
     def _warn(self, name: str, consequence: str) -> None:
-        verdict = self.verdicts[name]
+        result = self.results[name]
         happened, advice = "failed its check", "`batchgen doctor` with this job's engine options checks again"
-        if verdict.outcome == "unchecked":
+        if result.outcome == "unchecked":
             happened, advice = "could not be checked", "the next job tries again"
         if not self._afresh:  # the doctor's report says it all
             logging.getLogger("batchgen").warning(
-                f"{_subject(name)} {happened} on {self._device} ({verdict.detail}), "
-                f"so {consequence}; {advice}"
+                f"{_subject(name)} {happened} on {self._device} ({result.detail}), so {consequence}; {advice}"
             )
 
 
@@ -167,7 +168,7 @@ def _subject(name: str) -> str:
     return "a CUDA graph" if name == GRAPHS else f"the {name} kernel"
 
 
-def store_for(inputs: Inputs) -> VerdictStore:
+def store_for(inputs: CheckInputs) -> ResultStore:
     """The store for this very card, these libraries, our source, and this model's shapes and types."""
     import triton
 
@@ -181,7 +182,7 @@ def store_for(inputs: Inputs) -> VerdictStore:
     for folder in Path(batchgen_kernels.__file__).parent, Path(__file__).parents[1]:
         for source in sorted(folder.rglob("*.py")):
             digest.update(source.read_bytes())
-    return VerdictStore(Path(triton.knobs.cache.dir, "batchgen", digest.hexdigest()[:32]))
+    return ResultStore(Path(triton.knobs.cache.dir, "batchgen", digest.hexdigest()[:32]))
 
 
 def driver_version() -> str | None:

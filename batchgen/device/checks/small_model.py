@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from batchgen.device.checks.inputs import Inputs
+from batchgen.device.checks.inputs import CheckInputs
 from batchgen.device.checks.replay import TOKENS
 from batchgen.device.config import DeviceConfig
 from batchgen.device.loader import ModelLoader
@@ -18,7 +18,7 @@ VOCAB = 128  # the head is outside the graph
 
 
 class RandomWeights:
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: CheckInputs) -> None:
         self._inputs = inputs
 
     def __contains__(self, name: str) -> bool:
@@ -31,7 +31,7 @@ class RandomWeights:
             return self._inputs.weight(*sizes)
         return self._inputs.randn(*sizes, scale=0.1) + name.endswith("weight")
 
-    def refuse_unused(self, harmless: str) -> None:
+    def refuse_unused(self, ignored: str) -> None:
         pass
 
 
@@ -41,7 +41,9 @@ def small_spec(spec: Spec) -> Spec:
     return replace(spec, vocab=VOCAB, layers=layers * 2 if len(layers) == 1 else layers)
 
 
-def small_runner(kernels: Kernels, inputs: Inputs, config: DeviceConfig, precision: Precision) -> ModelRunner:
+def small_runner(
+    kernels: Kernels, inputs: CheckInputs, config: DeviceConfig, precision: Precision
+) -> ModelRunner:
     """Return a runner for a few tokens. Its block tables are as wide as a job's, so its kernels are the same."""
     spec = small_spec(inputs.spec)
     kv_cache = inputs.table_width * inputs.block_size * precision.token_bytes(spec)

@@ -18,11 +18,11 @@ from batchgen.device.checks.inputs import Comparison
 # `unchecked` is a trouble that may pass, such as a lack of memory. `faulted` has left the GPU unusable.
 Outcome = Literal["passed", "unused", "failed", "faulted", "unchecked"]
 STORED = ("passed", "unused", "failed", "faulted")
-PASSING_TROUBLES = ("out of memory", "alloc_failed", "cannot allocate", "can't allocate", "no space left")
+TRANSIENT_ERRORS = ("out of memory", "alloc_failed", "cannot allocate", "can't allocate", "no space left")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckResult:
     outcome: Outcome
     detail: str = ""
 
@@ -31,30 +31,30 @@ class Verdict:
         return self.outcome in ("passed", "unused")
 
 
-def judge(check: Callable[[], Iterable[Comparison]], device: torch.device) -> Verdict:
-    """Run a check and return its verdict. An interrupt is no verdict, and passes through."""
+def run_check(check: Callable[[], Iterable[Comparison]], device: torch.device) -> CheckResult:
+    """Run a check and return its result. An interrupt is no result, and passes through."""
     try:
         errors = [(each.what, each.error(), each.tolerance) for each in check()]
         if device.type == "cuda":  # a fault shows only later, and must not be put down to the next check
             torch.cuda.synchronize(device)
     except Exception as error:
-        return blame(error, device)
+        return result_of_error(error, device)
     for what, size, tolerance in errors:
         if size > tolerance:
             by = f" by {size:.2g}, where {tolerance:g} is allowed" if tolerance else ""
-            return Verdict("failed", f"{what} differs from the reference{by}")
+            return CheckResult("failed", f"{what} differs from the reference{by}")
     if not errors:
-        return Verdict("unused")
+        return CheckResult("unused")
     _, size, tolerance = max(errors, key=lambda each: each[1] and each[1] / each[2])
-    return Verdict("passed", f"error {size:.1e}, of {tolerance:g} allowed" if size else "exact")
+    return CheckResult("passed", f"error {size:.1e}, of {tolerance:g} allowed" if size else "exact")
 
 
-def blame(error: Exception, device: torch.device) -> Verdict:
-    """The verdict on a check that raised this."""
+def result_of_error(error: Exception, device: torch.device) -> CheckResult:
+    """The result on a check that raised this."""
     detail = summary(error)
     if device_error(device):
-        return Verdict("faulted", detail)
-    return Verdict("unchecked" if _may_pass(error) else "failed", detail)
+        return CheckResult("faulted", detail)
+    return CheckResult("unchecked" if _is_transient(error) else "failed", detail)
 
 
 def summary(error: BaseException) -> str:
@@ -65,15 +65,15 @@ def summary(error: BaseException) -> str:
     return ": ".join([type(error).__name__, *lines[:1]])[:200].rstrip(".")
 
 
-def _may_pass(error: BaseException | None) -> bool:
+def _is_transient(error: BaseException | None) -> bool:
     """Whether the machine is at fault: no memory or disk, a compiler that was killed, or a dead rank."""
     if error is None:
         return False
     return (
         isinstance(error, torch.OutOfMemoryError | MemoryError | OSError | Stopped)
         or (isinstance(error, CalledProcessError) and -error.returncode in (2, 9, 15))
-        or any(words in str(error).lower() for words in PASSING_TROUBLES)
-        or _may_pass(error.__cause__ or error.__context__)
+        or any(words in str(error).lower() for words in TRANSIENT_ERRORS)
+        or _is_transient(error.__cause__ or error.__context__)
     )
 
 
@@ -86,11 +86,11 @@ def device_error(device: torch.device) -> str | None:
             torch.ones(1, device=device).cpu()
             return None
         except RuntimeError as error:
-            trouble = None if _may_pass(error) else summary(error)
+            trouble = None if _is_transient(error) else summary(error)
     return trouble
 
 
-class VerdictStore:
+class ResultStore:
     """A file for each check, replaced whole, so workers that start together need no lock.
 
     It only saves time: a file that cannot be read or written means that the check runs again.
@@ -99,21 +99,21 @@ class VerdictStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def read(self, name: str) -> Verdict | None:
+    def read(self, name: str) -> CheckResult | None:
         try:
-            verdict = Verdict(**json.loads((self.folder / f"{name}.json").read_bytes()))
+            result = CheckResult(**json.loads((self.folder / f"{name}.json").read_bytes()))
         except (OSError, ValueError, TypeError):
             return None
-        return verdict if verdict.outcome in STORED and isinstance(verdict.detail, str) else None
+        return result if result.outcome in STORED and isinstance(result.detail, str) else None
 
-    def write(self, name: str, verdict: Verdict) -> bool:
-        """Store a verdict that will last, and return whether it is stored."""
-        if verdict.outcome not in STORED:
+    def write(self, name: str, result: CheckResult) -> bool:
+        """Store a result that will last, and return whether it is stored."""
+        if result.outcome not in STORED:
             return False
         draft = self.folder / f"{name}.{uuid.uuid4().hex}.tmp"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(vars(verdict)))
+            draft.write_text(json.dumps(vars(result)))
             os.replace(draft, self.folder / f"{name}.json")
         except OSError:
             with suppress(OSError):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from batchgen.device.checks.inputs import Comparison, Inputs, filled, integers
+from batchgen.device.checks.inputs import CheckInputs, Comparison, filled, integers
 from batchgen_kernels import reference
 from batchgen_kernels.interface import (
     Kernels,
@@ -27,7 +27,7 @@ GREEDY = (0.0, 0, 1.0, 0.0)
 DRAWS_OF_EACH = 4
 
 
-def _raw(inputs: Inputs, dtype: torch.dtype | None = None) -> Tensor:
+def _raw(inputs: CheckInputs, dtype: torch.dtype | None = None) -> Tensor:
     """[3, vocab]: a row whose best token is the last, a row with -inf and a tie, and a row with a NaN."""
     logits = inputs.randn(3, inputs.spec.vocab, scale=2, dtype=dtype)
     logits[0, -1] = logits[0].max() + 1
@@ -37,7 +37,7 @@ def _raw(inputs: Inputs, dtype: torch.dtype | None = None) -> Tensor:
     return logits
 
 
-def _plain_and_edited(inputs: Inputs, rows: list[int]) -> Iterator[Logits]:
+def _plain_and_edited(inputs: CheckInputs, rows: list[int]) -> Iterator[Logits]:
     plain = Logits(_raw(inputs), integers(rows))
     yield plain
     yield Logits(plain.raw, plain.rows, _raw(inputs, torch.float32)[plain.rows], logsumexp(plain))
@@ -47,7 +47,7 @@ def _floats(values: list[float]) -> Tensor:
     return torch.tensor(values, dtype=torch.float32, device="cpu")
 
 
-def edit(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+def process_logits(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     """A draw with all the penalties, a beam's, one with a mask, and one with a forced token."""
     vocab, size = inputs.spec.vocab, inputs.block_size
     length = min(HISTORY, inputs.table_width * size)
@@ -80,7 +80,7 @@ def _top_k_record(draws: int, k: int) -> TopK:
     return TopK(filled(-1, draws, k).int(), filled(0, draws, k), filled(0, draws, k))
 
 
-def top_k(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+def top_k(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     """Equal scores may come in any order, so tokens are judged by the scores that they have."""
     vocab, rows = inputs.spec.vocab, [1, 0, NAN_ROW]
     for logits in _plain_and_edited(inputs, rows):
@@ -98,7 +98,7 @@ def top_k(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
         yield Comparison("a log-probability", actual.logprobs, logprobs_of(logits, valid), TOLERANCE)
 
 
-def draw(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+def sample(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     vocab, settings = inputs.spec.vocab, [GREEDY] * 2 + SAMPLED * DRAWS_OF_EACH + SAMPLED[:1]
     count, k = len(settings), min(4, vocab)
     temperature, ranks, top_p, min_p = (_floats(list(column)) for column in zip(*settings, strict=True))

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import torch
 
 from batchgen.core.step import WIDE_LAUNCHES
-from batchgen.device.checks.inputs import TOLERANCE, Comparison, Inputs, filled, integers
+from batchgen.device.checks.inputs import TOLERANCE, CheckInputs, Comparison, filled, integers
 from batchgen_kernels import reference
 from batchgen_kernels.interface import AttentionMetadata, Kernels, Launch, PagedKV, SpanShape
 
 COMMON_KEYS, SAMPLE_KEYS = 70, 9  # more than a tile of keys, and less than one
 
 
-def rope_store(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+def rope_store(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     spec, size, cache_dtype = inputs.spec, inputs.block_size, inputs.precision.cache_dtype
     has_norms = spec.names.qk_norms and spec.qk_norm_width == "head"
     norms = (inputs.norm(spec.head_dim), inputs.norm(spec.head_dim)) if has_norms else None
@@ -34,13 +34,13 @@ def rope_store(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
         yield Comparison("a stored value", own_cache.values, cache.values, TOLERANCE[cache_dtype])
 
 
-def attend(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+def attend(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     spec, cap = inputs.spec, inputs.spec.attention_softcap
     shape = kernels.span_shape(spec.heads // spec.kv_heads)
     # More spans than the device has programs, so that those must take further ones from the cursor.
-    crowd = 4 * inputs.workers // spec.kv_heads
+    extra_spans = 4 * inputs.parallel_spans // spec.kv_heads
     for window, scale in {layer.window: layer.scale for layer in spec.layers}.items():
-        (positions, launches), crowd = _spans(inputs, shape, window, crowd), 0
+        (positions, launches), extra_spans = _spans(inputs, shape, window, extra_spans), 0
         batch, cache = _paged(inputs, positions, launches)
         qkv = inputs.randn(len(positions), spec.heads + 2 * spec.kv_heads, spec.head_dim, dtype=torch.float32)
         qkv *= 1.5 / (scale * spec.head_dim**0.5)  # scores that differ enough for a single key to matter
@@ -58,7 +58,7 @@ def attend(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
 
 
 def _spans(
-    inputs: Inputs, shape: SpanShape, window: int, crowd: int
+    inputs: CheckInputs, shape: SpanShape, window: int, extra_spans: int
 ) -> tuple[list[int], list[list[list[int]]]]:
     """A step's positions, and the spans of each launch. They take every route that the scheduler has.
 
@@ -79,7 +79,7 @@ def _spans(
     third = [[query, 1, 2, late - 2, positions[query] + 1, query, -1, int(query == 2)] for query in range(3)]
     third += [[len(positions), shape.narrow, 0, 0, COMMON_KEYS, -1, -1, 0]]  # as for drafts
     positions += range(COMMON_KEYS - shape.narrow, COMMON_KEYS)
-    for seq in range(crowd):
+    for seq in range(extra_spans):
         position = seq % (COMMON_KEYS - 3) + 3
         third += [[len(positions), 1, 0, position - 3, position + 1, -1, -1, 0]]
         positions += [position]
@@ -87,7 +87,7 @@ def _spans(
 
 
 def _paged(
-    inputs: Inputs, positions: list[int], launches: list[list[list[int]]]
+    inputs: CheckInputs, positions: list[int], launches: list[list[list[int]]]
 ) -> tuple[AttentionMetadata, PagedKV]:
     """A batch of these spans, and a cache in which their keys lie scattered and all else is NaN."""
     spec, size = inputs.spec, inputs.block_size
@@ -114,7 +114,7 @@ def _paged(
     return batch, PagedKV(*planes.to(inputs.precision.cache_dtype))
 
 
-def copy_blocks(kernels: Kernels, inputs: Inputs) -> Iterator[Comparison]:
+def copy_blocks(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     """Blocks of keys and values and blocks of token ids: within the pool, out to the host, and back in."""
     spec, size = inputs.spec, inputs.block_size
     copies = integers([[3, 0], [1, 2]]), integers([size, (size + 1) // 2])
