@@ -1,4 +1,4 @@
-"""Makes the matcher that holds an answer to a schema, a pattern or a catalogue."""
+"""This module builds the matchers for `--json-schema`, `--regex` and `--choices-file`."""
 
 import re
 from collections.abc import Collection
@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 
 class Constraints:
-    """It lasts as long as its model, so that what is compiled for one call serves the next."""
+    """`Constraints` compiles and caches the constraints for one model.
+
+    It lives as long as the model, so a grammar that was compiled for one call is reused by the next.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, eos: Collection[int]) -> None:
         self._tokenizer, self._vocab = tokenizer, vocab
@@ -31,7 +34,10 @@ class Constraints:
         self.reasoning = ReasoningParser.of(tokenizer, vocab, self._eos)
 
     def matcher(self, decoding: Decoding, chat: bool) -> Matcher | None:
-        """One at the start of an answer. It is only ever forked, so all rows may share it."""
+        """Return the matcher for the start of a constrained answer, or None if there is no constraint.
+
+        Matchers are immutable, so all rows can share this one.
+        """
         if decoding.json_schema is not None:
             end = self._end(chat)
             return self._grammars.for_schema(decoding.json_schema, end)
@@ -46,11 +52,11 @@ class Constraints:
         return trie.matcher()
 
     def encode_choices(self, texts: tuple[str, ...], flag: str) -> list[np.ndarray]:
-        """The tokens of texts that are to be whole answers."""
+        """Return the token ids of candidate answers. Refuse any that the model cannot write as plain text."""
         if broken := next(filter(re.compile("[\ud800-\udfff]").search, texts), None):
             raise Refused(f"{flag} has {broken!r:.80}, with half of a surrogate pair")
         encoded = self._tokenizer.encode_following(texts)
-        reserved = {*self._eos, *self._tokenizer.controls}
+        reserved = {*self._eos, *self._tokenizer.special_tokens}
         for text, tokens in zip(texts, encoded, strict=True):
             ids = tokens.tolist()
             if not ids or max(ids) >= self._vocab or not reserved.isdisjoint(ids):
@@ -70,23 +76,24 @@ class Constraints:
     def _build_trie(self, entries: Entries, end: int) -> TokenTrie:
         encoded = self.encode_choices(entries.texts, "--choices-file")
         [context] = self._tokenizer.encode_bare(["a"])
-        # A tokenizer may normalize text, as by joining a letter and its accent.
-        at_risk = [
+        # A tokenizer may normalize text, for example by composing a letter and its accent. Such entries
+        # must still be returned as they were written.
+        non_ascii = [
             (text, ids.tolist())
             for text, ids in zip(entries.texts, encoded, strict=True)
             if not text.isascii()
         ]
-        decoded = self._tokenizer.decode_after(context.tolist(), [ids for _, ids in at_risk])
+        decoded = self._tokenizer.decode_after(context.tolist(), [ids for _, ids in non_ascii])
         known = set(entries.texts)
         originals = {
-            seen: text for seen, (text, _) in zip(decoded, at_risk, strict=True) if seen not in known
+            seen: text for seen, (text, _) in zip(decoded, non_ascii, strict=True) if seen not in known
         }
         return TokenTrie(encoded, end, self._vocab, originals)
 
     def _find_end(self, chat: bool) -> int:
-        """The EOS that the model itself would end an answer with."""
-        usual = self._tokenizer.end_of_turn_tokens() if chat else []
-        for token in (*usual, self._tokenizer.eos, *self._eos):
+        """Return the EOS token that ends a constrained answer. In a chat, the template's own is preferred."""
+        from_template = self._tokenizer.end_of_turn_tokens() if chat else []
+        for token in (*from_template, self._tokenizer.eos, *self._eos):
             if token is not None and token in self._eos:
                 return token
         raise Refused("a constrained answer ends with an end-of-sequence token, and this model has none")

@@ -1,4 +1,4 @@
-"""From an answer's token ids to text."""
+"""This module turns the token ids of finished sequences into completions."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,13 @@ from batchgen.text.tokenizer import CONTEXT_TOKENS, Tokenizer
 
 
 class Detokenizer:
+    """The `Detokenizer` decodes sequences, separates reasoning from answers and cuts at stop strings."""
+
     def __init__(self, tokenizer: Tokenizer, reasoning: ReasoningParser | None) -> None:
         self._tokenizer, self._reasoning = tokenizer, reasoning
-        self._pieces = np.zeros(0, object)  # by token id, for the tokens that have been needed
-        self._is_known = np.zeros(0, bool)
+        # A cache of each token's text, indexed by token id and filled on demand.
+        self._texts = np.zeros(0, object)
+        self._is_cached = np.zeros(0, bool)
 
     def decode(
         self,
@@ -23,7 +26,10 @@ class Detokenizer:
         stops: StopStrings | None,
         turn: int | None,
     ) -> list[Completion]:
-        """Each text comes from one decode of all its tokens, so no character is left in halves."""
+        """Return a completion for each generated sequence.
+
+        Nothing is streamed, so each answer is decoded in one call and no character is ever split.
+        """
         tokenizer = self._tokenizer
         context = tokenizer.context(prompt)
         bodies = [each.tokens[:-1] if each.ended_by == "eos" else each.tokens for each in sequences]
@@ -45,16 +51,16 @@ class Detokenizer:
             if reasoning_tokens is None:
                 text = next(texts)
             else:
-                reasoning = tokenizer.without_controls(
+                reasoning = tokenizer.strip_special_tokens(
                     tokenizer.decode(reasoning_tokens), reasoning_tokens
                 ).strip()
-                before = tokenizer.from_whole_character(body[:start][-CONTEXT_TOKENS:])
+                before = tokenizer.skip_partial_character(body[:start][-CONTEXT_TOKENS:])
                 [text] = tokenizer.decode_after(before, [answer])
             if stops and sequence.ended_by == "matcher" and (match := stops.find(before, answer)):
                 text, stop = match
             completions.append(
                 Completion(
-                    tokenizer.without_controls(text, answer),
+                    tokenizer.strip_special_tokens(text, answer),
                     sequence.tokens,
                     sequence.logprob,
                     "length" if sequence.ended_by == "length" else "stop",
@@ -69,10 +75,10 @@ class Detokenizer:
         return completions
 
     def decode_scored(self, prompt: np.ndarray, sequence: SequenceOutput, text: str | None) -> Completion:
-        """A continuation that was scored. It keeps its own text, unless it came as token ids."""
+        """Return the completion for a scored continuation. `text` is None if it was given as token ids."""
         if text is None:
             [text] = self._tokenizer.decode_after(self._tokenizer.context(prompt), [sequence.tokens])
-            text = self._tokenizer.without_controls(text, sequence.tokens)
+            text = self._tokenizer.strip_special_tokens(text, sequence.tokens)
         return Completion(
             text,
             sequence.tokens,
@@ -86,19 +92,19 @@ class Detokenizer:
     def _top_logprobs(self, sequence: SequenceOutput) -> TopLogprobs | None:
         if (details := sequence.details) is None:
             return None
-        return TopLogprobs(details.top_tokens, self._texts(details.top_tokens), details.top_logprobs)
+        return TopLogprobs(details.top_tokens, self._token_texts(details.top_tokens), details.top_logprobs)
 
-    def _texts(self, tokens: np.ndarray) -> np.ndarray:
-        """Return each token's text as it reads in mid-sentence."""
-        if (missing := tokens.max(initial=-1) + 1 - len(self._pieces)) > 0:
-            self._pieces, self._is_known = (
-                np.pad(each, (0, missing)) for each in (self._pieces, self._is_known)
+    def _token_texts(self, tokens: np.ndarray) -> np.ndarray:
+        """Return each token's text as it reads in the middle of a sentence, in the shape of `tokens`."""
+        if (missing := tokens.max(initial=-1) + 1 - len(self._texts)) > 0:
+            self._texts, self._is_cached = (
+                np.pad(each, (0, missing)) for each in (self._texts, self._is_cached)
             )
-        if len(new := np.unique(tokens[~self._is_known[tokens]])):
+        if len(new := np.unique(tokens[~self._is_cached[tokens]])):
             [context] = self._tokenizer.encode_bare(["a"])
-            self._pieces[new] = self._tokenizer.decode_after(context.tolist(), new[:, None].tolist())
-            self._is_known[new] = True
-        return self._pieces[tokens]
+            self._texts[new] = self._tokenizer.decode_after(context.tolist(), new[:, None].tolist())
+            self._is_cached[new] = True
+        return self._texts[tokens]
 
 
 def _token_logprobs(sequence: SequenceOutput) -> list[float] | None:

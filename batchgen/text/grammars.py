@@ -1,4 +1,7 @@
-"""JSON Schemas and regular expressions as masks, through llguidance. Only a job that has one imports this."""
+"""This module enforces JSON Schemas and regular expressions through llguidance.
+
+It is imported only when a job has such a constraint.
+"""
 
 import json
 import math
@@ -13,17 +16,18 @@ from llguidance import LLMatcher, LLTokenizer
 
 from batchgen.core.errors import Refused
 from batchgen.core.matcher import Matcher
-from batchgen.text.grammar_history import LLMatcherCache, TokenHistory
 from batchgen.text.json_position import JsonPosition, plain_length
-from batchgen.text.json_values import SchemaGraph
+from batchgen.text.llmatcher_cache import LLMatcherCache, TokenHistory
 from batchgen.text.masks import mask_of
-from batchgen.text.tokenizer import TEMPLATE_MARK, Tokenizer
+from batchgen.text.schema_graph import SchemaGraph
+from batchgen.text.tokenizer import ALIAS_MARK, Tokenizer
 
-# Given a free choice of white space, a model may write nothing else until its tokens run out.
+# If white space is left free, a model may write nothing else until it runs out of tokens.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Either of these would let through text that the schema rejects.
+# Either of these options would allow text that the schema rejects.
 _EXACT: Any = {"lenient": False, "coerce_one_of": False}
-# Sets of tokens that llguidance can allow as a whole. Its own are too coarse for strings with a maxLength.
+# A slice is a set of tokens that llguidance can allow all at once, without checking each one. Its default
+# slices are too coarse for strings with a maxLength.
 _SLICES = [
     r"[\x20\x0A\x0D\x09]+",
     *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (3, 6, 10, 15, 20, 30)),
@@ -32,7 +36,7 @@ _SLICES = [
 
 
 class GrammarCompiler:
-    """Compiles grammars for one vocabulary."""
+    """The `GrammarCompiler` turns schemas and patterns into matchers for one vocabulary, and caches them."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, eos: list[int]) -> None:
         self._backend = lru_cache(None)(lambda end: GuidanceBackend(tokenizer, vocab, eos, end))
@@ -58,7 +62,7 @@ class GrammarCompiler:
 
 
 class GuidanceBackend:
-    """A tokenizer as llguidance sees it, with the one EOS that ends an answer."""
+    """This holds llguidance's tokenizer and matchers for one vocabulary, with `end` as the only EOS token."""
 
     def __init__(self, tokenizer: Tokenizer, vocab: int, eos: list[int], end: int) -> None:
         size = max(vocab, tokenizer.size)
@@ -68,46 +72,53 @@ class GuidanceBackend:
             )
         except ValueError as error:
             raise Refused(f"this model's tokenizer cannot follow a grammar: {_reason(str(error))}") from None
-        # Every row may bring a schema of its own, so a row that waits holds only the text of its grammar.
+        # Every row may have its own schema, so waiting rows hold only the grammar's text, and only a few
+        # compiled grammars are kept.
         self._start = lru_cache(64)(self._compile)
         self._ll_matchers = LLMatcherCache(self._start, size)
-        # One EOS only, or beams that differ in nothing else would fill the set.
+        # Only one EOS is allowed. Otherwise a search would return beams that differ only in their EOS.
         self._allowed = ~mask_of([each for each in eos if each != end], vocab)
-        self.plain_tokens: dict[int, int] = {}  # a token of each class
+        self.plain_tokens: dict[int, int] = {}  # one example token for each class of `classify`
 
     def check(self, grammar: str, flag: str) -> None:
+        """Raise `Refused`, naming the flag, if llguidance has an error or a warning for the grammar."""
         ll_matcher = self._start(grammar)
-        if complaint := ll_matcher.get_error() or "; ".join(ll_matcher.get_grammar_warnings()):
-            raise Refused(f"{flag} is not supported: {_reason(complaint)}")
+        if problem := ll_matcher.get_error() or "; ".join(ll_matcher.get_grammar_warnings()):
+            raise Refused(f"{flag} is not supported: {_reason(problem)}")
 
     def classify(self, token: int) -> int:
-        """Return the token's length in characters if it is plain text for a JSON string, or else 0."""
+        """Return the token's class: its length in characters if it is plain text in a JSON string, or 0."""
         length = plain_length(self.tokenizer.decode_bytes([token]))
         self.plain_tokens.setdefault(length, token)
         return length
 
     def masks(self, histories: Sequence[TokenHistory]) -> np.ndarray:
+        """Return the mask after each history, [histories, words] int32, cut to the model's vocabulary."""
         masks = self._ll_matchers.masks(histories)[:, : len(self._allowed)]
         masks &= self._allowed
         return masks
 
     def _compile(self, grammar: str) -> LLMatcher:
         ll_matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
-        ll_matcher.compute_bitmask()  # a grammar that no text can match fails only now
+        ll_matcher.compute_bitmask()  # a grammar that no text can match fails only at its first mask
         return ll_matcher
 
 
 @dataclass(eq=False)
 class Grammar:
+    """A `Grammar` holds what all the states of one schema or pattern have in common."""
+
     backend: GuidanceBackend
-    schema: str | None  # if the text is JSON
+    schema: str | None  # None for a pattern, or for a schema whose output may not be JSON
 
     def matcher(self, grammar: str) -> "GrammarMatcher":
+        """Return the matcher for the start of an answer."""
         history = TokenHistory(grammar)
         return GrammarMatcher(self, None, history, history)
 
     @cached_property
     def start(self) -> JsonPosition | None:
+        """The position at the start of the JSON text, or None if positions are not tracked."""
         if self.schema is None:
             return None
         root = json.loads(self.schema)
@@ -116,17 +127,21 @@ class Grammar:
 
 @dataclass(frozen=True, slots=True)
 class GrammarMatcher(Matcher):
-    """A state of a grammar. Its mask is the one that llguidance gives for any history that leads to it.
+    """This matcher is a state of a grammar. Equal matchers share one mask.
 
-    llguidance does not name its states. Under a schema, it follows from its source that a mask depends only
-    on the position, and on the last token if text is forced, since that is tokenized along with it.
-    Under a pattern, only equal histories are known to be in one state.
+    The mask is the one that llguidance gives for any history that leads to this state. But llguidance does
+    not expose its states, so we have to work out which histories are equivalent.
+
+    Under a schema, it follows from llguidance's source that the mask depends only on the `JsonPosition`.
+    Where the grammar forces text, it also depends on the last token, because the two are tokenized together.
+    Under a pattern, only equal histories are known to be equivalent.
     """
 
     grammar: Grammar
     position: JsonPosition | None  # None at the start, under a pattern, and once it has grown too large
-    detail: int | TokenHistory | None  # what else tells states apart: the last token, or the whole history
-    history: TokenHistory = field(compare=False)
+    # Whatever else the mask depends on: nothing, the last token, or the whole history.
+    extra_key: int | TokenHistory | None
+    history: TokenHistory = field(compare=False)  # one of the histories that lead to this state
 
     def after(self, token: int) -> "GrammarMatcher":
         history = TokenHistory(self.history.grammar, self.history, token)
@@ -162,7 +177,10 @@ class GrammarMatcher(Matcher):
 
 
 def _check_exact(schema: dict[str, Any]) -> dict[str, Any]:
-    """Refuses what llguidance takes without complaint, and then lets invalid text through."""
+    """Refuse keywords that llguidance accepts but does not enforce exactly.
+
+    This is an `object_hook`, so it sees every object in the schema and returns it unchanged.
+    """
 
     def number(*names: str, default: float) -> float:
         return next((each for name in names if isinstance(each := schema.get(name), int | float)), default)
@@ -184,7 +202,7 @@ def _check_exact(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _huge_integer(value: Any) -> int | None:
-    """A whole number in it that a float may not hold."""
+    """Return an integer nested anywhere in `value` that is too large for a float to hold exactly, or None."""
     if isinstance(value, list | dict):
         return next(
             filter(None, map(_huge_integer, value.values() if isinstance(value, dict) else value)), None
@@ -193,16 +211,18 @@ def _huge_integer(value: Any) -> int | None:
 
 
 def _literal_tokenizer(tokenizer: str) -> str:
-    """A tokenizer that spells any text as it is written, in tokens that llguidance counts as text.
+    """Return the JSON of a tokenizer, changed so that llguidance can force any text literally.
 
-    llguidance tokenizes the text that a grammar forces, and allows those tokens only. But it counts no
-    control token as text, and no added token in angle brackets, such as `<tool_call>` or `<b>`.
+    llguidance tokenizes the text that a grammar forces, and allows only those tokens. But it does not count
+    special tokens as text, nor added tokens in angle brackets such as `<tool_call>` or `<b>`. They are
+    renamed here, so that their spellings are split into ordinary tokens. Unicode normalization is removed
+    too, since it would alter the forced text.
     """
     parts = json.loads(tokenizer)
     names = {}
     for token in parts["added_tokens"]:
         if token["special"] or (token["content"].startswith("<") and token["content"].endswith(">")):
-            names[token["content"]] = name = f"<{TEMPLATE_MARK}{token['id']}>"
+            names[token["content"]] = name = f"<{ALIAS_MARK}{token['id']}>"
             token["content"] = name
     model = parts["model"]
     if isinstance(vocab := model["vocab"], dict):
@@ -224,7 +244,7 @@ def _literal_tokenizer(tokenizer: str) -> str:
 
 
 def _reason(message: str) -> str:
-    """llguidance goes on to print the grammar and the parser's state."""
+    """Return llguidance's error message without the dump of the grammar and parser state that follows it."""
     if message.startswith("NoExtensionBias"):
         return "no text can match it"
     message = message.replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf")

@@ -1,55 +1,58 @@
-"""A place in a JSON text, without the text before it that its schema cannot tell apart.
+"""This module tracks a position in a JSON text, dropping the earlier text that no longer matters.
 
-Two texts with equal positions may go on in exactly the same ways. The text is taken to obey the schema.
+Two texts with equal positions can continue in exactly the same ways under their schema, so their sequences
+can share a mask. The text is assumed to obey the schema, since llguidance enforces that.
 """
 
 import re
 from typing import NamedTuple
 
-from batchgen.text.json_values import ANY_LENGTH, SchemaNode, StringLengths
+from batchgen.text.schema_graph import ANY_LENGTH, SchemaNode, StringLengths
 
 QUOTE, BACKSLASH = b'"\\'
-DONE = b"$"  # stands for a whole string, array or object
+DONE = b"$"  # a placeholder for a finished string, array or object
 PLAIN = re.compile(r'[^"\\\x00-\x1f\x7f]+')
 DIGITS = re.compile(rb"[1-9][0-9]*")
-# What matters of a character's first bytes is how many are to come, and these stand for 1, 2 and 3.
+# In an incomplete UTF-8 character, only the number of missing bytes matters. LEADS[n] stands for n of them.
 LEADS = (b"", b"\xc2", b"\xe1", b"\xf1")
-NARROW_LEADS = b"\xe0\xed\xf0\xf4"  # they also narrow the range of the second byte
-# Positions are compared by recursion, and each holds a copy of its text.
+NARROW_LEADS = b"\xe0\xed\xf0\xf4"  # these lead bytes also restrict the second byte, so they are kept
+# These limits are needed because positions are compared recursively, and each holds a copy of its text.
 MAX_DEPTH, MAX_TEXT = 64, 4096
 
 
 class JsonContainer(NamedTuple):
-    """An open array or object."""
+    """A `JsonContainer` is an array or object that has been opened and not yet closed."""
 
     outer: "JsonContainer | None"
     node: SchemaNode
-    place: int | bytes  # an array's index; an object's last key with its quotes, or DONE for any other key
+    slot: int | bytes  # an array's index, or an object's last key (DONE if the schema does not name it)
     wants_key: bool
-    keeps_text: bool  # its contents bear on what may follow them, in it or in a container around it
+    keeps_text: bool  # whether its contents affect what may follow, here or in an outer container
     depth: int
 
 
 class JsonPosition(NamedTuple):
-    node: SchemaNode  # the one that is being written, or that comes next
+    """A `JsonPosition` is the state of an incremental JSON parser. It is immutable and hashable."""
+
+    node: SchemaNode  # the value that is being written, or that comes next
     container: JsonContainer | None = None
-    kept: bytes = b""  # the earlier text of the containers that keep it
-    text: bytes = b""  # from the last punctuation or opening quote on
+    kept: bytes = b""  # the earlier text of the containers that have `keeps_text` set
+    text: bytes = b""  # the text since the last punctuation mark or opening quote
     in_string: bool = False
-    lengths: StringLengths | None = None  # in a string whose characters are counted, and left out of `text`
-    length: int = 0
-    partial: bytes = b""  # the beginning of an escape or of a character
+    lengths: StringLengths | None = None  # set in a string whose characters are counted, not stored
+    length: int = 0  # the number of characters in such a string, capped at `lengths.cap`
+    partial: bytes = b""  # an incomplete escape sequence or UTF-8 character
 
     @property
     def forces_nothing(self) -> bool:
-        """Whether it is certain that the next byte can be chosen."""
+        """Whether the grammar is certain to allow more than one next byte."""
         if self.lengths is None:
             return False
         return self.partial[0] != BACKSLASH if self.partial else self.length not in self.lengths.maxima
 
     @property
     def is_too_large(self) -> bool:
-        """Whether it costs more to keep and to compare than sharing it is likely to save."""
+        """Whether storing and comparing this position costs more than sharing masks is likely to save."""
         depth = self.container.depth if self.container else 0
         return depth > MAX_DEPTH or len(self.kept) + len(self.text) > MAX_TEXT
 
@@ -60,6 +63,7 @@ class JsonPosition(NamedTuple):
         return self._replace(length=min(self.length + count, self.lengths.cap))
 
     def after(self, data: bytes) -> "JsonPosition":
+        """Return the position after the bytes of one token."""
         if self.in_string and not self.partial and (count := plain_length(data)):
             return self.after_plain(count) or self._replace(text=self.text + data)
         position = self
@@ -93,9 +97,9 @@ class JsonPosition(NamedTuple):
         if character in b"]}":
             outer = container.outer
             return JsonPosition(container.node, outer, kept if outer and outer.keeps_text else b"", DONE)
-        if isinstance(container.place, int):
-            index = min(container.place + 1, container.node.last_index)
-            return JsonPosition(container.node.item(index), container._replace(place=index), kept, character)
+        if isinstance(container.slot, int):
+            index = min(container.slot + 1, container.node.last_index)
+            return JsonPosition(container.node.item(index), container._replace(slot=index), kept, character)
         return JsonPosition(node, container._replace(wants_key=character == b","), kept, character)
 
     def _step_in_string(self, byte: int) -> "JsonPosition":
@@ -111,7 +115,7 @@ class JsonPosition(NamedTuple):
             partial = bytes([byte]) if is_exact else LEADS[_continuation_bytes(byte)]
         elif partial[0] != BACKSLASH:
             partial = LEADS[_continuation_bytes(partial[0]) - 1]
-        elif (partial := partial + bytes([byte])).lower() == b"\\ud":  # two escapes may be one character
+        elif (partial := partial + bytes([byte])).lower() == b"\\ud":  # it may start a surrogate pair
             return self._replace(text=self.text + partial, lengths=None, partial=b"")
         elif len(partial) == (6 if partial.startswith(b"\\u") else 2):
             partial = b""
@@ -124,12 +128,12 @@ class JsonPosition(NamedTuple):
             key, names = self.text[1:].decode(errors="replace"), container.node.names
             is_other = names is not None and key not in names and "\\" not in key
             node = container.node.property(key)
-            container = container._replace(place=DONE if is_other else self.text)
+            container = container._replace(slot=DONE if is_other else self.text)
         return JsonPosition(node, container, kept, DONE)
 
 
 def plain_length(data: bytes) -> int:
-    """Return how many characters these bytes are, if they are whole ones that need no escape; or else 0."""
+    """Return the number of characters in `data`, or 0 if any is incomplete or would need an escape."""
     try:
         text = data.decode()
     except UnicodeDecodeError:
@@ -138,4 +142,5 @@ def plain_length(data: bytes) -> int:
 
 
 def _continuation_bytes(lead: int) -> int:
+    """Return how many bytes follow this lead byte in a UTF-8 character."""
     return (lead >= 0xC0) + (lead >= 0xE0) + (lead >= 0xF0)

@@ -1,4 +1,4 @@
-"""`--choice`: from the scores of some labels to the probability that each is the answer."""
+"""This module turns the scores of the `--choice` labels into probabilities."""
 
 from collections.abc import Sequence
 
@@ -9,10 +9,11 @@ from batchgen.core.records import Choice
 
 
 class Labels:
-    """A label's weight is the probability that the answer begins with it, and not with a longer label.
+    """`Labels` holds the candidate answers of `--choice` and their token ids.
 
-    So `good` does not get the credit for `good enough`, and no label is marked down because the model
-    would rather add a full stop than end there.
+    A label's weight is the probability that the answer begins with it, and not with a longer label. So `good`
+    gets no credit for `good enough`. No EOS is scored, so a label is not penalized when the model would
+    rather follow it with a full stop.
     """
 
     def __init__(self, texts: Sequence[str], tokens: Sequence[np.ndarray]) -> None:
@@ -21,16 +22,18 @@ class Labels:
         for index, each in enumerate(tokens):
             if (other := indices.setdefault(tuple(each.tolist()), index)) != index:
                 raise Refused(f"--choice {texts[other]!r} and {texts[index]!r} are the same to this model")
-        self._parents: dict[int, int] = {}  # of each label, the longest other one that it begins with
+        # A label's parent is the longest other label that is a prefix of it.
+        self._parents: dict[int, int] = {}
         for ids, index in indices.items():
             for length in range(1, len(ids)):
                 if ids[:length] in indices:
                     self._parents[index] = indices[ids[:length]]
 
     def probabilities(self, logprobs: Sequence[float]) -> tuple[Choice, ...]:
+        """Return the normalized weights, given the log-probability of each label's tokens."""
         prefix_probs = np.exp(np.array(logprobs) - max(logprobs))
         weights = prefix_probs.copy()
         for index, parent in self._parents.items():
             weights[parent] -= prefix_probs[index]
-        weights = weights.clip(min=0)  # rounding
+        weights = weights.clip(min=0)  # rounding can leave a weight just below zero
         return tuple(map(Choice, self.texts, (weights / weights.sum()).tolist()))

@@ -1,4 +1,4 @@
-"""Rows become requests, and answers become results or further requests."""
+"""This module turns rows into requests for the engine, and the engine's outputs into results."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,12 @@ from batchgen.text.validation import read_continuations, read_prompt, read_turns
 
 
 class Processor:
-    """One thread may `begin` rows while another lets them `advance`: a row is in one's hands at a time."""
+    """The `Processor` stands between rows of text and an engine that only knows token ids.
+
+    A row may need several requests, as a conversation does. Its progress is kept in a `RowState`, which
+    travels with each request as `Request.context`. One thread may call `process_inputs` while another calls
+    `process_output`, because only one of them holds a given row at a time.
+    """
 
     def __init__(self, tokenizer: Tokenizer, settings: JobSettings, vocab: int, max_length: int) -> None:
         self._settings, self._vocab = settings, vocab
@@ -23,32 +28,36 @@ class Processor:
         )
 
     def process_inputs(self, rows: Sequence[Row]) -> list[Request | Result]:
-        """For each row its first request, or the result that says why it has none."""
+        """Return each row's first request, or a failed result if the row cannot be run."""
         outcomes: dict[int, Request | Result] = {}
-        opened: dict[int, tuple[RowState, PromptInput]] = {}
-        for place, row in enumerate(rows):
+        states: dict[int, tuple[RowState, PromptInput]] = {}
+        for index, row in enumerate(rows):
             try:
-                opened[place] = self._open(row)
+                states[index] = self._create_state(row)
             except RowError as error:
-                outcomes[place] = Result.failed(row.index, error)
-        encoded = self._components.encoder.encode([item for _, item in opened.values()])
-        for (place, (state, _)), tokens in zip(opened.items(), encoded, strict=True):
+                outcomes[index] = Result.failed(row.index, error)
+        encoded = self._components.encoder.encode([item for _, item in states.values()])
+        for (index, (state, _)), tokens in zip(states.items(), encoded, strict=True):
             if isinstance(tokens, RowError):
-                outcomes[place] = Result.failed(state.index, tokens)
+                outcomes[index] = Result.failed(state.index, tokens)
             else:
                 state.pending_requests = 1
-                outcomes[place] = state.start(tokens)
-        return [outcomes[place] for place in range(len(rows))]
+                outcomes[index] = state.start(tokens)
+        return [outcomes[index] for index in range(len(rows))]
 
     def process_output(self, output: RequestOutput) -> list[Request | Result]:
-        """What follows from an answer: the row's result, more requests, or for now nothing."""
+        """Handle a finished request, and return the row's result or its next requests.
+
+        The list is empty if the row is only waiting for other requests that are still in the engine.
+        """
         row: RowState = output.request.context
         row.error = row.error or output.error
         following = [] if row.error else row.process_output(output)
         row.pending_requests += len(following) - 1
         return [*following] if row.pending_requests else [row.result()]
 
-    def _open(self, row: Row) -> tuple[RowState, PromptInput]:
+    def _create_state(self, row: Row) -> tuple[RowState, PromptInput]:
+        """Validate a row, and return its state and the first prompt to tokenize."""
         if row.error:
             raise row.error
         settings, components = self._settings.for_row(row.options), self._components
@@ -64,15 +73,14 @@ class Processor:
             given = components.encoder.encode_continuations(continuations)
             texts = [each if isinstance(each, str) else None for each in continuations]
             room = max(map(len, given))
-            return ScoringState(row.index, settings, components, texts, given), PromptInput(
-                prompt, prompting, room, room
-            )
+            scoring = ScoringState(row.index, settings, components, texts, given)
+            return scoring, PromptInput(prompt, prompting, room, room)
         if labels := settings.labels:
             room = max(map(len, labels.tokens))
-            if components.reasoning and prompting.truncate:  # for a thought of one token, and for closing it
+            if components.reasoning and prompting.truncate:
+                # Leave room for one token of reasoning, `</think>` and the line breaks after it.
                 room += 2 + len(components.reasoning.separator)
             item = PromptInput(prompt, prompting, max_tokens if components.reasoning else room, room)
             return ChoiceState(row.index, settings, components, labels), item
-        return GenerationState(row.index, settings, components, None), PromptInput(
-            prompt, prompting, max_tokens
-        )
+        generation = GenerationState(row.index, settings, components, None)
+        return generation, PromptInput(prompt, prompting, max_tokens)

@@ -1,4 +1,8 @@
-"""Models that think first. Their tokens are `<think>`, a thought, `</think>`, line breaks and the answer."""
+"""This module handles reasoning models, which think before they answer.
+
+Their output has the form `<think>`, reasoning, `</think>`, line breaks, answer. Constraints and stop strings
+apply to the answer alone.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,72 +19,72 @@ THINK_START, THINK_END = "<think>", "</think>"
 
 
 class ReasoningPhase(Enum):
-    UNDECIDED = auto()  # the next token opens a thought or begins the answer
-    THINKING = auto()
-    AFTER_END = auto()  # two tokens of line breaks may come before the answer,
-    AFTER_BREAK = auto()  # or one,
-    READY = auto()  # or none
+    """The phase says how far a sequence has come on its way to the answer."""
+
+    UNDECIDED = auto()  # the next token is either `<think>` or the start of the answer
+    THINKING = auto()  # inside the reasoning block
+    AFTER_END = auto()  # just after `</think>`; up to two line-break tokens may precede the answer
+    AFTER_BREAK = auto()  # one more line-break token may precede the answer
+    READY = auto()  # the next token starts the answer
     ANSWERING = auto()
 
 
-_AFTER_BREAK = {
+_PHASE_AFTER_LINE_BREAK = {
     ReasoningPhase.AFTER_END: ReasoningPhase.AFTER_BREAK,
     ReasoningPhase.AFTER_BREAK: ReasoningPhase.READY,
 }
 
 
 class ReasoningParser:
+    """The `ReasoningParser` follows the phase of a sequence, and splits it into reasoning and answer."""
+
     def __init__(
         self, tokenizer: Tokenizer, start_token: int, end_token: int, vocab: int, eos: list[int]
     ) -> None:
         self.start_token, self.end_token = start_token, end_token
         line, self.separator = (each.tolist() for each in tokenizer.encode_following(["\n", "\n\n"]))
-        self._breaks = {*line, *self.separator}
-        self._markers = np.array([start_token, end_token, *eos, *tokenizer.controls])
+        self._line_breaks = {*line, *self.separator}
+        self._markers = np.array([start_token, end_token, *eos, *tokenizer.special_tokens])
         self.no_eos = ~mask_of(eos, vocab)
-        # What a constraint must let through besides its own first tokens.
-        self.also_allowed = dict.fromkeys(_AFTER_BREAK, mask_of(list(self._breaks), vocab))
+        # In each phase, these tokens are allowed in addition to the ones that can start the answer.
+        self.also_allowed = dict.fromkeys(_PHASE_AFTER_LINE_BREAK, mask_of(list(self._line_breaks), vocab))
         self.also_allowed[ReasoningPhase.UNDECIDED] = mask_of([start_token], vocab)
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, vocab: int, eos: list[int]) -> Self | None:
+        """Return the parser for a model, or None if `<think>` and `</think>` are not among its tokens."""
         start_token, end_token = tokenizer.token_id(THINK_START), tokenizer.token_id(THINK_END)
         if start_token is None or end_token is None or max(start_token, end_token) >= vocab:
             return None
         return cls(tokenizer, start_token, end_token, vocab, eos)
 
     def phase_after(self, prompt: np.ndarray) -> ReasoningPhase:
-        """A chat template may open the thought itself, or write an empty one to switch thinking off.
+        """Return the phase in which generation starts after this prompt.
 
-        A marker that a control token follows belongs to an earlier message.
+        A chat template may open the reasoning block itself, or write an empty one to switch thinking off. A
+        marker that is followed by a special token belongs to an earlier message, and is ignored.
         """
         last = prompt[np.isin(prompt, self._markers)][-1:].tolist()
-        return (
-            ReasoningPhase.THINKING
-            if last == [self.start_token]
-            else ReasoningPhase.READY
-            if last == [self.end_token]
-            else ReasoningPhase.UNDECIDED
-        )
+        if last == [self.start_token]:
+            return ReasoningPhase.THINKING
+        return ReasoningPhase.READY if last == [self.end_token] else ReasoningPhase.UNDECIDED
 
     def step(self, phase: ReasoningPhase, token: int) -> ReasoningPhase:
-        """ANSWERING if the token is part of the answer."""
+        """Return the phase after a token. It is ANSWERING if the token is part of the answer."""
         if phase is ReasoningPhase.THINKING:
             return ReasoningPhase.AFTER_END if token == self.end_token else phase
         if phase is ReasoningPhase.UNDECIDED and token == self.start_token:
             return ReasoningPhase.THINKING
-        return (
-            _AFTER_BREAK.get(phase, ReasoningPhase.ANSWERING)
-            if token in self._breaks
-            else ReasoningPhase.ANSWERING
-        )
+        if token in self._line_breaks:
+            return _PHASE_AFTER_LINE_BREAK.get(phase, ReasoningPhase.ANSWERING)
+        return ReasoningPhase.ANSWERING
 
     def is_end_token(self, token: int) -> bool:
-        """Return whether the token ends a thought. These are the two classes of tokens in one."""
+        """Return whether the token is `</think>`. This is the token classifier of the reasoning matchers."""
         return token == self.end_token
 
     def split(self, phase: ReasoningPhase, tokens: list[int]) -> tuple[list[int] | None, int]:
-        """The thought among generated tokens, if there is one, and where the answer begins."""
+        """Return the reasoning's tokens, or None if there is no such block, and the answer's start index."""
         first = int(phase is ReasoningPhase.UNDECIDED and tokens[:1] == [self.start_token])
         if not first and phase is not ReasoningPhase.THINKING:
             return None, 0
@@ -97,7 +101,7 @@ class ReasoningParser:
 
 @dataclass(frozen=True, slots=True)
 class ReasoningMatcher(Matcher):
-    """A state before the answer. In a thought, every token but the closing one leaves it as it is."""
+    """This is the base of the matchers that run before the answer. Only `</think>` ends THINKING."""
 
     reasoning: ReasoningParser
     phase: ReasoningPhase
@@ -112,10 +116,10 @@ class ReasoningMatcher(Matcher):
 
 @dataclass(frozen=True, slots=True)
 class AfterReasoningMatcher(ReasoningMatcher):
-    """Lets the model think, and hands over to another matcher at the answer's first token."""
+    """This matcher lets the model reason freely, and hands over to `answer` at the answer's first token."""
 
     answer: Matcher
-    must_answer: bool  # so the model may not end in mid-thought
+    must_answer: bool  # if set, EOS is masked during the reasoning
 
     def after(self, token: int) -> Matcher:
         phase = self.reasoning.step(self.phase, token)
@@ -141,7 +145,7 @@ class AfterReasoningMatcher(ReasoningMatcher):
 
 @dataclass(frozen=True, slots=True)
 class UntilReasoningEndsMatcher(ReasoningMatcher):
-    """Ends its sequence with the thought, or with the first token if there is to be none."""
+    """This matcher ends its sequence at `</think>`, or at the first token if that is not `<think>`."""
 
     def after(self, token: int) -> "UntilReasoningEndsMatcher":
         return UntilReasoningEndsMatcher(self.reasoning, self.reasoning.step(self.phase, token))

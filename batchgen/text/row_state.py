@@ -1,6 +1,7 @@
-"""A row that has requests in the engine. There is a kind for each thing that a row can ask.
+"""This module tracks a row while its requests are in the engine.
 
-Each says what to `start` with, given its prompt's tokens, and what follows when it is to `take` an answer.
+There is one subclass of `RowState` for each thing that a row can ask for: generating text, scoring
+continuations, or choosing among labels.
 """
 
 from abc import ABC, abstractmethod
@@ -28,7 +29,7 @@ from batchgen.text.trie import TrieMatcher
 
 @dataclass(frozen=True)
 class TextComponents:
-    """A model's ways from text to tokens and back."""
+    """These are the objects for encoding and decoding that all the rows of a job share."""
 
     tokenizer: Tokenizer
     encoder: PromptEncoder
@@ -38,24 +39,28 @@ class TextComponents:
 
 @dataclass
 class RowState(ABC):
+    """A `RowState` creates one row's requests, and collects their outputs into a result."""
+
     index: int
     settings: RowSettings
     components: TextComponents
-    pending_requests: int = field(default=0, init=False)  # not answered yet
+    pending_requests: int = field(default=0, init=False)  # how many are still in the engine
     prompt_tokens: int = field(default=0, init=False)
-    completions: dict[tuple[int, int], Completion] = field(
-        default_factory=dict, init=False
-    )  # by turn, sample
+    # The keys are (turn, sample).
+    completions: dict[tuple[int, int], Completion] = field(default_factory=dict, init=False)
     choices: tuple[Choice, ...] | None = field(default=None, init=False)
     error: RowError | None = field(default=None, init=False)
 
     @abstractmethod
-    def start(self, prompt: np.ndarray) -> Request: ...
+    def start(self, prompt: np.ndarray) -> Request:
+        """Return the row's first request, given the token ids of its prompt."""
 
     @abstractmethod
-    def process_output(self, output: RequestOutput) -> list[Request]: ...
+    def process_output(self, output: RequestOutput) -> list[Request]:
+        """Record the output of a finished request, and return any requests that follow from it."""
 
     def result(self) -> Result:
+        """Return the row's result. It is called once no request is pending."""
         if self.error:
             return Result.failed(self.index, self.error, self.prompt_tokens)
         completions = tuple(self.completions[key] for key in sorted(self.completions))
@@ -68,11 +73,15 @@ class RowState(ABC):
 
 @dataclass
 class GenerationState(RowState):
-    """Completions of a prompt, or of each turn. Each sample of a conversation has a history of its own."""
+    """This row generates completions for a prompt, or for each turn of a conversation.
 
-    turns: list[str] | None
+    After a conversation's first turn, each sample has its own history and so its own requests.
+    """
+
+    turns: list[str] | None  # the user's messages, or None for a single prompt
 
     def history(self, turn: int, sample: int) -> list[Message]:
+        """Return one sample's messages, up to and including the user's message of `turn`."""
         assert self.turns is not None
         messages = [{"role": "user", "content": self.turns[0]}]
         for earlier in range(turn):
@@ -102,7 +111,8 @@ class GenerationState(RowState):
         if isinstance(constraint := self.settings.constraint, TrieMatcher):
             originals = constraint.trie.originals
             completions = [replace(each, text=originals.get(each.text, each.text)) for each in completions]
-        if self._beam_searches_choices:  # where the template opens a thought, several may lead to one entry
+        if self._beam_searches_choices:
+            # If the template opens a reasoning block, several beams may reach one entry. Keep the best.
             best: dict[str, Completion] = {}
             completions = [each for each in completions if best.setdefault(each.text, each) is each]
         samples = range(request.first_sample, request.first_sample + len(completions))
@@ -115,6 +125,7 @@ class GenerationState(RowState):
         return self.settings.decoding.choices_file is not None and self.settings.decoding.beam > 1
 
     def _matcher(self, prompt: np.ndarray) -> Matcher | None:
+        """Return the matcher for the row's constraint or stop strings, which applies after any reasoning."""
         settings, reasoning = self.settings, self.components.reasoning
         matcher = settings.constraint
         if settings.stops:
@@ -122,7 +133,8 @@ class GenerationState(RowState):
         if matcher is None or reasoning is None:
             return matcher
         phase = reasoning.phase_after(prompt)
-        # Beams that think differ in their thoughts, and a search of a catalogue is for different entries.
+        # A beam search over --choices-file skips reasoning if it can. Otherwise the beams would differ in
+        # their reasoning, when they should differ in their entries.
         if phase is ReasoningPhase.READY or (
             phase is ReasoningPhase.UNDECIDED and self._beam_searches_choices
         ):
@@ -143,18 +155,18 @@ class GenerationState(RowState):
 
 @dataclass
 class ScoringState(RowState):
-    """The log-probabilities of given continuations."""
+    """This row computes the log-probabilities of given continuations."""
 
-    texts: list[str | None]  # None for one that came as token ids
-    given: tuple[np.ndarray, ...]
+    texts: list[str | None]  # None for a continuation that was given as token ids
+    given: tuple[np.ndarray, ...]  # the token ids of each continuation
 
     def start(self, prompt: np.ndarray) -> Request:
         self.prompt_tokens = len(prompt)
         return self._scoring_request(prompt, self.given)
 
     def process_output(self, output: RequestOutput) -> list[Request]:
-        for place, (sequence, text) in enumerate(zip(output.sequences, self.texts, strict=True)):
-            self.completions[0, place] = self.components.detokenizer.decode_scored(
+        for index, (sequence, text) in enumerate(zip(output.sequences, self.texts, strict=True)):
+            self.completions[0, index] = self.components.detokenizer.decode_scored(
                 output.request.prompt, sequence, text
             )
         return []
@@ -162,7 +174,11 @@ class ScoringState(RowState):
 
 @dataclass
 class ChoiceState(RowState):
-    """The likeliest of some labels. They are all scored, after the model's thought if it has one."""
+    """This row picks the likeliest of some labels (`--choice`) by scoring all of them.
+
+    A reasoning model needs two requests. The first generates its reasoning, and the second scores the labels
+    after it.
+    """
 
     labels: Labels
     reasoning_output: SequenceOutput | None = field(default=None, init=False)
@@ -172,7 +188,7 @@ class ChoiceState(RowState):
         if reasoning is None or (phase := reasoning.phase_after(prompt)) is ReasoningPhase.READY:
             return self._scoring_request(prompt, self.labels.tokens)
         decoding = self.settings.decoding
-        # The thought leaves room to be closed, and for any label.
+        # The reasoning must leave room for `</think>`, the line breaks after it and the longest label.
         room = self.components.encoder.max_length - len(prompt) - max(map(len, self.labels.tokens))
         decoding = replace(
             decoding, max_tokens=max(1, min(decoding.max_tokens, room - 1 - len(reasoning.separator)))
@@ -182,10 +198,10 @@ class ChoiceState(RowState):
 
     def process_output(self, output: RequestOutput) -> list[Request]:
         if not output.request.given:
-            # As a later turn it goes ahead of new rows, while its blocks are still in the cache.
+            # Later turns are scheduled ahead of new rows, so this one runs while its blocks are still cached.
             return [replace(self._score_after_reasoning(output.request.prompt, output.sequences[0]), turn=1)]
         self.choices = choices = self.labels.probabilities([each.logprob for each in output.sequences])
-        best = max(range(len(choices)), key=lambda place: choices[place].probability)
+        best = max(range(len(choices)), key=lambda index: choices[index].probability)
         label, reasoning_output = output.sequences[best], self.reasoning_output
         whole = replace(label, ended_by="matcher")
         if reasoning_output:
@@ -198,6 +214,7 @@ class ChoiceState(RowState):
         return []
 
     def _score_after_reasoning(self, prompt: np.ndarray, generated: SequenceOutput) -> Request:
+        """Return the request that scores the labels, closing the reasoning first if it was cut off."""
         reasoning = self.components.reasoning
         assert reasoning is not None
         if reasoning.split(reasoning.phase_after(prompt), generated.tokens)[0] is None:

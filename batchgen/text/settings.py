@@ -1,4 +1,4 @@
-"""The settings in force for a job, and for a row that overrides some of them."""
+"""This module resolves the settings of a job, and of rows that override some of them."""
 
 import json
 from collections.abc import Mapping
@@ -24,12 +24,20 @@ from batchgen.text.labels import Labels
 from batchgen.text.stops import StopStrings
 from batchgen.text.tokenizer import Tokenizer
 
-# These are arguments of the call that renders a template, which decide what the prompt is.
-NOT_VARIABLES = {"tokenize", "add_generation_prompt", "continue_final_message", "conversation", "messages"}
+# --chat-option may not set these. They control `apply_chat_template` itself, and are not template variables.
+RESERVED_CHAT_OPTIONS = {
+    "tokenize",
+    "add_generation_prompt",
+    "continue_final_message",
+    "conversation",
+    "messages",
+}
 
 
 @dataclass(frozen=True)
 class RowSettings:
+    """These are the resolved options of a row, with its stop strings, constraint and labels compiled."""
+
     prompting: Prompting
     decoding: Decoding
     stops: StopStrings | None
@@ -38,6 +46,12 @@ class RowSettings:
 
 
 class JobSettings:
+    """`JobSettings` holds the job's settings in `job`, and derives those of rows that have their own options.
+
+    A row's options take precedence over the job's (`given`), and the job's over the defaults in the model's
+    generation_config.json.
+    """
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -53,16 +67,18 @@ class JobSettings:
         self.job = self._resolve(prompting, given)
 
     def for_row(self, options: Any) -> RowSettings:
+        """Return the settings for a row's options, which may be None, a mapping or JSON text."""
         if options is None:
             return self.job
         try:
             if not isinstance(options, str):
-                options = json.dumps(options, default=_plain)
+                options = json.dumps(options, default=_to_json_value)
             return self._overridden(options)
         except (ValueError, TypeError, RecursionError) as reason:
             raise RowError("bad_options", f"the row's options cannot be used: {reason}") from None
 
     def _override(self, text: str) -> RowSettings:
+        """Return the job's settings with the options in a JSON object applied on top."""
         try:
             options = json.loads(text.strip() or "null")
         except (ValueError, RecursionError):
@@ -72,10 +88,10 @@ class JobSettings:
         if not isinstance(options, dict):
             raise Refused(f"{text:.40} is not an object")
         prompting = self.job.prompting
-        [switch] = parse({"chat": options.pop("chat", None)}, Prompting)
-        if switch.get("chat") is False:
+        [chat_override] = parse({"chat": options.pop("chat", None)}, Prompting)
+        if chat_override.get("chat") is False:
             prompting = replace(prompting, system=None, chat_option={})
-        for spelling, value in options.items():  # rows are data, which must not get to read files
+        for spelling, value in options.items():  # a row is data, and must not cause a file to be read
             name = spelling.replace("-", "_")
             if value is not None and (
                 name == "choices_file" or (name == "json_schema" and not is_inline(value))
@@ -83,15 +99,16 @@ class JobSettings:
                 raise Refused(f"{flag(name)} cannot name a file in a row")
         [own] = parse(options, Decoding)
 
-        # A row that chooses another kind of decoding does not inherit the flags of the job's kind.
+        # A row does not inherit options that conflict with its own, such as sampling options under beams.
         beam = own.get("beam", self._given.get("beam", 1))
-        foreign: tuple[str, ...] = SAMPLING_ONLY if beam > 1 else BEAMS_ONLY
+        conflicting: tuple[str, ...] = SAMPLING_ONLY if beam > 1 else BEAMS_ONLY
         if any(own.get(name) for name in CONSTRAINTS):
-            foreign += (*CONSTRAINTS, *ENDINGS)
-        inherited = {name: value for name, value in self._given.items() if name not in foreign}
-        return self._resolve(replace(prompting, **switch), inherited | own)
+            conflicting += (*CONSTRAINTS, *ENDINGS)
+        inherited = {name: value for name, value in self._given.items() if name not in conflicting}
+        return self._resolve(replace(prompting, **chat_override), inherited | own)
 
     def _resolve(self, prompting: Prompting, given: Mapping[str, Any]) -> RowSettings:
+        """Check the options against the model, fill in its defaults and compile what they need."""
         has_template = self._tokenizer.has_chat_template
         chat = has_template if prompting.chat is None else prompting.chat
         if chat and not has_template:
@@ -102,7 +119,7 @@ class JobSettings:
                     "cannot be used with --no-chat" if has_template else "needs a model with a chat template"
                 )
                 raise Refused(f"{flag(name)} {reason}")
-        if reserved := NOT_VARIABLES & prompting.chat_option.keys():
+        if reserved := RESERVED_CHAT_OPTIONS & prompting.chat_option.keys():
             raise Refused(f"--chat-option cannot set {min(reserved)}")
         try:
             [defaults] = parse(
@@ -120,7 +137,7 @@ class JobSettings:
         )
 
     def _labels(self, texts: tuple[str, ...], given: Mapping[str, Any]) -> Labels:
-        if self.reasoning is None:  # otherwise these apply to the thought
+        if self.reasoning is None:  # a reasoning model uses these options for its reasoning
             for name in (*SAMPLING_ONLY, *PENALTIES):
                 if name in given and given[name] != getattr(Decoding, name):
                     raise Refused(
@@ -129,8 +146,8 @@ class JobSettings:
         return Labels(texts, self._constraints.encode_choices(texts, "--choice"))
 
 
-def _plain(value: Any) -> Any:
-    """Tables hand out arrays and mappings of their own."""
+def _to_json_value(value: Any) -> Any:
+    """Convert the array and mapping types that table libraries use into ones that `json` can write."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):

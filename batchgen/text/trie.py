@@ -1,6 +1,7 @@
-"""`--choices-file`: a trie over the tokens of many strings.
+"""This module constrains an answer to the entries of `--choices-file`, using a trie of their token ids.
 
-It has no nodes. The entries are sorted, so those that share a beginning are a range, and a token narrows it.
+The trie has no node objects. The entries are sorted, so those with a common prefix form a contiguous range,
+and each further token narrows that range.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,19 +16,25 @@ from batchgen.text.masks import mask_of
 
 
 class TrieChildren(NamedTuple):
-    tokens: np.ndarray  # [branches] that may come next, in order
-    bounds: np.ndarray  # [branches + 1] of their ranges of entries
-    mask: np.ndarray
+    """These are the tokens that may follow a prefix, and the range of entries that each one leads to."""
+
+    tokens: np.ndarray  # [children], ascending
+    bounds: np.ndarray  # [children + 1]; child i has the entries from bounds[i] up to bounds[i + 1]
+    mask: np.ndarray  # the bitmask of `tokens`
 
 
 class TokenTrie:
-    """Each entry has one spelling in tokens, ending with `end`, so distinct beams are distinct entries."""
+    """A `TokenTrie` stores the token ids of all entries, each followed by the EOS token `end`.
+
+    Each entry has a single tokenization, so different beams always spell different entries.
+    """
 
     def __init__(
         self, entries: Sequence[np.ndarray], end: int, vocab: int, originals: Mapping[str, str]
     ) -> None:
-        self.originals = originals  # the entries whose tokens decode to another text, by that text
-        # Big-endian bytes sort as their numbers do.
+        # For entries that the tokenizer normalizes, this maps the decoded text to the text in the file.
+        self.originals = originals
+        # Big-endian byte strings sort in the same order as the token ids that they encode.
         last = end.to_bytes(4, "big")
         keys = sorted({each.astype(">i4").tobytes() + last for each in entries})
         lengths = np.array([len(each) // 4 for each in keys])
@@ -38,6 +45,7 @@ class TokenTrie:
         self.children = lru_cache(1024)(self._children)
 
     def matcher(self) -> "TrieMatcher":
+        """Return the matcher at the root of the trie."""
         return TrieMatcher(self, 0, len(self._starts), 0)
 
     def _children(self, low: int, high: int, depth: int) -> TrieChildren:
@@ -47,7 +55,7 @@ class TokenTrie:
 
 @dataclass(frozen=True, slots=True)
 class TrieMatcher(Matcher):
-    """The entries from `low` up to `high` begin with the sequence's `depth` tokens."""
+    """This matcher is a trie node: entries `low` to `high - 1` begin with the `depth` tokens so far."""
 
     trie: TokenTrie
     low: int

@@ -1,4 +1,4 @@
-"""Checks that a row's value is one of the three kinds of prompt: text, chat messages or token ids."""
+"""This module validates a row's prompt, turns and continuations. A bad value raises a `RowError`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +12,7 @@ Prompt = str | list[Message] | np.ndarray
 
 
 def read_prompt(value: Any, vocab: int) -> Prompt:
+    """Return a row's value as one of the three kinds of prompt: text, chat messages or token ids."""
     if value is None:
         raise RowError("empty", "the prompt is null")
     if isinstance(value, str):
@@ -33,7 +34,7 @@ def read_prompt(value: Any, vocab: int) -> Prompt:
 
 
 def read_turns(value: Any) -> list[str]:
-    """The user's side of a conversation."""
+    """Return the user's messages of a conversation."""
     turns = [value] if isinstance(value, str) else value.tolist() if hasattr(value, "tolist") else value
     if _is_empty(turns):
         raise RowError("empty", "the row has no turns")
@@ -46,7 +47,7 @@ def read_turns(value: Any) -> list[str]:
 
 
 def read_continuations(value: Any, vocab: int) -> list[str | np.ndarray]:
-    """Text or token ids to score, or a list of either."""
+    """Return the continuations to score. The value is text or token ids, or a list of either."""
     value = value.tolist() if hasattr(value, "tolist") else value
     is_many = isinstance(value, list | tuple) and value and not isinstance(value[0], int | np.integer)
     continuations: list[str | np.ndarray] = []
@@ -65,6 +66,7 @@ def read_continuations(value: Any, vocab: int) -> list[str | np.ndarray]:
 
 
 def checked_text(text: str, what: str) -> str:
+    """Return the text if it can be encoded as UTF-8. `what` names it in the error."""
     if not text.isascii():
         try:
             text.encode()
@@ -82,13 +84,13 @@ def token_ids(value: list[Any] | tuple[Any, ...], vocab: int, what: str) -> np.n
     for extreme in (min(value), max(value)):
         if not 0 <= extreme < vocab:
             raise RowError(
-                "malformed", f"{what} has the token id {extreme}, and the model's end at {vocab - 1}"
+                "malformed", f"{what} has the token id {extreme}, and the model's ids end at {vocab - 1}"
             )
     return np.array(value, np.int32)
 
 
 def _is_empty(value: Any) -> bool:
-    """Without comparing, which a table's own null may not allow."""
+    """Return whether a value is null or empty. It avoids `==`, which gives no boolean for `pandas.NA`."""
     return value is None or (isinstance(value, str | list | tuple) and not value)
 
 

@@ -1,4 +1,4 @@
-"""Schemas, patterns and catalogues on a model of random weights, which obeys nothing but the masks."""
+"""These tests run constraints on a model with random weights, which obeys nothing but the masks."""
 
 import itertools
 import json
@@ -50,7 +50,7 @@ def test_200_samples_fit_a_nested_schema(generator):
 
 
 @pytest.mark.parametrize("options", [{}, {"beam": 4, "n": 4}])
-def test_greedy_and_beam_rows_fit_it_too(generator, options):
+def test_greedy_and_beam_rows_fit_a_nested_schema(generator, options):
     for each in completions(generator.generate(["one", "two"], json_schema=NESTED, **options)):
         jsonschema.validate(json.loads(each.text), NESTED)
 
@@ -189,7 +189,7 @@ def test_a_search_of_100_000_entries_equals_that_of_transformers(generator, refe
         assert len({each.text for each in result.completions} & set(entries)) == 8
 
 
-def test_a_wide_search_ranks_a_whole_small_catalogue(generator):
+def test_a_wide_beam_search_ranks_all_the_entries_of_a_small_file(generator):
     entries = ["one", "one two", "one two three", "on", "é", "ten "]
     found = completions(generator.generate(["hello"], choices_file=entries, beam=8, n=8, length_penalty=0))
     [scored] = generator.score(["hello"], [[f"{each}<|end|>" for each in entries]])

@@ -1,4 +1,4 @@
-"""Scores and the probabilities of labels, against transformers in float32."""
+"""These tests compare scores and the probabilities of labels with transformers in float32."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Sequences share states and masks, and yet each gets what it would have got alone."""
+"""Sequences share matcher states and masks. These tests check that each gets what it would get alone."""
 
 import json
 import os
@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 import transformers
 from llguidance import LLMatcher
-from test_text import pieces
+from test_text import sentencepiece_style
 from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 from tokenizers import Tokenizer as Backend
 
 from batchgen.core.errors import Refused
 from batchgen.schedule.automaton import Automaton
 from batchgen.schedule.matchers import Matchers
-from batchgen.text.grammar_history import LLMatcherCache
 from batchgen.text.grammars import GrammarCompiler
+from batchgen.text.llmatcher_cache import LLMatcherCache
 from batchgen.text.stops import StopStrings
 from batchgen.text.tokenizer import Tokenizer
 
@@ -123,8 +123,8 @@ def random_schema(rng, depth=0):
     )
 
 
-def crossing():
-    """A byte-level BPE whose tokens cross quotes, punctuation, escapes and characters."""
+def crossing_bpe():
+    """Return a byte-level BPE whose tokens span quotes, punctuation, escapes and parts of characters."""
     rng = np.random.default_rng(0)
 
     def text():
@@ -153,7 +153,7 @@ def crossing():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
 
 
-@pytest.fixture(scope="module", params=[crossing, pieces])
+@pytest.fixture(scope="module", params=[crossing_bpe, sentencepiece_style])
 def tokenizer(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     request.param().save_pretrained(folder)
@@ -170,9 +170,9 @@ def as_flags(bits, size):
 
 
 def walk(tokenizer, starts, seed, steps=30, seqs=16):
-    """Take random allowed tokens, with forks and preemptions, and hold each mask to a matcher of its own.
+    """Generate random allowed tokens, with forks, and return how many masks were checked.
 
-    Returns how many masks were compared.
+    Each sequence's shared mask is compared with that of an `LLMatcher` that follows this sequence alone.
     """
     rng, size, at = np.random.default_rng(seed), tokenizer.size, np.arange(seqs)
     texts = [tokenizer.token_bytes(token) for token in range(size)]
@@ -215,11 +215,11 @@ def walk(tokenizer, starts, seed, steps=30, seqs=16):
 
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
-def test_masks_under_a_schema_are_llguidances(tokenizer, grammars, schema):
+def test_masks_under_a_schema_equal_those_of_llguidance(tokenizer, grammars, schema):
     walk(tokenizer, [grammars.for_schema(json.dumps(schema), tokenizer.eos)], 0, steps=3 * SEEDS)
 
 
-def test_masks_under_random_schemas_are_llguidances(tokenizer, grammars):
+def test_masks_under_random_schemas_equal_those_of_llguidance(tokenizer, grammars):
     compared = 0
     for seed in range(SEEDS):
         try:
@@ -230,9 +230,9 @@ def test_masks_under_random_schemas_are_llguidances(tokenizer, grammars):
     assert compared > 400 * SEEDS
 
 
-@pytest.mark.parametrize("forgetful", [False, True])
-def test_masks_of_mixed_grammars_are_llguidances(tokenizer, grammars, forgetful, monkeypatch):
-    if forgetful:
+@pytest.mark.parametrize("always_evict", [False, True])
+def test_masks_of_mixed_grammars_equal_those_of_llguidance(tokenizer, grammars, always_evict, monkeypatch):
+    if always_evict:
         monkeypatch.setattr(Automaton, "is_full", True)
     starts = [grammars.for_regex(pattern, tokenizer.eos) for pattern in PATTERNS]
     walk(
@@ -253,7 +253,7 @@ def test_few_masks_are_computed_for_sequences_that_differ_in_their_strings(token
 
 def test_memory_is_bounded_when_every_row_has_a_grammar_of_its_own(tokenizer, monkeypatch):
     monkeypatch.setattr("batchgen.schedule.automaton.SPARE", 2)
-    monkeypatch.setattr("batchgen.text.grammar_history.SPARE", 2)
+    monkeypatch.setattr("batchgen.text.llmatcher_cache.SPARE_MATCHERS", 2)
     grammars, matchers, at = (
         GrammarCompiler(tokenizer, tokenizer.size, [tokenizer.eos]),
         Matchers(8),
@@ -272,7 +272,7 @@ def test_memory_is_bounded_when_every_row_has_a_grammar_of_its_own(tokenizer, mo
 
 
 def test_sequences_may_nest_deeper_than_python_recurses(tokenizer, grammars):
-    """The two reach equal positions by different ways, so no part of them is one object."""
+    """The two matchers are built separately, so comparing them cannot take the shortcut of identity."""
     start = grammars.for_schema(json.dumps(array({"$ref": "#"})), tokenizer.eos)
     [[bracket]] = tokenizer.encode_following(["["])
     first = second = start
@@ -282,7 +282,7 @@ def test_sequences_may_nest_deeper_than_python_recurses(tokenizer, grammars):
     assert first.position is None
 
 
-def test_masks_are_llguidances_after_a_position_has_grown_too_large(tokenizer, grammars, monkeypatch):
+def test_masks_stay_exact_after_a_position_has_grown_too_large(tokenizer, grammars, monkeypatch):
     monkeypatch.setattr("batchgen.text.json_position.MAX_TEXT", 5)
     walk(tokenizer, [grammars.for_schema(json.dumps(each), tokenizer.eos) for each in SCHEMAS[:4]], 0)
 
@@ -299,7 +299,7 @@ STOPS = [("a b", "\n\n"), ("aab", "abab", ", "), ("한국a", "é🙂", "국 "), 
 @pytest.mark.parametrize("min_tokens", [0, 5])
 @pytest.mark.parametrize("strings", [*STOPS, ("\ufffd",), ("a\ufffd", "é\ufffd", "\n\ufffd", "국\ufffd")])
 def test_a_sequence_stops_where_decoding_all_of_it_finds_a_stop_string(tokenizer, strings, min_tokens):
-    """Its tokens are those of words, some of them cut short, which leaves parts of characters."""
+    """The sequences are made of words, some of them cut short so that incomplete characters occur."""
     rng, stops, at = np.random.default_rng(0), StopStrings(tokenizer, strings), np.arange(60)
     words = [
         each.tolist()
@@ -360,7 +360,7 @@ def test_stop_strings_are_found_under_any_decoder(kind, tmp_path):
 
 
 def test_a_stop_string_within_min_tokens_is_not_found_later(tokenizer):
-    """A run of fallback bytes is decoded anew whenever a character of it is complete."""
+    """A run of fallback bytes is decoded again whenever one of its characters is completed."""
     [prompt], [tokens] = tokenizer.encode(["so"]), tokenizer.encode_following(["\n字語"])
     matcher = StopStrings(tokenizer, ("\n",)).matcher(prompt, 2)
     for token in tokens.tolist():

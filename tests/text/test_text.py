@@ -1,10 +1,11 @@
-"""Prompts, stop strings and decoding, with a byte-level tokenizer and one in the style of SentencePiece."""
+"""These tests cover prompts, stops and decoding, with a byte-level and a SentencePiece-style tokenizer."""
 
 import itertools
 import json
 import re
 from datetime import date
 
+import jsonschema
 import numpy as np
 import pandas as pd
 import pytest
@@ -32,8 +33,8 @@ PIECES_TEMPLATE = (
 TOOLS = {"chat_template": "{% for m in messages %}{{ m.content or m.tool_calls | tojson }}{% endfor %}"}
 
 
-def pieces():
-    """It adds a BOS, drops a text's first space, and spells unknown characters in bytes."""
+def sentencepiece_style():
+    """Return a tokenizer that adds a BOS, drops a leading space, and spells unknown characters in bytes."""
     merges = [("▁", "▁"), ("l", "o"), ("▁", "w"), ("h", "e"), ("▁", "he")]
     words = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefhilorstuw:()"]
     vocab = {word: token for token, word in enumerate(words + ["".join(pair) for pair in merges])}
@@ -52,8 +53,8 @@ def pieces():
     )
 
 
-class Text:
-    """The text layer around a model that says what the test tells it to."""
+class TextLayer:
+    """This runs the text layer without a model. The test supplies the generated tokens."""
 
     def __init__(self, wrapper, folder):
         wrapper.save_pretrained(folder)
@@ -90,12 +91,12 @@ class Text:
 
 @pytest.fixture(scope="module")
 def bytes_text(tmp_path_factory):
-    return Text(tiny.tokenizer(), tmp_path_factory.mktemp("bytes"))
+    return TextLayer(tiny.tokenizer(), tmp_path_factory.mktemp("bytes"))
 
 
 @pytest.fixture(scope="module")
 def pieces_text(tmp_path_factory):
-    return Text(pieces(), tmp_path_factory.mktemp("pieces"))
+    return TextLayer(sentencepiece_style(), tmp_path_factory.mktemp("sentencepiece_style"))
 
 
 @pytest.fixture(scope="module", params=["bytes_text", "pieces_text"])
@@ -131,7 +132,7 @@ def test_there_is_never_a_second_bos(pieces_text):
         assert (tokens[0], tokens.count(1)) == (1, 1)
 
 
-def test_a_control_token_in_a_message_stays_text(text):
+def test_a_special_token_in_a_message_stays_text(text):
     eos = text.wrapper.eos_token
     tokens = text.prompt(f"hello{eos} world")
     assert tokens.count(text.wrapper.eos_token_id) == 1
@@ -164,7 +165,7 @@ def test_truncation_keeps_the_template_and_leaves_room(text, side, words):
 def test_options_that_need_a_template_are_refused_without_one(tmp_path):
     wrapper = tiny.tokenizer()
     wrapper.chat_template = None
-    text = Text(wrapper, tmp_path)
+    text = TextLayer(wrapper, tmp_path)
     assert text.prompt("hello") == wrapper.encode("hello")
     for prompting in (Prompting(chat=True), Prompting(system="be short")):
         with pytest.raises(Refused, match="chat template"):
@@ -199,10 +200,10 @@ def test_a_pattern_holds_in_the_text_whatever_the_tokenizer(text, answer):
     assert result.completion == answer
 
 
-def test_a_constrained_answer_has_one_way_to_end_which_is_the_templates(tmp_path):
+def test_a_constrained_answer_may_only_end_with_the_templates_eos(tmp_path):
     wrapper = tiny.tokenizer()
     wrapper.eos_token = "<|begin|>"
-    constraints = Constraints(Text(wrapper, tmp_path).tokenizer, 400, [tiny.BOS, tiny.EOS])
+    constraints = Constraints(TextLayer(wrapper, tmp_path).tokenizer, 400, [tiny.BOS, tiny.EOS])
     for chat, end in [(True, tiny.EOS), (False, tiny.BOS)]:
         matcher = constraints.matcher(Decoding(regex="x"), chat).after(*wrapper.encode("x"))
         assert matcher.mask().tolist() == [1 << end] + [0] * 12
@@ -254,18 +255,18 @@ def test_stray_bytes_neither_raise_nor_grow_the_window(text, monkeypatch):
     assert max(longest) < 20
 
 
-def calling(arguments):
+def chat_with_tool_call(arguments):
     return [{"role": "assistant", "tool_calls": [{"arguments": arguments}]}, {"role": "user", "content": "a"}]
 
 
-def test_an_odd_value_fails_its_own_row_only(bytes_text):
-    endless = {}
-    endless["stop"] = endless
+def test_a_bad_value_fails_its_own_row_only(bytes_text):
+    circular = {}
+    circular["stop"] = circular
     rows = [
-        Row(0, calling("\ud83d")),
+        Row(0, chat_with_tool_call("\ud83d")),
         Row(1, (), is_conversation=True),
         Row(2, "a", continuations=pd.NA),
-        Row(3, "a", options=endless),
+        Row(3, "a", options=circular),
         Row(4, [{"role": "assistant", "tool_calls": np.array([{}, {}])}, {"role": "user", "content": "a"}]),
     ]
     *failed, request = bytes_text.processor(Prompting(chat_option=TOOLS)).process_inputs(rows)
@@ -275,54 +276,68 @@ def test_an_odd_value_fails_its_own_row_only(bytes_text):
         bytes_text.processor(Prompting(), choices_file=Entries(["a\ud83d"]))
 
 
-def test_no_part_of_a_chat_can_write_a_control_token(text):
+def test_no_part_of_a_chat_can_write_a_special_token(text):
     eos, token = text.wrapper.eos_token, text.wrapper.eos_token_id
-    tokens = text.prompt(calling({eos: [eos]}), chat_option=TOOLS)
+    tokens = text.prompt(chat_with_tool_call({eos: [eos]}), chat_option=TOOLS)
     assert token not in tokens and text.wrapper.decode(tokens).count(eos) == 2
     assert text.prompt(f"\ufdd1{token}\ufdd1{eos}").count(token) == 1
 
 
-def test_truncation_ends_where_offsets_leave_out_spaces(tmp_path, monkeypatch):
+def test_truncation_terminates_when_offsets_leave_out_spaces(tmp_path, monkeypatch):
     wrapper = tiny.tokenizer()
     wrapper.backend_tokenizer.post_processor = processors.ByteLevel(trim_offsets=True)
-    text = Text(wrapper, tmp_path)
-    rounds, boundaries = iter(range(100)), text.tokenizer.boundaries
-    monkeypatch.setattr(text.tokenizer, "boundaries", lambda each: (next(rounds), boundaries(each))[1])
+    text = TextLayer(wrapper, tmp_path)
+    rounds, token_offsets = iter(range(100)), text.tokenizer.token_offsets
+    monkeypatch.setattr(text.tokenizer, "token_offsets", lambda each: (next(rounds), token_offsets(each))[1])
     assert len(text.prompt("hello" + " " * 100, max_length=80, truncate="right")) == 70
 
 
-@pytest.fixture(scope="module", params=[tiny.tokenizer, pieces])
-def marked_text(request, tmp_path_factory):
-    """Like Qwen's, it composes accents, and has tokens in angle brackets that are not special."""
+@pytest.fixture(scope="module", params=[tiny.tokenizer, sentencepiece_style])
+def normalizing_text(request, tmp_path_factory):
+    """Like Qwen's, this tokenizer composes accents and has non-special tokens in angle brackets."""
     wrapper = request.param()
     wrapper.add_tokens(["<tool_call>", "[X]"])
     wrapper.backend_tokenizer.normalizer = normalizers.NFC()
-    return Text(wrapper, tmp_path_factory.mktemp("marked"))
+    return TextLayer(wrapper, tmp_path_factory.mktemp("marked"))
 
 
 def forced(text, **constraint):
-    """The answer of a model that takes the first token that it may."""
+    """Return the answer of a model that always takes the lowest allowed token."""
     processor = text.processor(Prompting(chat=False), **constraint)
     [request] = processor.process_inputs([Row(0, "so:")])
     matcher, tokens = request.matcher, []
-    while True:
-        [token, *_] = np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")).tolist()
+    while (token := allowed_tokens(matcher)[0]) != text.tokenizer.eos:
         tokens.append(token)
-        if token == text.tokenizer.eos:
-            return processor.process_output(RequestOutput(request, (SequenceOutput(tokens, 0.0, "eos"),)))[
-                0
-            ].completion
         matcher = matcher.after(token)
+    output = RequestOutput(request, (SequenceOutput([*tokens, token], 0.0, "eos"),))
+    [result] = processor.process_output(output)
+    return result.completion
+
+
+def allowed_tokens(matcher):
+    return np.flatnonzero(np.unpackbits(matcher.mask().view(np.uint8), bitorder="little")).tolist()
+
+
+def accepts(tokenizer, matcher, data):
+    """Return whether some sequence of allowed tokens spells these bytes and may end there."""
+    allowed = allowed_tokens(matcher)
+    if not data:
+        return tokenizer.eos in allowed
+    return any(
+        accepts(tokenizer, matcher.after(token), data.removeprefix(piece))
+        for token in allowed
+        if (piece := tokenizer.token_bytes(token)) and data.startswith(piece)
+    )
 
 
 @pytest.mark.parametrize("answer", ["<tool_call>a[X]", "a<|end|></s><unk>b", "cafe\u0301 \u09df"])
-def test_a_grammar_may_force_any_text(marked_text, answer):
-    assert forced(marked_text, regex=re.escape(answer)) == answer
-    assert json.loads(forced(marked_text, json_schema=json.dumps({"const": answer}))) == answer
+def test_a_grammar_may_force_any_text(normalizing_text, answer):
+    assert forced(normalizing_text, regex=re.escape(answer)) == answer
+    assert json.loads(forced(normalizing_text, json_schema=json.dumps({"const": answer}))) == answer
 
 
-def test_an_entry_comes_back_as_it_was_written(marked_text):
-    assert forced(marked_text, choices_file=Entries(["cafe\u0301"])) == "cafe\u0301"
+def test_an_entry_comes_back_as_it_was_written(normalizing_text):
+    assert forced(normalizing_text, choices_file=Entries(["cafe\u0301"])) == "cafe\u0301"
 
 
 @pytest.mark.parametrize(
@@ -337,12 +352,29 @@ def test_an_entry_comes_back_as_it_was_written(marked_text):
         ({"$ref": "#"}, "no text can match"),
     ],
 )
-def test_a_schema_that_would_not_hold_is_refused_with_a_reason(bytes_text, schema, words):
+def test_a_schema_that_cannot_be_enforced_is_refused_with_a_reason(bytes_text, schema, words):
     with pytest.raises(Refused, match=words):
         bytes_text.processor(Prompting(), json_schema=json.dumps(schema))
 
 
-def test_a_schema_near_those_is_taken(bytes_text):
+@pytest.mark.parametrize(
+    ("name", "valid", "invalid"),
+    [
+        ("exclusiveMinimum", [0.5, 0.001, 0.999], [0, 1, 1.5]),
+        ("minProperties", [2**53], [2**53 - 1, 2**53 + 1]),
+        ("required", [{"a": 1}], [{}]),
+    ],
+)
+def test_a_schema_just_inside_those_limits_is_enforced(bytes_text, name, valid, invalid):
+    """Its properties are named after keywords, and must not be mistaken for them."""
     share = {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}
     names = {"exclusiveMinimum": share, "minProperties": {"const": 2**53}, "required": {"minProperties": 1}}
-    bytes_text.processor(Prompting(), json_schema=json.dumps({"properties": names}))
+    schema = {"properties": names}
+    [request] = bytes_text.processor(Prompting(), json_schema=json.dumps(schema)).process_inputs(
+        [Row(0, "a")]
+    )
+    validator = jsonschema.Draft202012Validator(schema)
+    for value in [*valid, *invalid]:
+        document = {name: value}
+        is_accepted = accepts(bytes_text.tokenizer, request.matcher, json.dumps(document).encode())
+        assert is_accepted == validator.is_valid(document) == (value in valid), document

@@ -1,7 +1,8 @@
-"""What a JSON Schema can tell apart in each of its values.
+"""This module works out which parts of a JSON text a schema cares about.
 
-This enforces nothing. It only finds text that cannot change a mask, so that sequences which differ in such
-text may share their masks. Wherever it is in doubt, it answers that all of the text matters.
+It enforces nothing. It only finds text that cannot change a mask, such as the characters of an unconstrained
+string, so that sequences which differ only in such text can share their masks. Whenever it is in doubt, it
+answers that all of the text matters.
 """
 
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ Schema = dict[str, Any]
 ANYTHING: Schema = {}
 COMBINATORS = ("allOf", "anyOf", "oneOf")
 LITERALS = ("const", "enum")
-# The keywords that bear on each type of value.
+# These are the keywords that constrain each type of value.
 KEYWORDS = {
     "string": ("minLength", "maxLength", "pattern", "format", "contentEncoding", "contentMediaType"),
     "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
@@ -22,8 +23,8 @@ KEYWORDS = {
         *("required", "minProperties", "maxProperties"),
     ),
 }
-# A schema that has one of these is not understood, and nor is one with a keyword of another form than this.
-UNKNOWN = {
+# A schema is not analysed if it has one of these keywords, or a value that does not fit KEYWORD_TYPES.
+UNSUPPORTED_KEYWORDS = {
     *("not", "if", "then", "else", "dependencies", "dependentRequired", "dependentSchemas", "propertyNames"),
     *("additionalItems", "contains", "uniqueItems", "unevaluatedItems", "unevaluatedProperties"),
     *("$dynamicRef", "$recursiveRef", "x-guidance"),
@@ -40,7 +41,7 @@ KEYWORD_TYPES: dict[str, Any] = {
 
 @dataclass(frozen=True, eq=False)
 class StringLengths:
-    """All that matters of a string whose characters do not."""
+    """These are the length limits of a string whose characters the schema does not constrain."""
 
     cap: int  # any longer string is treated as one of this length
     maxima: frozenset[int]  # lengths at which the closing quote may be forced
@@ -50,15 +51,15 @@ ANY_LENGTH = StringLengths(0, frozenset())
 
 
 class SchemaGraph:
-    """Makes one `Value` for each set of subschemas, so that a recursive schema has finitely many."""
+    """The graph has one `SchemaNode` for each set of subschemas, so a recursive schema has finitely many."""
 
     def __init__(self, root: Any) -> None:
         self._root = root
-        self._known: dict[frozenset[int], SchemaNode] = {}
+        self._nodes: dict[frozenset[int], SchemaNode] = {}
         self.unknown = SchemaNode(self, None)
 
     def node_for(self, schemas: list[Any]) -> "SchemaNode":
-        """Return the value to which any of these schemas may apply, alone or together."""
+        """Return the node for a value to which any of these schemas may apply, alone or together."""
         found: dict[int, Schema] = {}
         waiting = list(schemas)
         while waiting:
@@ -72,12 +73,12 @@ class SchemaGraph:
             waiting += [each for branch in COMBINATORS for each in schema.get(branch, ())]
             if "$ref" in schema:
                 waiting.append(self._resolve(schema["$ref"]))
-        return self._known.setdefault(frozenset(found), SchemaNode(self, list(found.values())))
+        return self._nodes.setdefault(frozenset(found), SchemaNode(self, list(found.values())))
 
     def _is_understood(self, schema: Any) -> bool:
         return (
             isinstance(schema, dict)
-            and UNKNOWN.isdisjoint(schema)
+            and UNSUPPORTED_KEYWORDS.isdisjoint(schema)
             and all(isinstance(each, KEYWORD_TYPES.get(name, object)) for name, each in schema.items())
             and not self._changes_base_uri(schema)
         )
@@ -86,7 +87,7 @@ class SchemaGraph:
         return schema is not self._root and any(isinstance(schema.get(name), str) for name in ("$id", "id"))
 
     def _resolve(self, reference: str) -> Any:
-        """Return the target of a plain pointer into this document, or None."""
+        """Return the target of a `$ref` that is a plain JSON pointer into this document, or else None."""
         start, *steps = reference.split("/")
         target = self._root if start == "#" and "%" not in reference else None
         for step in steps:
@@ -97,7 +98,10 @@ class SchemaGraph:
 
 
 class SchemaNode:
-    """A place in a document, with all the subschemas that may apply there, or None if they are unknown."""
+    """A `SchemaNode` describes one value in a document by all the subschemas that may apply to it.
+
+    If the schema is not understood there, `schemas` is None and all of the value's text matters.
+    """
 
     def __init__(self, graph: SchemaGraph, schemas: list[Schema] | None) -> None:
         self._graph, self._schemas = graph, schemas
@@ -105,9 +109,9 @@ class SchemaNode:
 
     @cached_property
     def string(self) -> StringLengths | None:
-        """The lengths that matter of a string here, or None if its characters matter too."""
-        schemas = self._for("string")
-        if schemas is None or _mention(schemas, *LITERALS, *KEYWORDS["string"][2:]):
+        """The length limits of a string here, or None if its characters matter too."""
+        schemas = self._schemas_for("string")
+        if schemas is None or _uses_keyword(schemas, *LITERALS, *KEYWORDS["string"][2:]):
             return None
         maxima = frozenset(each["maxLength"] for each in schemas if "maxLength" in each)
         minima = [each.get("minLength", 0) for each in schemas]
@@ -116,27 +120,27 @@ class SchemaNode:
     @cached_property
     def is_any_number(self) -> bool:
         """Whether only the form of a number matters here, and not its digits."""
-        schemas = self._for("number", "integer")
-        return schemas is not None and not _mention(schemas, *LITERALS, *KEYWORDS["number"])
+        schemas = self._schemas_for("number", "integer")
+        return schemas is not None and not _uses_keyword(schemas, *LITERALS, *KEYWORDS["number"])
 
     @cached_property
     def has_independent_items(self) -> bool:
-        """Whether an array's items have no bearing on the later ones, as they may have in a union."""
+        """Whether an array's earlier items have no effect on its later ones. In a union they may have."""
         return self._arrays is not None and len(self._arrays) == 1
 
     @cached_property
     def has_independent_properties(self) -> bool:
-        """Whether what may follow in an object depends on its last key alone: keys have a fixed order."""
+        """Whether what may follow in an object depends only on its last key. llguidance fixes their order."""
         schemas = self._objects
         return (
             schemas is not None
             and len(schemas) == 1
-            and not _mention(schemas, "minProperties", "maxProperties")
+            and not _uses_keyword(schemas, "minProperties", "maxProperties")
         )
 
     @cached_property
     def last_index(self) -> int:
-        """The index from which on all of an array's items are alike."""
+        """The first index from which all of an array's items are treated alike."""
         return max(
             (
                 max(len(each.get("prefixItems", ())), each.get("minItems", 0), each.get("maxItems", 0))
@@ -147,14 +151,14 @@ class SchemaNode:
 
     @cached_property
     def names(self) -> frozenset[str] | None:
-        """The keys that an object treats differently from all others, or None if they are not a list."""
-        if self._objects is None or _mention(self._objects, "patternProperties"):
+        """The keys that an object's schema names, or None if it may also single out other keys."""
+        if self._objects is None or _uses_keyword(self._objects, "patternProperties"):
             return None
         listed = (each.get(keyword, ()) for each in self._objects for keyword in ("properties", "required"))
         return frozenset(str(name) for names in listed for name in names)
 
     def item(self, index: int) -> "SchemaNode":
-        """Return the value at an index. Older drafts ignore `prefixItems`, so `items` may always apply."""
+        """Return an array item's node. Older drafts ignore `prefixItems`, so `items` may always apply."""
         if self._arrays is None:
             return self._graph.unknown
         if index not in self._children:
@@ -166,7 +170,7 @@ class SchemaNode:
         return self._children[index]
 
     def property(self, key: str) -> "SchemaNode":
-        """Return the value of an object's key, which is given as it is written between the quotes."""
+        """Return the node of an object's property. `key` is as written between the quotes, with escapes."""
         if self._objects is None or "\\" in key:
             return self._graph.unknown
         name = key if any(key in each.get("properties", ()) for each in self._objects) else None
@@ -187,16 +191,16 @@ class SchemaNode:
         return self._containers("object", dict)
 
     def _containers(self, kind: str, form: type) -> list[Schema] | None:
-        """Return the schemas that an array or an object here may meet, or None if one spells it out."""
-        if (schemas := self._for(kind)) is None:
+        """Return the schemas for an array or object here, or None if a `const` or `enum` lists one."""
+        if (schemas := self._schemas_for(kind)) is None:
             return None
         literals = (literal for each in schemas for literal in (each.get("const"), *each.get("enum", ())))
         if any(isinstance(literal, form) for literal in literals):
             return None
-        return [each for each in schemas if not _mention([each], *LITERALS)]
+        return [each for each in schemas if not _uses_keyword([each], *LITERALS)]
 
-    def _for(self, *kinds: str) -> list[Schema] | None:
-        """Return the schemas that allow a type, without those that only lead to others."""
+    def _schemas_for(self, *kinds: str) -> list[Schema] | None:
+        """Return the schemas that allow one of these types, except those that only refer to others."""
         if self._schemas is None:
             return None
         return [
@@ -204,10 +208,12 @@ class SchemaNode:
             for each in self._schemas
             if any(kind in each.get("type", kinds) for kind in kinds)
             and (
-                not _mention([each], "$ref", *COMBINATORS) or _mention([each], *LITERALS, *KEYWORDS[kinds[0]])
+                not _uses_keyword([each], "$ref", *COMBINATORS)
+                or _uses_keyword([each], *LITERALS, *KEYWORDS[kinds[0]])
             )
         ]
 
 
-def _mention(schemas: list[Schema], *keywords: str) -> bool:
+def _uses_keyword(schemas: list[Schema], *keywords: str) -> bool:
+    """Return whether any of the schemas has any of the keywords."""
     return any(keyword in each for each in schemas for keyword in keywords)
