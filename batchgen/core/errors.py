@@ -1,20 +1,20 @@
-"""The three ways that things go wrong. Each message is one sentence for the user."""
+"""The exceptions that batchgen reports to users. Each message is one sentence that names the cause."""
 
 
 class BatchgenError(Exception):
-    """A fault that the user can mend, so it is shown without a traceback."""
+    """An error that the user can fix. The command line shows it without a traceback."""
 
 
 class Refused(BatchgenError, ValueError):
-    """No work was done: the options, the input or the model cannot be used. Exit status 2."""
+    """The options, the input or the model cannot be used, so no work was done. The exit status is 2."""
 
 
 class Stopped(BatchgenError, RuntimeError):
-    """The job ended early, and the same command resumes it. Exit status 1."""
+    """The job ended early, and running the same command resumes it. The exit status is 1."""
 
 
 class RowError(Exception):
-    """One row has no completions, and the job goes on. `code` is a stable word, such as `too_long`."""
+    """One row failed, and the job goes on. `code` is stored as the row's `error_code`, such as `too_long`."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(code, message)

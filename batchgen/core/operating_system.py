@@ -1,4 +1,4 @@
-"""The operating systems that batchgen runs on."""
+"""Checks that batchgen can run on this operating system."""
 
 from importlib.util import find_spec
 

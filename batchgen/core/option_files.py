@@ -1,6 +1,8 @@
-"""Options that name a file. Each is read at once, so a job depends on the contents and not on the path."""
+"""Parses the options that name a file: `--choices-file` and `--json-schema`.
 
-import codecs
+The file is read when the option is parsed, so a job's identity depends on its contents and not its path.
+"""
+
 import hashlib
 import json
 import os
@@ -11,11 +13,11 @@ from typing import Any
 from batchgen.core.errors import Refused
 
 _LITERALS = ("const", "enum", "default", "examples")  # keywords whose values are data, not schemas
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")  # keywords that map names to schemas
 
 
 class Entries:
-    """The distinct strings of a catalogue. Their order makes no difference to a job."""
+    """The distinct strings of `--choices-file`, sorted so that their order does not affect a job."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         self.texts = tuple(sorted(set(texts)))
@@ -28,12 +30,12 @@ class Entries:
         return hash(self._digest)
 
     def __repr__(self) -> str:
-        """This stands for them in a job's manifest, so it must never change."""
+        """Return the text that identifies the entries in a stored manifest. Its format must not change."""
         return f"{len(self.texts)} entries, sha256 {self._digest}"
 
 
 def parse_entries(value: Any) -> Entries:
-    """From a file with an entry on each line, or from a list."""
+    """Return the entries of a list, or of a file that has one on each line. Blank entries are dropped."""
     if isinstance(value, Entries):
         return value
     if isinstance(value, str | os.PathLike):
@@ -49,12 +51,12 @@ def parse_entries(value: Any) -> Entries:
 
 
 def is_inline(value: Any) -> bool:
-    """Whether a schema is given as itself, where it might be the name of a file."""
+    """Return whether a value of `--json-schema` is the schema itself, and not the name of a file."""
     return isinstance(value, Mapping) or (isinstance(value, str) and value.lstrip().startswith("{"))
 
 
 def parse_schema(value: Any) -> str:
-    """A JSON Schema as compact text, from a file, from JSON text or from a mapping."""
+    """Return a JSON Schema as compact text, given a file name, JSON text or a mapping."""
     source = "--json-schema"
     if not is_inline(value):
         if not isinstance(value, str | os.PathLike):
@@ -64,22 +66,25 @@ def parse_schema(value: Any) -> str:
         schema = json.loads(value) if isinstance(value, str) else value
         if isinstance(schema, Mapping):
             # Keys keep their order, which is the order in which properties are generated.
-            return json.dumps(_without_gaps(schema), separators=(",", ":"), allow_nan=False)
+            return json.dumps(_without_nulls(schema), separators=(",", ":"), allow_nan=False)
     except (ValueError, TypeError, RecursionError) as error:
         raise Refused(f"{source} is not valid JSON: {error}") from None
     raise Refused(f"{source} is not a JSON object")
 
 
-def _without_gaps(schema: Any, keys_are_names: bool = False) -> Any:
-    """A table gives every object each key that any of them has, as null, which no subschema can be."""
+def _without_nulls(schema: Any, keys_are_names: bool = False) -> Any:
+    """Drop the null fields that Arrow adds to a struct for each key that only other rows have.
+
+    A subschema is never null, so this is safe. Nulls inside literal values, such as `const`, are kept.
+    """
     if isinstance(schema, list | tuple):
-        return [_without_gaps(each) for each in schema]
+        return [_without_nulls(each) for each in schema]
     if not isinstance(schema, Mapping):
         return schema
     if keys_are_names:
-        return {key: _without_gaps(each) for key, each in schema.items() if each is not None}
+        return {key: _without_nulls(each) for key, each in schema.items() if each is not None}
     return {
-        key: each if key in _LITERALS else _without_gaps(each, key in _BY_NAME)
+        key: each if key in _LITERALS else _without_nulls(each, key in _BY_NAME)
         for key, each in schema.items()
         if each is not None or key == "const"
     }
@@ -88,10 +93,9 @@ def _without_gaps(schema: Any, keys_are_names: bool = False) -> Any:
 def _read(path: str | os.PathLike[str], flag: str) -> str:
     try:
         content = Path(os.path.expanduser(path)).read_bytes()
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return content.decode("utf-16" if is_wide else "utf-8-sig")
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise Refused(f"{flag} {path}: line {line} is not UTF-8") from None
+        raise Refused(f"{flag} {path}: line {line} is not {error.encoding.upper()}") from None
     except (OSError, ValueError) as error:
         raise Refused(f"{flag} {path} cannot be read: {getattr(error, 'strerror', error)}") from None

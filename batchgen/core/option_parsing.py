@@ -1,4 +1,7 @@
-"""Declares options as dataclass fields, and checks given values against those declarations."""
+"""Declares options as dataclass fields, and checks the values that users give against those declarations.
+
+A dataclass of options is called a group. The command line, job files and Python all go through `parse`.
+"""
 
 import copy
 import difflib
@@ -19,23 +22,24 @@ from batchgen.core.errors import Refused
 
 @dataclass(frozen=True)
 class OptionInfo:
-    """What is known of an option besides its name and type."""
+    """Everything that is declared about an option, apart from its name and type."""
 
     default: Any
     help: str
-    changes_results: bool = True  # if so, it is part of a job's identity
-    from_model: bool = False  # left out, it comes from the checkpoint's generation config
+    changes_results: bool = True  # such an option is part of a job's identity
+    from_model: bool = False  # the default comes from the checkpoint's generation config
     minimum: float | None = None
     exclusive_minimum: float | None = None
     maximum: float | None = None
-    parse: Callable[[Any], Any] | None = None  # in place of the check that its type implies
+    parse: Callable[[Any], Any] | None = None  # replaces the conversion that the option's type implies
     variable: str | None = None  # an environment variable that replaces the default
     metavar: str | None = None
-    heading: str | None = None  # in --help, in place of its group's
-    in_job_file: tuple[str, ...] = ()  # the JSON types that `parse` takes
+    heading: str | None = None  # the section of --help, if it is not that of the option's group
+    in_job_file: tuple[str, ...] = ()  # the JSON types that `parse` accepts, for the job file's schema
 
 
 def option(default: Any, help: str, **about: Any) -> Any:
+    """Return a dataclass field that declares an option. The keyword arguments are those of `OptionInfo`."""
     metadata = {"about": OptionInfo(default, help, **about)}
     if variable := about.get("variable"):
         return field(default_factory=lambda: os.environ.get(variable) or default, metadata=metadata)
@@ -46,7 +50,7 @@ def option(default: Any, help: str, **about: Any) -> Any:
 
 @cache
 def declared(group: type) -> dict[str, tuple[Any, OptionInfo]]:
-    """A group's options by name: the type (without `| None`), and the rest."""
+    """Return each option of a group by name, as its type (without `| None`) and its `OptionInfo`."""
     found = {}
     for each in fields(group):
         kind: Any = each.type
@@ -57,22 +61,26 @@ def declared(group: type) -> dict[str, tuple[Any, OptionInfo]]:
 
 
 def default_of(group: type, name: str) -> Any:
-    """An option's default as declared, whatever the environment says."""
+    """Return an option's declared default, ignoring any environment variable that replaces it."""
     return declared(group)[name][1].default
 
 
 def flag(name: str) -> str:
+    """Return an option's spelling on the command line: `max_tokens` gives `--max-tokens`."""
     return "--" + name.replace("_", "-")
 
 
 def parse(given: Mapping[str, Any], *groups: type) -> list[dict[str, Any]]:
-    """Checked values, as one dict for each group. None counts as left out."""
+    """Check and convert the given options, and return one dict of them for each group.
+
+    A value of None counts as not given. An unknown name or an invalid value is refused.
+    """
     parsed: list[dict[str, Any]] = [{} for _ in groups]
     owners = {name: place for place, group in enumerate(groups) for name in declared(group)}
     switches = {name for group in groups for name, (kind, _) in declared(group).items() if kind is bool}
     for spelling, value in given.items():
         name = str(spelling).replace("-", "_")
-        # A switch has its flag's spelling too: no_chat=True is chat=False.
+        # A boolean option can also be negated as its flag is: no_chat=True means chat=False.
         negated = name.startswith("no_") and name[3:] in switches
         name = name[3:] if negated else name
         if name not in owners:
@@ -98,7 +106,7 @@ def parse(given: Mapping[str, Any], *groups: type) -> list[dict[str, Any]]:
 
 
 def parse_size(value: Any) -> int | None:
-    """Bytes, from a number or from text such as 64MiB or 1.5GB. `auto` is None."""
+    """Return the number of bytes in a size such as 4096, 64MiB or 1.5GB, or None for `auto`."""
     if value == "auto":
         return None
     match = re.fullmatch(r"(\d+(?:\.\d*)?) *(?:([kmgt])(i?))?b?", str(value).strip().lower())
@@ -109,6 +117,7 @@ def parse_size(value: Any) -> int | None:
 
 
 def _convert(value: Any, kind: Any) -> Any:
+    """Convert a value to the type `kind`, or raise a ValueError whose message says what was expected."""
     origin = typing.get_origin(kind)
     if origin is Literal:
         word = str(value).lower()
@@ -138,7 +147,7 @@ def _text(value: Any) -> str:
 def _number(value: Any, whole: bool) -> int | float:
     number: Any = value
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(number) < math.inf:
-        # Tables turn whole numbers into floats wherever a column has gaps.
+        # 3.0 counts as a whole number, because pandas stores integer columns with nulls as floats.
         if whole and number == int(number):
             return int(number)
         if not whole and abs(number) < 1e300:
@@ -147,7 +156,7 @@ def _number(value: Any, whole: bool) -> int | float:
 
 
 def _mapping(value: Any) -> dict[str, Any]:
-    """A mapping, or KEY=VALUE texts whose values are JSON where they can be read so."""
+    """Return a dict from a mapping or from KEY=VALUE strings. A VALUE that is valid JSON is parsed."""
     if isinstance(value, Mapping):
         return dict(value)
     pairs = {}

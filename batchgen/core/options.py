@@ -1,4 +1,7 @@
-"""Every option, defined once for the flags, the keys of a job file and Python's keyword arguments."""
+"""Defines every option once, for command-line flags, job files and Python's keyword arguments.
+
+A pickled `MapStep` refers to these classes and their fields by name, so renaming one breaks old pickles.
+"""
 
 import re
 from collections.abc import Mapping
@@ -17,13 +20,15 @@ MAX_LOGPROBS = 100
 
 @dataclass(frozen=True)
 class Prompting:
-    """How a row's prompt becomes tokens."""
+    """The options that control how a row's prompt becomes tokens."""
 
-    system: str | None = option(None, "A system message for every chat that has none.")
-    chat: bool | None = option(None, "Wrap text in the model's chat template. On if the model has one.")
-    chat_option: Mapping[str, Any] = option({}, "A variable for the chat template.", metavar="KEY=VALUE")
+    system: str | None = option(None, "Add this system message to every chat that has none.")
+    chat: bool | None = option(
+        None, "Apply the model's chat template to text prompts. This is the default if it has one."
+    )
+    chat_option: Mapping[str, Any] = option({}, "Pass a variable to the chat template.", metavar="KEY=VALUE")
     truncate: Literal["left", "right"] | None = option(
-        None, "Cut this side off a prompt that is too long, where it would otherwise fail."
+        None, "Shorten a prompt that is too long from this side. Without this, its row fails."
     )
 
 
@@ -31,71 +36,107 @@ SAMPLING_ONLY = ("temperature", "top_p", "top_k", "min_p")
 BEAMS_ONLY = ("length_penalty", "early_stopping")
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 CONSTRAINTS = ("choice", "choices_file", "regex", "json_schema")
-ENDINGS = ("stop", "min_tokens", "ignore_eos")  # a constraint decides these itself
+ENDINGS = ("stop", "min_tokens", "ignore_eos")  # not allowed with a constraint, which decides the end itself
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """How tokens are chosen. `resolve` fills in what the user left out."""
+    """The options that control how tokens are chosen. `resolve` fills in the model's defaults."""
 
     n: int = option(
-        1, "Completions per row: samples, or the best of the beams.", minimum=1, maximum=MAX_SAMPLES
+        1,
+        "Return this many completions for each row: samples, or with --beam the best beams.",
+        minimum=1,
+        maximum=MAX_SAMPLES,
     )
-    beam: int = option(1, "Width of a beam search; 1 is no search.", minimum=1, maximum=MAX_BEAM)
-    max_tokens: int = option(256, "Most tokens in a completion.", minimum=1)
-    min_tokens: int = option(0, "Fewest tokens before a completion may end.", minimum=0)
-    temperature: float = option(0.0, "0 takes the likeliest token.", minimum=0, maximum=100, from_model=True)
+    beam: int = option(
+        1, "Run a beam search of this width. 1 turns beam search off.", minimum=1, maximum=MAX_BEAM
+    )
+    max_tokens: int = option(256, "Generate at most this many tokens for each completion.", minimum=1)
+    min_tokens: int = option(0, "Generate at least this many tokens before a completion may end.", minimum=0)
+    temperature: float = option(
+        0.0,
+        "Sample at this temperature. 0 always picks the most likely token.",
+        minimum=0,
+        maximum=100,
+        from_model=True,
+    )
     top_p: float = option(
-        1.0, "Sample within this much probability.", exclusive_minimum=0, maximum=1, from_model=True
+        1.0,
+        "Sample from the most likely tokens whose probabilities add up to this.",
+        exclusive_minimum=0,
+        maximum=1,
+        from_model=True,
     )
-    top_k: int = option(0, "Sample among this many tokens; 0 is all.", minimum=0, from_model=True)
+    top_k: int = option(
+        0, "Sample from this many of the most likely tokens. 0 allows all tokens.", minimum=0, from_model=True
+    )
     min_p: float = option(
-        0.0, "Drop tokens below this share of the top probability.", minimum=0, maximum=1, from_model=True
+        0.0,
+        "Exclude tokens whose probability is below this fraction of the most likely token's.",
+        minimum=0,
+        maximum=1,
+        from_model=True,
     )
     repetition_penalty: float = option(
         1.0,
-        "Above 1, discourages tokens of the prompt and output.",
+        "Penalize tokens that occur in the prompt or the completion. 1 means no penalty.",
         minimum=0.01,
         maximum=100,
         from_model=True,
     )
     presence_penalty: float = option(
-        0.0, "Subtracted for a token already generated.", minimum=-100, maximum=100
+        0.0,
+        "Subtract this from the logit of each token that has already been generated.",
+        minimum=-100,
+        maximum=100,
     )
     frequency_penalty: float = option(
-        0.0, "Subtracted each time it was generated.", minimum=-100, maximum=100
+        0.0,
+        "Subtract this from a token's logit once for each time it has been generated.",
+        minimum=-100,
+        maximum=100,
     )
     length_penalty: float = option(
-        1.0, "Beams rank by logprob / length to this power.", minimum=-8, maximum=8
+        1.0,
+        "Rank beams by their log-probability divided by their length to this power.",
+        minimum=-8,
+        maximum=8,
     )
     early_stopping: Literal["true", "false", "never"] = option(
-        "false", "End a beam search at the first full set, when no gain is likely, or when none is possible."
+        "false",
+        "End a beam search once --beam beams have finished (true), once a better one is unlikely (false), "
+        "or once a better one is impossible (never).",
     )
-    stop: tuple[str, ...] = option((), "End a completion at this text, which is left out.")
-    ignore_eos: bool = option(False, "Go on past the model's end-of-sequence tokens.")
-    seed: int = option(0, "The same seed gives the same samples.", minimum=-(2**63), maximum=2**64 - 1)
+    stop: tuple[str, ...] = option((), "End a completion at this text, which is not included in it.")
+    ignore_eos: bool = option(False, "Keep generating after the model's end-of-sequence token.")
+    seed: int = option(
+        0, "Seed the sampling. The same seed gives the same samples.", minimum=-(2**63), maximum=2**64 - 1
+    )
     logprobs: int | None = option(
         None,
-        "Keep each token's log-probability, and its K likeliest top_logprobs.",
+        "Store the log-probability of each token, and of the K most likely tokens at its position.",
         metavar="K",
         minimum=0,
         maximum=MAX_LOGPROBS,
     )
     choice: tuple[str, ...] = option(
-        (), "Answer with one of these labels, and give each one's probability.", heading="Constraints"
+        (), "Answer with one of these labels, and store the probability of each.", heading="Constraints"
     )
     choices_file: Entries | None = option(  # noqa: RUF009
         None,
-        "Answer with a line of this file; with --beam, the best lines.",
+        "Answer with one line of this file. With --beam, search for the most likely lines.",
         parse=parse_entries,
         in_job_file=("string", "array"),
         metavar="FILE",
         heading="Constraints",
     )
-    regex: str | None = option(None, "The whole answer matches this pattern.", heading="Constraints")
+    regex: str | None = option(
+        None, "Make the whole answer match this regular expression.", heading="Constraints"
+    )
     json_schema: str | None = option(
         None,
-        "The answer is JSON that fits this schema.",
+        "Answer with JSON that is valid under this JSON Schema.",
         parse=parse_schema,
         in_job_file=("string", "object"),
         metavar="FILE",
@@ -104,7 +145,7 @@ class Decoding:
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any], model_defaults: Mapping[str, Any] | None = None) -> Self:
-        """The settings in force, from parsed options and a checkpoint's generation config."""
+        """Return the settings to use: the given options, then the checkpoint's defaults, then ours."""
         defaults = dict(model_defaults or {})
         defaults.setdefault("temperature", 1.0 if given.get("n", 1) > 1 else 0.0)
         if given.get("beam", 1) > 1:
@@ -140,6 +181,7 @@ class Decoding:
             raise Refused("--regex cannot be empty")
 
     def _refuse_any(self, names: tuple[str, ...], reason: str) -> None:
+        """Refuse if any of the named options differs from its default."""
         for name in names:
             if getattr(self, name) != getattr(Decoding, name):
                 raise Refused(f"{flag(name)} {reason}")
@@ -147,51 +189,66 @@ class Decoding:
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """The model, and the machine that runs it."""
+    """The options that choose the model and control how the engine runs it."""
 
     model: str = option(
         DEFAULT_MODEL,
-        "A name on the Hugging Face hub, or a folder. Or $BATCHGEN_MODEL.",
+        "Load this model from the Hugging Face hub or a local folder. $BATCHGEN_MODEL sets the default.",
         variable="BATCHGEN_MODEL",
     )
-    revision: str | None = option(None, "A branch, tag or commit of the model.")
-    device: str = option("auto", "cpu, cuda or cuda:N.", changes_results=False)
+    revision: str | None = option(None, "Load this branch, tag or commit of the model.")
+    device: str = option("auto", "Run on this device: cpu, cuda or cuda:N.", changes_results=False)
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
-        "auto", "auto is the checkpoint's type where the hardware has it, else float16 on a GPU or float32."
+        "auto",
+        "Compute in this type. auto uses the checkpoint's type if the hardware supports it, "
+        "and otherwise float16 on a GPU or float32 on a CPU.",
     )
     quantize: Literal["fp8", "int8"] | None = option(
         None, "Compute the layers' matrix products in this type: fp8 on a GPU, int8 on a CPU with VNNI."
     )
-    kv_dtype: Literal["auto", "fp8"] = option("auto", "The type of the KV cache; auto is that of --dtype.")
+    kv_dtype: Literal["auto", "fp8"] = option(
+        "auto", "Store the KV cache in this type. auto uses the same type as --dtype."
+    )
     kv_cache: int | None = option(
         None,
-        "Size of the KV cache, such as 64MiB. Taken from free memory if left out.",
+        "Give the KV cache this much memory, such as 64MiB. By default it is sized from free memory.",
         parse=parse_size,
         metavar="SIZE",
         changes_results=False,
     )
-    max_length: int | None = option(None, "Most tokens in a prompt and its completion together.", minimum=2)
+    max_length: int | None = option(
+        None, "Allow at most this many tokens in a prompt and its completion together.", minimum=2
+    )
     block_size: int = option(
-        16, "Tokens in a block of the KV cache.", minimum=1, maximum=1024, changes_results=False
+        16,
+        "Store this many tokens in each block of the KV cache.",
+        minimum=1,
+        maximum=1024,
+        changes_results=False,
     )
     preemption: Literal["auto", "recompute", "swap"] = option(
-        "auto", "What becomes of a row's KV when the cache runs out.", changes_results=False
+        "auto",
+        "When the KV cache is full, recompute a preempted row later, or swap its blocks to host memory.",
+        changes_results=False,
     )
     swap_space: int | None = option(
         None,
-        "Host memory for swapped KV, such as 4GiB.",
+        "Use this much host memory for swapped blocks, such as 4GiB.",
         parse=parse_size,
         metavar="SIZE",
         changes_results=False,
     )
     prefix_sharing: bool = option(
-        True, "Compute a beginning that prompts have in common only once.", changes_results=False
+        True, "Compute a prefix that several prompts share only once.", changes_results=False
     )
     tensor_parallel: int = option(
         1, "Split the model over this many devices.", minimum=1, maximum=64, changes_results=False
     )
     speculate: bool = option(
-        False, "Guess ahead from the prompt while few rows run. Faster for copying.", changes_results=False
+        False,
+        "Use prompt-lookup speculative decoding while few rows are running. It speeds up answers that copy "
+        "from the prompt.",
+        changes_results=False,
     )
 
     def __post_init__(self) -> None:
@@ -201,23 +258,36 @@ class EngineOptions:
 
 @dataclass(frozen=True)
 class JobOptions:
-    """What is read, and where the results go."""
+    """The options that control how the input is read and where the output goes."""
 
-    column: str | None = option(None, "The column of prompts. Detected if left out.", metavar="COLUMN")
-    template: str | None = option(None, "A prompt with columns in braces, such as 'Review: {text}'.")
-    turns: str | None = option(None, "A column of user turns, to answer one by one.", metavar="COLUMN")
+    column: str | None = option(
+        None, "Read prompts from this column. By default the column is detected.", metavar="COLUMN"
+    )
+    template: str | None = option(
+        None, "Build each prompt from this text, with column names in braces: 'Review: {text}'."
+    )
+    turns: str | None = option(
+        None,
+        "Read a list of user turns from this column, and answer them one after another.",
+        metavar="COLUMN",
+    )
     continuation: str | None = option(
-        None, "Score the text, or each of the texts, in this column. Nothing is generated.", metavar="COLUMN"
+        None, "Score the text, or each of the texts, in this column instead of generating.", metavar="COLUMN"
     )
     row_options: str | None = option(
-        None, "A column of objects that override decoding options row by row.", metavar="COLUMN"
+        None, "Override the decoding options for each row with the object in this column.", metavar="COLUMN"
     )
-    explode: str | None = option(None, "Make a row of each item in this list column.", metavar="COLUMN")
-    limit: int | None = option(None, "Only the first rows.", minimum=0, changes_results=False)
+    explode: str | None = option(
+        None, "Make a separate row from each item of this list column.", metavar="COLUMN"
+    )
+    limit: int | None = option(None, "Process only the first N rows.", minimum=0, changes_results=False)
     output: str | None = option(
-        None, "The output folder; ./STEM-completions if left out.", metavar="FOLDER", changes_results=False
+        None,
+        "Write to this folder. The default is ./STEM-completions, where STEM is the input's name.",
+        metavar="FOLDER",
+        changes_results=False,
     )
-    format: Literal["arrow", "parquet"] = option("arrow", "The format of the shards.")
+    format: Literal["arrow", "parquet"] = option("arrow", "Write the shards in this format.")
     keep: tuple[str, ...] = option((), "Copy only these input columns to the output.", metavar="COLUMN")
     drop: tuple[str, ...] = option((), "Leave this input column out of the output.", metavar="COLUMN")
     mirror: str | None = option(
@@ -228,7 +298,9 @@ class JobOptions:
     )
     overwrite: bool = option(False, "Delete an earlier job in the output folder.", changes_results=False)
     retry_errors: bool = option(
-        False, "Redo failed rows; --truncate and --max-length may change.", changes_results=False
+        False,
+        "Run the failed rows again. --truncate and --max-length may differ from the first run.",
+        changes_results=False,
     )
 
     def __post_init__(self) -> None:
@@ -256,26 +328,26 @@ def _parse_part(value: Any) -> str:
     match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", str(value).strip())
     if not match or int(match[2]) < max(int(match[1]), 1):
         raise ValueError("I/N with I at most N, such as 2/8")
-    # Part 0 is part N, so that an array numbered from 0 covers the job as one numbered from 1 does.
+    # Part 0 means part N, so that a cluster's job array covers every part whether it counts from 0 or from 1.
     return f"{int(match[1]) or int(match[2])}/{int(match[2])}"
 
 
 @dataclass(frozen=True)
 class ScaleOptions:
-    """None of them changes results."""
+    """The options that spread a job over several processes or machines. None of them changes results."""
 
     workers: int | None = option(
         None, "Run this many engines, as Ray actors.", minimum=1, maximum=4096, changes_results=False
     )
     ray_address: str | None = option(
         None,
-        "The Ray cluster for --workers; a private local one if left out.",
+        "Run the workers on this Ray cluster. By default a private local one is started.",
         metavar="ADDRESS",
         changes_results=False,
     )
     part: str | None = option(
         None,
-        "Run only this slice of the job, into the common output.",
+        "Run only part I of N of the job. All parts write to the same output folder.",
         parse=_parse_part,
         metavar="I/N",
         changes_results=False,
@@ -291,12 +363,13 @@ class ScaleOptions:
             raise Refused(f"--ray-address must be HOST:PORT or auto, not {self.ray_address!r:.80}")
 
     def span(self, rows: int) -> range:
-        """The rows of a job that this command is to run."""
+        """Return the rows that this run is responsible for, in a job of `rows` rows."""
         index, count = map(int, (self.part or "1/1").split("/"))
         return range(rows * (index - 1) // count, rows * index // count)
 
 
 def check_scoring(decoding: Mapping[str, Any]) -> None:
+    """Refuse the decoding options that have no meaning when text is scored and not generated."""
     if unused := [name for name in decoding if name != "logprobs"]:
         raise Refused(f"{flag(unused[0])} cannot be used in scoring, which generates nothing")
 
@@ -306,7 +379,11 @@ GROUPS = (JobOptions, Prompting, Decoding, EngineOptions, ScaleOptions)
 
 @dataclass(frozen=True)
 class Options:
-    """All the options of a job. Decoding stays as given until the checkpoint's defaults are known."""
+    """All the options of a job.
+
+    `decoding` holds only the options that were given, because the defaults of the others depend on the
+    checkpoint. `Decoding.resolve` completes it.
+    """
 
     job: JobOptions = field(default_factory=JobOptions)
     prompting: Prompting = field(default_factory=Prompting)
@@ -316,7 +393,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
-        """Check options given by name, each alone and all together, without touching the model."""
+        """Check the given options, each alone and in combination, without reading the model."""
         job, prompting, decoding, engine, scale = parse(given, *GROUPS)
         if "continuation" in job:
             check_scoring(decoding)

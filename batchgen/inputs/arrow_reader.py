@@ -1,4 +1,4 @@
-"""Streams the files that carry their own types: Parquet, Arrow, and the output of an earlier job."""
+"""Reads the inputs that store their own schema: Parquet, Arrow IPC, and the output of an earlier job."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,19 +11,22 @@ from batchgen.outputs.arrow_compat import bytes_of
 from batchgen.outputs.manifest import Manifest
 from batchgen.outputs.reader import Output
 
+# Every reader ends a batch at this many rows, or at about this many bytes, whichever comes first.
 CHUNK_ROWS = 1024
 CHUNK_BYTES = 8 << 20
 KINDS = ("parquet", "arrow", "job")
 
 
 def schema_of(file: InputFile) -> pa.Schema:
+    """Return the schema that is stored in the file."""
     if file.kind == "job":
         return Manifest.read(Path(file.path)).schema
     with file.open() as stream:
         return pq.ParquetFile(stream).schema_arrow if file.kind == "parquet" else _open_arrow(stream)[0]
 
 
-def count(file: InputFile) -> int:
+def count_rows(file: InputFile) -> int:
+    """Return the number of rows in the file."""
     if file.kind == "job":
         return Manifest.read(Path(file.path)).rows
     with file.open() as stream:
@@ -33,28 +36,29 @@ def count(file: InputFile) -> int:
 
 
 def batches(file: InputFile, columns: list[str], skip: int) -> Iterator[pa.RecordBatch]:
-    """Small batches of some of the file's columns, from row `skip` on."""
+    """Yield the given columns in small batches, leaving out the first `skip` rows."""
     if file.kind == "job":
         tables = Output.read(Path(file.path)).in_order()
-        yield from _cut((part for table in tables for part in table.to_batches()), columns, skip)
+        yield from _rebatch((part for table in tables for part in table.to_batches()), columns, skip)
         return
     with file.open() as stream:
         if file.kind == "arrow":
-            yield from _cut(_open_arrow(stream)[1], columns, skip)
+            yield from _rebatch(_open_arrow(stream)[1], columns, skip)
             return
-        # With either default, a whole row group is read at once, and one may hold the whole file.
+        # Without these two arguments pyarrow reads a whole row group at once, which may be the whole file.
         parquet = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
-        for place in range(parquet.num_row_groups):
-            group = parquet.metadata.row_group(place)
+        for index in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(index)
             if skip < group.num_rows:
                 rows = _rows_per_chunk(group.num_rows, group.total_byte_size)
-                yield from _cut(
-                    parquet.iter_batches(rows, [place], columns, use_threads=False), columns, skip
+                yield from _rebatch(
+                    parquet.iter_batches(rows, [index], columns, use_threads=False), columns, skip
                 )
             skip = max(0, skip - group.num_rows)
 
 
 def _open_arrow(stream: pa.NativeFile) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """Return the schema and the batches of an Arrow file, in either the file or the stream format."""
     is_file_format = stream.read(6) == b"ARROW1"
     stream.seek(0)
     if not is_file_format:
@@ -65,10 +69,12 @@ def _open_arrow(stream: pa.NativeFile) -> tuple[pa.Schema, Iterator[pa.RecordBat
 
 
 def _rows_per_chunk(rows: int, size: int) -> int:
+    """Return how many rows to put in a batch, given that `rows` rows take `size` bytes."""
     return max(1, min(CHUNK_ROWS, CHUNK_BYTES * rows // max(size, 1)))
 
 
-def _cut(parts: Iterator[pa.RecordBatch], columns: list[str], skip: int) -> Iterator[pa.RecordBatch]:
+def _rebatch(parts: Iterator[pa.RecordBatch], columns: list[str], skip: int) -> Iterator[pa.RecordBatch]:
+    """Select `columns`, drop the first `skip` rows, and slice the rest into batches of bounded size."""
     for part in parts:
         if skip < len(part):
             chosen = part.select(columns)

@@ -1,4 +1,4 @@
-"""A chunk is a few consecutive rows of input, whatever kind of file they came from."""
+"""A batch of consecutive input rows, in the same form for every file format."""
 
 import json
 from dataclasses import dataclass, field
@@ -13,20 +13,27 @@ from batchgen.inputs.column_types import holds_json_type, is_json, parse_json_ty
 
 @dataclass
 class RowBatch:
+    """Consecutive input rows as Arrow columns, with an error for each row that could not be read."""
+
     batch: pa.RecordBatch
-    errors: dict[int, RowError] = field(default_factory=dict)  # by offset: rows that could not be read
-    records: list[dict[str, Any]] | None = None  # a text file's values, as they were written
+    errors: dict[int, RowError] = field(default_factory=dict)  # keyed by the row's offset in the batch
+    # A text file's rows before conversion to Arrow. Prompts use these, so that a CSV cell `12` stays text.
+    records: list[dict[str, Any]] | None = None
 
     def __len__(self) -> int:
         return len(self.batch)
 
     def values(self, name: str) -> list[Any]:
+        """Return a column as Python values, with JSON text parsed.
+
+        A value that cannot be converted becomes None, and its row is added to `errors`.
+        """
         if self.records is not None:
             return [record.get(name) for record in self.records]
         column = self.batch.column(name)
         try:
             values: list[Any] = column.to_pylist()
-        except (ValueError, OverflowError):  # such as a string that is not UTF-8: find whose
+        except (ValueError, OverflowError):  # for example invalid UTF-8; find the rows that are at fault
             values = [self._value(name, offset) for offset in range(len(column))]
         if is_json(self.batch.schema.field(name)):
             return [None if text is None else json.loads(text) for text in values]
@@ -42,29 +49,33 @@ class RowBatch:
             return None
 
     def explode(self, name: str) -> "RowBatch":
-        """A row for each item of a list column. A row with no items is not lost: it stays, as an error."""
-        parents, places, items = explode_lists(self.batch.column(name))
-        place = self.batch.schema.get_field_index(name)
+        """Return a batch with one row for each item of the list column `name`.
+
+        A row whose list is empty or null is kept as one failed row, so that no row is lost.
+        """
+        parents, positions, items = explode_lists(self.batch.column(name))
+        index = self.batch.schema.get_field_index(name)
         batch = (
-            self.batch.set_column(place, name, pa.nulls(len(self)))
+            self.batch.set_column(index, name, pa.nulls(len(self)))
             .take(parents)
-            .set_column(place, name, items)
+            .set_column(index, name, items)
         )
         no_items = RowError("empty", f"{name!r} has no items to explode")
-        errors = dict.fromkeys(np.flatnonzero(places < 0).tolist(), no_items)
+        errors = dict.fromkeys(np.flatnonzero(positions < 0).tolist(), no_items)
         for offset in np.flatnonzero(np.isin(parents, list(self.errors))).tolist():
             errors[offset] = self.errors[parents[offset]]
         return RowBatch(batch, errors)
 
 
 def explode_lists(lists: pa.Array) -> tuple[np.ndarray, np.ndarray, pa.Array]:
-    """For each item of each list: the list's offset, its place in the list, and itself.
+    """Flatten a list array, and return `(parents, positions, items)`, each of shape [items].
 
-    An empty or null list counts as one null item, at place -1.
+    `parents` is the index of the list that an item came from, and `positions` is the item's index within that
+    list. An empty or null list gives one null item at position -1.
     """
     lengths = lists.value_lengths().fill_null(0).to_numpy()
     counts = np.maximum(lengths, 1)
     parents = np.repeat(np.arange(len(lists)), counts)
     empty = lengths[parents] == 0
-    places = np.where(empty, -1, np.arange(len(parents)) - (np.cumsum(counts) - counts)[parents])
-    return parents, places, lists.flatten().take(pa.array(np.cumsum(~empty) - 1, mask=empty))
+    positions = np.where(empty, -1, np.arange(len(parents)) - (np.cumsum(counts) - counts)[parents])
+    return parents, positions, lists.flatten().take(pa.array(np.cumsum(~empty) - 1, mask=empty))

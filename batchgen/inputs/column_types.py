@@ -1,4 +1,8 @@
-"""Finds for each column an Arrow type that holds all its values unchanged. Where none does, JSON text."""
+"""Infers an Arrow type for each input column, and converts values to it.
+
+A column gets a type that holds all of its values unchanged. If there is none, for example because it mixes
+numbers and strings, each value is stored as JSON text and the field is marked in its metadata.
+"""
 
 import base64
 import json
@@ -12,49 +16,53 @@ import pyarrow as pa
 from batchgen.outputs.arrow_compat import cast
 
 MAX_COLUMNS = 10_000
-_MOST_FIELDS = 256  # objects with more keys between them are maps, not structs
-_MOST_LEVELS = 12  # well within what readers of Arrow and Parquet accept
-_JSON_MARK = {b"batchgen": b"json"}
+_MAX_STRUCT_FIELDS = 256  # objects with more distinct keys than this are stored as JSON text
+_MAX_NESTING = 12  # well within the nesting that readers of Arrow and Parquet accept
+_JSON_METADATA = {b"batchgen": b"json"}
 
-# What has been seen in a column: None (only nulls), a word below, [items] or {key: values}.
-Seen = Any
+# The type of the values that a column has had so far. It is None if all were null, a name such as "int" for
+# scalars, [item type] for lists, {key: value type} for objects, or _MIXED if no Arrow type holds them all.
+InferredType = Any
 _MIXED = "mixed"
 _SCALARS = {"bool": pa.bool_(), "int": pa.int64(), "long": pa.int64(), "float": pa.float64()}
-_WORDS = {str: "str", bool: "bool", float: "float"}
-_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,18}")
+_SCALAR_NAMES = {str: "str", bool: "bool", float: "float"}
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
-def widen(seen: Seen, value: Any, level: int = 0) -> Seen:
-    """What has been seen, with one more JSON value."""
+def widen(seen: InferredType, value: Any, level: int = 0) -> InferredType:
+    """Return the narrowest type that holds both the values of type `seen` and one more JSON value."""
     if value is None or seen is _MIXED:
         return seen
     kind = type(value)
     if kind is list:
-        if level >= _MOST_LEVELS or not (seen is None or type(seen) is list):
+        if level >= _MAX_NESTING or not (seen is None or type(seen) is list):
             return _MIXED
         items = seen[0] if seen else None
         for item in value:
             items = widen(items, item, level + 1)
         return _MIXED if items is _MIXED else [items]
     if kind is dict:
-        if level >= _MOST_LEVELS or not (seen is None or type(seen) is dict):
+        if level >= _MAX_NESTING or not (seen is None or type(seen) is dict):
             return _MIXED
         seen = {} if seen is None else seen
         for key, item in value.items():
             seen[key] = widen(seen.get(key), item, level + 1)
-            if seen[key] is _MIXED or len(seen) > _MOST_FIELDS:
+            if seen[key] is _MIXED or len(seen) > _MAX_STRUCT_FIELDS:
                 return _MIXED
         return seen
-    word = _WORDS.get(kind) or _size_of(value)
-    return word if seen is None or seen == word else _either(seen, word)
+    scalar = _SCALAR_NAMES.get(kind) or _integer_type(value)
+    return scalar if seen is None or seen == scalar else _common_scalar(seen, scalar)
 
 
-def widen_cell(seen: Seen, text: str | None) -> Seen:
-    """The same for a CSV cell, which is a number only if it would be written the same again: 007 is not."""
+def widen_cell(seen: InferredType, text: str | None) -> InferredType:
+    """Do the same as `widen` for a CSV cell.
+
+    A cell counts as a number only if printing that number gives the same text, so `007` is a string.
+    """
     if not text or seen == "str":
         return seen
     value: Any = text
-    if _WHOLE.fullmatch(text):
+    if _INTEGER.fullmatch(text):
         value = int(text)
     elif text[-1].isdigit():
         try:
@@ -65,24 +73,27 @@ def widen_cell(seen: Seen, text: str | None) -> Seen:
     return "str" if wider is _MIXED and not isinstance(seen, list | dict) and seen is not _MIXED else wider
 
 
-def _size_of(number: int) -> str:
-    """A "long" is too large for a float to hold exactly."""
+def _integer_type(number: int) -> str:
+    """Return "int" if a float64 holds the number exactly, "long" if only an int64 does, else _MIXED."""
     return "int" if abs(number) <= 2**53 else "long" if -(2**63) <= number < 2**63 else _MIXED
 
 
-def _either(seen: Seen, word: str) -> str:
+def _common_scalar(seen: InferredType, scalar: str) -> str:
+    """Return the type that holds both `seen` and a different scalar type."""
     if not isinstance(seen, str):
         return _MIXED
-    both = {seen, word}
+    both = {seen, scalar}
     return "long" if both == {"int", "long"} else "float" if both == {"int", "float"} else _MIXED
 
 
-def field_of(name: str, seen: Seen) -> pa.Field:
+def field_of(name: str, seen: InferredType) -> pa.Field:
+    """Return the Arrow field for a column whose values have the inferred type."""
     kind = _arrow_type(seen)
     return json_field(name) if kind is None else pa.field(name, kind)
 
 
-def _arrow_type(seen: Seen) -> pa.DataType | None:
+def _arrow_type(seen: InferredType) -> pa.DataType | None:
+    """Return the Arrow type for an inferred type, or None if the values must be stored as JSON text."""
     if isinstance(seen, list):
         items = _arrow_type(seen[0])
         return None if items is None else pa.list_(items)
@@ -94,21 +105,29 @@ def _arrow_type(seen: Seen) -> pa.DataType | None:
 
 
 def json_field(name: str) -> pa.Field:
-    return pa.field(name, pa.string(), metadata=_JSON_MARK)
+    """Return a string field that is marked as holding JSON text."""
+    return pa.field(name, pa.string(), metadata=_JSON_METADATA)
 
 
 def is_json(field: pa.Field) -> bool:
-    return bool(field.metadata == _JSON_MARK)
+    """Return whether the field was made by `json_field`."""
+    return bool(field.metadata == _JSON_METADATA)
 
 
 def holds_json_type(kind: pa.DataType) -> bool:
-    """Arrow's own JSON type, in which `datasets` stores messages whose fields differ."""
-    inner = (kind.field(place).type for place in range(kind.num_fields))
+    """Return whether a type contains Arrow's JSON extension type at any depth.
+
+    `datasets` uses that type for messages whose fields differ.
+    """
+    inner = (kind.field(index).type for index in range(kind.num_fields))
     return isinstance(kind, pa.JsonType) or any(map(holds_json_type, inner))
 
 
 def parse_json_types(value: Any, kind: pa.DataType) -> Any:
-    """Arrow gives those parts of a value as text, which it never checks."""
+    """Parse the parts of a value that have Arrow's JSON type, which Arrow returns as text.
+
+    Arrow does not validate that text, so a part that is not valid JSON is left as it is.
+    """
     if value is None:
         return None
     if isinstance(kind, pa.JsonType):
@@ -134,7 +153,10 @@ def is_text(kind: pa.DataType) -> bool:
 
 
 def plain_field(field: pa.Field) -> pa.Field:
-    """The field without encodings that differ from batch to batch, and nullable for rows that fail."""
+    """Return the field without dictionary, run-end or view encodings, and make it nullable.
+
+    Encodings can differ from batch to batch, and a row that cannot be read is stored as nulls.
+    """
     return field.with_type(_plain(field.type)).with_nullable(True)
 
 
@@ -155,7 +177,7 @@ def _plain(kind: pa.DataType) -> pa.DataType:
 
 
 def common_field(fields: Sequence[pa.Field]) -> pa.Field:
-    """One field for a column that several files have."""
+    """Return one field that fits a column in all the files that have it, or a JSON field if none does."""
     if any(is_json(each) for each in fields):
         return json_field(fields[0].name)
     typed = [each for each in fields if each.type != pa.null()] or fields
@@ -174,19 +196,21 @@ def to_json(value: Any) -> str:
 
 
 def json_default(value: Any) -> str:
-    """Text for the values that Arrow has and JSON lacks."""
+    """Return text for an Arrow value that JSON has no type for: base64 for bytes, ISO 8601 for times."""
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return str(value.isoformat() if hasattr(value, "isoformat") else value)
 
 
 def array_of(values: Iterable[Any], field: pa.Field) -> pa.Array:
+    """Build a column from JSON values."""
     if is_json(field):
         values = [None if value is None else to_json(value) for value in values]
     return pa.array(values, field.type)
 
 
 def array_of_cells(cells: list[str | None], field: pa.Field) -> pa.Array:
+    """Build a column from CSV cells. In a column of numbers, an empty cell is null."""
     if is_json(field) or is_text(field.type):
         return array_of(cells, field)
     if not any(cells):
@@ -195,7 +219,7 @@ def array_of_cells(cells: list[str | None], field: pa.Field) -> pa.Array:
 
 
 def conform(array: pa.Array, source: pa.Field, target: pa.Field) -> pa.Array:
-    """One file's column in the type that all the files share."""
+    """Convert one file's column from its own field, `source`, to the field that all files share."""
     if is_json(target) and not is_json(source):
         return array_of(array.to_pylist(), target)
     if pa.types.is_run_end_encoded(array.type):

@@ -1,4 +1,4 @@
-"""Finds the files that an input names, and tells each one's kind and fingerprint."""
+"""Expands paths, folders, globs and URLs into input files, and finds each file's format and fingerprint."""
 
 import glob
 import hashlib
@@ -38,22 +38,24 @@ _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
 
-# These fix the fingerprints of stored jobs.
+# Stored jobs hold fingerprints that were computed with these values, so they must not change.
 _HASHED_WHOLE = 16 << 20
 _SAMPLES, _SAMPLE_BYTES = 32, 64 << 10
 
 
 @dataclass(frozen=True)
 class InputFile:
-    path: str  # local, or an fsspec URL
+    """One input file. Its fingerprint is a hash of its contents, which identifies it when a job resumes."""
+
+    path: str  # a local path or an fsspec URL
     kind: str  # a value of SUFFIXES, or "job" for the folder of an earlier job
     size: int = 0
     fingerprint: str = ""
-    codec: str | None = None
+    codec: str | None = None  # "gzip" or "zstd" if the file is compressed
 
     @contextmanager
     def open(self) -> Iterator[pa.NativeFile]:
-        """The file's bytes, decompressed."""
+        """Open the file as a stream of decompressed bytes."""
         with _open_raw(self.path) as raw:
             yield pa.CompressedInputStream(raw, self.codec) if self.codec else raw
 
@@ -63,27 +65,27 @@ def is_url(path: str) -> bool:
 
 
 def stem(name: str) -> str:
-    """A name to call an input by: `data/reviews.jsonl.gz` is `reviews`."""
+    """Return an input's name without folders or suffixes: `data/reviews.jsonl.gz` gives `reviews`."""
     fixed = re.split(r"[*?\[]", name if is_url(name) else os.path.abspath(name))[0].rstrip("/-_.")
     base = _COMPRESSED.sub("", posixpath.basename(fixed))
     return (posixpath.splitext(base)[0] if _suffix(base) in SUFFIXES else base) or "input"
 
 
 @contextmanager
-def reading(path: str, fault: type[BatchgenError] = Refused) -> Iterator[None]:
-    """Turns whatever a file system or a decoder raises into one line that names the file."""
+def reading(path: str, error_type: type[BatchgenError] = Refused) -> Iterator[None]:
+    """Convert any exception from a file system or a decoder into an `error_type` that names the file."""
     try:
         yield
     except BatchgenError as error:
-        raise fault(str(error)) from None
+        raise error_type(str(error)) from None
     except Exception as error:  # each fsspec back end has exceptions of its own
-        raise fault(f"cannot read {path}: {describe(error)}") from error
+        raise error_type(f"cannot read {path}: {describe(error)}") from error
 
 
 def find(names: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFile]:
-    """The files behind paths, folders, globs and URLs, in the order given and by name within each.
+    """Return the files that `names` refer to, in the order given and sorted within each folder or glob.
 
-    `outputs` are the folders that this job writes, which no glob takes.
+    `outputs` are the folders that this job writes to. A glob never matches them.
     """
     if not names:
         raise Refused("no input is given")
@@ -96,6 +98,7 @@ def find(names: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFile]:
 
 
 def inspect(path: str) -> InputFile:
+    """Return a file's format, size, fingerprint and compression. A folder is taken for a job's output."""
     if os.path.isdir(path):
         return InputFile(path, "job")
     with reading(path):
@@ -113,6 +116,7 @@ def inspect(path: str) -> InputFile:
 
 
 def _expand(name: str, outputs: Sequence[str]) -> list[str]:
+    """Return the paths of the files that one path, folder, glob or URL refers to."""
     fs, path = _file_system(name)
     is_pattern = glob.has_magic(path) and not name.startswith("http") and not fs.exists(path)
     if is_pattern:
@@ -127,7 +131,9 @@ def _expand(name: str, outputs: Sequence[str]) -> list[str]:
         return [name]
     remote = is_url(name)
     found = [
-        each for match in matches for each in (_folder(fs, match, remote) if fs.isdir(match) else [match])
+        each
+        for match in matches
+        for each in (_list_folder(fs, match, remote) if fs.isdir(match) else [match])
     ]
     if not found:
         raise Refused(f"{name} holds no file that ends in {', '.join(SUFFIXES)}")
@@ -135,7 +141,11 @@ def _expand(name: str, outputs: Sequence[str]) -> list[str]:
 
 
 def _outside_jobs(fs: Any, pattern: str, matches: list[str], outputs: Sequence[str]) -> list[str]:
-    """A wildcard may match an earlier job's folder, but does not reach into it, nor match this job's."""
+    """Drop the glob matches that are this job's own output, or that lie inside any job's output.
+
+    A wildcard may match the folder of an earlier job. It only matches files inside one if the part of the
+    pattern before the first wildcard already names that folder.
+    """
     fixed = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
     real: Callable[[str], str] = os.path.realpath if "file" in fs.protocol else posixpath.normpath
     own = {real(fs._strip_protocol(each)) for each in outputs}
@@ -152,10 +162,11 @@ def _outside_jobs(fs: Any, pattern: str, matches: list[str], outputs: Sequence[s
     return [each for each in matches if not (is_own(each) or is_in_job(posixpath.dirname(each)))]
 
 
-def _folder(fs: Any, folder: str, remote: bool, top: bool = True) -> list[str]:
+def _list_folder(fs: Any, folder: str, remote: bool, top: bool = True) -> list[str]:
+    """Return the data files below a folder. A `save_to_disk` folder gives the files that it lists."""
     entries = {posixpath.basename(each["name"].rstrip("/")): each for each in fs.ls(folder, detail=True)}
     if MANIFEST in entries or LOCK in entries:
-        # A job's output inside a folder of inputs, this job's own perhaps, is not one of them.
+        # A job's output is an input only when it is named directly. A nested one may be this job's own.
         if not top:
             return []
         if not remote:
@@ -166,7 +177,7 @@ def _folder(fs: Any, folder: str, remote: bool, top: bool = True) -> list[str]:
             raise Refused(
                 f"{folder} has the splits {', '.join(splits)}: name one, as in {folder}/{splits[0]}"
             )
-        return _folder(fs, f"{folder}/{splits[0]}", remote)
+        return _list_folder(fs, f"{folder}/{splits[0]}", remote)
     if "state.json" in entries and "dataset_info.json" in entries:
         state = json.loads(fs.cat_file(f"{folder}/state.json"))
         return [f"{folder}/{each['filename']}" for each in state["_data_files"]]
@@ -176,13 +187,14 @@ def _folder(fs: Any, folder: str, remote: bool, top: bool = True) -> list[str]:
         if name.startswith((".", "_")) or _NOT_DATA.fullmatch(name) or entry["name"].rstrip("/") == folder:
             continue
         if entry["type"] == "directory":
-            found += _folder(fs, path, remote, top=False)
+            found += _list_folder(fs, path, remote, top=False)
         elif _suffix(name) in SUFFIXES:
             found.append(path)
     return found
 
 
 def _file_system(name: str) -> tuple[Any, str]:
+    """Return the fsspec file system for a path or URL, and the path within it."""
     import fsspec
 
     if is_url(name):
@@ -192,12 +204,13 @@ def _file_system(name: str) -> tuple[Any, str]:
 
 
 def _shortened(path: str) -> str:
+    """Return the path relative to the working directory, if it lies inside it."""
     return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
 
 
 @contextmanager
 def _open_raw(path: str) -> Iterator[pa.NativeFile]:
-    # The file system must outlive its file: one that reads an archive closes it when it goes.
+    # `fs` must stay referenced while the file is open, or an archive's file system closes the archive.
     fs, inner = _file_system(path)
     with pa.PythonFile(fs.open(inner, "rb"), mode="r") if is_url(path) else pa.OSFile(path) as raw:
         yield raw
@@ -214,6 +227,7 @@ def _by_magic(head: bytes, names: dict[bytes, str]) -> str | None:
 
 
 def _kind(path: str, head: bytes) -> str:
+    """Return a file's format, from its first bytes or else from its suffix."""
     if kind := _by_magic(head, _MAGIC):
         return kind
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
@@ -228,11 +242,11 @@ def _kind(path: str, head: bytes) -> str:
 
 
 def _fingerprint(raw: pa.NativeFile, size: int) -> str:
-    """A hash of a small file, or of samples of a large one that include both its ends."""
+    """Hash all of a small file, or evenly spaced samples of a large one that include both of its ends."""
     if size <= _HASHED_WHOLE:
         starts = list(range(0, size, _SAMPLE_BYTES))
     else:
-        starts = [(size - _SAMPLE_BYTES) * place // (_SAMPLES - 1) for place in range(_SAMPLES)]
+        starts = [(size - _SAMPLE_BYTES) * index // (_SAMPLES - 1) for index in range(_SAMPLES)]
     digest = hashlib.sha256()
     for start in starts:
         raw.seek(start)

@@ -1,4 +1,4 @@
-"""OpenAI's batch format: a request line becomes a row, and an output row becomes a result line."""
+"""Converts between OpenAI's batch format and ours: requests to rows, and output rows to results."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,17 +7,18 @@ from batchgen.core.errors import RowError
 
 TextOf = Callable[[int], str]
 COLUMNS = ("custom_id", "url", "body")
-ECHOED = ("custom_id", "url")  # a result line needs these of the request
+ECHOED = ("custom_id", "url")  # the request's columns that are needed to write its result
 RESULT_COLUMNS = ("row_index", "prompt_tokens", "completions", "error", "error_code")
 _CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
 
+# Fields of a request that have the same name and meaning as one of our options.
 _SAME_NAME = (
     *("n", "seed", "stop", "temperature", "top_p", "max_tokens", "presence_penalty", "frequency_penalty"),
     *("top_k", "min_p", "min_tokens", "repetition_penalty", "ignore_eos", "length_penalty"),
 )
-# These say nothing about the text to generate. The model is the job's.
-_BOOKKEEPING = ("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
-# Fields that can be honoured only when they ask for nothing.
+# Fields that are ignored. They do not affect the text, except `model`, for which the job's model is used.
+_IGNORED = ("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
+# Unsupported fields, with the values that are accepted because they have no effect.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "stream": (False,),
     "echo": (False,),
@@ -35,7 +36,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 def request(line: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A line's prompt and options."""
+    """Return the prompt and the options of one request line."""
     url, body = line["url"], _without_nulls(line["body"])
     if url not in (_CHAT, _TEXT):
         raise RowError("unsupported", f"the url must be {_CHAT} or {_TEXT}, not {url!r:.80}")
@@ -57,12 +58,13 @@ def request(line: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     if logprobs is not False:
         options["logprobs"] = body.pop("top_logprobs", 0) if logprobs is True else logprobs
     for name, value in body.items():
-        if name not in _BOOKKEEPING and value not in _NEUTRAL.get(name, ()):
+        if name not in _IGNORED and value not in _NEUTRAL.get(name, ()):
             raise RowError("unsupported", f"the request's {name!r:.80} is not supported")
     return prompt, options
 
 
 def _format(asked: Any) -> dict[str, Any]:
+    """Return the options that enforce a request's `response_format`."""
     kind = asked.get("type") if isinstance(asked, dict) else None
     if kind == "text":
         return {}
@@ -76,7 +78,7 @@ def _format(asked: Any) -> dict[str, Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """A table gives every object every key that any of them has."""
+    """Drop null fields, which Arrow adds to a struct for each key that only other rows have."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return [_without_nulls(each) for each in value] if isinstance(value, list) else value
@@ -104,7 +106,7 @@ def _messages(messages: Any) -> list[dict[str, Any]]:
 
 
 def result(row: Mapping[str, Any], model: str, created: int, text_of: TextOf) -> dict[str, Any]:
-    """The result line of an output row, whose request's columns are named as in ECHOED."""
+    """Return the result line for an output row. The row must have the columns in `ECHOED`."""
     line = {"id": f"batch_req_{row['row_index']}", "custom_id": row["custom_id"]}
     if row["error"] is not None:
         return {**line, "response": None, "error": {"code": row["error_code"], "message": row["error"]}}
@@ -141,7 +143,7 @@ def _choice(index: int, completion: Mapping[str, Any], is_chat: bool, text_of: T
 def _logprobs(completion: Mapping[str, Any], is_chat: bool, text_of: TextOf) -> dict[str, Any]:
     own = completion["token_logprobs"]
     top_logprobs = completion["top_logprobs"] or [[] for _ in own]
-    # The shards have a token's text only where it is among the likeliest.
+    # Shards store a token's text only if it is in `top_logprobs`. Other tokens need the tokenizer.
     known = {each["token_id"]: each["text"] for step in top_logprobs for each in step}
     texts = [known[token] if token in known else text_of(token) for token in completion["token_ids"]]
     if not is_chat:

@@ -1,4 +1,4 @@
-"""Finds the prompt in a row: a named column, a template, or one of the shapes that data sets usually have."""
+"""Finds the prompt in a row, using a column, a template, or a common format such as Alpaca or ShareGPT."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,13 +20,17 @@ _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": 
 
 
 class PromptFormat:
-    """How one job's rows become prompts."""
+    """Turns the rows of one job's input into prompts.
+
+    The format is chosen once, from the options and the input's schema. `kind` is "column", "template",
+    "turns", "alpaca" or "openai", and `description` says the same in words for the user.
+    """
 
     def __init__(self, schema: pa.Schema, options: JobOptions, notify: Callable[[str], None]) -> None:
         self._schema, self._notify = schema, notify
-        self._named: dict[str, str] = {}  # by the usual spelling: the input's
+        self._named: dict[str, str] = {}  # maps a standard column name to the input's spelling of it
         self._answer_dropped = False
-        self.columns: list[str] = []  # all that a prompt needs
+        self.columns: list[str] = []  # the input columns that are needed to build a prompt
         self.column: str | None = None  # --column, given or detected
         self._scored: Reference | None = None
         if options.continuation is not None:
@@ -46,7 +50,10 @@ class PromptFormat:
             self.columns.append(self._options_column)
 
     def result_schema(self, decoding: Mapping[str, Any], thinks: bool) -> pa.Schema:
-        """Our own columns. They are fixed before any row is read, so they have room for rows' own options."""
+        """Return the schema of the result columns.
+
+        It is fixed before any row is read, so it includes every field that a row's own options could need.
+        """
         by_row = self.kind == "openai" or self._options_column is not None
         features = {
             "beam": decoding.get("beam", 1) > 1 or by_row,
@@ -65,6 +72,7 @@ class PromptFormat:
         return not pa.types.is_struct(kind) or kind.get_field_index("choice") >= 0
 
     def _choose(self, options: JobOptions) -> tuple[str, str]:
+        """Set up the function that builds a row's prompt, and return the format's kind and description."""
         self._prompt: Callable[[Values], Any]
         if options.template is not None:
             template = Template(options.template, self._schema)
@@ -97,10 +105,10 @@ class PromptFormat:
         self.columns += self._named.values()
 
     def _detect(self) -> str | None:
-        """The column of prompts, or None for Alpaca's."""
+        """Return the column of prompts, or None if the input is in Alpaca's format."""
         if prompt := self._has("prompt"):
             return prompt
-        usual = {name: found for name in column_names.USUAL if (found := self._has(name))}
+        usual = {name: found for name in column_names.PROMPT_COLUMNS if (found := self._has(name))}
         if self._scored:
             usual = {name: found for name, found in usual.items() if found != self._scored.column}
         if "instruction" in usual and self._has("input") and self._has("output"):
@@ -119,6 +127,7 @@ class PromptFormat:
         )
 
     def rows(self, start: int, chunk: RowBatch, offsets: Sequence[int]) -> Iterator[Row]:
+        """Yield a `Row` for each of `offsets` in a batch whose first row has the index `start`."""
         columns = {name: chunk.values(name) for name in self.columns}
         for offset in offsets:
             index = start + offset
@@ -130,7 +139,7 @@ class PromptFormat:
                 row = self._row(index, values)
             except RowError as error:
                 row = Row(index, error=error)
-            except RecursionError:  # JSON text in a cell has not been held to the limit of a line
+            except RecursionError:  # the readers do not limit the depth of JSON text inside a cell
                 row = Row(index, error=RowError("malformed", "the row is nested too deeply"))
             yield row
 
@@ -184,7 +193,7 @@ class PromptFormat:
 
 
 def _from_cell(value: Any) -> Any:
-    """A list or an object, which a CSV file can only hold as JSON text."""
+    """Parse a list or an object from JSON text, which is the only way that a CSV cell can hold one."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
             return json.loads(value)
@@ -194,7 +203,7 @@ def _from_cell(value: Any) -> Any:
 
 
 def _message(given: dict[str, Any]) -> dict[str, Any]:
-    """A chat message from ours or from ShareGPT's, without the nulls that a table fills structs with."""
+    """Return a chat message without null fields, converting it from ShareGPT's format if needed."""
     message = {key: value for key, value in given.items() if value is not None}
     if "role" in message or not isinstance(speaker := message.get("from"), str):
         return message

@@ -1,4 +1,8 @@
-"""All of a job's input as one table: one schema, rows numbered across the files, read in chunks."""
+"""Presents all of a job's input files as one table, with one schema and rows numbered across the files.
+
+`identify` finds the files. `Source.scan` counts their rows and infers their types, once for each job.
+`Source.chunks` then reads any span of rows in small batches.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -24,30 +28,35 @@ _SLOW_SCAN_BYTES = 50 << 20
 
 
 def identify(inputs: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFile]:
-    """The input's files with their fingerprints. This is quick: it reads samples only."""
+    """Return the input files with their fingerprints. Of a large file, only samples are read."""
     found = files.find(inputs, outputs)
-    for place, file in enumerate(found):
+    for index, file in enumerate(found):
         if file.kind == "job":
             output = Output.read(Path(file.path), verify=True)
             if output.missing:
                 raise Refused(f"the job in {file.path} lacks {output.missing:,} rows: finish it first")
-            found[place] = replace(file, fingerprint=output.shard_index.fingerprint())
+            found[index] = replace(file, fingerprint=output.shard_index.fingerprint())
     return found
 
 
 @dataclass(frozen=True)
 class Source:
+    """The input of a job. `files` and `scanned` have one entry for each file, in the same order."""
+
     files: list[InputFile]
     scanned: list[ScannedFile]
-    stored_schema: pa.Schema  # before exploding
+    stored_schema: pa.Schema  # the schema of the files themselves, before --explode
     explode: str | None = None
 
     @classmethod
     def scan(cls, found: list[InputFile], explode: str | None, notify: Notify) -> Self:
-        """Count the rows and settle the types. Text files are read whole: a prefix proves nothing."""
-        scan = _Scan(notify)
-        scanned = [scan.add(file) for file in found]
-        source = cls(found, scanned, scan.schema(found, scanned))
+        """Count the rows and infer the schema.
+
+        A text file is read to its end, because its last row can still change a column's type.
+        """
+        builder = _SchemaBuilder(notify)
+        scanned = [builder.add(file) for file in found]
+        source = cls(found, scanned, builder.schema(found, scanned))
         if not source.schema.names:
             raise Refused(f"{found[0].path} is empty: it has no columns")
         if explode is None:
@@ -68,17 +77,19 @@ class Source:
 
     @property
     def schema(self) -> pa.Schema:
+        """The schema of the rows that `chunks` yields, which is the one after `--explode`."""
         if self.explode is None:
             return self.stored_schema
-        place = self.stored_schema.get_field_index(self.explode)
+        index = self.stored_schema.get_field_index(self.explode)
         return self.stored_schema.set(
-            place, pa.field(self.explode, self.stored_schema[place].type.value_type)
+            index, pa.field(self.explode, self.stored_schema[index].type.value_type)
         )
 
     def chunks(self, columns: Sequence[str], start: int, stop: int) -> Iterator[tuple[int, RowBatch]]:
-        """Chunks that cover the rows from `start` to `stop`, with the index of each one's first row.
+        """Yield batches that cover rows `start` to `stop`, each with the index of its first row.
 
-        They may reach beyond both ends.
+        The first batch may begin before `start`, and the last may end after `stop`. Raise Stopped if a file
+        has changed since it was scanned.
         """
         first = 0
         for file, scanned in zip(self.files, self.scanned, strict=True):
@@ -86,14 +97,14 @@ class Source:
             if max(first, start) < min(end, stop):
                 skip = 0 if self.explode else max(0, start - first)
                 with reading(file.path, Stopped):
-                    at, watch = first + skip, _Watch(file)
+                    at, detector = first + skip, _ChangeDetector(file)
                     for chunk in self._read(file, scanned, columns, skip):
-                        watch.check(at + len(chunk) <= end)
+                        detector.check(at + len(chunk) <= end)
                         yield at, chunk
                         at += len(chunk)
                         if at >= stop:
                             return
-                    watch.check(at == end)
+                    detector.check(at == end)
             first = end
 
     def _read(
@@ -106,19 +117,20 @@ class Source:
             yield chunk.explode(self.explode) if self.explode else chunk
 
 
-class _Watch:
-    """Notices a file that is written to while the job reads it."""
+class _ChangeDetector:
+    """Detects a file that is modified while the job reads it."""
 
     def __init__(self, file: InputFile) -> None:
         self._file = file
         self._modified: int | None = None
 
     def check(self, rows_agree: bool) -> None:
+        """Raise Stopped if the row count is off, or if the file was touched and its fingerprint changed."""
         file = self._file
         if rows_agree and file.kind != "job" and not files.is_url(file.path):
             modified = os.stat(file.path).st_mtime_ns
             if modified != self._modified:
-                now = files.inspect(file.path)  # its kind may differ, as that follows its name
+                now = files.inspect(file.path)  # `kind` is not compared, because it depends on the name
                 rows_agree = (now.size, now.fingerprint) == (file.size, file.fingerprint)
             self._modified = modified
         if not rows_agree:
@@ -126,6 +138,7 @@ class _Watch:
 
 
 def _records(file: InputFile, renamed: dict[str, str], skip: int) -> Iterator[Record]:
+    """Yield the rows of a text file, with columns renamed to the spelling of earlier files."""
     read = (
         csv_reader.csv_records
         if file.kind in _DELIMITED
@@ -144,28 +157,30 @@ def _records(file: InputFile, renamed: dict[str, str], skip: int) -> Iterator[Re
 def _text_chunks(
     file: InputFile, renamed: dict[str, str], schema: pa.Schema, skip: int
 ) -> Iterator[RowBatch]:
+    """Read a JSON, CSV or text file as batches with the given schema."""
     build = types.array_of_cells if file.kind in _DELIMITED else types.array_of
 
-    def chunk_of(held: list[Record]) -> RowBatch:
-        records = [record.values for record in held]
+    def chunk_of(pending: list[Record]) -> RowBatch:
+        records = [record.values for record in pending]
         arrays = [build([record.get(field.name) for record in records], field) for field in schema]
-        errors = {offset: record.error for offset, record in enumerate(held) if record.error}
+        errors = {offset: record.error for offset, record in enumerate(pending) if record.error}
         return RowBatch(pa.RecordBatch.from_arrays(arrays, schema=schema), errors, records)
 
-    held, size = [], 0
+    pending, size = [], 0
     for record in _records(file, renamed, skip):
-        held.append(record)
+        pending.append(record)
         size += record.size
-        if len(held) == arrow_reader.CHUNK_ROWS or size >= arrow_reader.CHUNK_BYTES:
-            yield chunk_of(held)
-            held, size = [], 0
-    if held:
-        yield chunk_of(held)
+        if len(pending) == arrow_reader.CHUNK_ROWS or size >= arrow_reader.CHUNK_BYTES:
+            yield chunk_of(pending)
+            pending, size = [], 0
+    if pending:
+        yield chunk_of(pending)
 
 
 def _table_chunks(
     file: InputFile, renamed: dict[str, str], schema: pa.Schema, skip: int
 ) -> Iterator[RowBatch]:
+    """Read a Parquet or Arrow file, or a job's output, as batches with the given schema."""
     own = {renamed.get(field.name, field.name): field for field in arrow_reader.schema_of(file)}
     for batch in arrow_reader.batches(file, [own[name].name for name in schema.names if name in own], skip):
         arrays = [
@@ -177,27 +192,28 @@ def _table_chunks(
         yield RowBatch(pa.RecordBatch.from_arrays(arrays, schema=schema))
 
 
-class _Scan:
-    """Gathers the columns of one file after another."""
+class _SchemaBuilder:
+    """Collects the columns of each input file, and merges them into one schema."""
 
     def __init__(self, notify: Notify) -> None:
         self._notify = notify
-        self._fields: dict[str, list[pa.Field]] = {}  # by column: its field in each file that has it
-        self._typed: set[str] = set()  # columns that some file holds as other than text
+        self._fields: dict[str, list[pa.Field]] = {}  # each column's field in every file that has it
+        self._typed: set[str] = set()  # columns that are not plain text in at least one file
 
     def add(self, file: InputFile) -> ScannedFile:
+        """Record one file's columns, and count its rows."""
         with reading(file.path):
             if file.kind in arrow_reader.KINDS:
                 fields, rows = (
                     [types.plain_field(each) for each in arrow_reader.schema_of(file)],
-                    arrow_reader.count(file),
+                    arrow_reader.count_rows(file),
                 )
             else:
-                fields, rows = self._read_through(file)
+                fields, rows = self._scan_text(file)
         own = [field.name for field in fields]
         if len(set(own)) < len(own):
             raise Refused(f"{file.path} has two columns named {max(own, key=own.count)!r}")
-        # `Prompt` in one file is `prompt` in another.
+        # Names that differ only in case or spacing are one column, which keeps its first spelling.
         earlier = {column_names.folded(name): name for name in self._fields if name not in own}
         renamed = {}
         for field in fields:
@@ -211,11 +227,12 @@ class _Scan:
                 self._typed.add(field.name)
         return ScannedFile(file.path, file.kind, file.size, file.fingerprint, rows, renamed)
 
-    def _read_through(self, file: InputFile) -> tuple[list[pa.Field], int]:
+    def _scan_text(self, file: InputFile) -> tuple[list[pa.Field], int]:
+        """Read a whole text file, and return its inferred fields and its number of rows."""
         if file.size > _SLOW_SCAN_BYTES:
             self._notify(f"reading {file.path} once through, to count its rows and find their types")
-        seen: dict[str, types.Seen] = {BARE_COLUMN: "str"} if file.kind == "text" else {}
-        widen: Callable[..., types.Seen] = types.widen
+        seen: dict[str, types.InferredType] = {BARE_COLUMN: "str"} if file.kind == "text" else {}
+        widen: Callable[..., types.InferredType] = types.widen
         if file.kind in _DELIMITED:
             layout = csv_reader.find_layout(file)
             seen, widen = dict.fromkeys(csv_reader.header_names(layout)), types.widen_cell
@@ -223,7 +240,7 @@ class _Scan:
                 self._notify(
                     f"{file.path}: the header is on line {layout.header_line}; what is above is skipped"
                 )
-        rows, faults, first_fault = 0, 0, None
+        rows, failures, first_error = 0, 0, None
         for values, error, _ in _records(file, {}, 0):
             rows += 1
             for name, value in values.items():
@@ -231,19 +248,20 @@ class _Scan:
             if len(seen) > types.MAX_COLUMNS:
                 raise Refused(f"{file.path} has more than the limit of {types.MAX_COLUMNS:,} columns")
             if error:
-                faults, first_fault = faults + 1, first_fault or error
-        if faults and not seen:
-            raise Refused(f"no row can be read; {first_fault}")
-        if faults:
-            self._notify(f"{faults:,} of {rows:,} rows cannot be read and will be errors; {first_fault}")
+                failures, first_error = failures + 1, first_error or error
+        if failures and not seen:
+            raise Refused(f"no row can be read; {first_error}")
+        if failures:
+            self._notify(f"{failures:,} of {rows:,} rows cannot be read and will be errors; {first_error}")
         return [types.field_of(name, each) for name, each in seen.items()], rows
 
     def schema(self, found: list[InputFile], scanned: list[ScannedFile]) -> pa.Schema:
+        """Return the schema that holds the columns of all the files that were added."""
         common = []
         for name, fields in self._fields.items():
             field = types.common_field(fields)
             differs = any(each.type not in (field.type, pa.null()) for each in fields)
-            if differs and not types.is_json(field) and not _holds(field, found, scanned):
+            if differs and not types.is_json(field) and not _fits_all_values(field, found, scanned):
                 field = types.json_field(name)
             if types.is_json(field) and name not in self._typed:
                 field = pa.field(name, pa.string())
@@ -257,8 +275,8 @@ def _is_plain_text(field: pa.Field) -> bool:
     return field.type == pa.null() or (types.is_text(field.type) and not types.is_json(field))
 
 
-def _holds(field: pa.Field, found: list[InputFile], scanned: list[ScannedFile]) -> bool:
-    """Whether every value survives a wider type: an int64 may not fit a float."""
+def _fits_all_values(field: pa.Field, found: list[InputFile], scanned: list[ScannedFile]) -> bool:
+    """Return whether every value of a column converts to `field`. A large int64 does not fit a float64."""
     try:
         for file, each in zip(found, scanned, strict=True):
             read = _table_chunks if file.kind in arrow_reader.KINDS else _text_chunks

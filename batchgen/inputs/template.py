@@ -1,4 +1,7 @@
-"""`--template`: fills `{column}` from a row. Nothing is evaluated, and other braces are left alone."""
+"""Implements `--template`, which replaces each `{column}` in a text with the row's value.
+
+Nothing is evaluated, and braces that do not name a column are left alone, so JSON needs no escaping.
+"""
 
 import difflib
 import re
@@ -13,33 +16,35 @@ from batchgen.inputs import column_names
 from batchgen.inputs.column_types import is_json, is_list, json_default, to_json
 
 _NAME = r"[^\W\d][\w-]*(?:\.[\w-]+)*"
+# Group 1 matches the escape `{{name}}`, and group 2 matches any other text in braces.
 _BRACES = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{([^{{}}\n]+)\}}")
 
 
 @dataclass(frozen=True)
 class Reference:
-    """A column, and the steps into its structs and lists, as in `messages.0.content`."""
+    """A column and a path into its structs and lists, such as `messages.0.content`."""
 
     column: str
     steps: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, text: str, schema: pa.Schema, asked_by: str) -> Self:
-        if column := column_names.match(text, schema.names):  # a name may have dots in it
+        """Check a dotted path against the schema. `asked_by` names the option in error messages."""
+        if column := column_names.match(text, schema.names):  # a column's own name may contain dots
             return cls(column)
         first, *steps = text.split(".")
         field = schema.field(column_names.require(first, schema.names, asked_by))
         kind = field.type
         for at, step in enumerate(steps):
             reached = ".".join([field.name, *steps[:at]])
-            if is_json(field) or isinstance(kind, pa.MapType | pa.JsonType):  # only the row can tell
+            if is_json(field) or isinstance(kind, pa.MapType | pa.JsonType):  # keys vary by row
                 break
             if pa.types.is_struct(kind):
                 steps[at] = column_names.require(
                     step, [each.name for each in kind], f"{asked_by}, in {reached!r}"
                 )
                 kind = kind.field(steps[at]).type
-            elif is_list(kind) and _is_place(step):
+            elif is_list(kind) and _is_index(step):
                 kind = kind.value_type
             elif is_list(kind):
                 raise Refused(
@@ -53,31 +58,38 @@ class Reference:
         return ".".join([self.column, *self.steps])
 
     def value(self, row: Mapping[str, Any]) -> Any:
+        """Return the value at this path in a row, or None if the row has none."""
         value = row[self.column]
         for step in self.steps:
             if isinstance(value, list) and value and isinstance(value[0], tuple):  # an Arrow map
                 value = {str(key): each for key, each in value}
             if isinstance(value, dict):
                 value = value.get(step)
-            elif isinstance(value, list) and _is_place(step) and -len(value) <= int(step) < len(value):
+            elif isinstance(value, list) and _is_index(step) and -len(value) <= int(step) < len(value):
                 value = value[int(step)]
             else:
                 return None
         return value
 
 
-def _is_place(step: str) -> bool:
+def _is_index(step: str) -> bool:
     return bool(re.fullmatch(r"-?[0-9]{1,9}", step))
 
 
 def _is_meant_as_a_column(inner: str, columns: list[str]) -> bool:
-    """A name always is. Other text, such as `Review Text`, is if it is a column or a slip for one."""
+    """Return whether the text between two braces should be treated as a column reference.
+
+    An identifier always is. Other text, such as `Review Text`, is only if it matches a column or looks like a
+    misspelling of one.
+    """
     if re.fullmatch(_NAME, inner) or inner in columns or column_names.match(inner.partition(".")[0], columns):
         return True
     return bool(re.fullmatch(r"\w[\w ]*", inner) and difflib.get_close_matches(inner, columns, 1, 0.8))
 
 
 class Template:
+    """A template, split into literal text and column references that were checked against the schema."""
+
     def __init__(self, text: str, schema: pa.Schema) -> None:
         self._parts: list[str | Reference] = []
         at = 0
@@ -105,6 +117,7 @@ class Template:
             raise Refused(f"{refusal} (for the braces themselves, write {{{{{inner}}}}})") from None
 
     def fill(self, row: Mapping[str, Any]) -> str:
+        """Return the prompt for one row. Raise RowError if a value that it needs is null."""
         return "".join(part if isinstance(part, str) else _as_text(part, row) for part in self._parts)
 
 

@@ -1,4 +1,4 @@
-"""Changes an array's type. pyarrow's own cast gives a null field inside a list the wrong length."""
+"""Workarounds for bugs and gaps in the versions of pyarrow that batchgen supports."""
 
 import numpy as np
 import pyarrow as pa
@@ -7,7 +7,11 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.MapType)
 
 
 def cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Containers that lead to a null field are rebuilt here, and all else is left to pyarrow."""
+    """Cast an array to another type.
+
+    pyarrow's own cast gives the wrong length to a field of type null inside a list. Lists and structs that
+    contain such a field are therefore rebuilt here, and everything else is left to pyarrow.
+    """
     if array.type == kind:
         return array
     if pa.types.is_null(array.type):
@@ -21,13 +25,13 @@ def cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def _has_null_field(kind: pa.DataType) -> bool:
-    inner = (kind.field(place).type for place in range(kind.num_fields))
+    inner = (kind.field(index).type for index in range(kind.num_fields))
     return any(pa.types.is_null(each) or _has_null_field(each) for each in inner)
 
 
 def _cast_struct(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    own = {field.name: array.field(place) for place, field in enumerate(array.type)}
-    children = [cast(own.get(field.name, pa.nulls(len(array))), field.type) for field in kind]
+    existing = {field.name: array.field(index) for index, field in enumerate(array.type)}
+    children = [cast(existing.get(field.name, pa.nulls(len(array))), field.type) for field in kind]
     mask = array.is_null() if array.null_count else None  # pyarrow 21 aborts if a map's entries have one
     return pa.StructArray.from_arrays(children, fields=list(kind), mask=mask)
 
@@ -46,6 +50,7 @@ def _cast_list(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def bytes_of(rows: pa.RecordBatch | pa.Table) -> int:
+    """Return the size of the rows in bytes."""
     try:
         return int(rows.nbytes)
     except pa.ArrowTypeError:  # older pyarrow cannot measure views, which polars writes

@@ -1,4 +1,4 @@
-"""The columns of the output, and how results fill them."""
+"""Defines the columns of the output, and converts `Result` objects to Arrow arrays."""
 
 from collections.abc import Collection, Sequence
 from operator import attrgetter
@@ -13,7 +13,7 @@ _TOP_TOKEN = pa.struct({"token_id": pa.int32(), "text": pa.string(), "logprob": 
 _TOP_LOGPROBS = pa.list_(pa.list_(_TOP_TOKEN))
 _CHOICES = pa.list_(pa.struct({"label": pa.string(), "probability": pa.float64()}))
 
-# A completion's fields: the type, and the feature that brings the field, if it is not always there.
+# Each field of a completion has a type, and the feature that adds it, or None if it is always present.
 COMPLETION_FIELDS: dict[str, tuple[pa.DataType, str | None]] = {
     "text": (pa.string(), None),
     "token_ids": (pa.list_(pa.int32()), None),
@@ -30,7 +30,7 @@ COMPLETION_FIELDS: dict[str, tuple[pa.DataType, str | None]] = {
 
 
 def result_schema(features: Collection[str]) -> pa.Schema:
-    """Our own columns. Each is named after the attribute of `Result` that fills it."""
+    """Return the result columns of a job that uses `features`. Each is named after a `Result` attribute."""
     completion = {
         name: kind for name, (kind, needs) in COMPLETION_FIELDS.items() if needs in (None, *features)
     }
@@ -47,25 +47,29 @@ def result_schema(features: Collection[str]) -> pa.Schema:
     )
 
 
-def output_schema(kept: Sequence[pa.Field], ours: pa.Schema) -> pa.Schema:
-    """The input's columns, then ours. An input column gives way, so that one job can feed the next."""
-    taken = {*ours.names, *(field.name for field in kept)}
+def output_schema(kept: Sequence[pa.Field], result_columns: pa.Schema) -> pa.Schema:
+    """Return the schema of a shard: the input columns that are kept, then the result columns.
+
+    An input column with the name of a result column gets the prefix `input_`, so that the output of one job
+    can be the input of the next.
+    """
+    taken = {*result_columns.names, *(field.name for field in kept)}
     fields = []
     for field in kept:
-        if field.name in ours.names:
+        if field.name in result_columns.names:
             field = field.with_name(_unique_name(field.name, taken))
             taken.add(field.name)
         fields.append(field)
-    return pa.schema([*fields, *ours])
+    return pa.schema([*fields, *result_columns])
 
 
 def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
-    """`Schema.empty_table` fails on unions and tensors."""
+    """Return a batch with no rows. `Schema.empty_table` is not used, as it fails on unions and tensors."""
     return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
 def input_names(schema: pa.Schema) -> list[str]:
-    """The columns of an output that came from its input."""
+    """Return the names of the output's columns that were copied from the input."""
     return list(schema.names[: schema.get_field_index("row_index")])
 
 
@@ -76,17 +80,18 @@ def _unique_name(name: str, taken: Collection[str]) -> str:
 
 
 def results_table(results: Sequence[Result], schema: pa.Schema) -> pa.Table:
-    """Our own columns of an output's schema, filled."""
-    ours = list(schema)[len(input_names(schema)) :]
-    return pa.Table.from_arrays(_arrays(results, ours), schema=pa.schema(ours))
+    """Return a table of the results, with only the result columns of the output schema `schema`."""
+    result_columns = list(schema)[len(input_names(schema)) :]
+    return pa.Table.from_arrays(_arrays(results, result_columns), schema=pa.schema(result_columns))
 
 
 def _arrays(records: Sequence[Any], fields: Sequence[pa.Field]) -> list[pa.Array]:
+    """Return an array for each field, filled from the records' attribute of the same name."""
     return [_array(list(map(attrgetter(field.name), records)), field.type) for field in fields]
 
 
 def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
-    """An array from records, built a column at a time, which is several times faster than from dicts."""
+    """Build an array one nested column at a time, which is several times faster than going through dicts."""
     if pa.types.is_struct(kind):
         return pa.StructArray.from_arrays(_arrays(values, list(kind)), fields=list(kind))
     if kind == _TOP_LOGPROBS and any(isinstance(value, TopLogprobs) for value in values):
@@ -111,12 +116,12 @@ def _top_logprobs(values: list[TopLogprobs | None]) -> pa.Array:
         for field in _TOP_TOKEN
     ]
     lengths, widths = np.array([value.token_id.shape for value in present]).T
-    places = pa.ListArray.from_arrays(
+    per_token = pa.ListArray.from_arrays(
         np.append(0, widths.repeat(lengths).cumsum()).astype(np.int32),
         pa.StructArray.from_arrays(columns, fields=list(_TOP_TOKEN)),
         _TOP_LOGPROBS.value_type,
     )
     offsets = np.cumsum([0, *(len(value or ()) for value in values)], dtype=np.int32)
     return pa.ListArray.from_arrays(
-        offsets, places, _TOP_LOGPROBS, mask=pa.array([value is None for value in values])
+        offsets, per_token, _TOP_LOGPROBS, mask=pa.array([value is None for value in values])
     )

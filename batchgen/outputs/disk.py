@@ -1,4 +1,8 @@
-"""The few file operations that durability rests on. A file appears whole and synced, or not at all."""
+"""Atomic file writes and the job's lock.
+
+A file is written under a hidden temporary name, synced, and only then given its real name. After a crash it
+is therefore either complete or absent.
+"""
 
 import errno
 import fcntl
@@ -13,26 +17,26 @@ from pathlib import Path
 from batchgen.core.errors import Refused
 
 LOCK = ".lock"
-_UNFINISHED = ".unfinished-"  # readers of Arrow and Parquet folders pass over hidden names
+_UNFINISHED = ".unfinished-"  # hidden, so that readers of Arrow and Parquet folders skip these files
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
 _NO_LINKS = (errno.EPERM, *_UNSUPPORTED)
 
 
 def describe(error: BaseException) -> str:
-    """An exception's cause, on one line."""
+    """Return the cause of an exception as one line for the user."""
     if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno)
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
-def _hidden(folder: Path) -> Path:
+def _temporary_name(folder: Path) -> Path:
     return folder / f"{_UNFINISHED}{uuid.uuid4().hex}"
 
 
 @contextmanager
 def unfinished(folder: Path) -> Iterator[Path]:
-    """A hidden name to write under, which is gone afterwards."""
-    path = _hidden(folder)
+    """Yield a hidden temporary path in `folder`, and delete the file afterwards if it still exists."""
+    path = _temporary_name(folder)
     try:
         yield path
     finally:
@@ -41,25 +45,30 @@ def unfinished(folder: Path) -> Iterator[Path]:
 
 
 def publish(path: Path, content: bytes, scratch: Path) -> None:
-    """Create a file, or raise FileExistsError: of two writers with one name, exactly one succeeds."""
-    with unfinished(scratch) as draft:
-        _write(draft, content)
+    """Create a file atomically, or raise FileExistsError if it exists.
+
+    If two writers publish the same name, exactly one succeeds. The temporary file is written in the folder
+    `scratch`, which must be on the same file system.
+    """
+    with unfinished(scratch) as temporary:
+        _write(temporary, content)
         try:
-            os.link(draft, path)
+            os.link(temporary, path)
         except OSError as error:
             if error.errno not in _NO_LINKS:
                 raise
-            # Without hard links (exFAT, mounted buckets), only the job's lock keeps writers apart.
+            # Without hard links (exFAT, mounted buckets), only the job's lock prevents a race here.
             if path.exists():
                 raise FileExistsError(path) from None
-            os.replace(draft, path)
+            os.replace(temporary, path)
     sync(path.parent)
 
 
 def replace(path: Path, content: bytes) -> None:
-    with unfinished(path.parent) as draft:
-        _write(draft, content)
-        os.replace(draft, path)
+    """Create or overwrite a file atomically."""
+    with unfinished(path.parent) as temporary:
+        _write(temporary, content)
+        os.replace(temporary, path)
     sync(path.parent)
 
 
@@ -69,7 +78,7 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def sync(path: Path) -> None:
-    """Wait until a file's bytes, or a folder's names, would survive a power cut."""
+    """Wait until a file's contents, or a folder's entries, would survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -81,13 +90,13 @@ def sync(path: Path) -> None:
 
 
 def nearest(folder: Path) -> Path:
-    """The folder itself, or where it will be made."""
+    """Return the folder if it exists, and otherwise its nearest ancestor that does."""
     folder = folder.resolve()
     return next(each for each in (folder, *folder.parents) if each.exists())
 
 
 def has_links(folder: Path) -> bool:
-    """Whether `publish` can keep several writers apart here."""
+    """Return whether the folder supports hard links, which `publish` needs when there are several writers."""
     with unfinished(folder) as one, unfinished(folder) as other:
         one.touch()
         try:
@@ -100,37 +109,46 @@ def has_links(folder: Path) -> bool:
 
 
 def make_scratch(folder: Path) -> Path:
-    """A hidden folder for one writer's drafts. Once it is revoked, that writer can publish nothing."""
-    scratch = _hidden(folder)
+    """Create a hidden folder for one writer's temporary files. See `revoke`."""
+    scratch = _temporary_name(folder)
     scratch.mkdir()
     return scratch
 
 
 def revoke(scratch: Path) -> None:
-    # Renaming is one step, where deleting would race with a writer that is still alive.
-    shutil.rmtree(scratch.rename(_hidden(scratch.parent)), ignore_errors=True)
+    """Delete a writer's scratch folder, after which that writer can no longer publish anything."""
+    # The rename is atomic. Deleting the folder in place would race with a writer that is still running.
+    shutil.rmtree(scratch.rename(_temporary_name(scratch.parent)), ignore_errors=True)
 
 
 def sweep(folder: Path) -> None:
-    """Delete what killed writers left, and shut out any that live on. Only for the lock's one holder."""
+    """Delete the temporary files of earlier writers, and revoke their scratch folders.
+
+    The caller must hold the job's lock exclusively.
+    """
     for path in list(folder.glob(f"{_UNFINISHED}*")):
         revoke(path) if path.is_dir() else os.unlink(path)
 
 
 @contextmanager
 def locked(folder: Path, shared: bool = False) -> Iterator[None]:
-    """Hold a job's lock. The kernel owns it, so it ends with the process however that dies."""
+    """Hold the job's lock, or refuse if another process has it.
+
+    The kernel releases the lock when the process ends, even if it is killed. Runs with `--part` share it.
+    """
     with open(folder / LOCK, "a+b") as file:
-        patience = time.monotonic() + 0.3  # `is_locked` takes it for an instant
+        deadline = time.monotonic() + 0.3  # `is_locked` in another process holds the lock briefly
         while not _try_lock(file.fileno(), fcntl.LOCK_SH if shared else fcntl.LOCK_EX):
-            if time.monotonic() > patience:
+            if time.monotonic() > deadline:
                 raise Refused(f"another process is running the job in {folder}")
             time.sleep(0.02)
         yield
 
 
 def is_locked(folder: Path) -> bool:
-    # Only an exclusive lock meets the shared one of parts, and NFS grants it only to a file's writers.
+    """Return whether a process is running the job in this folder."""
+    # Only an exclusive lock conflicts with the shared lock of --part runs, but NFS grants it only on a file
+    # that is open for writing. Without write access, a shared lock still detects an ordinary run.
     for mode, kind in (("r+b", fcntl.LOCK_EX), ("rb", fcntl.LOCK_SH)):
         with suppress(OSError), open(folder / LOCK, mode) as file:
             return not _try_lock(file.fileno(), kind)

@@ -1,4 +1,8 @@
-"""`_job.json`: what a job is. How far it has come is only copied here; the shards are the record."""
+"""The manifest, `_job.json`, which describes a job: its inputs, model, settings and schema.
+
+It also holds a copy of the job's progress, which can lag. Only the shards say which rows are done. The field
+names are part of the stored format, and their annotations become schemas/manifest.schema.json.
+"""
 
 import base64
 import json
@@ -18,44 +22,53 @@ State = Literal["running", "stopped", "finished"]
 
 @dataclass(frozen=True)
 class ScannedFile:
-    path: Annotated[str, "Where the file was. It is not part of the job's identity."]
-    kind: Annotated[str, "How it is read: parquet, arrow, jsonl, json, csv, tsv, text or job."]
-    size: Annotated[int, "Bytes."]
-    fingerprint: Annotated[str, "A hash of its contents, sampled if it is large."]
-    rows: Annotated[int, "Rows, counted after exploding."]
-    renamed: Annotated[dict[str, str], "Columns that an earlier file spells otherwise."] = field(
+    """One input file, as it was when the job began."""
+
+    path: Annotated[str, "The file's path or URL. It is not part of the job's identity."]
+    kind: Annotated[str, "The file's format: parquet, arrow, jsonl, json, csv, tsv, text or job."]
+    size: Annotated[int, "The file's size in bytes."]
+    fingerprint: Annotated[str, "A hash of the file's contents, or of samples if the file is large."]
+    rows: Annotated[int, "The number of rows, counted after --explode."]
+    renamed: Annotated[dict[str, str], "Maps column names to their spelling in an earlier file."] = field(
         default_factory=dict
     )
 
 
 @dataclass(frozen=True)
 class ModelIdentity:
+    """The model that a job began with."""
+
     name: Annotated[str, "The hub name or folder that the job began with."]
     revision: Annotated[str | None, "The resolved hub commit."]
-    fingerprint: Annotated[str, "Identifies the model's contents."]
+    fingerprint: Annotated[str, "A value that identifies the model's contents."]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    format_version: Annotated[int, "The version of this file and of the shards."] = FORMAT_VERSION
-    state: Annotated[State, "As last written."] = "running"
-    rows: Annotated[int, "Rows in the finished job: the input's, or --limit."]
-    stats: Annotated[dict[str, float], "Sums over the shards, as last written."] = field(default_factory=dict)
+    """The contents of `_job.json`."""
+
+    format_version: Annotated[int, "The format version of this file and the shards."] = FORMAT_VERSION
+    state: Annotated[State, "The job's state when this file was last written."] = "running"
+    rows: Annotated[int, "The number of rows that the finished job has, after --limit."]
+    stats: Annotated[dict[str, float], "Totals over the shards when this file was last written."] = field(
+        default_factory=dict
+    )
     settings: Annotated[
-        dict[str, Any], "The options in force that change results. One absent has its default."
+        dict[str, Any], "The resolved options that affect results. A missing option has its default."
     ]
     given: Annotated[dict[str, Any], "The same options, as the user gave them."]
-    model: Annotated[ModelIdentity, "The model."]
+    model: Annotated[ModelIdentity, "The model that the job began with."]
     created: Annotated[float, "When the job began, in seconds since 1970."]
     today: Annotated[str, "The date that the chat template sees."]
     shape: Annotated[str, "How a row becomes a prompt: column, template, turns, alpaca or openai."]
     inputs: Annotated[list[ScannedFile], "The input files, in order."]
-    range_rows: Annotated[int, "Rows in a range. A shard holds rows of one range."]
+    range_rows: Annotated[int, "The number of rows in a range. Each shard holds rows of only one range."]
     input_schema: Annotated[pa.Schema, "The input's Arrow schema, serialized, in base64."]
     schema: Annotated[pa.Schema, "The shards' Arrow schema, serialized, in base64."]
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read the manifest of an output folder, or refuse if it is missing or damaged."""
         try:
             return cls.decode((folder / MANIFEST).read_bytes(), str(folder / MANIFEST))
         except (FileNotFoundError, NotADirectoryError):
@@ -65,6 +78,7 @@ class Manifest:
 
     @classmethod
     def decode(cls, content: bytes, where: str) -> Self:
+        """Parse a manifest's bytes. `where` names the file in error messages."""
         try:
             stored = json.loads(content)
             version = stored["format_version"]
@@ -95,7 +109,10 @@ def _encode(value: Any) -> Any:
 
 
 def _build(record: Any, stored: dict[str, Any]) -> Any:
-    """Keys that a later release adds are passed over, and those that an earlier one lacked get defaults."""
+    """Build the dataclass `record` from stored JSON.
+
+    Unknown keys, which a later release may add, are ignored. Missing keys get their defaults, if any.
+    """
     needed = [each.name for each in fields(record) if each.default is MISSING is each.default_factory]
     optional = [each.name for each in fields(record) if each.name in stored]
     return record(**{name: stored[name] for name in (*needed, *optional)})

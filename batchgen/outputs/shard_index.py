@@ -1,4 +1,7 @@
-"""Which rows are done. The published shards are the only record, and this is an index of them."""
+"""Tracks which rows are done, and publishes new shards so that no row is written twice.
+
+Progress is stored nowhere but in the shards. The index is rebuilt from them whenever a job is opened.
+"""
 
 import hashlib
 import os
@@ -16,116 +19,143 @@ from batchgen.outputs.columns import empty_batch
 from batchgen.outputs.manifest import Manifest
 from batchgen.outputs.shards import DATA, Damaged, Shard
 
-_STATS = ("rows", "errors", "prompt_tokens", "output_tokens", "completions", "ended_by_length", "seconds")
-_MOST_SKIPPED = 1000
+_BASE_STATS = (
+    "rows",
+    "errors",
+    "prompt_tokens",
+    "output_tokens",
+    "completions",
+    "ended_by_length",
+    "seconds",
+)
+_MAX_GAP = 1000  # the most numbers in a gap of a folder listing that `ShardIndex.read` looks for
 
 
 def shard_names(folder: Path) -> list[str]:
+    """Return the sorted names of the files in an output folder that are named like shards."""
     try:
         return sorted(name for name in os.listdir(folder / DATA) if shards.NAME.fullmatch(name))
     except FileNotFoundError:
         return []
 
 
-def check_own(
-    names: Iterable[str], manifest: Manifest | None, footer_of: Callable[[str], bytes], place: object
+def check_shards_belong(
+    names: Iterable[str], manifest: Manifest | None, footer_of: Callable[[str], bytes], location: object
 ) -> None:
-    """Refuse a file that is only named like a shard, such as 20240101-120000.parquet, lest it be deleted.
+    """Refuse if a file is named like a shard but is not one, such as `20240101-120000.parquet`.
 
-    A job's shards are known by name, since they may be damaged. Without a job, only their bytes tell.
+    Such a file would otherwise be deleted as a damaged shard. With a manifest, a shard is recognized by its
+    name alone, because its contents may really be damaged. Without one, it is recognized by the checksum
+    marker in its last bytes, which `footer_of` returns. `location` names the folder in the error message.
     """
     rows = sum(each.rows for each in manifest.inputs) if manifest else 0
     for name in names:
         if manifest:
             shard = Shard(name, {}, b"")
             expected = shards.name_of(shard.range, shard.sequence, manifest.settings.get("format", "arrow"))
-            is_own = name == expected and shard.range * manifest.range_rows < max(rows, 1)
+            belongs = name == expected and shard.range * manifest.range_rows < max(rows, 1)
         else:
-            is_own = shards.is_marked(footer_of(name))
-        if not is_own:
+            belongs = shards.has_checksum_marker(footer_of(name))
+        if not belongs:
             raise Refused(
-                f"{place}/{DATA}/{name} is named like a shard but is not one of this job's: "
+                f"{location}/{DATA}/{name} is named like a shard but is not one of this job's: "
                 "move it, or choose another folder"
             )
 
 
 class ShardIndex:
-    """The rows are cut into fixed ranges, and the shards of a range are numbered from 0.
+    """An in-memory index of a job's shards, through which new shards are also published.
 
-    A writer publishes the number after the last that it has read. So it succeeds only if it has seen
-    every row of the range that is done, and no row is written twice however many writers there are.
-    That needs numbers without gaps below the last, so shards are removed only by a process that holds
-    the job's lock alone.
+    The rows are divided into ranges of a fixed size, and the shards of each range are numbered from 0. A
+    writer always publishes under the number after the last one that it has read, and publishing fails if that
+    name exists. A writer therefore succeeds only if it has seen every finished row of the range, so no row is
+    written twice, however many writers there are.
+
+    Removing a shard frees its number and would break this rule for other writers. Only a process that holds
+    the job's lock exclusively may remove shards.
     """
 
     def __init__(self, folder: Path, manifest: Manifest, scratch: Path | None = None) -> None:
         self.folder, self._scratch = folder, scratch or folder
         self.shards: dict[str, Shard] = {}
-        self.damaged: dict[str, str] = {}  # name: cause
-        self._schema, self._size = manifest.schema, manifest.range_rows
+        self.damaged: dict[str, str] = {}  # maps a damaged shard's name to the cause
+        self._schema, self._range_rows = manifest.schema, manifest.range_rows
         self._format = manifest.settings.get("format", "arrow")
-        self._sums: Counter[str] = Counter()
-        self._next: dict[int, int] = {}  # by range: the number to publish
-        self._done: dict[int, np.ndarray] = {}  # by range: [range_rows] bool
-        self._all, self._none = np.ones(self._size, bool), np.zeros(self._size, bool)
+        self._totals: Counter[str] = Counter()
+        self._next: dict[int, int] = {}  # for each range, the next shard number to publish
+        self._done: dict[int, np.ndarray] = {}  # for each range, which rows are done: [range_rows] bool
+        # Finished ranges share one array, and so do untouched ones, to keep a large job's index small.
+        self._all, self._none = np.ones(self._range_rows, bool), np.zeros(self._range_rows, bool)
 
     def read(self, verify: bool = True, only: Container[int] | None = None) -> None:
-        """Take in the shards that have appeared, in all ranges or in some."""
+        """Index the shards that have appeared since the last call.
+
+        `only` limits this to some ranges. With `verify`, each new shard's checksum is checked.
+        """
         for name in shard_names(self.folder):
             if name in self.shards:
                 continue
-            place = Shard(name, {}, b"")
-            if only is None or place.range in only:
-                # A listing that is made while others publish may have a shard and lack the one before it.
-                for skipped in range(self._next.get(place.range, 0), place.sequence)[-_MOST_SKIPPED:]:
-                    self._take(shards.name_of(place.range, skipped, self._format), verify)
-                self._take(name, verify)
+            listed = Shard(name, {}, b"")
+            if only is None or listed.range in only:
+                # A listing made while others publish can include a shard but miss the one before it.
+                for skipped in range(self._next.get(listed.range, 0), listed.sequence)[-_MAX_GAP:]:
+                    self._index_shard(shards.name_of(listed.range, skipped, self._format), verify)
+                self._index_shard(name, verify)
 
-    def _take(self, name: str, verify: bool) -> bool:
-        """Whether there is such a shard. A running job may have removed it, to retry its rows."""
+    def _index_shard(self, name: str, verify: bool) -> bool:
+        """Index one shard or record it as damaged, and return whether the file exists.
+
+        Even a listed shard may be gone, because a running job removes shards to retry their rows.
+        """
         try:
             self._add(*shards.inspect(self.path(name), verify))
         except FileNotFoundError:
             return False
         except Damaged as damage:
             self.damaged[name] = str(damage)
-            self._pass(Shard(name, {}, b""))
+            self._reserve_number(Shard(name, {}, b""))
         return True
 
     def ranges_of(self, span: range) -> range:
-        return range(span.start // self._size, -(-span.stop // self._size))
+        """Return the numbers of the ranges that overlap a span of rows."""
+        return range(span.start // self._range_rows, -(-span.stop // self._range_rows))
 
     def path(self, name: str) -> Path:
         return self.folder / DATA / name
 
-    def _pass(self, shard: Shard) -> None:
+    def _reserve_number(self, shard: Shard) -> None:
+        """Make sure that the next shard of this range gets a higher number than `shard`."""
         self._next[shard.range] = max(self._next.get(shard.range, 0), shard.sequence + 1)
 
     def _offsets(self, shard: Shard, rows: np.ndarray) -> np.ndarray:
-        offsets = rows - shard.range * self._size
-        if ((offsets < 0) | (offsets >= self._size)).any():
+        offsets = rows - shard.range * self._range_rows
+        if ((offsets < 0) | (offsets >= self._range_rows)).any():
             raise Damaged("it holds rows of another range")
         return offsets
 
-    def _repeats(self, shard: Shard, rows: np.ndarray) -> bool:
+    def _overlaps_done(self, shard: Shard, rows: np.ndarray) -> bool:
+        """Return whether any of the shard's rows is already done."""
         return bool(self._done.get(shard.range, self._none)[self._offsets(shard, rows)].any())
 
     def _add(self, shard: Shard, rows: np.ndarray) -> None:
-        if self._repeats(shard, rows):
+        if self._overlaps_done(shard, rows):
             raise Damaged("it repeats rows of another shard")
-        done = self._done.get(shard.range, self._none).copy()  # `missing` may hold the old one
+        done = self._done.get(shard.range, self._none).copy()  # `missing` may still be reading the old array
         done[self._offsets(shard, rows)] = True
         self._done[shard.range] = self._all if done.all() else done
         self.shards[shard.name] = shard
-        self._sums.update(shard.stats)
-        self._pass(shard)
+        self._totals.update(shard.stats)
+        self._reserve_number(shard)
 
     def missing(self, span: range) -> Iterator[np.ndarray]:
-        """The indices of the rows that are not done as of this call, a range at a time."""
+        """Yield the indices of the rows in `span` that are not done, one array for each range.
+
+        Shards that are published after this call do not change what it yields.
+        """
         done = dict(self._done)
 
         def within(range_: int) -> np.ndarray:
-            rows = range_ * self._size + np.flatnonzero(~done.get(range_, self._none))
+            rows = range_ * self._range_rows + np.flatnonzero(~done.get(range_, self._none))
             return rows[(span.start <= rows) & (rows < span.stop)]
 
         return filter(len, (within(each) for each in self.ranges_of(span) if done.get(each) is not self._all))
@@ -139,21 +169,27 @@ class ShardIndex:
         return sum(int(((span.start <= rows) & (rows < span.stop)).sum()) for rows in indices)
 
     def extent(self) -> int:
-        """One more than the last row that is done."""
+        """Return the index of the last finished row plus one, or 0 if no row is done."""
         used = [each for each, done in self._done.items() if done.any()]
-        return max(used) * self._size + int(np.flatnonzero(self._done[max(used)])[-1]) + 1 if used else 0
+        return (
+            max(used) * self._range_rows + int(np.flatnonzero(self._done[max(used)])[-1]) + 1 if used else 0
+        )
 
     def publish(self, table: pa.Table, work: Mapping[str, float]) -> Shard | None:
-        """Publish rows of one range, in order, less any that another writer has published first."""
-        range_ = table["row_index"][0].as_py() // self._size if len(table) else 0
+        """Write a table as a new shard, leaving out the rows that another writer has already published.
+
+        The rows must be sorted and belong to one range. `work` holds counters to store in the shard's stats.
+        Return the shard, or None if nothing was left to write.
+        """
+        range_ = table["row_index"][0].as_py() // self._range_rows if len(table) else 0
         if range_ not in self._next:
             self.read(verify=False, only=[range_])
         while True:
-            while self._take(name := self._next_name(range_), verify=False):
+            while self._index_shard(name := self._next_name(range_), verify=False):
                 pass
             rows = table["row_index"].to_numpy()
-            fresh = ~self._done.get(range_, self._none)[rows - range_ * self._size]
-            if not (fresh.any() if len(table) else self._lacks_schema()):
+            fresh = ~self._done.get(range_, self._none)[rows - range_ * self._range_rows]
+            if not (fresh.any() if len(table) else self._needs_empty_shard()):
                 return None
             if not fresh.all():
                 table, rows = table.filter(fresh), rows[fresh]
@@ -161,7 +197,7 @@ class ShardIndex:
             try:
                 disk.publish(self.path(name), content, self._scratch)
             except FileExistsError:
-                if not self._take(name, verify=False):
+                if not self._index_shard(name, verify=False):
                     raise
                 continue
             self._add(shard, rows)
@@ -170,20 +206,26 @@ class ShardIndex:
     def _next_name(self, range_: int) -> str:
         return shards.name_of(range_, self._next.get(range_, 0), self._format)
 
-    def _lacks_schema(self) -> bool:
-        """Shards of failed rows do not count, as a retry deletes them."""
+    def _needs_empty_shard(self) -> bool:
+        """Return whether an empty shard is needed so that readers can find the schema.
+
+        Shards of failed rows do not count, because a retry deletes them.
+        """
         return all(shard.failed for shard in self.shards.values())
 
     def superseded(self, shard: Shard, rows: np.ndarray) -> list[str]:
-        """The shards of failed rows for which a shard from elsewhere has answers."""
-        if not self._repeats(shard, rows) or shard.failed:
+        """Return the local shards of failed rows for which `shard`, from a mirror, has successful results."""
+        if not self._overlaps_done(shard, rows) or shard.failed:
             return []
         failed = (each.name for each in self.shards.values() if each.failed and each.range == shard.range)
         return [name for name in failed if np.isin(shards.inspect(self.path(name), False)[1], rows).any()]
 
     def adopt(self, shard: Shard, rows: np.ndarray, content: bytes) -> bool:
-        """Publish a copy of a shard, and say so. If its name or a row is taken, only its new answers are."""
-        if shard.name not in self.shards and not self._repeats(shard, rows):
+        """Add a shard from a mirror, and return whether it was copied unchanged.
+
+        If its name or any of its rows is taken, only its new successful rows are published, as a new shard.
+        """
+        if shard.name not in self.shards and not self._overlaps_done(shard, rows):
             disk.publish(self.path(shard.name), content, self._scratch)
             self._add(shard, rows)
             return True
@@ -192,32 +234,35 @@ class ShardIndex:
         return False
 
     def start(self) -> None:
-        """Publish a shard of no rows, so that readers find the schema and never an empty folder."""
+        """Publish an empty shard if needed, so that readers find the schema before any row is done."""
         (self.folder / DATA).mkdir(exist_ok=True)
-        if self._lacks_schema():
+        if self._needs_empty_shard():
             self.publish(pa.table(empty_batch(self._schema)), {})
 
     def remove(self, names: Iterable[str]) -> None:
-        """Undo shards, so that their rows are done again."""
+        """Delete shards, so that their rows count as missing and are generated again."""
         for name in list(names):
             if name in self.shards:
                 shard, rows = shards.inspect(self.path(name), verify=False)
                 self._done[shard.range] = self._done[shard.range].copy()
-                self._done[shard.range][rows - shard.range * self._size] = False
-                self._sums.subtract(self.shards.pop(name).stats)
+                self._done[shard.range][rows - shard.range * self._range_rows] = False
+                self._totals.subtract(self.shards.pop(name).stats)
             self.damaged.pop(name, None)
             os.unlink(self.path(name))
         disk.sync(self.folder / DATA)
 
     def stats(self) -> dict[str, float]:
-        sums = {name: self._sums[name] for name in (*_STATS, *Counters().as_dict(), *self._sums)}
+        """Return the sums of the shards' stats, and the KV cache ratios that follow from them."""
+        sums = {name: self._totals[name] for name in (*_BASE_STATS, *Counters().as_dict(), *self._totals)}
         return {**sums, **kv_figures(sums)}
 
     @property
     def rows(self) -> int:
-        return self._sums["rows"]
+        """The number of rows that are done, including those that failed."""
+        return self._totals["rows"]
 
     def fingerprint(self) -> str:
+        """Return a hash of all the shards, which identifies this output as the input of another job."""
         return hashlib.sha256(
             b"".join(self.shards[name].checksum for name in sorted(self.shards))
         ).hexdigest()[:32]

@@ -1,4 +1,8 @@
-"""A shard's name and bytes. Each carries its own stats and a checksum of itself."""
+"""The file format of a shard: an Arrow IPC or Parquet file that holds finished rows.
+
+A shard is named `RANGE-SEQUENCE.FORMAT`. Its metadata holds its stats and a CRC-32 of the file itself, so it
+can be verified and counted without any other file.
+"""
 
 import json
 import re
@@ -17,32 +21,37 @@ from batchgen.outputs.disk import describe
 
 DATA = "data"
 NAME = re.compile(r"(\d{6,})-(\d{5,})\.(arrow|parquet)")
-_STATS, _CHECKSUM = b"batchgen.figures", b"batchgen.checksum"
-# The checksum is that of the file with this in its place.
-_BLANK = b"batchgen-crc32:________"
-FOOTER_BYTES = 16 << 20  # more than any shard's footer takes
+_STATS_KEY, _CHECKSUM_KEY = b"batchgen.figures", b"batchgen.checksum"
+# The checksum is computed over the file with this placeholder in it, and then replaces the placeholder.
+_PLACEHOLDER = b"batchgen-crc32:________"
+FOOTER_BYTES = 16 << 20  # an upper bound on the size of a shard's footer
 
 
 class Damaged(Exception):
-    """A shard's bytes are not those that were written."""
+    """A shard cannot be used, because its bytes are corrupt or it holds rows that it should not."""
 
 
 @dataclass(frozen=True)
 class Shard:
+    """The name and metadata of one shard."""
+
     name: str
-    stats: Mapping[str, float]  # sums, so a job's are the sum of its shards'
+    stats: Mapping[str, float]  # counts and totals, which add up over shards to the job's stats
     checksum: bytes
 
     @property
     def range(self) -> int:
+        """The number of the range of rows that this shard belongs to."""
         return int(self.name.partition("-")[0])
 
     @property
     def sequence(self) -> int:
+        """The shard's number within its range."""
         return int(Path(self.name).stem.partition("-")[2])
 
     @property
     def failed(self) -> bool:
+        """Whether this shard holds failed rows. Failed and successful rows are never in the same shard."""
         return bool(self.stats["errors"])
 
 
@@ -51,6 +60,7 @@ def name_of(range_: int, sequence: int, format_: str) -> str:
 
 
 def stats_of(table: pa.Table) -> Counter[str]:
+    """Count the rows, errors, tokens and completions in a table of output rows."""
     completions = table["completions"].combine_chunks().flatten()
     return Counter(
         rows=len(table),
@@ -63,7 +73,8 @@ def stats_of(table: pa.Table) -> Counter[str]:
 
 
 def encode(name: str, table: pa.Table, stats: Mapping[str, float]) -> tuple[Shard, bytes]:
-    metadata = {_STATS: json.dumps(stats).encode(), _CHECKSUM: _BLANK}
+    """Serialize a table in the format that `name` ends in, and return the shard and its bytes."""
+    metadata = {_STATS_KEY: json.dumps(stats).encode(), _CHECKSUM_KEY: _PLACEHOLDER}
     sink = pa.BufferOutputStream()
     if name.endswith(".parquet"):
         with pq.ParquetWriter(sink, table.schema, compression="zstd") as writer:
@@ -75,21 +86,21 @@ def encode(name: str, table: pa.Table, stats: Mapping[str, float]) -> tuple[Shar
             writer.write_table(table)
     content = sink.getvalue().to_pybytes()
     checksum = _checksum(content)
-    # Only the last is replaced, the footer's: the rest of the file may hold any text at all.
-    return Shard(name, stats, checksum), checksum.join(content.rsplit(_BLANK, 1))
+    # Only the last placeholder, in the footer, is replaced. The user's data could contain the same text.
+    return Shard(name, stats, checksum), checksum.join(content.rsplit(_PLACEHOLDER, 1))
 
 
-def _checksum(blank_content: bytes) -> bytes:
-    return _BLANK[:-8] + b"%08x" % zlib.crc32(blank_content)
+def _checksum(content: bytes) -> bytes:
+    return _PLACEHOLDER[:-8] + b"%08x" % zlib.crc32(content)
 
 
-def is_marked(footer: bytes) -> bool:
-    """Whether a file's last bytes have a shard's checksum among them, right or wrong."""
-    return _BLANK[:-8] in footer
+def has_checksum_marker(footer: bytes) -> bool:
+    """Return whether a file's last bytes contain a shard's checksum, whether or not it is correct."""
+    return _PLACEHOLDER[:-8] in footer
 
 
 def inspect(path: Path, verify: bool) -> tuple[Shard, np.ndarray]:
-    """A shard and its row indices. With `verify`, every byte is read and checked."""
+    """Return a shard's metadata and row indices. With `verify`, read every byte and check the checksum."""
     if verify:
         return decode(path.name, path.read_bytes())
     with pa.memory_map(str(path)) as mapped:
@@ -97,10 +108,11 @@ def inspect(path: Path, verify: bool) -> tuple[Shard, np.ndarray]:
 
 
 def decode(name: str, content: bytes) -> tuple[Shard, np.ndarray]:
-    # The sum is checked first: a reader given damaged bytes may ask for any amount of memory.
-    at = content.rfind(_BLANK[:-8])
-    stated = content[at : at + len(_BLANK)]
-    if at < 0 or stated != _checksum(content[:at] + _BLANK + content[at + len(_BLANK) :]):
+    """Verify a shard's bytes, and return its metadata and row indices. Raise Damaged if they are corrupt."""
+    # The checksum comes first, because parsing corrupt bytes can allocate any amount of memory.
+    at = content.rfind(_PLACEHOLDER[:-8])
+    stated = content[at : at + len(_PLACEHOLDER)]
+    if at < 0 or stated != _checksum(content[:at] + _PLACEHOLDER + content[at + len(_PLACEHOLDER) :]):
         raise Damaged("it is cut short" if at < 0 else "its checksum is wrong")
     return _inspect(name, pa.BufferReader(content))
 
@@ -113,21 +125,23 @@ def _inspect(name: str, stream: pa.NativeFile) -> tuple[Shard, np.ndarray]:
         else:
             table = pa.ipc.open_file(stream).read_all()
             metadata = table.schema.metadata
-        shard = Shard(name, json.loads(metadata[_STATS]), metadata[_CHECKSUM])
+        shard = Shard(name, json.loads(metadata[_STATS_KEY]), metadata[_CHECKSUM_KEY])
         return shard, table["row_index"].to_numpy().copy()
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise Damaged(describe(error)) from error
 
 
 def load(path: Path, schema: pa.Schema) -> pa.Table:
+    """Return the rows of a shard on disk."""
     with pa.memory_map(str(path)) as mapped:
         return read(path.name, mapped, schema)
 
 
 def read(name: str, stream: pa.NativeFile, schema: pa.Schema) -> pa.Table:
+    """Return the rows of a shard from an open stream, with the job's schema."""
     if not name.endswith(".parquet"):
         return pa.ipc.open_file(stream).read_all().replace_schema_metadata()
-    # Parquet lacks some types, such as timestamps in seconds.
+    # Parquet lacks some Arrow types, such as timestamps in seconds, so the columns are cast back.
     columns = [
         pa.chunked_array([cast(chunk, kind) for chunk in column.chunks], kind)
         for column, kind in zip(pq.ParquetFile(stream).read().columns, schema.types, strict=True)

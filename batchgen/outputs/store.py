@@ -1,6 +1,6 @@
-"""The output folder and its mirror, as the one process that holds the job's lock changes them.
+"""Creates, resumes and finishes a job's output folder and its mirror, while holding the job's lock.
 
-The steps of each change are ordered so that a crash between any two leaves a job that resumes.
+The steps of each change are ordered so that a crash between any two of them leaves a job that resumes.
 """
 
 import os
@@ -13,11 +13,12 @@ from batchgen.core.errors import Refused, Stopped
 from batchgen.outputs import disk, shards
 from batchgen.outputs.manifest import MANIFEST, Manifest, State
 from batchgen.outputs.mirror import Mirror
-from batchgen.outputs.shard_index import ShardIndex, check_own, shard_names
+from batchgen.outputs.shard_index import ShardIndex, check_shards_belong, shard_names
 
 
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
+    """Convert an OSError, such as a full disk, into a Stopped error that names the folder."""
     try:
         yield
     except OSError as error:
@@ -31,7 +32,13 @@ def _if_readable(read: Callable[[], Manifest | None]) -> Manifest | None:
 
 
 class Store:
-    manifest: Manifest  # these two exist after `resume` or `create`
+    """The output folder of a run that has the job to itself.
+
+    A run calls `find`, then `create` or `resume`, then `start_run`. It publishes rows through `shard_index`
+    and calls `save` as it goes. It ends with `finish` and `close`.
+    """
+
+    manifest: Manifest  # this and `shard_index` are set by `create` or `resume`
     shard_index: ShardIndex
     shares_lock = False
 
@@ -41,37 +48,42 @@ class Store:
         self._lock: ExitStack | None = None
 
     def find(self, inputs: Sequence[str], overwrite: bool) -> Manifest | None:
-        """Return the job to resume, from here or from the mirror. `inputs` are its local input paths."""
-        self._check_place(inputs)
+        """Return the manifest of the job to resume, from the folder or the mirror, or None for a new job.
+
+        Refuse if the folder or the mirror holds files that the job could harm. `inputs` are the job's local
+        input paths, which must lie outside the folder.
+        """
+        self._check_location(inputs)
         if (self.folder / MANIFEST).exists() or (self.folder / disk.LOCK).exists():
             self._take_lock()
         if overwrite:
-            self._check_own(_if_readable(lambda: Manifest.read(self.folder)))
+            self._check_shards_belong(_if_readable(lambda: Manifest.read(self.folder)))
             if self._mirror:
-                self._mirror.check_own(_if_readable(self._mirror.manifest))
+                self._mirror.check_shards_belong(_if_readable(self._mirror.manifest))
             return None
-        is_vacant = self._is_vacant()  # first, since a part may begin the job at any moment
+        is_vacant = self._is_vacant()  # checked first, since a --part run may create the job at any moment
         local = Manifest.read(self.folder) if (self.folder / MANIFEST).exists() else None
         if local is None and not is_vacant:
             raise Refused(
                 f"{self.folder} has other files in it: choose another --output, or pass --overwrite"
             )
-        self._check_own(local)
+        self._check_shards_belong(local)
         if self._mirror is None:
             return local
         remote = self._mirror.manifest()
-        self._mirror.check_own(remote)
+        self._mirror.check_shards_belong(remote)
         if remote:
-            is_foreign = local is not None and local.created != remote.created
+            is_other_job = local is not None and local.created != remote.created
         else:
-            is_foreign = bool(self._mirror.sizes())  # a job copies its manifest before any shard
-        if is_foreign:
+            is_other_job = bool(self._mirror.sizes())  # a job copies its manifest before any shard
+        if is_other_job:
             raise Refused(
                 f"{self._mirror.url} holds another job: choose another --mirror, or pass --overwrite"
             )
         return local or remote
 
-    def _check_place(self, inputs: Sequence[str]) -> None:
+    def _check_location(self, inputs: Sequence[str]) -> None:
+        """Refuse an output folder that contains an input or cannot be written to."""
         folder = self.folder.resolve()
         for path in inputs:
             if Path(path).resolve().is_relative_to(folder):
@@ -82,7 +94,7 @@ class Store:
         if not os.access(nearest, os.W_OK):
             raise Refused(f"cannot write to {self.folder}: {nearest} is read-only")
 
-    def _check_own(self, manifest: Manifest | None) -> None:
+    def _check_shards_belong(self, manifest: Manifest | None) -> None:
         def footer_of(name: str) -> bytes:
             path = self.folder / shards.DATA / name
             if not path.is_file():
@@ -91,10 +103,10 @@ class Store:
                 file.seek(max(0, path.stat().st_size - shards.FOOTER_BYTES))
                 return file.read()
 
-        check_own(shard_names(self.folder), manifest, footer_of, self.folder)
+        check_shards_belong(shard_names(self.folder), manifest, footer_of, self.folder)
 
     def _is_vacant(self) -> bool:
-        """Whether there is no more than a job leaves that is killed before it writes its manifest."""
+        """Return whether the folder is empty, apart from what a job creates before it writes its manifest."""
         found = {*self.folder.glob("[!.]*"), *self.folder.glob(f"{shards.DATA}/[!.]*")}
         first = [f"{shards.DATA}/{shards.name_of(0, 0, each)}" for each in ("arrow", "parquet")]
         return found <= {self.folder / name for name in (shards.DATA, "lost+found", *first)}
@@ -107,14 +119,14 @@ class Store:
             self._lock = lock
 
     def create(self, manifest: Manifest, overwrite: bool) -> Manifest:
-        """Begin a job, and give the manifest that stands."""
+        """Start a new job in the folder, deleting any earlier one, and return the manifest to use."""
         self._take_lock()
         if not overwrite and (self.folder / MANIFEST).exists():
             raise Refused(f"another process has just begun a job in {self.folder}")
         if self._mirror and overwrite:
             self._mirror.clear()
         self._clear()
-        # The empty shard comes first: without one, `datasets` takes the manifest for the data.
+        # The empty shard is written first, because without one `datasets` loads the manifest as data.
         self.manifest, self.shard_index = manifest, ShardIndex(self.folder, manifest)
         self.shard_index.start()
         self.save()
@@ -122,7 +134,7 @@ class Store:
         return manifest
 
     def _clear(self) -> None:
-        """Delete what batchgen wrote, and nothing else. The manifest goes last, as shards need it."""
+        """Delete the files that batchgen wrote. The manifest goes last, because it identifies the shards."""
         for name in reversed(shard_names(self.folder)):
             os.unlink(self.folder / shards.DATA / name)
         if (self.folder / shards.DATA).is_dir():
@@ -131,7 +143,7 @@ class Store:
         disk.sweep(self.folder)
 
     def resume(self, manifest: Manifest) -> None:
-        """Read the shards, drop the damaged ones, and fetch what only the mirror has."""
+        """Index the existing shards, delete the damaged ones, and download those that only the mirror has."""
         self._take_lock()
         self.manifest, self.shard_index = manifest, ShardIndex(self.folder, manifest)
         disk.sweep(self.folder)
@@ -147,20 +159,23 @@ class Store:
         self.shard_index.start()
 
     def start_run(self, manifest: Manifest, retry_errors: bool) -> None:
-        """Take on a longer --limit or the settings of a retry, and get ready for shards."""
+        """Save this run's manifest and start the mirror. With `retry_errors`, delete the failed rows.
+
+        The manifest can differ from the stored one by a higher `--limit` or by the settings of a retry.
+        """
         self.manifest = manifest
         self.save()
         if retry_errors:
             failed = [name for name, shard in self.shard_index.shards.items() if shard.failed]
-            if self._mirror:  # first, or the next resume would fetch them back
+            if self._mirror:  # the mirror goes first, or a resume after a crash would download them again
                 self._mirror.remove(failed)
             self.shard_index.remove(failed)
             self.save()
         if self._mirror:
-            self._mirror.follow(self.shard_index)
+            self._mirror.start(self.shard_index)
 
     def save(self, ending: bool = False) -> None:
-        """Copy the shards' sums into the manifest."""
+        """Write the manifest with the current state and stats. `ending` says that this run is over."""
         unfinished: State = "stopped" if ending else "running"
         state: State = "finished" if self.shard_index.rows >= self.manifest.rows else unfinished
         self.manifest = replace(self.manifest, state=state, stats=self.shard_index.stats())
@@ -169,7 +184,7 @@ class Store:
             self._mirror.wake()
 
     def finish(self) -> None:
-        """End a run, whether or not the job is complete."""
+        """Save the final state and complete the mirror, whether or not all rows are done."""
         try:
             if self.manifest.stats != self.shard_index.stats() or self.manifest.state != "finished":
                 self.save(ending=True)
@@ -178,26 +193,30 @@ class Store:
                 self._mirror.finish(self.shard_index)
 
     def close(self) -> None:
+        """Release the job's lock."""
         if self._lock:
             self._lock.close()
 
 
 class PartStore(Store):
-    """It only ever adds files, so it is safe even where the file system has no locks."""
+    """The output folder of a run with `--part`, which shares the job with other runs.
+
+    It never deletes a shard, so it is safe even on a file system that has no locks.
+    """
 
     shares_lock = True
 
     def __init__(self, folder: Path, span: Callable[[int], range], notify: Callable[[str], None]) -> None:
-        """`span` gives the part's rows, from the number in the job."""
+        """`span` takes the job's number of rows, and returns the rows of this part."""
         super().__init__(folder, None, notify)
         self._span = span
 
     def _is_vacant(self) -> bool:
-        """A whole run that was killed at its start may have left a shard with another schema."""
+        """Also require that there is no shard, since a killed run may have left one with another schema."""
         return super()._is_vacant() and not shard_names(self.folder)
 
     def create(self, manifest: Manifest, overwrite: bool) -> Manifest:
-        """Of parts that begin together, the first to publish its manifest decides for all."""
+        """Start the job or join it. If several parts start together, the first manifest to appear is used."""
         self._take_lock()
         with suppress(FileExistsError):
             disk.publish(self.folder / MANIFEST, manifest.encode(), self.folder)
@@ -206,12 +225,14 @@ class PartStore(Store):
         return self.manifest
 
     def resume(self, manifest: Manifest) -> None:
+        """Index the existing shards, verifying only those of this part. Refuse if one of them is damaged."""
         self._take_lock()
         self.manifest, self.shard_index = manifest, ShardIndex(self.folder, manifest)
         self.shard_index.read(only=self.shard_index.ranges_of(self._span(manifest.rows)))
         for name, cause in self.shard_index.damaged.items():
             raise Refused(
-                f"the shard {self.shard_index.path(name)} is damaged ({cause}); a run without --part replaces it"
+                f"the shard {self.shard_index.path(name)} is damaged ({cause}); "
+                "a run without --part replaces it"
             )
         self.shard_index.read(verify=False)
         self.shard_index.start()
@@ -221,9 +242,10 @@ class PartStore(Store):
         super().save()
 
     def save(self, ending: bool = False) -> None:
-        """Only at the end: to keep the sums true, every part would have to read every other's shards."""
+        """Write the manifest only at the end of the run, since correct stats need every part's shards."""
         written = None
-        # Another part may save in between. Whichever writes last looks again, and so has seen every shard.
+        # Another part may publish or save meanwhile. Reading again after each write makes sure that the last
+        # manifest to be written counts every shard.
         while ending:
             self.shard_index.read(verify=False)
             if written == len(self.shard_index.shards):

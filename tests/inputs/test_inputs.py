@@ -13,6 +13,7 @@ import pyarrow as pa
 import pytest
 
 from batchgen.core.errors import Refused, Stopped
+from batchgen.core.option_files import parse_entries, parse_schema
 from batchgen.inputs import arrow_reader, json_reader, source, text_reader
 from job_helpers import jsonl, parquet, rows_of, run, table_of, write
 from stand_in import StandIn
@@ -52,7 +53,10 @@ SAVED = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "utf-16 unmarked": lambda text: text.encode("utf-16-le"),
+    "utf-16-be unmarked": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
+    "utf-32-be": lambda text: codecs.BOM_UTF32_BE + text.encode("utf-32-be"),
+    "utf-32 unmarked": lambda text: text.encode("utf-32-le"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n \n\n")).encode(),
@@ -71,6 +75,12 @@ def test_a_text_file_saved_another_way(name, text, saved):
     run(write(name + suffix, SAVED[saved](text)))
     assert inputs_of() == ROWS
     assert not errors_of()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_a_file_that_an_option_names_may_be_in_any_unicode_encoding(encoding):
+    assert parse_entries(write("a.txt", "sí\r\n🙂\r\n".encode(encoding))).texts == ("sí", "🙂")
+    assert json.loads(parse_schema(write("a.json", '{"const": "sí"}'.encode(encoding)))) == {"const": "sí"}
 
 
 FORMS = {
@@ -387,11 +397,11 @@ def test_large_rows_come_in_small_chunks(monkeypatch):
     "change", [lambda: os.unlink("b.jsonl"), lambda: jsonl([{"prompt": "c"}], "b.jsonl")]
 )
 def test_an_input_that_changes_in_mid_run_stops_the_job(change):
-    class Meddling(StandIn):
+    class ChangesTheInput(StandIn):
         def load(self):
             super().load()
             change()
 
     with pytest.raises(Stopped, match=r"b\.jsonl"):
-        run([jsonl([{"prompt": "a"}]), jsonl([{"prompt": "b"}], "b.jsonl")], Meddling)
+        run([jsonl([{"prompt": "a"}]), jsonl([{"prompt": "b"}], "b.jsonl")], ChangesTheInput)
     assert "c" not in table_of()["prompt"].to_pylist()

@@ -1,4 +1,4 @@
-"""Whatever a standard writer writes, the readers give back; whatever the bytes, they never crash."""
+"""Property tests: the readers return what standard writers wrote, and never crash on arbitrary bytes."""
 
 import csv
 import io
@@ -30,7 +30,7 @@ objects = st.lists(st.dictionaries(keys, values, min_size=1), min_size=1, max_si
 
 
 def read(name, start=0):
-    """Rows as the output would hold them, and the rows that failed."""
+    """Return the rows as the output would hold them, and the indices of those that failed."""
     opened = source.Source.scan(source.identify([name]), None, lambda text: None)
     rows, failed = [], []
     with mock.patch.object(arrow_reader, "CHUNK_ROWS", 2):
@@ -43,7 +43,7 @@ def read(name, start=0):
 
 
 def canonical(value):
-    """A table cannot tell a null from an absent key. True must not pass for 1."""
+    """Prepare a value for comparison: a null equals an absent key, but True does not equal 1."""
     if isinstance(value, dict):
         return {key: canonical(each) for key, each in value.items() if each is not None}
     if isinstance(value, list):
@@ -73,7 +73,7 @@ def test_json_lines_round_trip_from_any_row(rows, ascii_only, end, encoding, sta
 )
 def test_a_json_array_round_trips_wherever_its_blocks_end(items, indent, block):
     with mock.patch.object(json_reader, "_BLOCK", block):
-        document = json_reader._Document("a.json", io.StringIO(json.dumps(items, indent=indent)))
+        document = json_reader._StreamingParser("a.json", io.StringIO(json.dumps(items, indent=indent)))
         assert [item.value for item in document.items()] == items
 
 

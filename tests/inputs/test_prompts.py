@@ -1,4 +1,4 @@
-"""Finding the prompt in a row: the usual shapes, templates and OpenAI batch files."""
+"""Tests finding the prompt in a row: common data set formats, templates and OpenAI batch files."""
 
 import json
 from pathlib import Path
@@ -44,12 +44,12 @@ def share_gpt(*turns):
     ],
 )
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
-def test_the_usual_shapes_need_no_flags(row, prompt, kind):
+def test_common_prompt_formats_need_no_flags(row, prompt, kind):
     name = jsonl([row]) if kind == "jsonl" else parquet(pa.Table.from_pylist([row]))
     assert run(name).prompts == [prompt or row["messages"]]
 
 
-def test_dropping_a_chats_answer_is_said_once():
+def test_dropping_a_chats_last_answer_gives_one_notice():
     watch = run(jsonl([{"messages": chat("user", "a", "assistant", "b")}] * 3))
     assert watch.prompts == [chat("user", "a")] * 3
     assert sum("answered anew" in notice for notice in watch.notices) == 1
@@ -62,7 +62,7 @@ def test_dropping_a_chats_answer_is_said_once():
         ({"id": 1, "a": "b", "c": "d"}, "'a', 'c'$"),
     ],
 )
-def test_an_unclear_column_is_asked_for(row, candidates):
+def test_an_ambiguous_prompt_column_is_refused(row, candidates):
     with pytest.raises(Refused, match=f"--column with one of {candidates}"):
         run(jsonl([row]))
 

@@ -43,12 +43,12 @@ def test_a_new_machine_resumes_from_the_mirror(url):
 
 
 def test_shards_are_copied_while_the_job_runs():
-    class WaitingQueue(StandIn):
+    class WaitsForUploads(StandIn):
         def stream(self, *arguments):
             yield from super().stream(*arguments)
             wait_for(lambda: len(shards_of("mirror")) > 2)
 
-    run("in.parquet", WaitingQueue, mirror="mirror")
+    run("in.parquet", WaitsForUploads, mirror="mirror")
     assert_complete(PROMPTS, "mirror")
 
 
@@ -74,7 +74,7 @@ def test_a_failed_upload_is_retried_and_reported_if_it_stays_failed(failures, ur
     assert_complete(PROMPTS, fetched(url))
 
 
-def test_either_side_mends_the_other():
+def test_a_damaged_shard_is_restored_from_the_other_side():
     run("in.parquet", mirror="mirror")
     shards_of("out")[1].write_bytes(b"torn")
     shards_of("mirror")[2].write_bytes(b"torn")
@@ -124,12 +124,12 @@ def test_another_jobs_mirror_is_refused_unless_overwritten():
 @pytest.mark.parametrize("format", ["arrow", "parquet"])
 @pytest.mark.parametrize("limits", [(4,), (4, 6), (6,)])
 @pytest.mark.parametrize("last", ["f", ""])
-def test_an_answer_in_the_mirror_beats_a_local_failure(last, config, format):
+def test_a_result_in_the_mirror_replaces_a_local_failure(last, limits, format):
     """The first machine may have gone on alone, so that names and good rows clash too."""
     prompts = ["a", "b", "c", "x" * 3000, "e", last]
     parquet({"prompt": prompts})
     run("in.parquet", mirror="mirror", format=format, limit=2)
-    for limit in config:
+    for limit in limits:
         run("in.parquet", format=format, limit=limit)
     run("in.parquet", mirror="mirror", format=format, output="other", retry_errors=True, truncate="left")
     assert {row.index for row in run("in.parquet", mirror="mirror", format=format).rows} <= {5}

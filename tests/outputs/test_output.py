@@ -1,4 +1,4 @@
-"""The stored format: its columns, its schemas, and the readers that must open it as it is."""
+"""Tests the stored format: its columns, its JSON Schemas, and that other libraries can open it."""
 
 import datetime
 import decimal
@@ -28,7 +28,7 @@ from job_helpers import (
 )
 from stand_in import StandIn, text_for
 
-OURS = ["row_index", "prompt_tokens", "completion", "completions", "error", "error_code"]
+RESULT_COLUMNS = ["row_index", "prompt_tokens", "completion", "completions", "error", "error_code"]
 ALWAYS = ["text", "token_ids", "logprob", "finish_reason", "stop"]
 
 
@@ -39,12 +39,12 @@ def schema(name):
 def test_a_row_has_the_inputs_columns_and_ours():
     run(jsonl([{"id": 7, "prompt": "hi"}, {"id": 8, "prompt": ""}]), n=2)
     good, bad = rows_of()
-    assert list(good) == ["id", "prompt", *OURS]
+    assert list(good) == ["id", "prompt", *RESULT_COLUMNS]
     assert (good["id"], good["prompt_tokens"], good["completion"]) == (7, 2, text_for(0, "hi"))
     assert good["completions"][1] == dict(
         zip(ALWAYS, [text_for(0, "hi", 1), [65, 90], -1.0, "stop", None], strict=True)
     )
-    assert [bad[name] for name in ["id", *OURS]] == [8, 1, 0, None, [], "the prompt is empty", "empty"]
+    assert [bad[name] for name in ["id", *RESULT_COLUMNS]] == [8, 1, 0, None, [], "the prompt is empty", "empty"]
 
 
 @pytest.mark.parametrize(
@@ -79,12 +79,12 @@ def test_other_libraries_open_the_output(format, small_shards, tmp_path):
 
 
 def test_readers_find_the_schema_before_the_first_row():
-    class Looking(StandIn):
+    class ReadsEarly(StandIn):
         def stream(self, *arguments):
             self.early = table_of()
             return super().stream(*arguments)
 
-    early = run(jsonl([{"prompt": "a"}]), Looking).engines[0].early
+    early = run(jsonl([{"prompt": "a"}]), ReadsEarly).engines[0].early
     assert len(early) == 0
     assert early.schema == table_of().schema
 
@@ -136,7 +136,7 @@ def test_columns_of_any_type_pass_through(format):
     assert table_of(format=format).select(list(columns)).to_pylist() == pa.table(columns).to_pylist()
 
 
-def test_input_columns_with_our_names_give_way():
+def test_an_input_column_with_a_result_columns_name_is_renamed():
     run(jsonl([{"prompt": "a", "error": 1, "input_error": 2, "completion": 3}]))
     row = rows_of()[0]
     assert (row["input_input_error"], row["input_error"], row["input_completion"]) == (1, 2, 3)
@@ -149,7 +149,7 @@ def test_input_columns_with_our_names_give_way():
 )
 def test_keep_and_drop(options, kept):
     run(parquet({"prompt": ["p", "q"], "a": [1, 2], "b": [3, 4]}), **options)
-    assert table_of().column_names == kept + OURS
+    assert table_of().column_names == kept + RESULT_COLUMNS
     assert table_of()["completion"].to_pylist() == [text_for(0, "p"), text_for(1, "q")]
 
 

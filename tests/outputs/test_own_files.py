@@ -1,4 +1,4 @@
-"""A job tells its own files from the user's: it deletes only the first, and reads only the second."""
+"""A job never deletes the user's files, and never reads its own output as input."""
 
 import os
 from pathlib import Path
