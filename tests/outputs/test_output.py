@@ -44,7 +44,15 @@ def test_a_row_has_the_inputs_columns_and_ours():
     assert good["completions"][1] == dict(
         zip(ALWAYS, [text_for(0, "hi", 1), [65, 90], -1.0, "stop", None], strict=True)
     )
-    assert [bad[name] for name in ["id", *RESULT_COLUMNS]] == [8, 1, 0, None, [], "the prompt is empty", "empty"]
+    assert [bad[name] for name in ["id", *RESULT_COLUMNS]] == [
+        8,
+        1,
+        0,
+        None,
+        [],
+        "the prompt is empty",
+        "empty",
+    ]
 
 
 @pytest.mark.parametrize(
