@@ -77,8 +77,8 @@ def scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def small_shards(monkeypatch):
     """Ranges of 50 rows and a flush every 40, so that a small job has many shards."""
-    monkeypatch.setattr("batchgen.job.definition._MOST_RANGE_ROWS", 50)
-    monkeypatch.setattr("batchgen.job.writer._PIECE_ROWS", 8)
+    monkeypatch.setattr("batchgen.job.definition.MAX_RANGE_ROWS", 50)
+    monkeypatch.setattr("batchgen.job.writer.CONVERT_ROWS", 8)
     monkeypatch.setattr("batchgen.job.writer.FLUSH_ROWS", 40)
     monkeypatch.setattr("batchgen.job.writer.FLUSH_SECONDS", (60, 60))
 

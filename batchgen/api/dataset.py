@@ -15,7 +15,7 @@ from batchgen.core.errors import Refused
 from batchgen.core.options import Options
 from batchgen.inputs import column_names
 from batchgen.job import identity
-from batchgen.job.definition import gather, kept_columns
+from batchgen.job.definition import kept_columns, parse_arguments
 from batchgen.model.hub import ModelFiles
 from batchgen.outputs import disk
 from batchgen.outputs.arrow_compat import cast
@@ -49,7 +49,7 @@ def generate_dataset(
     if options.get("part") is not None:
         raise Refused("generate_dataset returns every row, so it cannot run a --part; use batchgen.run")
     options["model"] = model
-    _, parsed = gather((), options)
+    _, parsed = parse_arguments((), options)
     cache = Path(datasets.config.HF_DATASETS_CACHE, "batchgen")
     with writing(cache):
         cache.mkdir(parents=True, exist_ok=True)
@@ -82,7 +82,7 @@ def _save(dataset: datasets.Dataset, path: Path) -> str:
 def _request(options: Options) -> list[Any]:
     """All that makes one call's results another's."""
     model = ModelFiles(options.engine.model, options.engine.revision).fingerprint()
-    return [__version__, identity.given(options), options.job.limit, model]
+    return [__version__, identity.request(options), options.job.limit, model]
 
 
 def _digest(*parts: Any) -> str:

@@ -53,9 +53,12 @@ def score(context: typer.Context, **options: Any) -> None:
 
     --continuation names the column of text, or of lists of texts, that follows each prompt.
     """
-    from batchgen.job.definition import gather
+    from batchgen.job.definition import parse_arguments
 
-    if "continuation" not in options and not gather((), {"job": options.get("job")})[1].job.continuation:
+    if (
+        "continuation" not in options
+        and not parse_arguments((), {"job": options.get("job")})[1].job.continuation
+    ):
         raise Refused("score needs --continuation, the column of text to score")
     _run_job(context.obj, options)
 
@@ -122,7 +125,7 @@ def export(
     with reading(str(output)):
         job = Output.read(output, verify=True)
     export(
-        job, file, identity.token_texts(job.manifest, context.obj), flat=flat, raw=raw, overwrite=overwrite
+        job, file, identity.token_decoder(job.manifest, context.obj), flat=flat, raw=raw, overwrite=overwrite
     )
     _print(
         [*summary.gaps(job), f"{file}: {job.shard_index.rows:,} of {job.manifest.rows:,} rows"], stderr=True

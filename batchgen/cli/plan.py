@@ -13,9 +13,9 @@ from batchgen.core.errors import Refused, RowError
 from batchgen.core.records import Row
 from batchgen.engine.protocol import Engine, EngineFactory, ModelInfo, text_engine
 from batchgen.inputs import source
-from batchgen.job.definition import Inputs, Job, gather
+from batchgen.job.definition import Inputs, Job, parse_arguments
 from batchgen.job.formatting import format_bytes, format_duration, format_settings, shorten
-from batchgen.job.guards import model_faults
+from batchgen.job.guards import errors_as
 from batchgen.job.progress import Observer
 
 TOKENIZED_ROWS = 50_000  # a longer input is read whole, but only evenly spaced rows are tokenized
@@ -48,12 +48,12 @@ def plan(
     **options: Any,
 ) -> Iterator[str]:
     """Lines of text, each as soon as it is known. Only the trial loads the weights."""
-    paths, parsed = gather(inputs, options)
+    paths, parsed = parse_arguments(inputs, options)
     job = Job.open(source.identify(paths), parsed, None, (observer or Observer()).notice)
-    with model_faults(Refused), closing(make_engine(parsed.engine)) as engine:
+    with errors_as(Refused), closing(make_engine(parsed.engine)) as engine:
         model = engine.resolve(parsed)
         settings = job.manifest(model).settings
-        yield f"{job.rows:,} rows, with prompts from {job.shape.description}"
+        yield f"{job.rows:,} rows, with prompts from {job.prompt_format.description}"
         yield f"settings: {format_settings({**settings, 'device': model.device})}"
         survey = _survey(job, engine, model)
         for index, tokens in survey.shown:
@@ -99,8 +99,8 @@ def _survey(job: Job, engine: Engine, model: ModelInfo) -> _Survey:
 
 
 def _sample(job: Job, survey: _Survey) -> Iterator[Row]:
-    for start, chunk in job.source.chunks(job.shape.columns, 0, job.rows):
-        for row in job.shape.rows(start, chunk, range(min(len(chunk), job.rows - start))):
+    for start, chunk in job.source.chunks(job.prompt_format.columns, 0, job.rows):
+        for row in job.prompt_format.rows(start, chunk, range(min(len(chunk), job.rows - start))):
             if row.error:
                 survey.note(survey.unreadable, row, row.error)
             elif row.index * TOKENIZED_ROWS % job.rows < TOKENIZED_ROWS:

@@ -1,4 +1,4 @@
-"""What ends a run early, and does so cleanly: a fault of the engine, a signal, a flood of failed rows."""
+"""Ends a run cleanly when the engine raises an exception, a signal arrives, or nearly every row fails."""
 
 import signal
 import threading
@@ -14,57 +14,60 @@ from batchgen.outputs.disk import describe
 
 
 @contextmanager
-def model_faults(fault: type[BatchgenError]) -> Iterator[None]:
+def errors_as(error_type: type[BatchgenError]) -> Iterator[None]:
+    """Raise any unexpected exception again as `error_type`, so that the user sees one line."""
     try:
         yield
     except BatchgenError:
         raise
     except Exception as error:
-        raise fault(f"{type(error).__name__}: {describe(error)}") from error
+        raise error_type(f"{type(error).__name__}: {describe(error)}") from error
 
 
-class Alarm:
-    """Stops a job in which nearly every row fails.
+class FailureRateGuard:
+    """Stops a job in which nearly every row fails, since the cause is then likely to be a wrong option.
 
-    It judges the first rows that were read, not the first to finish: failing is quicker than generating.
+    It looks at the first rows to be read, not the first to finish, because a row fails more quickly than it
+    is answered.
     """
 
-    FEWEST, MOST, SHARE = 100, 1000, 0.95
+    MIN_ROWS, MAX_ROWS, FAILURE_RATE = 100, 1000, 0.95
 
-    def __init__(self, missing: Iterable[int], earlier_errors: int) -> None:
-        first = set(islice(missing, self.MOST))
-        # Whoever resumes a job with many failed rows has seen them, and wants to go on.
-        is_on = len(first) >= self.FEWEST and earlier_errors < self.FEWEST * self.SHARE
-        self._judged = first if is_on else set()
-        self._size = len(self._judged)
-        self._codes: Counter[str | None] = Counter()
-        self._messages: dict[str | None, str | None] = {}
+    def __init__(self, missing_rows: Iterable[int], earlier_errors: int) -> None:
+        first = set(islice(missing_rows, self.MAX_ROWS))
+        # A user who resumes a job with many failed rows has seen them, and wants to go on.
+        is_enabled = len(first) >= self.MIN_ROWS and earlier_errors < self.MIN_ROWS * self.FAILURE_RATE
+        self._watched = first if is_enabled else set()
+        self._counts: Counter[str | None] = Counter()  # by error code
+        self._examples: dict[str | None, str | None] = {}
 
-    def count(self, failed: list[Result]) -> None:
+    def check(self, failed: list[Result]) -> None:
+        """Count rows that have just failed, and raise Stopped if there are too many in all."""
         for result in failed:
-            if result.row_index in self._judged:
-                self._codes[result.error_code] += 1
-                self._messages.setdefault(result.error_code, result.error)
-        if self._size and self._codes.total() >= self._size * self.SHARE:
-            [(code, _)] = self._codes.most_common(1)
+            if result.row_index in self._watched:
+                self._counts[result.error_code] += 1
+                self._examples.setdefault(result.error_code, result.error)
+        if self._watched and self._counts.total() >= len(self._watched) * self.FAILURE_RATE:
+            [(code, _)] = self._counts.most_common(1)
             raise Stopped(
-                f"{self._codes.total():,} of the first {self._size:,} rows failed, most with {code} "
-                f"({self._messages[code]}); the same command goes on regardless"
+                f"{self._counts.total():,} of the first {len(self._watched):,} rows failed, most with {code} "
+                f"({self._examples[code]}); run the same command again to go on regardless"
             )
 
 
 @contextmanager
 def deferred_signals() -> Iterator[threading.Event]:
-    """SIGINT and SIGTERM set the event, and take their usual effect once the finished rows are saved.
+    """Delay SIGINT and SIGTERM until the block ends, so that it can save the finished rows.
 
-    A second signal takes effect at once, which is safe too: it only loses those rows.
+    The first signal sets the event that this yields, and has its usual effect after the block. A second
+    signal takes effect at once. That is safe too, and loses only the unsaved rows.
     """
     stop = threading.Event()
     caught: list[int] = []
-    usual: dict[int, Any] = {}
+    previous: dict[int, Any] = {}
 
     def restore() -> None:
-        for number, handler in usual.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)
 
     def defer(number: int, _frame: object) -> None:
@@ -75,7 +78,7 @@ def deferred_signals() -> Iterator[threading.Event]:
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGINT, signal.SIGTERM):
             if signal.getsignal(number) not in (None, signal.SIG_IGN):
-                usual[number] = signal.signal(number, defer)
+                previous[number] = signal.signal(number, defer)
     try:
         yield stop
     finally:

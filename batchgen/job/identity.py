@@ -1,4 +1,9 @@
-"""A job's identity: the input's contents, the model's, and the options that change results."""
+"""Decides whether a command is the same job as the one stored in its output folder.
+
+A job's identity is the contents of its input, the contents of its model, and the options that change results.
+The manifest holds those options twice. `given` is the request as the user made it, and can be compared
+without a model. `settings` has every default filled in, and is compared when the requests differ.
+"""
 
 import hashlib
 import json
@@ -18,17 +23,18 @@ from batchgen.job.formatting import format_value
 from batchgen.outputs.manifest import Manifest
 
 _MAY_CHANGE_ON_RETRY = ("truncate", "max_length")
-_NAMES_THE_MODEL = ("model", "revision")  # the fingerprint stands for these, so a model may be moved
-_STAMP = "model_stamp"
+# The model's fingerprint is compared in place of these, so a model may be moved or renamed.
+_MODEL_NAMES = ("model", "revision")
+_STAMP_KEY = "model_stamp"
 _ADVICE = "choose another --output, or pass --overwrite to start again"
 
 
 def _as_stored(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that change results, as they come back from JSON."""
-    counted = [
+    """Return the options that change results, in the form that they have after a round trip through JSON."""
+    names = [
         name for group in GROUPS for name, (_, about) in declared(group).items() if about.changes_results
     ]
-    chosen = {name: options[name] for name in counted if name in options}
+    chosen = {name: options[name] for name in names if name in options}
     chosen |= {name: sorted(set(chosen[name])) for name in ("keep", "drop") if name in chosen}
     return dict(json.loads(json.dumps(chosen, default=str)))
 
@@ -37,39 +43,44 @@ def _defaults() -> dict[str, Any]:
     return _as_stored({name: default_of(group, name) for group in GROUPS for name in declared(group)})
 
 
-def given(options: Options) -> dict[str, Any]:
-    """What the user asked for. The same request always resolves to the same settings."""
+def request(options: Options) -> dict[str, Any]:
+    """Return the options that the user chose. Equal requests for one model resolve to equal settings."""
     defaults = _defaults()
     stated = _as_stored({**asdict(options.job), **asdict(options.prompting), **asdict(options.engine)})
     changed = {name: value for name, value in stated.items() if value != defaults[name] or name == "model"}
     return changed | _as_stored(options.decoding)
 
 
-def stamped(options: Options) -> dict[str, Any]:
-    return given(options) | _stamp(options.engine.model)
+def request_with_stamp(options: Options) -> dict[str, Any]:
+    """Return the request and the stamp of the model's folder. The manifest stores this as `given`."""
+    return request(options) | _folder_stamp(options.engine.model)
 
 
-def _stamp(model: str) -> dict[str, str]:
-    """A folder's name may come to mean other files, even older ones. This tells without reading them."""
+def _folder_stamp(model: str) -> dict[str, str]:
+    """Return a hash of the file metadata in a model's folder, or nothing if the model is not a folder.
+
+    The same path may later hold other files, even older ones. The stamp detects that without reading them.
+    """
     try:
         with os.scandir(os.path.expanduser(model)) as entries:
             found = {entry.name: entry.stat() for entry in entries if entry.is_file()}
     except (OSError, ValueError):
         return {}
-    marks = sorted(
+    metadata = sorted(
         (name, at.st_ino, at.st_size, at.st_mtime_ns, at.st_ctime_ns) for name, at in found.items()
     )
-    return {_STAMP: hashlib.sha256(json.dumps(marks).encode()).hexdigest()[:32]}
+    return {_STAMP_KEY: hashlib.sha256(json.dumps(metadata).encode()).hexdigest()[:32]}
 
 
-def in_force(options: Options, column: str | None, model: ModelInfo) -> dict[str, Any]:
+def resolved_settings(options: Options, column: str | None, model: ModelInfo) -> dict[str, Any]:
+    """Return every option that changes results, with defaults filled in: the manifest's `settings`."""
     engine = replace(options.engine, revision=model.revision, max_length=model.max_length)
     settings = {**asdict(options.job), **asdict(model.prompting), **asdict(model.decoding), **asdict(engine)}
     return _as_stored({**settings, "column": column, "dtype": model.dtype})
 
 
-def pinned(options: EngineOptions, stored: Manifest) -> EngineOptions:
-    """A resumed job keeps what was resolved at first, though the hub or the hardware has changed."""
+def pinned_engine_options(options: EngineOptions, stored: Manifest) -> EngineOptions:
+    """Return the options with the first run's dtype and revision, in case the hub or the hardware changed."""
     if options.dtype == "auto":
         options = replace(options, dtype=stored.settings["dtype"])
     if options.model == stored.model.name and options.revision == stored.given.get("revision"):
@@ -77,21 +88,24 @@ def pinned(options: EngineOptions, stored: Manifest) -> EngineOptions:
     return options
 
 
-def token_texts(stored: Manifest, make_engine: EngineFactory) -> Callable[[int], str]:
-    """Gives a token's text in a stored job's model, whose tokenizer is read only if one is asked for."""
+def token_decoder(stored: Manifest, make_engine: EngineFactory) -> Callable[[int], str]:
+    """Return a function from a token id to its text in a job's model. It loads the tokenizer on first use."""
     options = EngineOptions(stored.model.name, stored.model.revision, device="cpu")
     engine = cache(lambda: make_engine(options))
     return cache(lambda token: engine().text_of([token]))
 
 
 def is_same_request(options: Options, stored: Manifest) -> bool:
-    """True if the job is surely the stored one. This needs no model, so a finished job ends at once."""
-    now = stamped(options)
-    # A finished job outlives its model's folder.
-    return now == {name: value for name, value in stored.given.items() if name != _STAMP or _STAMP in now}
+    """Return whether the job is certainly the stored one. If not, `check_settings` decides."""
+    now = request_with_stamp(options)
+    # If the model's folder has been deleted there is no stamp, and a finished job still counts as finished.
+    return now == {
+        name: value for name, value in stored.given.items() if name != _STAMP_KEY or _STAMP_KEY in now
+    }
 
 
 def check_input(found: Sequence[InputFile], stored: Manifest, folder: Path) -> None:
+    """Raise Refused unless the input files have the same contents as when the job began."""
     if len(found) != len(stored.inputs):
         raise Refused(
             f"the input has changed: the job in {folder} had {len(stored.inputs)} files, "
@@ -103,21 +117,22 @@ def check_input(found: Sequence[InputFile], stored: Manifest, folder: Path) -> N
 
 
 def check_settings(manifest: Manifest, stored: Manifest, folder: Path, retry_errors: bool) -> None:
+    """Raise Refused, naming what changed, unless the model and the settings are those of the stored job."""
     defaults = _defaults()
     if unknown := sorted(stored.settings.keys() - defaults.keys()):
         raise Refused(f"the job in {folder} has the option {flag(unknown[0])}, which needs a newer batchgen")
     if manifest.model.fingerprint != stored.model.fingerprint:
         was, now = (f"{each.name} ({each.fingerprint[:12]})" for each in (stored.model, manifest.model))
         raise Refused(f"the job in {folder} began with the --model {was}, not {now}; {_ADVICE}")
-    free = (*_NAMES_THE_MODEL, *(_MAY_CHANGE_ON_RETRY if retry_errors else ()))
+    may_change = (*_MODEL_NAMES, *(_MAY_CHANGE_ON_RETRY if retry_errors else ()))
     # An option that did not exist when the job began counts as its default.
     before = defaults | stored.settings
     changed = [
-        name for name, value in manifest.settings.items() if value != before[name] and name not in free
+        name for name, value in manifest.settings.items() if value != before[name] and name not in may_change
     ]
     if changed:
         changes = ", ".join(
-            f"{flag(name)} was {_shown(before[name])} and is now {_shown(manifest.settings[name])}"
+            f"{flag(name)} was {_format(before[name])} and is now {_format(manifest.settings[name])}"
             for name in changed
         )
         could_retry = set(changed) <= set(_MAY_CHANGE_ON_RETRY)
@@ -129,5 +144,5 @@ def check_settings(manifest: Manifest, stored: Manifest, folder: Path, retry_err
         )
 
 
-def _shown(value: Any) -> str:
+def _format(value: Any) -> str:
     return "not set" if value in (None, [], {}) else format_value(value)

@@ -1,4 +1,8 @@
-"""Runs a job: files -> engine -> shards. After any accident, the same call resumes it."""
+"""Runs a job from its input files to its shards. After any interruption, the same call resumes it.
+
+`run` opens the input, compares the job with any that its output folder holds, loads the model, and has an
+`Executor` generate the missing rows. Whatever can be refused is refused before the output is changed.
+"""
 
 import os
 import threading
@@ -17,10 +21,10 @@ from batchgen.core.options import Options
 from batchgen.engine.protocol import EngineFactory, text_engine
 from batchgen.inputs.files import is_url
 from batchgen.job import identity
-from batchgen.job.definition import Inputs, Job, find_inputs, gather, output_folder
+from batchgen.job.definition import Inputs, Job, find_inputs, output_folder, parse_arguments
 from batchgen.job.distributed.actor import Assignment, Notices
 from batchgen.job.distributed.coordinator import Coordinator
-from batchgen.job.guards import Alarm, deferred_signals
+from batchgen.job.guards import FailureRateGuard, deferred_signals
 from batchgen.job.progress import Observer, Progress
 from batchgen.job.worker import Worker
 from batchgen.outputs import disk
@@ -29,18 +33,25 @@ from batchgen.outputs.store import PartStore, Store, writing
 
 
 class Executor(Protocol):
-    """Whoever does the rows: a `Worker` in this process, or the `Coordinator` of several in others."""
+    """Generates a job's rows. It is a `Worker` in this process, or a `Coordinator` of several workers."""
 
-    def prepare(self, stored: Manifest | None) -> Manifest: ...
-    def load(self) -> str: ...
-    def generate(
-        self, store: Store, span: range, stop: threading.Event
-    ) -> Generator[Progress, None, None]: ...
-    def close(self) -> None: ...
+    def prepare(self, stored: Manifest | None) -> Manifest:
+        """Return the job's manifest without loading weights. Raises Refused if `stored` is another job's."""
+
+    def load(self) -> str:
+        """Load the weights, and return the name of the device."""
+
+    def generate(self, store: Store, span: range, stop: threading.Event) -> Generator[Progress, None, None]:
+        """Generate and write the rows of `span` that no shard holds, yielding progress on the way."""
+
+    def close(self) -> None:
+        """Free the model."""
 
 
 @dataclass(frozen=True)
 class Finished:
+    """The output folder of a finished job, and its statistics."""
+
     output: Path
     stats: dict[str, float]
 
@@ -52,17 +63,17 @@ def run(
     observer: Observer | None = None,
     **options: Any,
 ) -> Finished:
-    """Generate for every row of the inputs. The options are the command's, with `_` for `-`.
+    """Generate a result for every row of the inputs. The options are the command's, with `_` for `-`.
 
     Raises Refused if no work was done, and Stopped if the job ended early.
     """
     observer = observer or Observer()
-    paths, parsed = gather(inputs, options)
+    paths, parsed = parse_arguments(inputs, options)
     _check_scale(parsed)
     found = find_inputs(paths, parsed)
     folder = output_folder(paths, parsed)
     with writing(folder), ExitStack() as stack:
-        store = stack.enter_context(closing(_store(folder, parsed, observer)))
+        store = stack.enter_context(closing(_open_store(folder, parsed, observer)))
         stored = store.find([file.path for file in found if not is_url(file.path)], parsed.job.overwrite)
         if (parsed.scale.part or parsed.scale.workers) and not disk.has_links(disk.nearest(folder)):
             raise Refused(f"--workers and --part need hard links, which the file system of {folder} lacks")
@@ -72,35 +83,36 @@ def run(
         job = Job.open(found, parsed, stored, notices)
         span = parsed.scale.span(job.rows)
 
+        # Preparing reads the model's config, so it is put off: a finished job never gets that far.
         @cache
         def prepare() -> tuple[Executor, Manifest]:
-            executor = stack.enter_context(closing(_executor(job, folder, make_engine, notices, stack)))
+            executor = stack.enter_context(closing(_start_executor(job, folder, make_engine, notices, stack)))
             return executor, executor.prepare(stored)
 
         if stored:
             if not identity.is_same_request(parsed, stored):
-                prepare()  # so that another job is refused before anything is fetched or mended
+                prepare()  # refuses a different job before any shard is fetched or deleted
             store.resume(stored)
             if not _has_work(job, span, store, observer):
                 store.finish()
                 return Finished(folder, store.shard_index.stats())
         executor, manifest = prepare()
-        observer.notice(f"{job.rows:,} rows, with prompts from {job.shape.description}")
+        observer.notice(f"{job.rows:,} rows, with prompts from {job.prompt_format.description}")
         if parsed.scale.part:
             observer.notice(f"part {parsed.scale.part} is {len(span):,} of them, from row {span.start:,} on")
         device = executor.load()
         with deferred_signals() as stop:
-            standing = manifest if stored else store.create(manifest, parsed.job.overwrite)
-            if standing.created != manifest.created:
-                # Another part began the job meanwhile, so this one resumes it.
-                identity.check_input(found, standing, folder)
-                manifest, device = executor.prepare(standing), executor.load()
+            on_disk = manifest if stored else store.create(manifest, parsed.job.overwrite)
+            if on_disk.created != manifest.created:
+                # Another --part created the job while this one was loading, so this one resumes it.
+                identity.check_input(found, on_disk, folder)
+                manifest, device = executor.prepare(on_disk), executor.load()
             earlier_errors = store.shard_index.count_failed(span)
             store.start_run(manifest, parsed.job.retry_errors)
-            alarm = Alarm(chain.from_iterable(store.shard_index.missing(span)), earlier_errors)
+            guard = FailureRateGuard(chain.from_iterable(store.shard_index.missing(span)), earlier_errors)
             shown = {"device": device, "workers": parsed.scale.workers}
             try:
-                _generate(executor, store, span, alarm, stop, observer, {**manifest.settings, **shown})
+                _generate(executor, store, span, guard, stop, observer, {**manifest.settings, **shown})
             finally:
                 store.finish()
         if missing := store.shard_index.count_missing(span):
@@ -109,6 +121,7 @@ def run(
 
 
 def _check_scale(options: Options) -> None:
+    """Raise Refused if `--part` or `--workers` cannot be used with the other options."""
     for name in ("overwrite", "retry_errors", "mirror"):
         if options.scale.part and getattr(options.job, name):
             raise Refused(f"{flag(name)} needs the whole output to itself, and cannot be used with --part")
@@ -121,15 +134,16 @@ def _check_scale(options: Options) -> None:
             raise Refused("--workers needs Ray, which is not installed: pip install 'batchgen[ray]'")
 
 
-def _store(folder: Path, options: Options, observer: Observer) -> Store:
+def _open_store(folder: Path, options: Options, observer: Observer) -> Store:
     if options.scale.part:
         return PartStore(folder, options.scale.span, observer.notice)
     return Store(folder, options.job.mirror, observer.notice)
 
 
-def _executor(
+def _start_executor(
     job: Job, folder: Path, make_engine: EngineFactory, notices: Notices, stack: ExitStack
 ) -> Executor:
+    """Return a `Worker`, or with `--workers` a `Coordinator` whose connection to Ray `stack` closes."""
     scale = job.options.scale
     if scale.workers is None:
         return Worker(job, folder, make_engine)
@@ -141,18 +155,19 @@ def _executor(
 
 
 def _has_work(job: Job, span: range, store: Store, observer: Observer) -> bool:
+    """Return whether a resumed job has rows left to generate, and tell the observer either way."""
     shard_index = store.shard_index
     if shard_index.extent() > job.rows:
         raise Refused(
             f"--limit cannot shrink to {job.rows:,}: {store.folder} has rows up to {shard_index.extent():,}"
         )
-    redone = shard_index.stats()["errors"] if job.options.job.retry_errors else 0
-    if not (shard_index.count_missing(span) or redone):
+    retried = shard_index.stats()["errors"] if job.options.job.retry_errors else 0
+    if not (shard_index.count_missing(span) or retried):
         part = job.options.scale.part
         observer.notice(f"{f'part {part}' if part else 'the job'} is already finished")
         store.manifest = replace(store.manifest, rows=job.rows)  # --limit may have shrunk to what is done
         return False
-    retrying = f", of which {redone:,} failed and are tried again" if redone else ""
+    retrying = f", of which {retried:,} failed and are tried again" if retried else ""
     observer.notice(f"resuming: {shard_index.rows:,} rows are written{retrying}")
     return True
 
@@ -161,11 +176,12 @@ def _generate(
     executor: Executor,
     store: Store,
     span: range,
-    alarm: Alarm,
+    guard: FailureRateGuard,
     stop: threading.Event,
     observer: Observer,
     settings: dict[str, Any],
 ) -> None:
+    """Run the executor to its end, passing its progress to the observer and the guard."""
     shard_index = store.shard_index
     finished = len(span) - shard_index.count_missing(span)
     observer.begin(settings, len(span), finished, shard_index.count_failed(span))
@@ -173,6 +189,6 @@ def _generate(
         with closing(executor.generate(store, span, stop)) as steps:
             for progress in steps:
                 observer.advance(progress)
-                alarm.count(progress.failed)
+                guard.check(progress.failed)
     finally:
         observer.end()

@@ -1,4 +1,4 @@
-"""One engine at work on a job: in the command's own process, or inside a Ray actor."""
+"""Runs a job's rows on one engine, either in the command's own process or inside a Ray actor."""
 
 import threading
 from collections.abc import Generator, Iterable, Iterator
@@ -14,7 +14,7 @@ from batchgen.core.records import Result
 from batchgen.engine.protocol import Engine, EngineFactory, ModelInfo
 from batchgen.job import identity
 from batchgen.job.definition import Job
-from batchgen.job.guards import model_faults
+from batchgen.job.guards import errors_as
 from batchgen.job.progress import Progress
 from batchgen.job.reader import RowReader
 from batchgen.job.writer import Destination, Writer
@@ -23,6 +23,8 @@ from batchgen.outputs.store import Store, writing
 
 
 class Worker:
+    """Connects a `RowReader`, an engine and a `Writer`. It implements `pipeline.Executor`."""
+
     # Both exist after `prepare`.
     _engine: Engine
     _model: ModelInfo
@@ -30,39 +32,42 @@ class Worker:
     def __init__(self, job: Job, folder: Path, make_engine: EngineFactory) -> None:
         self._job, self._folder, self._make_engine = job, folder, make_engine
         self._resources = ExitStack()
-        self._resolved: tuple[str, str, str | None] | None = None
+        self._environment: tuple[str, str, str | None] | None = None
 
     def prepare(self, stored: Manifest | None) -> Manifest:
-        """A new manifest, or the stored one with the little that a resumed job may change.
+        """Return a new manifest, or the stored one updated with what a resumed job may change.
 
-        This reads no weights. Called again, it keeps the engine if that already agrees with `stored`.
+        This constructs the engine, but reads no weights. A later call keeps the engine if its date, dtype and
+        revision agree with `stored`.
         """
         options = self._job.options
-        if self._resolved is None or (stored and self._resolved != _resolved(stored)):
+        if self._environment is None or (stored and self._environment != _environment(stored)):
             self.close()
-            with model_faults(Refused):
+            with errors_as(Refused):
                 if stored is None:
                     engine = self._make_engine(options.engine)
                 else:
                     today = date.fromisoformat(stored.today)
-                    engine = self._make_engine(identity.pinned(options.engine, stored), today=today)
+                    engine = self._make_engine(
+                        identity.pinned_engine_options(options.engine, stored), today=today
+                    )
             self._engine = self._resources.enter_context(closing(engine))
         self._model = self._engine.resolve(options)
         now = self._job.manifest(self._model)
-        self._resolved = _resolved(stored or now)
+        self._environment = _environment(stored or now)
         if stored is None:
             return now
         identity.check_settings(now, stored, self._folder, options.job.retry_errors)
         return replace(stored, rows=now.rows, settings=now.settings, given=now.given)
 
     def load(self) -> str:
-        """Gives the name of the device."""
-        with model_faults(Refused):
+        """Load the weights, and return the name of the device."""
+        with errors_as(Refused):
             self._engine.load()
         return self._model.device
 
     def generate(self, store: Store, span: range, stop: threading.Event) -> Generator[Progress, None, None]:
-        """Do the rows of the span that are missing."""
+        """Generate and write the rows of `span` that no shard holds."""
         return self.stream(
             store.shard_index.missing(span), Destination(store.manifest, store.shard_index, store.save), stop
         )
@@ -70,17 +75,20 @@ class Worker:
     def stream(
         self, partitions: Iterable[np.ndarray], destination: Destination, stop: threading.Event
     ) -> Generator[Progress, None, None]:
-        """Run partitions as one stream of rows, so that the engine does not drain between them."""
+        """Generate and write the rows of the partitions, yielding progress after each step of the engine.
+
+        The partitions form one stream of rows, so the engine's batch does not drain between them.
+        """
         engine, options, reader = self._engine, self._job.options, RowReader(self._job)
         tokens = engine.counters.tokens_generated
         with ExitStack() as stack:
-            stack.enter_context(model_faults(Stopped))
+            stack.enter_context(errors_as(Stopped))
             stack.enter_context(writing(self._folder))
             # However the loop ends, closing the writer saves the rows that are finished.
             writer = stack.enter_context(closing(Writer(destination, reader, lambda: engine.counters)))
             steps = engine.stream(reader.rows(partitions), options, stop)
             stack.callback(getattr(steps, "close", lambda: None))
-            for results in _engine_steps(steps):
+            for results in _with_engine_errors(steps):
                 writer.put(results)
                 before, tokens = tokens, engine.counters.tokens_generated
                 failed = [result for result in results if result.error is not None]
@@ -90,12 +98,12 @@ class Worker:
         self._resources.close()
 
 
-def _resolved(manifest: Manifest) -> tuple[str, str, str | None]:
-    """What two engines with the same options may settle differently."""
+def _environment(manifest: Manifest) -> tuple[str, str, str | None]:
+    """Return the values that depend on when and where an engine is constructed, and not on its options."""
     return manifest.today, manifest.settings["dtype"], manifest.model.revision
 
 
-def _engine_steps(steps: Iterator[list[Result]]) -> Iterator[list[Result]]:
-    """Keeps an OSError of the engine's from being blamed on the output folder."""
-    with model_faults(Stopped):
+def _with_engine_errors(steps: Iterator[list[Result]]) -> Iterator[list[Result]]:
+    """Raise the engine's exceptions as Stopped here, before `writing` blames an OSError on the output."""
+    with errors_as(Stopped):
         yield from steps

@@ -32,7 +32,7 @@ def visible_rows(folder="out"):
 
 def run_until_killed(syncs, delay, options):
     """Dies `delay` seconds after some number of syncs, so that moments are spread on any machine."""
-    definition._MOST_RANGE_ROWS, writer.FLUSH_SECONDS, StandIn.pause = 200, (0.005, 0.005), 0.002
+    definition.MAX_RANGE_ROWS, writer.FLUSH_SECONDS, StandIn.pause = 200, (0.005, 0.005), 0.002
     count, sync = itertools.count(), os.fsync
 
     def counted(descriptor):
@@ -191,7 +191,7 @@ def test_reading_waits_while_large_rows_are_in_flight(monkeypatch):
                 self.ahead = max(getattr(self, "ahead", 0), read.qsize())
                 yield [self.answer(row, settings[0])]
 
-    monkeypatch.setattr(reader, "_MOST_HELD_BYTES", 50_000)
+    monkeypatch.setattr(reader, "MAX_HELD_BYTES", 50_000)
     monkeypatch.setattr(writer, "FLUSH_BYTES", 20_000)
     monkeypatch.setattr(arrow_reader, "CHUNK_ROWS", 2)
     [engine] = run(parquet({"prompt": ["a"] * 40, "image": [b"x" * 10_000] * 40}), ReadingAhead).engines

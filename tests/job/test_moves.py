@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from batchgen.core.errors import Refused
-from batchgen.job.definition import gather
+from batchgen.job.definition import parse_arguments
 from job_helpers import assert_complete, jsonl, run, write
 from stand_in import StandIn
 
@@ -54,6 +54,6 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name():
     jsonl([{"prompt": "a"}], "jobs/~prompts.jsonl")
     write("jobs/~labels.txt", "yes\nno\n")
     write("jobs/job.toml", 'inputs = "~prompts.jsonl"\nchoices_file = "~labels.txt"\n')
-    assert gather((), {"job": "jobs/job.toml"})[0] == ["jobs/~prompts.jsonl"]
+    assert parse_arguments((), {"job": "jobs/job.toml"})[0] == ["jobs/~prompts.jsonl"]
     run("jobs/~prompts.jsonl", output="~results")
     assert_complete(["a"], os.path.abspath("~results"))
