@@ -60,7 +60,7 @@ SCALAR_EXPERTS = Tile(64, 128, 16, 8, 3)
 
 
 @cache
-def card_of(device: torch.device) -> GpuProperties:
+def gpu_properties(device: torch.device) -> GpuProperties:
     if device.type != "cuda":  # the interpreter
         return GpuProperties(1, 2**30)
     properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
