@@ -1,4 +1,4 @@
-"""`generate_dataset`: a Hugging Face dataset goes through a job, and comes back as a dataset."""
+"""`generate_dataset` runs a Hugging Face dataset as a job, and returns the results as a dataset."""
 
 import hashlib
 import json
@@ -33,10 +33,10 @@ def generate_dataset(
     progress: bool | None = None,
     **options: Any,
 ) -> datasets.Dataset:
-    """`dataset` with the output columns added, in its own order. `options` are those of `batchgen.run`.
+    """Return `dataset`, in its own order, with the output columns added.
 
-    The engine sees all rows as one stream, and finished rows are saved as they come: the same call again
-    resumes, or returns at once. They are kept in the cache of `datasets`, unless `output` names a folder.
+    `options` are those of `batchgen.run`. Finished rows are saved as the job goes, so repeating the call
+    resumes it, or returns at once. They are kept in the cache of `datasets`, unless `output` names a folder.
     """
     if not isinstance(dataset, datasets.Dataset):
         advice = "pass one split of it" if isinstance(dataset, dict) else "use map with a MapStep"
@@ -60,7 +60,7 @@ def generate_dataset(
     try:
         output = Output.read(generator.run(source, progress=progress, **options).output)
     except Refused:
-        # The copy is as large as the dataset, and a call with mended options makes another.
+        # The copy is as large as the dataset, and a call with corrected options makes another.
         if not disk.is_locked(Path(os.path.expanduser(options["output"]))):  # its holder reads this copy
             source.unlink(missing_ok=True)
         raise
@@ -70,7 +70,7 @@ def generate_dataset(
 
 
 def _save(dataset: datasets.Dataset, path: Path) -> str:
-    """Write the rows as a job's input, and give their hash. A dataset's own fingerprint may be random."""
+    """Write the rows as a job's input, and return their hash. A dataset's own fingerprint may be random."""
     schema = dataset.data.schema.remove_metadata()
     with pa.ipc.new_stream(str(path), schema) as writer:
         for table in dataset.with_format("arrow").iter(_BATCH_ROWS):
@@ -80,7 +80,7 @@ def _save(dataset: datasets.Dataset, path: Path) -> str:
 
 
 def _request(options: Options) -> list[Any]:
-    """All that makes one call's results another's."""
+    """Return everything but the rows that decides the results. It is part of the cache folder's name."""
     model = ModelFiles(options.engine.model, options.engine.revision).fingerprint()
     return [__version__, identity.request(options), options.job.limit, model]
 
@@ -90,11 +90,11 @@ def _digest(*parts: Any) -> str:
 
 
 def _features(dataset: datasets.Dataset, options: Options, schema: pa.Schema) -> datasets.Features:
-    """Class labels, images and the like are plain Arrow in a shard, and get their meaning back here."""
+    """Return the output's features, restoring those that a shard stores as plain Arrow, such as images."""
     features, job = datasets.Features.from_arrow_schema(schema), options.job
     exploded = job.explode and column_names.match(job.explode, dataset.column_names)
     kept = kept_columns(dataset.column_names, job.keep, job.drop)
-    if len(kept) != len(input_names(schema)):  # an OpenAI batch keeps columns of its own accord
+    if len(kept) != len(input_names(schema)):  # a batch file's ids are kept even if not asked for
         kept = input_names(schema)
     for name, renamed in zip(kept, input_names(schema), strict=True):
         feature = dataset.features.get(name, features[renamed])
@@ -105,7 +105,7 @@ def _features(dataset: datasets.Dataset, options: Options, schema: pa.Schema) ->
 
 
 def _in_order(output: Output, features: datasets.Features, cache: Path, split: Any) -> datasets.Dataset:
-    """One file, which is mapped and not read, so the result may be larger than memory."""
+    """Return the output in input order, as one memory-mapped file, so it may be larger than memory."""
     schema = features.arrow_schema
     key = _digest(output.manifest.created, output.shard_index.fingerprint(), repr(features))
     if not (path := cache / f"ordered-{key}.arrow").exists():

@@ -1,4 +1,4 @@
-"""Generation from Python: for prompts in memory or from an iterator, and for whole jobs."""
+"""`Generator` answers prompts from a list or an iterator, and `run` runs a whole job from Python."""
 
 import os
 from collections.abc import Generator as Stream
@@ -24,7 +24,7 @@ RowOptions = Iterable[Mapping[str, Any] | None]
 
 
 class Generator:
-    """A loaded model.
+    """A `Generator` holds a loaded model, and generates or scores text with it.
 
     `options` are the engine's flags by their Python names, such as `dtype="float32"` or `kv_cache="2GiB"`.
     Use it for one call at a time. `close`, or the end of a `with` block, frees its memory.
@@ -48,12 +48,13 @@ class Generator:
         progress: bool | None = None,
         **options: Any,
     ) -> list[Result]:
-        """A result for each prompt, in their order. A prompt that fails has `error` set.
+        """Return a result for each prompt, in the same order. If a prompt fails, its result has `error` set.
 
         A prompt is text, a list of chat messages or a list of token ids; with `turns`, it is a list of
         user turns to answer one after another. `options` are the flags for prompts and decoding, such as
         `n=4, beam=4`, and `row_options` has a mapping for each prompt that overrides them. Each call gives
-        other samples unless `seed` is passed. `progress` shows a bar; by default, only to a person.
+        other samples unless `seed` is passed. `progress` shows a bar, by default at a terminal or in a
+        notebook.
         """
         results = self.stream(prompts, row_options=row_options, turns=turns, **options)
         return _collected(results, prompts, progress)
@@ -66,9 +67,10 @@ class Generator:
         progress: bool | None = None,
         **options: Any,
     ) -> list[Result]:
-        """The log-probability of what follows each prompt: text or token ids, or a list of either.
+        """Return the log-probability of each prompt's continuations.
 
-        Each continuation comes back as a completion, with `logprob` and `is_greedy`.
+        A prompt's item of `continuations` is text, token ids, or a list of either. Each continuation comes
+        back as a completion, with `logprob` and `is_greedy`.
         """
         prompting, decoding = parse(options, Prompting, Decoding)
         check_scoring(decoding)
@@ -90,9 +92,10 @@ class Generator:
         turns: bool = False,
         **options: Any,
     ) -> Stream[Result, None, None]:
-        """Like `generate`, but in order of finishing, and `prompts` may be endless.
+        """Yield results in the order in which they finish. The arguments are those of `generate`.
 
-        They are read by another thread, up to some 35,000 ahead. `result.row_index` is a prompt's position.
+        `prompts` may be endless: another thread reads it, up to about 35,000 prompts ahead.
+        `result.row_index` is the position of the result's prompt.
         """
         prompting, decoding = parse(options, Prompting, Decoding)
         if turns and decoding.get("choice"):
@@ -111,7 +114,7 @@ class Generator:
         self._engine.close()
 
     def _results(self, rows: Iterable[Row], options: Options) -> Stream[Result, None, None]:
-        """What can be refused is refused now, and not when the first result is asked for."""
+        """Check the options now, and return a stream that starts generating when it is first read."""
         self._check_open()
         self._engine.resolve(options)
         return self._flattened(self._engine.stream(rows, options))
@@ -134,10 +137,11 @@ class Generator:
 
 
 def run(inputs: "Inputs" = (), *, progress: bool | None = None, **options: Any) -> "Finished":
-    """The `batchgen run` command. `options` are its flags, such as `output="out", n=4` or `job="job.toml"`.
+    """Run a job as `batchgen run` does, and return its `output` folder and its `stats`.
 
-    It returns the job's `stats` and its `output` folder. The same call again resumes the job. `progress`
-    shows a bar, the notices and the summary; by default only to a person, and otherwise they are logged.
+    `options` are the command's flags, such as `output="out", n=4` or `job="job.toml"`. Repeating the call
+    resumes the job. `progress` shows a bar, the notices and the summary, by default at a terminal or in a
+    notebook. Without it, the notices and the summary are logged.
     """
     from batchgen.engine.protocol import text_engine
     from batchgen.job import pipeline, summary
@@ -155,7 +159,7 @@ def _shows_progress(progress: bool | None) -> bool:
 
 
 def _with_lists(result: Result) -> Result:
-    """Return the result with its top log-probabilities as the lists that a caller is promised."""
+    """Return the result with its top log-probabilities as lists. The engine holds them as arrays."""
     if not result.completions or result.completions[0].top_logprobs is None:
         return result
     listed = (replace(each, top_logprobs=list(each.top_logprobs or ())) for each in result.completions)
@@ -163,7 +167,7 @@ def _with_lists(result: Result) -> Result:
 
 
 def _paired(prompts: Iterable[Any], others: Iterable[Any] | None, name: str) -> Iterator[tuple[Any, Any]]:
-    """Each prompt with its item of `others`, which must not end first."""
+    """Pair each prompt with its item of `others`, or with None. Raise Refused if `others` is shorter."""
     if isinstance(prompts, str | bytes | Mapping):
         raise Refused("prompts must be a list; put a single prompt in one")
     if isinstance(others, str | bytes | Mapping):

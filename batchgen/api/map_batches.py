@@ -1,6 +1,6 @@
-"""What `datasets` hands a function that it maps, and what it must get back.
+"""Converts the argument and the return value of a function that `datasets` maps.
 
-That is a row or a batch, as a mapping or as a table, depending on the kind of dataset and its format.
+Each is a row or a batch, as a mapping or as a table, depending on the kind of dataset and its format.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from batchgen.outputs.columns import output_schema
 
 
 class TypedList(list[Any]):
-    """A column that keeps its Arrow type. `datasets` wants lists, and would guess null for one of nulls."""
+    """A list that remembers its Arrow type. Otherwise `datasets` gives a list of None the type null."""
 
     def __init__(self, column: pa.ChunkedArray) -> None:
         super().__init__(column.to_pylist())
@@ -31,6 +31,8 @@ class TypedList(list[Any]):
 
 @dataclass(frozen=True)
 class Examples:
+    """The row or the batch of rows that `map` passed in one call."""
+
     given: Mapping[str, Any]
     table: pa.Table | None  # the same rows, where `datasets` lets us see them as Arrow
     is_batch: bool
@@ -38,7 +40,7 @@ class Examples:
 
     @classmethod
     def of(cls, given: Any, has_indices: bool, options: JobOptions) -> Self:
-        """`has_indices` says that a list of them came too, so this is surely a batch."""
+        """Wrap the argument of `map`. `has_indices` says that a list of indices came, so it is a batch."""
         from datasets.formatting.formatting import LazyBatch, LazyRow
 
         if isinstance(given, LazyBatch | LazyRow):
@@ -57,7 +59,7 @@ class Examples:
 
     @property
     def schema(self) -> pa.Schema:
-        """A column whose type is not known counts as JSON, of which only a row can tell what it holds."""
+        """The columns' types. A column of unknown type counts as JSON, which can hold any value."""
         known = {} if self.table is None else {each.name: each for each in self.table.schema}
         return pa.schema(
             known[name]
@@ -67,13 +69,13 @@ class Examples:
         )
 
     def chunk(self, columns: Sequence[str]) -> RowBatch:
-        """Only these columns are decoded: others may hold images."""
+        """Return the values of these columns. The others are not decoded, since they may hold images."""
         values = [_plain(self.given[name] if self.is_batch else [self.given[name]]) for name in columns]
         records = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
         return RowBatch(pa.record_batch({"": pa.nulls(len(self))}), records=records)
 
     def extended(self, results: pa.Table) -> Any:
-        """What the mapped function returns. An input column with one of our names is kept under another."""
+        """Return the results in the form that `map` expects. Input columns of the same names are renamed."""
         own = output_schema(list(self.schema), results.schema).names[: len(self.given)]
         if self.wants_table:
             assert self.table is not None
@@ -94,7 +96,7 @@ class Examples:
 
 
 def _check_replaceable(field: pa.Field, ours: pa.DataType | None) -> None:
-    """`datasets` casts a batch to the type that a column of its name had: the answer "007" would become 7."""
+    """Refuse to replace a column that is not text. `datasets` keeps its type, so "007" would become 7."""
     if ours is not None and is_text(ours) and not (is_text(field.type) or pa.types.is_null(field.type)):
         raise Refused(
             f"the dataset's column {field.name!r} is not text, and the step's own would take its type: "
@@ -103,7 +105,7 @@ def _check_replaceable(field: pa.Field, ours: pa.DataType | None) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """Python's own values, from those of a dataset that is formatted as arrays or tensors."""
+    """Convert arrays and tensors, at any depth, to Python's own values."""
     if hasattr(value, "to_pylist"):
         return value.to_pylist()
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -115,7 +117,7 @@ def _plain(value: Any) -> Any:
 
 
 def _is_batch(given: Mapping[str, Any], options: JobOptions) -> bool:
-    """A row may be made of lists too, but then they are the parts of one prompt."""
+    """Return whether a mapping is a batch. A single row may hold lists too: messages, turns or token ids."""
     if not all(isinstance(each, list) or getattr(each, "ndim", 0) for each in given.values()):
         return False
     sizes = {len(each) for each in given.values()}

@@ -1,4 +1,4 @@
-"""`MapStep`: generation as a function for `datasets.Dataset.map`."""
+"""`MapStep` makes generation a function that `datasets.Dataset.map` can apply."""
 
 import numbers
 import os
@@ -20,9 +20,10 @@ from batchgen.job.progress import Observer
 from batchgen.model.hub import ModelFiles
 from batchgen.outputs.columns import results_table
 
-_CHOOSE_THE_PROMPT = ("column", "template", "turns", "continuation", "row_options")
+_PROMPT_OPTIONS = ("column", "template", "turns", "continuation", "row_options")
 
-# `datasets` copies a step at will, so engines belong to a process. A fork does not use its parent's.
+# `datasets` may copy a step at any time, so engines are kept per process, and not in the step. The key holds
+# the process id, so that a forked process does not use its parent's engine.
 _engines: dict[tuple[int, str, EngineOptions], tuple[Engine, threading.Lock]] = {}
 
 
@@ -37,7 +38,7 @@ class MapStep:
         parsed = Options.parse({"model": model, **options})
         for group, given in ((JobOptions, parsed.job), (ScaleOptions, parsed.scale)):
             for name, (_, about) in declared(group).items():
-                if name not in _CHOOSE_THE_PROMPT and getattr(given, name) != about.default:
+                if name not in _PROMPT_OPTIONS and getattr(given, name) != about.default:
                     raise Refused(f"{flag(name)} is for a whole job: use generate_dataset, not a MapStep")
         # Nothing here may touch a GPU, or `num_proc` could not fork.
         files = ModelFiles(parsed.engine.model, parsed.engine.revision)
@@ -45,7 +46,10 @@ class MapStep:
         self.__setstate__((__version__, files.fingerprint(), pinned))
 
     def __getstate__(self) -> tuple[str, str, Options]:
-        """`map` hashes this as it begins. Equal hashes promise equal results, so rows count from 0 again."""
+        """Return the settings that `map` hashes as it begins.
+
+        Equal hashes must give equal results, so this also restarts the count of rows, which seeds sampling.
+        """
         self._rows_seen = 0
         return __version__, self._fingerprint, self._options
 
@@ -56,14 +60,14 @@ class MapStep:
         self._last_index: int | None = None
 
     def __call__(self, given: Any, *positions: Any) -> Any:
-        """`positions` are the indices and the rank, whichever of them `map` was told to pass."""
+        """Add the output columns. `positions` are the indices and the rank, if `map` passes them."""
         options = self._options
         examples = Examples.of(given, bool(positions) and isinstance(positions[0], list), options.job)
         indices, rank = self._read_positions(positions, examples)
-        shape = PromptFormat(examples.schema, options.job, Observer().notice)
+        prompt_format = PromptFormat(examples.schema, options.job, Observer().notice)
         numbered = indices or range(self._rows_seen, self._rows_seen + len(examples))
         self._rows_seen += len(examples)
-        rows = list(_rows(shape, examples, numbered))
+        rows = list(_rows(prompt_format, examples, numbered))
 
         engine, lock = self._engine(rank)
         with lock:
@@ -74,7 +78,7 @@ class MapStep:
             engine.load()
             steps = engine.stream(rows, options)
             results = {result.row_index: result for finished in steps for result in finished}
-        schema = shape.result_schema(options.decoding, model.has_reasoning)
+        schema = prompt_format.result_schema(options.decoding, model.has_reasoning)
         table = results_table([results[index] for index in numbered], schema)
         if indices is None and _is_pool_worker():  # it cannot know where its rows lie in the whole
             table = table.drop_columns("row_index")
@@ -88,6 +92,7 @@ class MapStep:
     def _read_positions(
         self, positions: Sequence[Any], examples: Examples
     ) -> tuple[list[int] | None, int | None]:
+        """Return the rows' indices and the process's rank. Either is None if `map` did not pass it."""
         if not positions or positions[0] is None:  # with no `num_proc`, the rank is None
             return None, None
         first, rank = positions[0], positions[1] if len(positions) > 1 else None
@@ -95,7 +100,7 @@ class MapStep:
             return [int(each) for each in first], rank
         if len(positions) == 1 and examples.is_batch and (len(examples) > 1 or not examples.wants_table):
             return None, int(first)
-        # One row comes with one number. Only the next can tell an index from a rank, by repeating it.
+        # A single row with a single number may be an index or a rank. Only a rank is ever repeated.
         if _is_pool_worker() and first == self._last_index:
             raise Refused("with_rank=True needs with_indices=True as well, or batched=True")
         self._last_index = int(first)
@@ -112,20 +117,20 @@ class MapStep:
 
 
 def _with_defaults(options: Any) -> Any:
-    """Returns a copy of unpickled options, with defaults for those that an older version lacked."""
+    """Return a copy of unpickled options, with defaults for those that an older version lacked."""
     stored = vars(options).items()
     return type(options)(
         **{name: _with_defaults(each) if is_dataclass(each) else each for name, each in stored}
     )
 
 
-def _rows(shape: PromptFormat, examples: Examples, indices: Sequence[int]) -> Iterator[Row]:
-    rows = shape.rows(0, examples.chunk(shape.columns), range(len(examples)))
+def _rows(prompt_format: PromptFormat, examples: Examples, indices: Sequence[int]) -> Iterator[Row]:
+    rows = prompt_format.rows(0, examples.chunk(prompt_format.columns), range(len(examples)))
     return (replace(row, index=index) for row, index in zip(rows, indices, strict=True))
 
 
 def _is_pool_worker() -> bool:
-    """`datasets` has its own copy of multiprocessing. Both mark a pool's processes as daemons."""
+    """Return whether this process is in a pool. `datasets` uses `multiprocess`, a fork of the module."""
     return any(
         name in sys.modules and sys.modules[name].current_process().daemon
         for name in ("multiprocess", "multiprocessing")
@@ -133,7 +138,7 @@ def _is_pool_worker() -> bool:
 
 
 def _check_samples_differ(has_indices: bool) -> None:
-    """Noise follows a row's index, so processes that each count from 0 would draw the same samples."""
+    """Refuse sampling in processes that each count rows from 0, since a row's index seeds its samples."""
     from torch.utils.data import get_worker_info
 
     if (loader := get_worker_info()) and loader.num_workers > 1:
@@ -145,10 +150,10 @@ def _check_samples_differ(has_indices: bool) -> None:
 
 
 def prepare_pool_worker(options: EngineOptions, rank: int | None) -> EngineOptions:
-    """Make this worker safe to compute in, and give it a device of its own."""
+    """Make a pool's process safe to compute in, and return the options with a device of its own."""
     import torch
 
-    # A fork copies the record of the parent's thread pools, but not their threads, and would wait for them.
+    # A forked process inherits its parent's thread pools without their threads, and would hang in them.
     torch.set_num_threads(1)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if options.device == "cpu" or not (count := torch.cuda.device_count()):
@@ -169,7 +174,7 @@ def prepare_pool_worker(options: EngineOptions, rank: int | None) -> EngineOptio
 
 
 def _forked_after_cuda() -> bool:
-    """Whether the parent had started CUDA. torch's private test is preferred, because it starts nothing."""
+    """Return whether the parent had started CUDA. torch's private test is preferred, as it starts nothing."""
     import torch
 
     if is_in_bad_fork := getattr(torch.cuda, "_is_in_bad_fork", None):

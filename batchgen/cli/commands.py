@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
-from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -14,8 +13,7 @@ import typer
 from batchgen import __version__
 from batchgen.cli.flags import engine_flags, job_command
 from batchgen.core.errors import BatchgenError, Refused
-from batchgen.core.options import EngineOptions
-from batchgen.engine.protocol import Engine, EngineFactory, text_engine
+from batchgen.engine.protocol import EngineFactory, text_engine
 from batchgen.job.progress import ProgressDisplay, printable
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
@@ -39,9 +37,9 @@ def batchgen(
 @app.command()
 @job_command
 def run(context: typer.Context, **options: Any) -> None:
-    """Generate for every row; the same command again resumes.
+    """Generate a completion for every row.
 
-    An INPUT is a file, a folder, a glob or an fsspec URL.
+    An INPUT is a file, a folder, a glob or an fsspec URL. Run the same command again to resume.
     """
     _run_job(context.obj, options)
 
@@ -49,7 +47,7 @@ def run(context: typer.Context, **options: Any) -> None:
 @app.command()
 @job_command
 def score(context: typer.Context, **options: Any) -> None:
-    """Log-probabilities of given text, as a job like any other.
+    """Compute the log-probabilities of given text.
 
     --continuation names the column of text, or of lists of texts, that follows each prompt.
     """
@@ -78,7 +76,7 @@ def plan(
     trial: Annotated[bool, typer.Option(help="Load the model and time some rows.")] = True,
     **options: Any,
 ) -> None:
-    """A dry run: prompts, bad rows, memory and time.
+    """Preview a job's prompts, bad rows, memory and time.
 
     It takes the arguments of `run`, and writes nothing.
     """
@@ -91,7 +89,7 @@ def plan(
 def show(
     output: Path, rows: Annotated[int, typer.Option(min=0, metavar="N", help="Rows to print.")] = 3
 ) -> None:
-    """Progress, figures, errors by cause, and some rows.
+    """Print a job's progress, errors and first rows.
 
     It works while the job runs.
     """
@@ -109,11 +107,11 @@ def export(
     context: typer.Context,
     output: Path,
     file: Path,
-    flat: Annotated[bool, typer.Option("--flat", help="A row for each completion.")] = False,
+    flat: Annotated[bool, typer.Option("--flat", help="Write a row for each completion.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="In CSV, leave formulas as they are.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
 ) -> None:
-    """Write one file, in input order.
+    """Write a job's rows as one file, in input order.
 
     FILE ends in .parquet, .jsonl, .csv or .arrow. For an OpenAI batch file, .jsonl gives its results file.
     """
@@ -164,7 +162,7 @@ def _print(lines: Iterable[str], stderr: bool = False) -> None:
 
 
 class _Signalled(BaseException):
-    """Not an Exception, so that nothing on the way up mistakes it for a fault."""
+    """Raised on SIGINT or SIGTERM. It is not an Exception, so that no handler takes it for an error."""
 
 
 def _on_signal(number: int, _frame: object) -> NoReturn:
@@ -172,8 +170,8 @@ def _on_signal(number: int, _frame: object) -> NoReturn:
 
 
 def execute(arguments: list[str], make_engine: EngineFactory = text_engine) -> int:
-    """Run a command and give its exit status. A fault is one line on stderr."""
-    usual = {number: signal.signal(number, _on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+    """Run a command and return its exit status. An error is printed as one line on stderr."""
+    previous = {number: signal.signal(number, _on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         return (
             typer.main.get_command(app).main(
@@ -193,37 +191,18 @@ def execute(arguments: list[str], make_engine: EngineFactory = text_engine) -> i
             raise
         message, status = f"error: {error}", 2 if isinstance(error, Refused) else 1
     finally:
-        for number, handler in usual.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)
     _print([message], stderr=True)
     return int(status)
 
 
-def _engine_of_the_command(options: EngineOptions, *, today: date | None = None) -> Engine:
-    import_transformers_without_torch()
-    return text_engine(options, today=today)
-
-
-def import_transformers_without_torch() -> None:
-    """It supplies only configs and tokenizers, yet with torch at hand it imports for a second or two more.
-
-    It looks once and remembers, so this is only for a process that no other code shares.
-    """
-    if "torch" not in sys.modules:
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        try:
-            import transformers  # noqa: F401
-        finally:
-            del sys.modules["torch"]
-
-
 def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):  # a model writes any character, whatever the locale
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    # By default OpenMP's threads spin for milliseconds, waiting for one that has lost its core.
+    # By default an idle OpenMP thread spins for milliseconds, which wastes the cores of a busy machine.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     gc.set_threshold(100_000)  # importing torch makes many objects and little garbage
-    status = execute(sys.argv[1:], _engine_of_the_command)
-    gc.freeze()  # spares the exit from searching them all
+    status = execute(sys.argv[1:])
+    gc.freeze()  # so that the collector does not scan them all at exit
     sys.exit(status)

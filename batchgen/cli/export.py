@@ -1,4 +1,4 @@
-"""`batchgen export`: a job's rows as one file, in input order and in bounded memory."""
+"""`batchgen export` writes a job's rows as one file, in input order and in bounded memory."""
 
 import csv
 import json
@@ -36,7 +36,7 @@ def export(
     raw: bool = False,
     overwrite: bool = False,
 ) -> None:
-    """The file appears whole or not at all. `token_text` is for OpenAI results with log-probabilities."""
+    """Write `target`, which appears whole or not at all. `token_text` is for OpenAI's log-probabilities."""
     suffix = target.suffix.lower()
     _check(output, target, raw, overwrite)
     schema = output.manifest.schema
@@ -65,7 +65,7 @@ def _check(output: Output, target: Path, raw: bool, overwrite: bool) -> None:
         raise Refused(f"the name of the file to write must end in one of {', '.join(SUFFIXES)}")
     if raw and target.suffix.lower() != ".csv":
         raise Refused("--raw is only for a CSV file")
-    # Either folder may be a link. A target that is one is replaced, not followed.
+    # Either folder may be a symbolic link. If the target itself is one, it is replaced and not followed.
     if any(target.parent.resolve().is_relative_to((output.folder / each).resolve()) for each in ("", DATA)):
         raise Refused(f"{target} would be taken for a shard: write it outside {output.folder}")
     if target.exists() and not overwrite:
@@ -73,7 +73,7 @@ def _check(output: Output, target: Path, raw: bool, overwrite: bool) -> None:
 
 
 def _flattened(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """A row for each completion, whose text is in `completion`. A failed row stays one row."""
+    """Return a row for each completion, with its text in `completion`. A failed row stays one row."""
     parents, places, items = explode_lists(batch.column("completions"))
     fields = dict(zip([field.name for field in items.type], items.flatten(), strict=True))
     rows = batch.drop_columns(["completion", "completions"]).take(parents)
@@ -101,7 +101,7 @@ def _write_table(path: Path, suffix: str, schema: pa.Schema, batches: Iterable[p
 
 
 def _objects(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
-    """Rows as dicts. A column of JSON text gets back the values that the input had."""
+    """Yield rows as dicts. A column that is stored as JSON text gets back the values that the input had."""
     for batch in batches:
         for start in range(0, len(batch), _ROWS_AS_OBJECTS):
             chunk = RowBatch(batch.slice(start, _ROWS_AS_OBJECTS))
@@ -145,7 +145,7 @@ def _json(value: Any) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN and no infinity."""
+    """Replace NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

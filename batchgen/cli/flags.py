@@ -1,4 +1,4 @@
-"""Makes a command's flags from the option dataclasses, so that the two cannot differ."""
+"""Makes a command's flags from the option dataclasses, so that each option is defined once."""
 
 import inspect
 import typing
@@ -18,11 +18,12 @@ HEADINGS = {
     ScaleOptions: "Scale",
 }
 Command = Callable[..., None]
+_MAX_METAVAR = 10  # with a wider column, an 80-column terminal cuts off the names of flags
 
 
 def job_command(command: Command) -> Command:
-    """Give a command the inputs and options of a job. Its `**options` gets only those that were typed."""
-    job_file = typer.Option(metavar="FILE", help="A TOML file of inputs and options; flags win.")
+    """Add a job's inputs and options to a command. Its `**options` gets only those that the user gave."""
+    job_file = typer.Option(metavar="FILE", help="A TOML file of inputs and options. Flags override it.")
     added = [
         _parameter("inputs", list[str], typer.Argument(metavar="INPUT...", hidden=True)),
         _parameter("job", str, job_file),
@@ -32,7 +33,7 @@ def job_command(command: Command) -> Command:
 
 
 def engine_flags(*names: str) -> Callable[[Command], Command]:
-    """Give a command these of the engine's options, in the same way."""
+    """Return a decorator that adds the named engine options to a command."""
     return lambda command: _with_parameters(command, [_flag(EngineOptions, name) for name in names])
 
 
@@ -47,7 +48,7 @@ def _with_parameters(command: Command, added: list[inspect.Parameter]) -> Comman
 
 
 def _flag(group: type, name: str) -> inspect.Parameter:
-    """Typer only splits the words; `parsing` checks them, as it does for job files and Python."""
+    """Return the parameter for an option. Typer only collects its value, and `option_parsing` checks it."""
     kind, about = declared(group)[name]
     spellings, metavar = [flag(name), *(["-o"] if name == "output" else [])], about.metavar
     default = "the model's" if about.from_model else about.default
@@ -62,6 +63,8 @@ def _flag(group: type, name: str) -> inspect.Parameter:
         typed_as, text = list[str], f"{text} Repeatable."
     elif typing.get_origin(kind) is Literal:
         metavar = "|".join(typing.get_args(kind))
+        if len(metavar) > _MAX_METAVAR:
+            metavar, text = "NAME", f"{text} One of {', '.join(typing.get_args(kind))}."
     elif kind in (int, float) and not about.parse:
         typed_as, metavar = kind, metavar or ("N" if kind is int else "X")
     metavar = metavar or (None if kind is bool else "TEXT")

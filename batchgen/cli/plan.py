@@ -1,4 +1,4 @@
-"""`batchgen plan`: what a job would do, found without writing anything."""
+"""`batchgen plan` reports what a job would do, without writing anything."""
 
 import threading
 from collections import Counter
@@ -26,6 +26,8 @@ _SHOWN_ROWS = 3
 
 @dataclass
 class _Survey:
+    """What reading and tokenizing the input found."""
+
     unreadable: Counter[str] = field(default_factory=Counter)  # of all rows
     rejected: Counter[str] = field(default_factory=Counter)  # of those that were tokenized
     examples: dict[str, str] = field(default_factory=dict)
@@ -47,7 +49,7 @@ def plan(
     observer: Observer | None = None,
     **options: Any,
 ) -> Iterator[str]:
-    """Lines of text, each as soon as it is known. Only the trial loads the weights."""
+    """Yield the lines of the report, each as soon as it is known. Only the trial loads the weights."""
     paths, parsed = parse_arguments(inputs, options)
     job = Job.open(source.identify(paths), parsed, None, (observer or Observer()).notice)
     with errors_as(Refused), closing(make_engine(parsed.engine)) as engine:
@@ -99,6 +101,7 @@ def _survey(job: Job, engine: Engine, model: ModelInfo) -> _Survey:
 
 
 def _sample(job: Job, survey: _Survey) -> Iterator[Row]:
+    """Yield the rows to tokenize, and record in `survey` those that cannot be read."""
     for start, chunk in job.source.chunks(job.prompt_format.columns, 0, job.rows):
         for row in job.prompt_format.rows(start, chunk, range(min(len(chunk), job.rows - start))):
             if row.error:
@@ -124,6 +127,7 @@ def _sizes(lengths: list[int], good: int, job: Job, model: ModelInfo) -> Iterato
 
 
 def _trial(job: Job, engine: Engine, model: ModelInfo, survey: _Survey, good: int) -> str:
+    """Generate for some rows, and return a line that estimates the time for all `good` rows."""
     engine.load()
     rows = survey.trial
     stop, finished = threading.Event(), 0

@@ -40,7 +40,7 @@ _NULLABLE = (
 
 
 def generate() -> dict[str, str]:
-    """Each file's name and text."""
+    """Return the text of each schema file, by its name."""
     schemas = {
         "job": {"title": "A batchgen job file", **_job_file()},
         "manifest": {"title": f"batchgen's _job.json, format version {FORMAT_VERSION}", **_of_type(Manifest)},

@@ -48,7 +48,7 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        """transformers leaves it a name when it runs without torch."""
+        """The type that the config states for the weights, or float32 if it states none."""
         return getattr(torch, str(self.config.dtype).removeprefix("torch."), torch.float32)
 
     @property

@@ -1,8 +1,6 @@
 """Each saving that a device may have on or off leaves the results alone."""
 
 import gc
-import subprocess
-import sys
 import weakref
 from dataclasses import fields
 
@@ -14,7 +12,6 @@ import oracle
 import tiny
 from batchgen.device.config import find_platform
 from batchgen.device.platform import Optimizations
-from batchgen.model.checkpoint import Checkpoint
 
 NAMES = [each.name for each in fields(Optimizations)]
 
@@ -76,20 +73,3 @@ def test_a_dropped_generator_frees_its_model_without_a_collection(tiny_model):
         assert runner() is None
     finally:
         gc.enable()
-
-
-def test_transformers_reads_every_config_alike_without_torch(tmp_path):
-    folders = [str(tiny.save(tiny.build(name).bfloat16(), tmp_path / name)) for name in tiny.VARIANTS]
-    program = """
-import sys
-from batchgen.cli.commands import import_transformers_without_torch
-import_transformers_without_torch()
-from batchgen.model.checkpoint import Checkpoint
-for checkpoint in map(Checkpoint, sys.argv[1:]):
-    print(checkpoint.spec, checkpoint.dtype)
-print("transformers.activations" in sys.modules)
-"""
-    done = subprocess.run([sys.executable, "-c", program, *folders], capture_output=True, text=True)
-    wanted = [f"{each.spec} torch.bfloat16" for each in map(Checkpoint, folders)]
-    assert done.stdout.splitlines() == [*wanted, "False"]
-    assert "PyTorch" not in done.stderr
