@@ -1,4 +1,4 @@
-"""What passes between the scheduler and the device: a Step goes one way, and a StepResult comes back."""
+"""The messages between the scheduler and the device: a Step goes one way, and a StepResult comes back."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -20,86 +20,119 @@ SAMPLING_PARAMS = np.dtype(
     ]
 )
 
-# Attention takes three launches, each of which may continue the results of those before it.
-# The first two read keys that sequences share; the second also has the prompts, and the pieces of long
-# sequences; the last has single tokens.
+# Attention takes three launches, and each may continue the results of those before it. The first two read
+# the keys that sequences share. The second also has the prompts and the pieces of split-KV. The last has
+# the single tokens. This says which of them are wide.
 WIDE_LAUNCHES = (True, True, False)
+
+# Recurrent layers work through runs, as attention works through spans. A run is a row of four numbers:
+#   query   the index in the step of its first token
+#   count   the number of tokens, which may be 0 in a continued run
+#   source  the slot of the state that it starts from, or one of the two values below
+#   target  the slot to which the state after its last token is written
+# Sequence i keeps its state in slot i, and the slots from `max_seqs` on hold the states of shared prefixes.
+# A run and the continued ones after it form a chain. No chain reads a slot that another one writes.
+ZERO_STATE = -1  # The run begins a sequence.
+CONTINUED = -2  # The run goes on from the tokens and the state at which the run before it ended.
 
 
 @dataclass(frozen=True)
 class SchedulerConfig:
-    """What a runner can do, which is all that the scheduler knows of the model and the machine."""
+    """The capacities of a runner, which are all that the scheduler knows of the model and the machine."""
 
-    blocks: int  # in the pool. Their ids start at 1: block 0 takes the writes of padding tokens
+    blocks: int  # the size of the pool; ids start at 1, since block 0 takes the writes of padding tokens
     block_size: int
     max_seqs: int
-    token_budget: int  # in one step; at least `seqs`
+    token_budget: int  # the most tokens in a step; at least `max_seqs`
     max_length: int
     eos: tuple[int, ...]
-    wide_span: int  # most queries in a span of a wide launch
-    narrow_span: int
-    min_shared: int  # fewer common keys than this are read by each sequence for itself
-    swap_blocks: int = 0  # in host memory
-    swap_cost: float = 0.0  # tokens that can be computed while one block goes to the host and back
-    draft_tokens: int = 0  # a step of fewer tokens is filled up to so many with guesses
-    copy_partial_blocks: bool = False  # prompts share even the part of a block that they have in common
-    overlap_scheduling: bool = (
-        False  # each step is planned while the one before it runs, where that can be done
-    )
-    pieces: int = 0  # long sequences' keys are cut up, so that a step has about this many spans; 0 is never
-    min_piece: int = 256
-    # LongRoPE rotates all of a sequence's keys differently once it is longer than this. 0 is never.
-    short_length: int = 0
+    wide_span: int  # the most tokens in a span of a wide launch
+    narrow_span: int  # the most tokens in a span of a narrow launch
+    min_shared: int  # a common prefix with fewer keys than this is read by each sequence for itself
+    swap_blocks: int = 0  # the blocks of swap space in host memory
+    swap_cost: float = 0.0  # the tokens that can be computed while one block is swapped out and back in
+    draft_tokens: int = 0  # a step with fewer tokens than this is filled up with draft tokens
+    copy_partial_blocks: bool = False  # prompts also share the part of a block that they have in common
+    overlap_scheduling: bool = False  # each step is scheduled while the one before it runs, if it can be
+    pieces: int = 0  # split-KV cuts long sequences so that a step has about this many spans; 0 turns it off
+    min_piece: int = 256  # the fewest keys in such a piece
+    short_length: int = 0  # LongRoPE rotates all keys of a longer sequence differently; 0 without LongRoPE
+
+    # Layers form KV cache groups, and a sequence has a block table for each. The first group keeps every
+    # block. The others hold sliding-window layers, and free the blocks that their window has left.
+    window_groups: int = 0
+    window: int = 0  # the keys that a query sees in those groups, its own included
+
+    recurrent: bool = False  # some layers keep a state of fixed size for each sequence
+    saved_states: int = 0  # the slots for the states of shared prefixes
+    swap_states: int = 0  # the slots of swap space for states in host memory
+
+    @property
+    def groups(self) -> int:
+        """The number of KV cache groups."""
+        return 1 + self.window_groups
 
     @property
     def table_width(self) -> int:
+        """The most entries in a block table."""
         return min(-(-self.max_length // self.block_size), self.blocks)
+
+    @property
+    def max_state_runs(self) -> int:
+        """The most runs that recurrent layers can get in one step."""
+        return 2 * self.max_seqs + self.saved_states
 
 
 @dataclass(frozen=True)
 class Move:
-    """Blocks to copy: within the pool, out to host memory, or back in."""
+    """Copies of blocks or of recurrent states: on the device, out to swap space, or back in."""
 
     kind: Literal["copy", "out", "in"]
-    pairs: np.ndarray  # [count, 2]: from, to
-    filled: np.ndarray | None = None  # [count]: only so many first slots need copying; None is all
+    pairs: np.ndarray  # [count, 2]: from, to; within one move, nothing is both read and written
+    filled: np.ndarray | None = None  # [count]: only this many first slots need copying; None is all
+    of_states: bool = False  # the pairs are slots of recurrent states, and not blocks
 
 
 @dataclass(frozen=True)
 class SamplingBatch:
-    """The tokens to choose after a step. All are [draws], in order of `source`."""
+    """The draws of a step. A draw is a place at which one token is sampled or scored.
 
-    source: np.ndarray  # the step's token whose logits are used; a prompt's samples share one
-    table: np.ndarray  # the block table that holds the tokens so far
-    length: np.ndarray  # how many those are
+    All arrays are [draws], in order of `source`.
+    """
+
+    source: np.ndarray  # the step's token whose logits it uses; the samples of a prompt use the same one
+    table: np.ndarray  # the block table that holds the sequence's tokens so far
+    length: np.ndarray  # the number of those tokens
     prompt_length: np.ndarray
-    noise: np.ndarray  # int64
-    no_eos: np.ndarray  # bool
-    target: np.ndarray  # the token whose log-probability is wanted, or -1 for the chosen one
+    noise: np.ndarray  # int64: the seed of the draw's randomness
+    no_eos: np.ndarray  # bool: the sequence may not end yet
+    target: np.ndarray  # the token whose log-probability is wanted, or -1 for the sampled one
     params: np.ndarray  # SAMPLING_PARAMS
 
 
 @dataclass(frozen=True)
 class Masks:
-    """The tokens that some draws are confined to. SamplingBatch with the same mask share a row of `bits`."""
+    """The tokens that constraints allow in some draws. Draws with the same mask share a row of `bits`."""
 
     draws: np.ndarray  # [count], rising
-    rows: np.ndarray  # [count]: the draw's row of `bits`; or ~token, if only that token is allowed
+    rows: np.ndarray  # [count]: the draw's row of `bits`, or ~token if only that token is allowed
     bits: np.ndarray  # [masks, words] int32, lowest bit first; tokens past the last word are not allowed
 
 
 @dataclass(frozen=True)
 class Step:
-    """One forward pass. Every array is a snapshot, which the scheduler never touches again."""
+    """One forward pass. Every array is a snapshot, which the scheduler does not change afterwards."""
 
-    moves: tuple[Move, ...]  # done first, in order
-    table_changes: np.ndarray  # [count, 2]: sequence * table_width + place, block
+    moves: tuple[Move, ...]  # these are done first, in order
+    # [count, 2]: an index into the flattened block tables, [groups, max_seqs, table_width], and its new block
+    table_changes: np.ndarray
     tokens: np.ndarray  # [tokens]
     positions: np.ndarray  # [tokens]
-    is_long: np.ndarray  # [tokens] bool: its sequence is longer than `short_length`
-    slots: np.ndarray  # [tokens]: block * block_size + offset
-    spans: tuple[np.ndarray, ...]  # for each launch, [count, 8]: see batchgen_kernels.interface
+    is_long: np.ndarray  # [tokens] bool: the token's sequence is longer than `short_length`
+    slots: np.ndarray  # [groups, tokens]: where its key and value are stored, as block * block_size + offset
+    spans: tuple[np.ndarray, ...]  # [count, 8] for each launch of attention; see batchgen_kernels.interface
     draws: SamplingBatch
+    state_runs: np.ndarray | None = None  # [count, 4] int32, if the model has recurrent layers
 
 
 @dataclass(frozen=True)
@@ -113,9 +146,9 @@ class Ranking:
 
 @dataclass(frozen=True)
 class StepResult:
-    """What came of each draw."""
+    """The outcome of each draw of a step."""
 
-    tokens: np.ndarray  # [draws]; of no use for a beam
+    tokens: np.ndarray  # [draws]; a beam uses `candidates` instead
     logprobs: np.ndarray  # [draws], under the model itself; NaN if its logits were not finite
     stuck: np.ndarray  # [draws] bool: no token has a finite score, as when masks left none
     candidates: Ranking | None = None  # by score, if any draw is a beam's
@@ -123,7 +156,7 @@ class StepResult:
 
 
 class Runner(Protocol):
-    """The device. Its first two methods may return before their work is done."""
+    """The device, as the engine sees it. `forward` and `sample` may return before their work is done."""
 
     @property
     def config(self) -> SchedulerConfig: ...
