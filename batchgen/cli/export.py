@@ -24,7 +24,7 @@ from batchgen.outputs.shards import DATA
 
 SUFFIXES = (".parquet", ".jsonl", ".csv", ".arrow")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _ROWS_AS_OBJECTS = 256  # Python's objects take many times the room of Arrow's
 
 

@@ -98,4 +98,4 @@ def _read(path: str | os.PathLike[str], flag: str) -> str:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise Refused(f"{flag} {path}: line {line} is not {error.encoding.upper()}") from None
     except (OSError, ValueError) as error:
-        raise Refused(f"{flag} {path} cannot be read: {getattr(error, 'strerror', error)}") from None
+        raise Refused(f"{flag} {path!s:.300} cannot be read: {getattr(error, 'strerror', error)}") from None

@@ -6,7 +6,6 @@ A dataclass of options is called a group. The command line, job files and Python
 import copy
 import difflib
 import json
-import math
 import numbers
 import os
 import re
@@ -86,7 +85,7 @@ def parse(given: Mapping[str, Any], *groups: type) -> list[dict[str, Any]]:
         if name not in owners:
             near = difflib.get_close_matches(name, owners, 1)
             raise Refused(
-                f"there is no option {spelling!r}" + (f"; did you mean {near[0]!r}?" if near else "")
+                f"there is no option {spelling!r:.80}" + (f"; did you mean {near[0]!r}?" if near else "")
             )
         if value is None:
             continue
@@ -109,7 +108,7 @@ def parse_size(value: Any) -> int | None:
     """Return the number of bytes in a size such as 4096, 64MiB or 1.5GB, or None for `auto`."""
     if value == "auto":
         return None
-    match = re.fullmatch(r"(\d+(?:\.\d*)?) *(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d*)?) *(?:([kmgt])(i?))?b?", str(value).strip().lower())
     if not match:
         raise ValueError("a size such as 64MiB or 2GB")
     number, prefix, binary = match.groups()
@@ -146,19 +145,26 @@ def _text(value: Any) -> str:
 
 def _number(value: Any, whole: bool) -> int | float:
     number: Any = value
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(number) < math.inf:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(number) < 1e300:
         # 3.0 counts as a whole number, because pandas stores integer columns with nulls as floats.
         if whole and number == int(number):
             return int(number)
-        if not whole and abs(number) < 1e300:
+        if not whole:
             return float(number)
     raise ValueError("a whole number" if whole else "a number")
 
 
 def _mapping(value: Any) -> dict[str, Any]:
     """Return a dict from a mapping or from KEY=VALUE strings. A VALUE that is valid JSON is parsed."""
-    if isinstance(value, Mapping):
-        return dict(value)
+    try:
+        pairs = dict(value) if isinstance(value, Mapping) else _parse_pairs(value)
+        json.dumps(pairs, default=str, ensure_ascii=False).encode()  # a job's manifest stores them
+    except (TypeError, UnicodeError, RecursionError):
+        raise ValueError("KEY=VALUE, with a value that JSON can hold") from None
+    return pairs
+
+
+def _parse_pairs(value: Any) -> dict[str, Any]:
     pairs = {}
     for pair in value if isinstance(value, list | tuple) else [value]:
         key, equals, text = str(pair).partition("=")
