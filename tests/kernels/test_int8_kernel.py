@@ -116,8 +116,8 @@ assert gemm_int8.is_supported()
 compiler.llvm.initialize_native_target()
 compiler.llvm.initialize_native_asmprinter()
 compiler.llvm.TargetMachine.emit_object = compiler.llvm.TargetMachine.emit_assembly
-kinds = tuple(kind.replace("pointer", "float32") for kind in gemm_int8._multiply_words._kinds)
-print(compiler._compile(gemm_int8._multiply_words._function, kinds))
+kinds = tuple(kind.replace("pointer", "float32") for kind in gemm_int8.INT8.multiply._kinds)
+print(compiler._compile(gemm_int8.INT8.multiply._function, kinds))
 """
     target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     run = subprocess.run(

@@ -50,13 +50,13 @@ class Worker:
     has "int", "float", a constant's digits or a pointer's element type for each of those.
     """
 
-    def __init__(self, kernel: Callable, kinds: tuple[str, ...]) -> None:
+    def __init__(self, kernel: Callable, name: str, kinds: tuple[str, ...]) -> None:
         if "float16" in kinds and processor.TRIPLE.startswith("x86") and not processor.has("f16c"):
             # LLVM would call a library function that is not there, and end the process.
             raise TypeError("this processor cannot convert float16; use float32")
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        identity = hashlib.sha256(repr((_environment(), kernel.__module__, kernel.__name__, kinds)).encode())
+        identity = hashlib.sha256(repr((_environment(), name, kinds)).encode())
         path = cache_folder() / f"{kernel.__name__.strip('_')}-{identity.hexdigest()[:32]}"
         code = _read(path)
         if code is None:

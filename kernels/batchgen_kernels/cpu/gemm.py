@@ -1,9 +1,18 @@
-"""Turns a product's input into strips of HEIGHT tokens, applying its norm or activation on the way."""
+"""The matrix product on a CPU, for any number format. gemm_float.py and gemm_int8.py supply the formats.
 
-from abc import ABC, abstractmethod
+The weight is packed once, into panels of WIDTH outputs. A product then takes two launches. The first packs
+the input into strips of HEIGHT tokens, and applies any norm or activation on the way. The second multiplies
+each strip by each panel, and keeps that HEIGHT x WIDTH tile of sums in registers.
+
+Threads claim small units of work, each of a few strips and panels. While a thread multiplies one piece of a
+panel, it prefetches the next, which hides the wait for memory behind the arithmetic. Each output is summed
+in a fixed order, so it depends on neither the other tokens nor the number of threads.
+"""
+
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,122 +20,212 @@ from torch import Tensor
 from batchgen_kernels.cpu.activations import SIGMOIDS, activate_row
 from batchgen_kernels.cpu.compiler import inlined, routine
 from batchgen_kernels.cpu.launch import Kernel, dense_rows, empty
-from batchgen_kernels.cpu.norms import normalize_row
+from batchgen_kernels.cpu.norms import norm_arguments, normalize_row
 from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.processor import LANES, REGISTERS
-from batchgen_kernels.cpu.simd import integer_scratch, scratch, transpose
-from batchgen_kernels.interface import ActivationSpec, Norm
+from batchgen_kernels.cpu.simd import claim, load, load_up_to, prefetch, scratch, splat, store_up_to, zero_tile
+from batchgen_kernels.interface import ActivationSpec, Norm, Prologue
 
-HEIGHT = REGISTERS * 3 // 8  # a tile of sums takes three quarters of the registers
-HEAD = 32  # floats before the first strip: the product's cursor, away from all else in the processor's cache
-MOST_SCRATCH = 2**16  # floats, on a thread's stack, which may be small
+HEIGHT, WIDTH = REGISTERS * 3 // 8, 2 * LANES  # a tile of sums takes three quarters of the registers
+THIRD = HEIGHT // 3  # the last strip may use a tile of one or two thirds of the height
+# The most strips and panels in a unit of work. They are few enough to stay in the second-level cache.
+UNIT_STRIPS, UNIT_PANELS = 72 // HEIGHT, 16
+UNITS_PER_THREAD = 16  # cores differ in speed, so with one equal share each, the fast ones would wait
+HEADER = 32  # floats before the first strip; they hold the counter of claimed units in a cache line of its own
+MAX_SCRATCH = 2**16  # floats; scratch memory is on a thread's stack, which may be small
 
-
-class Packing(NamedTuple):
-    """One form of strips, and the kernels that make it. A task of each makes one strip."""
-
-    strip_size: Callable[[int], int]  # in floats, for so many inputs
-    scratch_rows: int  # that a norm or an activation is applied to at once
-    plain: Kernel
-    normalized: Kernel
-    activated: Kernel
+_third, _two_thirds, full_tile = zero_tile(THIRD), zero_tile(2 * THIRD), zero_tile(HEIGHT)
 
 
 @dataclass(frozen=True)
-class StripLinear(ABC):
-    """A product in two launches: one packs the input, and one multiplies that by the weight's panels."""
+class Format:
+    """The parts of a product that depend on its number format. The functions are compiled into its kernels."""
 
-    packing: Packing
-    panels: Tensor
+    panel_length: Callable[[int], int]  # the rows of a panel, for that many inputs
+    strip_size: Callable[[int], int]  # the floats that a strip takes, for that many inputs
+    piece_length: int  # panels with more rows than this are multiplied a piece at a time; 0 for no limit
+    tokens_at_once: int  # how many of a strip's tokens one call of `pack_tokens` packs
+    # pack_tokens(strip, tokens, first, x, stride, inputs) packs the rows at `x` into a strip that will have
+    # `tokens` tokens, from its token `first` on.
+    pack_tokens: Callable[..., None]
+    # sum_strip(sums, tokens, strip, weights, scales, length, ahead, pace, number, count, spare) multiplies
+    # `length` rows of a panel by strip `number` of `count`, and stores the tile at `sums`. For each row, it
+    # prefetches `pace` elements of `ahead`. The strips share `spare`, which has room for a piece in float32.
+    sum_strip: Callable[..., None]
+
+    @cached_property
+    def pack(self) -> Kernel:
+        return Kernel(_pack_function(self), variant=self.sum_strip.__module__)
+
+    @cached_property
+    def multiply(self) -> Kernel:
+        return Kernel(_multiply_function(self), variant=self.sum_strip.__module__)
+
+
+@dataclass(frozen=True)
+class PanelLinear:
+    """A linear layer whose weight is packed into panels. Each format's subclass does that packing."""
+
+    format: Format
+    panels: Tensor  # [panels, panel_length, WIDTH]
+    scales: Tensor | None  # [panels * WIDTH] float32: each output's scale, if the format has any
     bias: Tensor | None  # [outputs] float32
     outputs: int
     inputs: int
-    first: Norm | ActivationSpec | None = field(default=None, kw_only=True)
+    prologue: Prologue | None = None
 
-    def fuse(self, first: Norm | ActivationSpec) -> Self | None:
-        fits = self.packing.scratch_rows * self.inputs <= MOST_SCRATCH
-        known = isinstance(first, Norm) or first.activation in SIGMOIDS
-        return replace(self, first=first) if fits and known else None
+    def fuse(self, prologue: Prologue) -> Self | None:
+        fits = self.format.tokens_at_once * self.inputs <= MAX_SCRATCH
+        known = isinstance(prologue, Norm) or prologue.activation in SIGMOIDS
+        return replace(self, prologue=prologue) if fits and known else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._into(empty(x.shape[0], self.outputs, dtype=torch.float32), x, False)
+        return self._multiply(empty(x.shape[0], self.outputs, dtype=torch.float32), x, adds=False)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         assert residual.shape == (x.shape[0], self.outputs)
-        return self._into(residual.float().contiguous(), x, True)
+        return self._multiply(residual.float().contiguous(), x, adds=True)
 
-    def _into(self, out: Tensor, x: Tensor, adds: bool) -> Tensor:
-        self._multiply(torch.get_num_threads(), out, self._strips(dense_rows(x)), adds)
+    def _multiply(self, out: Tensor, x: Tensor, adds: bool) -> Tensor:
+        tasks, strips = torch.get_num_threads(), self._pack_input(dense_rows(x))
+        self.format.multiply(
+            tasks, tasks, out, strips, self.panels, self.scales, self.bias,
+            adds, len(out), self.inputs, self.outputs,
+        )  # fmt: skip
         return out if x.dtype == torch.float32 else out.to(x.dtype)
 
-    def _strips(self, x: Tensor) -> Tensor:
-        """[tokens, inputs, or twice that for a gate] -> a cursor at 0, and then the strips."""
-        (tokens, width), packing, first = x.shape, self.packing, self.first
-        assert width == self.inputs * (2 if isinstance(first, ActivationSpec) and first.gated else 1)
+    def _pack_input(self, x: Tensor) -> Tensor:
+        """Return the header and the strips of `x`, which is [tokens, inputs], or twice as wide if gated."""
+        (tokens, width), prologue = x.shape, self.prologue
+        norm = prologue if isinstance(prologue, Norm) else None
+        activation, gated = prologue if isinstance(prologue, ActivationSpec) else (None, False)
+        assert width == self.inputs * (2 if gated else 1)
         count = -(-tokens // HEIGHT)
-        strips = empty(HEAD + count * packing.strip_size(self.inputs), dtype=torch.float32)
-        usual = count, strips, x, x.stride(0), tokens, self.inputs
-        if first is None:
-            packing.plain(*usual)
-        elif isinstance(first, Norm):
-            packing.normalized(*usual, first.weight, first.bias, first.eps, first.centered)
-        else:
-            packing.activated(*usual, *SIGMOIDS[first.activation], first.gated)
+        strips = empty(HEADER + count * self.format.strip_size(self.inputs), dtype=torch.float32)
+        self.format.pack(
+            count, strips, x, x.stride(0), tokens, self.inputs, *norm_arguments(norm),
+            activation is not None, *(SIGMOIDS[activation] if activation else (0.0, 0.0)), gated,
+        )  # fmt: skip
         return strips
 
-    @abstractmethod
-    def _multiply(self, tasks: int, out: Tensor, strips: Tensor, adds: bool) -> None: ...
+
+def _pack_function(format: Format) -> Callable[..., None]:
+    strip_size, at_once, pack_tokens = format.strip_size, format.tokens_at_once, format.pack_tokens
+
+    def pack(
+        task: int, strips: Pointer, x: Pointer, stride: int, tokens: int, inputs: int,
+        weight: Pointer, bias: Pointer, eps: float, centered: int,
+        activates: int, a: float, b: float, gated: int,
+    ) -> None:  # fmt: skip
+        """Pack one strip. Its tokens are first normalized if there is a `weight`, or else may be activated."""
+        if task == 0:
+            strips[0] = 0  # no unit of the product has been claimed yet
+        strip, count = strips + HEADER + task * strip_size(inputs), min(HEIGHT, tokens - task * HEIGHT)
+        fused = bool(weight) or activates > 0
+        rows = scratch(at_once * inputs if fused else 0)
+        for first in range(0, count, at_once):
+            source = x + (task * HEIGHT + first) * stride
+            if not fused:
+                pack_tokens(strip, count, first, source, stride, inputs)
+                continue
+            for row in range(min(at_once, count - first)):
+                if weight:
+                    normalize_row(rows + row * inputs, source + row * stride, inputs, weight, bias, eps, centered)
+                else:
+                    activate_row(rows + row * inputs, source + row * stride, inputs, a, b, gated)
+            pack_tokens(strip, count, first, rows, inputs, inputs)
+
+    return pack
+
+
+def _multiply_function(format: Format) -> Callable[..., None]:
+    panel_length, strip_size = format.panel_length, format.strip_size
+    piece_length, sum_strip = format.piece_length, format.sum_strip
+
+    def multiply(
+        task: int, tasks: int, out: Pointer, strips: Pointer, panels: Pointer, scales: Pointer, bias: Pointer,
+        adds: int, tokens: int, inputs: int, outputs: int,
+    ) -> None:  # fmt: skip
+        """Do the unit with the task's own number, and then claim further units until none is left.
+
+        Consecutive units have the same panels, so threads that run them together read those from memory once.
+        """
+        length, all_panels = panel_length(inputs), (outputs + WIDTH - 1) // WIDTH
+        pieces = (length + piece_length - 1) // piece_length if piece_length else 1
+        down = (tokens + UNIT_STRIPS * HEIGHT - 1) // (UNIT_STRIPS * HEIGHT)  # units along the tokens
+        # The strips of a long input leave the cache between units, so its units get more panels.
+        wanted = all_panels * down * min(max(pieces - 1, 1), 4) // (tasks * UNITS_PER_THREAD)
+        unit_width = max(1, min(UNIT_PANELS, wanted)) * WIDTH
+        sums, spare = scratch(HEIGHT * WIDTH), scratch(piece_length * WIDTH)
+        unit = task
+        while unit < down * ((outputs + unit_width - 1) // unit_width):
+            top, bottom = _part_of(tokens, HEIGHT, unit % down, down)
+            left = unit // down * unit_width
+            right = min(outputs, left + unit_width)
+            for piece in range(pieces):
+                start, end = _part_of(length, LANES, piece, pieces)
+                first_strip = strips + HEADER + top // HEIGHT * strip_size(inputs) + start * HEIGHT
+                for column in range(left, right, WIDTH):
+                    if column + WIDTH < right:
+                        ahead = (column + WIDTH) * length + start * WIDTH
+                    elif end < length:
+                        ahead = left * length + end * WIDTH
+                    else:  # the next unit is claimed early, so that it can be prefetched
+                        unit = tasks + claim(strips)
+                        ahead = unit // down * unit_width * length
+                    multiply_piece(
+                        out + top * outputs + column, outputs, bottom - top, outputs - column,
+                        first_strip, strip_size(inputs), panels + column * length + start * WIDTH,
+                        scales + column, end - start, panels + ahead,
+                        bias + column, bool(bias) and piece == 0, adds + piece > 0, sums, spare,
+                    )  # fmt: skip
+
+    @routine
+    def multiply_piece(
+        out: Pointer, stride: int, tokens: int, columns: int, strips: Pointer, size: int,
+        weights: Pointer, scales: Pointer, length: int, ahead: Pointer,
+        bias: Pointer, biased: bool, adds: bool, sums: Pointer, spare: Pointer,
+    ) -> None:  # fmt: skip
+        """Multiply one piece of one panel by each of a unit's strips."""
+        count = (tokens + HEIGHT - 1) // HEIGHT
+        pace = (WIDTH + count - 1) // count  # each strip prefetches its share of the next piece
+        for number in range(count):
+            rows, corner = min(HEIGHT, tokens - number * HEIGHT), out + number * HEIGHT * stride
+            for row in range(rows):
+                prefetch(corner + row * stride)
+                prefetch(corner + row * stride + LANES)
+            sum_strip(sums, rows, strips + number * size, weights, scales, length, ahead, pace, number, count, spare)
+            ahead = ahead + pace * length
+            _write_tile(corner, stride, sums, rows, columns, bias, biased, adds)
+
+    return multiply
 
 
 @inlined
-def strip_size(inputs: int) -> int:
-    return ((inputs + LANES - 1) // LANES + 1) * LANES * HEIGHT
-
-
-@Kernel
-def _pack(task: int, strips: Pointer, x: Pointer, stride: int, tokens: int, inputs: int) -> None:
-    _turn(task, strips, x + task * HEIGHT * stride, stride, tokens, inputs)
-
-
-@Kernel
-def _pack_normalized(
-    task: int, strips: Pointer, x: Pointer, stride: int, tokens: int, inputs: int,
-    weight: Pointer, bias: Pointer, eps: float, centered: int,
-) -> None:  # fmt: skip
-    rows, x = scratch(HEIGHT * inputs), x + task * HEIGHT * stride
-    for row in range(min(HEIGHT, tokens - task * HEIGHT)):
-        normalize_row(rows + row * inputs, x + row * stride, inputs, weight, bias, eps, centered)
-    _turn(task, strips, rows, inputs, tokens, inputs)
-
-
-@Kernel
-def _pack_activated(
-    task: int,
-    strips: Pointer,
-    x: Pointer,
-    stride: int,
-    tokens: int,
-    inputs: int,
-    a: float,
-    b: float,
-    gated: int,
-) -> None:
-    rows, x = scratch(HEIGHT * inputs), x + task * HEIGHT * stride
-    for row in range(min(HEIGHT, tokens - task * HEIGHT)):
-        activate_row(rows + row * inputs, x + row * stride, inputs, a, b, gated)
-    _turn(task, strips, rows, inputs, tokens, inputs)
+def in_lowest_tile(tokens: int, sum_tile: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    """Call `sum_tile(tile, *arguments)` with the lowest tile of zeros that has a row for each token."""
+    if tokens <= THIRD:
+        sum_tile(_third(), *arguments)
+    elif tokens <= 2 * THIRD:
+        sum_tile(_two_thirds(), *arguments)
+    else:
+        sum_tile(full_tile(), *arguments)
 
 
 @routine
-def _turn(number: int, strips: Pointer, rows: Pointer, stride: int, tokens: int, inputs: int) -> None:
-    if number == 0:
-        strips[0] = 0
-    strip, starts = strips + HEAD + number * strip_size(inputs), integer_scratch(LANES)
-    for row in range(LANES):
-        starts[row] = min(row, HEIGHT - 1, tokens - number * HEIGHT - 1) * stride
-    for at in range(0, inputs, LANES):
-        # A vector is longer than HEIGHT. Each covers the excess of the one before, and the last has room.
-        transpose(strip + at * HEIGHT, HEIGHT, rows + at, starts, inputs - at)
+def _write_tile(
+    out: Pointer, stride: int, sums: Pointer, rows: int, columns: int, bias: Pointer, biased: bool, adds: bool
+) -> None:
+    for half in range(0, WIDTH, LANES):
+        left = columns - half
+        offset = load_up_to(bias + half, left, 0) if biased else splat(0)
+        for row in range(rows):
+            place, result = out + row * stride + half, load(sums + row * WIDTH + half) + offset
+            store_up_to(place, left, result + load_up_to(place, left, 0) if adds else result)
 
 
-FLOAT_STRIPS = Packing(strip_size, HEIGHT, _pack, _pack_normalized, _pack_activated)  # each [inputs, HEIGHT]
+@inlined
+def _part_of(size: int, step: int, part: int, parts: int) -> tuple[int, int]:
+    """Return the start and end of one of `parts` nearly equal parts of range(size), cut at multiples of `step`."""
+    steps = (size + step - 1) // step
+    return steps * part // parts * step, min(size, steps * (part + 1) // parts * step)

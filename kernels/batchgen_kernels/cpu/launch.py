@@ -52,9 +52,10 @@ class Kernel:
     that it and all later ones are spare.
     """
 
-    def __init__(self, function: Callable[..., int | None]) -> None:
+    def __init__(self, function: Callable[..., int | None], variant: str = "") -> None:
+        """`variant` tells closures of the same function apart in the cache of compiled code."""
         _, *parameters = inspect.signature(function).parameters.values()
-        self._function = function
+        self._function, self._name = function, f"{function.__module__} {function.__name__} {variant}"
         names = {int: "int", float: "float", Constant: "constant", Pointer: "pointer"}
         self._kinds = [names[each.annotation] for each in parameters]
         self._constants = [at for at, kind in enumerate(self._kinds) if kind == "constant"]
@@ -69,8 +70,8 @@ class Kernel:
             tensor = values[at]
             values[at] = 0 if tensor is None else tensor.data_ptr()
             dtypes.append(torch.float32 if tensor is None else tensor.dtype)
-        variant = (*dtypes, *[values[at] for at in self._constants])
-        worker = self._workers.get(variant) or self._load(variant)
+        key = (*dtypes, *[values[at] for at in self._constants])
+        worker = self._workers.get(key) or self._load(key)
         if recorder := RECORDER.get():
             recorder.note(worker.address, self._layout.pack(0, count, *values))
             return
@@ -82,11 +83,11 @@ class Kernel:
         else:
             worker.run(frame)
 
-    def _load(self, variant: tuple[Any, ...]) -> Worker:
+    def _load(self, key: tuple[Any, ...]) -> Worker:
         kinds = list(self._kinds)
-        for at, value in zip(self._pointers + self._constants, variant, strict=True):
+        for at, value in zip(self._pointers + self._constants, key, strict=True):
             kinds[at] = str(value).removeprefix("torch.")
-        return self._workers.setdefault(variant, Worker(self._function, tuple(kinds)))
+        return self._workers.setdefault(key, Worker(self._function, self._name, tuple(kinds)))
 
 
 def empty(*shape: int, dtype: torch.dtype) -> Tensor:

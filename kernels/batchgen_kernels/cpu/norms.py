@@ -15,20 +15,13 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
     rows, width = x.shape
     out = empty(rows, width, dtype=x.dtype)
     each = rows_per_task(width)
-    _normalize(
-        -(-rows // each),
-        each,
-        rows,
-        width,
-        x,
-        x.stride(0),
-        out,
-        norm.weight,
-        norm.bias,
-        norm.eps,
-        norm.centered,
-    )
+    _normalize(-(-rows // each), each, rows, width, x, x.stride(0), out, *norm_arguments(norm))
     return out
+
+
+def norm_arguments(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, float, bool]:
+    """Return a kernel's arguments for a norm: its weight, bias, eps and `centered`. No norm has no weight."""
+    return (None, None, 0.0, False) if norm is None else (norm.weight, norm.bias, norm.eps, norm.centered)
 
 
 @Kernel

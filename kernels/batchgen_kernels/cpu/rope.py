@@ -4,7 +4,7 @@ from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import routine
 from batchgen_kernels.cpu.launch import Kernel, rows_per_task
-from batchgen_kernels.cpu.norms import normalize_row
+from batchgen_kernels.cpu.norms import norm_arguments, normalize_row
 from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import load_up_to, scratch, splat, store_up_to, total
@@ -21,11 +21,7 @@ def rope_store(
     tokens, all_heads, dim = qkv.shape
     _, kv_heads, block_size, _ = cache.keys.shape
     assert qkv.stride()[1:] == (dim, 1) and (angles is None or angles.is_contiguous())
-    query_norm, key_norm = (
-        [(norm.weight, norm.bias, norm.eps, norm.centered) for norm in head_norms]
-        if head_norms
-        else [(None, None, 0.0, False)] * 2
-    )
+    query_norm, key_norm = map(norm_arguments, head_norms or (None, None))
     each = rows_per_task(all_heads * dim)
     _rope_store(
         -(-tokens // each), each, tokens, qkv, qkv.stride(0), all_heads - 2 * kv_heads, kv_heads, dim,
