@@ -1,8 +1,8 @@
-"""The operations that the engine runs on a device, three times over under the same file names.
+"""The operations that the engine runs on a device. There are three back ends, which use the same file names.
 
-    reference/   plain torch, written to be read: the other two are tested against it
+    reference/   plain torch; it is written to be read, and the other two are tested against it
     gpu/         Triton
     cpu/         Numba and oneDNN
 
-`interface.Kernels` says what each operation does. Importing one set never imports another's compiler.
+`interface.Kernels` says what each operation does. Importing one back end never imports another's compiler.
 """

@@ -163,7 +163,7 @@ def main(capability, shared_memory, *cases):
         return launches
 
     list(run_compiled({case: partial(run, case) for case in cases}, threads=2))
-    triton.knobs.runtime.jit_cache_hook = lambda **about: sys.exit(f"the rehearsal missed {about['repr']}")
+    triton.knobs.runtime.jit_cache_hook = lambda **about: sys.exit(f"the dry run missed {about['repr']}")
     found = {case: [describe(*launch) for launch in run(case)] for case in cases}
     triton.JITFunction.warmup = lambda kernel, *_, **__: sys.exit(f"{kernel} was fitted a second time")
     for case in cases:

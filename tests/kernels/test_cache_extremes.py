@@ -5,6 +5,7 @@ import torch
 from kernel_backends import batch_of, ints, step_before_product
 from torch.nn import functional
 
+from batchgen_kernels import reference
 from batchgen_kernels.interface import Launch, PagedKV
 from batchgen_kernels.reference import fp8
 
@@ -53,6 +54,17 @@ def test_a_cache_in_fp8(backend):
     qkv = backend.randn(TOKENS, HEADS + 2 * KV_HEADS, DIM).to(fp8.FP8).to(backend.dtype)
     cache = PagedKV(*torch.empty(2, 3, KV_HEADS, BLOCK, DIM, dtype=fp8.FP8, device=backend.device))
     backend.assert_close(store_and_attend(backend, cache, qkv, 1, 2), plain_attention(qkv))
+
+
+def test_a_cache_in_fp8_clamps_what_is_beyond_its_range(backend):
+    needs_fp8(backend)
+    qkv = torch.tensor([-3000.0, -500, -448, 1, 448, 480, 500, 3000]).repeat(1, 3, 2).to(backend.dtype)
+    wanted = [-448, -448, -448, 1, 448, 448, 448, 448] * 2
+    for kernels, device in ((backend.kernels, backend.device), (reference, "cpu")):
+        cache = PagedKV(*torch.empty(2, 1, 1, 1, 16, dtype=fp8.FP8, device=device))
+        batch = backend.copy(batch_of([0], [0])) if device != "cpu" else batch_of([0], [0])
+        kernels.rope_store(qkv.to(device), cache, batch, None, None)
+        assert [plane.cpu().float().flatten().tolist() for plane in cache] == [wanted, wanted]
 
 
 def test_rows_are_scaled_to_the_range_of_fp8(backend):

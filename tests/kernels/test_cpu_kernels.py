@@ -135,18 +135,18 @@ def test_a_product_does_not_depend_on_the_batch_or_the_threads(threads):
 
 
 @pytest.mark.parametrize("kind", ["rms", "layer", "gate", "gelu_tanh"])
-def test_a_norm_or_activation_is_folded_into_the_packing(kind):
+def test_a_norm_or_activation_is_fused_into_the_packing(kind):
     x = torch.randn(29, 210)[:, 4:] + 1
     first, between = step_before_product(kind, x)
     weight = torch.randn(50, between.shape[1]) / 10
     torch.testing.assert_close(PackedLinear.pack(weight, None).fuse(first)(x), between @ weight.T)
 
 
-def test_a_strip_too_wide_for_a_small_stack_is_not_folded():
+def test_a_strip_too_wide_for_a_small_stack_is_not_fused():
     assert PackedLinear.pack(torch.ones(1, 28672), None).fuse(ActivationSpec("silu", True)) is None
 
 
-def test_a_tape_plays_on_new_inputs_with_no_python_and_few_buffers():
+def test_a_graph_replays_on_new_inputs_with_no_python_and_few_buffers():
     layers, x, calls = (
         [PackedLinear.pack(torch.randn(40, 40) / 6, None) for _ in range(20)],
         torch.empty(9, 40),
@@ -173,7 +173,7 @@ def test_a_tape_plays_on_new_inputs_with_no_python_and_few_buffers():
 @pytest.mark.parametrize(
     "operation", [torch.neg, lambda x: x[[0]], lambda x: x.T.contiguous().T, lambda x: x.mul_(1)]
 )
-def test_work_that_computes_with_torch_is_not_taped(operation):
+def test_work_that_computes_with_torch_is_not_captured(operation):
     layer, x = PackedLinear.pack(torch.randn(8, 8), None), torch.empty(3, 8)
     cpu_graphs = CpuGraphs()
     for _ in range(2):

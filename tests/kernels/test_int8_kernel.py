@@ -78,7 +78,7 @@ def test_half_types_go_in_and_come_out():
 
 
 @pytest.mark.parametrize("kind", ["rms", "layer", "gate", "gelu_tanh"])
-def test_a_norm_or_activation_is_folded_into_the_rounding(kind):
+def test_a_norm_or_activation_is_fused_into_the_rounding(kind):
     """A last bit may tip a rounding, so the comparison is in steps of the grid."""
     x = torch.randn(29, 310)[:, 4:] + 1
     first, between = step_before_product(kind, x)
@@ -87,12 +87,12 @@ def test_a_norm_or_activation_is_folded_into_the_rounding(kind):
     assert ((found - between).abs() <= 0.501 * step).all()
 
 
-def test_what_cannot_be_folded_is_not():
+def test_what_cannot_be_fused_is_not():
     assert Int8Linear.pack(torch.ones(1, 8), None).fuse(ActivationSpec("relu", False)) is None
     assert Int8Linear.pack(torch.ones(1, 2**17), None).fuse(ActivationSpec("silu", True)) is None
 
 
-def test_a_result_depends_on_neither_batch_nor_threads_nor_tape():
+def test_a_result_depends_on_neither_batch_nor_threads_nor_graph():
     layer, x = Int8Linear.pack(torch.randn(900, 1000), torch.randn(900)), torch.randn(200, 1000)
     together, before, cpu_graphs = layer(x), torch.get_num_threads(), CpuGraphs()
     try:

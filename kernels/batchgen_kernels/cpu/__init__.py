@@ -1,4 +1,8 @@
-"""The operations for a CPU: vector code in Python, which Numba compiles for the processor at hand."""
+"""The CPU back end. Its kernels are vector code in Python, which Numba compiles for the host's processor.
+
+A kernel is a function of a task's number, much as a Triton kernel is a function of its program id. Start with
+norms.py. docs/cpu.md lists what the other files hold.
+"""
 
 from batchgen_kernels.cpu.activations import activate
 from batchgen_kernels.cpu.attention import attend, span_shape

@@ -1,3 +1,5 @@
+"""The activation functions that are a sigmoid of a polynomial. The others are left to torch."""
+
 import math
 
 from torch import Tensor
@@ -10,7 +12,7 @@ from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import exp, load_up_to, store_up_to
 from batchgen_kernels.interface import Activation
 
-# The activations that are x * sigmoid(a * x + b * x^3), and their (a, b).
+# Each of these is x * sigmoid(a * x + b * x^3), with the given (a, b).
 SIGMOIDS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
 
 

@@ -1,9 +1,10 @@
-"""Paged attention. An item is one span for one KV head, and a task is a few items.
+"""Paged attention. online_softmax.py holds its arithmetic, and this file feeds that with queries and keys.
 
-Its rows are the span's queries times the query heads that share that KV head. It walks the keys a chunk
-at a time. The chunk comes from its blocks once, and while it is in the first-level cache every row is folded
-with it, as folds.py shows. Prompts, shared keys and single tokens differ
-only in the number of rows. The next chunk is prefetched meanwhile, even if it is the next item's.
+The work is divided into items, each of which is one span for one KV head, and a task does a few items. An
+item has a row for each of the span's tokens and each query head that shares the KV head. It reads the keys a
+chunk at a time, and updates every row while that chunk is in the first-level cache. Meanwhile it prefetches
+the next chunk, which may be the next item's. Prefill, a shared prefix and decoding differ only in the number
+of rows.
 """
 
 import math
@@ -14,7 +15,7 @@ from torch import Tensor
 from batchgen_kernels.cpu.compiler import inlined
 from batchgen_kernels.cpu.launch import UNTIL_DONE, Kernel, empty
 from batchgen_kernels.cpu.numba_types import Constant, Pointer
-from batchgen_kernels.cpu.online_softmax import CHUNK, HEIGHT, RUN, fold_row, fold_tile, turn_keys
+from batchgen_kernels.cpu.online_softmax import CHUNK, HEIGHT, RUN, transpose_keys, update_row, update_tile
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
     exp,
@@ -29,13 +30,13 @@ from batchgen_kernels.cpu.simd import (
 )
 from batchgen_kernels.interface import SPAN_FIELDS, AttentionMetadata, PagedKV, SpanShape
 
-ROWS = 96  # most in one pass over the keys
-FEW = 8  # rows, for which the keys are not worth transposing
-ITEMS, TASKS = 12, 16  # the most items in a task, once there are so many tasks for each thread
+ROWS = 96  # the most rows in one pass over the keys
+FEW = 8  # with no more rows than this, the keys are not worth transposing
+ITEMS, TASKS = 12, 16  # a task gets up to ITEMS items, as long as each thread still has TASKS tasks
 FIELDS = len(SPAN_FIELDS)
-# Heads of these sizes get code of their own, with its short loops unrolled.
+# The kernel is compiled separately for heads of these sizes, which lets its short loops be unrolled.
 USUAL_DIMS = (64, 128)
-LOWEST = -(2.0**127)  # the base of a row that has seen no key: -inf - -inf would be NaN
+LOWEST = -(2.0**127)  # the base of a row that has seen no key; with -inf, score - base could be NaN
 
 
 def span_shape(group: int) -> SpanShape:
@@ -73,13 +74,13 @@ def _attend(
     if task * each >= items:
         return 1
     dim, group = usual_dim if usual_dim > 0 else any_dim, heads // kv_heads
-    width = (dim + CHUNK - 1) // CHUNK * CHUNK  # of a head in scratch memory
+    width = (dim + CHUNK - 1) // CHUNK * CHUNK  # a head's padded size in scratch memory
     scaled, sums = scratch(ROWS * width), scratch(ROWS * width)  # [row, width]
     bases, masses = scratch(ROWS), scratch(ROWS * LANES)  # a row's mass is the total of its vector
-    lowest, highest = integer_scratch(ROWS), integer_scratch(ROWS)  # the keys that a row sees
-    owners = integer_scratch(ROWS)  # token * heads + head
+    lowest, highest = integer_scratch(ROWS), integer_scratch(ROWS)  # the first and last key that a row sees
+    owners = integer_scratch(ROWS)  # each row's token * heads + head
     places, ahead = integer_scratch(CHUNK), integer_scratch(CHUNK)
-    turned = scratch(width * CHUNK)  # [dim, CHUNK]: a chunk's keys
+    transposed = scratch(width * CHUNK)  # [dim, CHUNK]: a chunk's keys
 
     number, next_head = divmod(task * each, kv_heads)
     next_span = spans + number * FIELDS
@@ -92,7 +93,7 @@ def _attend(
 
         for first in range(0, count * group, ROWS):
             rows = min(ROWS, count * group - first)
-            start, end = span[4], span[3]  # these widen to the keys that some row sees
+            start, end = span[4], span[3]  # these grow to cover the keys that any row sees
             for row in range(rows):
                 position = positions[query + token]
                 lowest[row] = max(span[3], position - window + 1 if window else 0)
@@ -129,17 +130,17 @@ def _attend(
                     )  # fmt: skip
                 if one_by_one:
                     for row in range(rows):
-                        fold_row(
+                        update_row(
                             sums + row * width, bases + row, masses + row * LANES, scaled + row * width,
                             lowest[row] - key, highest[row] - key, keys, values, places, ahead,
                             row == 0, row == min(1, rows - 1), dim, softcap,
                         )  # fmt: skip
                     continue
-                turn_keys(turned, keys, values, places, dim)
+                transpose_keys(transposed, keys, values, places, dim)
                 for row in range(0, rows, HEIGHT):
-                    fold_tile(
+                    update_tile(
                         sums + row * width, bases + row, masses + row * LANES, scaled + row * width,
-                        lowest + row, highest + row, key, turned, keys, values, places, ahead, row == 0,
+                        lowest + row, highest + row, key, transposed, keys, values, places, ahead, row == 0,
                         dim, width, softcap,
                     )  # fmt: skip
 
@@ -161,7 +162,10 @@ def _attend(
 def _resume(
     sums: Pointer, mass: Pointer, partial: Pointer, lse: Pointer, parts: int, heads: int, dim: int, width: int
 ) -> float:
-    """Start a row, and give its base. Each earlier result counts as a key whose score is its logsumexp."""
+    """Initialize a row from its earlier partial results, if any, and return its base.
+
+    Each of them counts as one key, whose score is its logsumexp.
+    """
     base, weights = LOWEST, splat(0)
     for part in range(parts):
         base = max(base, lse[part * heads])
@@ -181,7 +185,7 @@ def _locate(
     places: Pointer, table: Pointer, start: int, end: int,
     kv_head: int, kv_heads: int, block_size: int, dim: int,
 ) -> None:  # fmt: skip
-    """Where in the cache the chunk of keys from `start` on is. The last key stands in for any past `end`."""
+    """Write the cache offset of each key of the chunk at `start`. The last key repeats past `end`."""
     entry, offset = divmod(start, block_size)
     at, count = 0, min(CHUNK, end - start)
     while at < count:

@@ -1,3 +1,5 @@
+"""Copies blocks of the KV cache. It copies bytes, so one compiled kernel serves every type."""
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,6 @@ from batchgen_kernels.cpu.simd import copy_bytes
 
 
 def copy_blocks(source: Tensor, target: Tensor, pairs: Tensor, filled: Tensor) -> None:
-    """A task is one plane. It copies bytes, so one compiled kernel serves every type."""
     source, target = source.view(torch.int8), target.view(torch.int8)
     planes, _, heads, block_size, slot_bytes = source.shape
     assert source[0].is_contiguous() and target[0].is_contiguous()
@@ -22,6 +23,7 @@ def _copy(
     task: int, source: Pointer, source_stride: int, target: Pointer, target_stride: int,
     heads: int, head_bytes: int, slot_bytes: int, pairs: Pointer, filled: Pointer, count: int,
 ) -> None:  # fmt: skip
+    """Copy the blocks of one plane."""
     source, target = source + task * source_stride, target + task * target_stride
     for pair in range(count):
         origin, place = pairs[2 * pair] * heads, pairs[2 * pair + 1] * heads

@@ -1,7 +1,7 @@
-"""Turns a kernel into machine code, and keeps that on disk.
+"""Compiles a kernel to machine code, and caches that code on disk.
 
-Numba's own cache does not notice a change in a function that a kernel calls, and loading from it starts
-the whole compiler. Here a file is named by a digest of all that went into it, and only has to be linked.
+Numba's own cache does not notice a change in a function that a kernel calls, and loading from it starts the
+whole compiler. Here a file is named by a hash of all its inputs, and loading it only runs the linker.
 """
 
 import contextlib
@@ -34,20 +34,20 @@ DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 def routine(function: Callable) -> Any:
-    """A function that kernels call."""
+    """Mark a function that kernels may call."""
     return register_jitable(**OPTIONS)(function)
 
 
 def inlined(function: Callable) -> Any:
-    """A routine that is part of its caller, so that vectors stay in registers."""
+    """Mark a routine that is always inlined, so that its vectors stay in registers."""
     return register_jitable(forceinline=True, **OPTIONS)(function)
 
 
-class Worker:
-    """A C function, `void work(frame)`, that any number of threads may run at once.
+class CompiledKernel:
+    """A compiled kernel, as a C function `void work(frame)` that any number of threads may run at once.
 
     A frame is a struct of the next task's number, the number of tasks, and the kernel's arguments. `kinds`
-    has "int", "float", a constant's digits or a pointer's element type for each of those.
+    describes each argument as "int", "float", a constant's digits or a pointer's element type.
     """
 
     def __init__(self, kernel: Callable, name: str, kinds: tuple[str, ...]) -> None:
@@ -88,7 +88,7 @@ def _environment() -> tuple[str, ...]:
 
 
 def _read(path: Path) -> bytes | None:
-    """A damaged file counts as none: linking it would end the process."""
+    """Return the cached code, or None if it is missing or damaged. Linking damaged code would crash."""
     try:
         content = path.read_bytes()
     except OSError:
@@ -98,7 +98,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, code: bytes) -> None:
-    """With nowhere to write, the next process compiles again."""
+    """Cache the code if the folder can be written. Otherwise the next process compiles it again."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -113,7 +113,7 @@ def _machine() -> Any:
 
 
 def _types_of(kind: str) -> tuple[types.Type, ir.Type]:
-    """Numba's, and LLVM's."""
+    """Return an argument's Numba type and its LLVM type."""
     if kind in STORED:
         return PointerType(kind), STORED[kind].as_pointer()
     if kind == "float":
@@ -131,11 +131,14 @@ def _compile(kernel: Callable, kinds: tuple[str, ...]) -> bytes:
 
 
 def _task_loop(name: str, kinds: tuple[str, ...]) -> ir.Module:
-    """while (task := atomically(frame.next++)) < frame.count and not kernel(task, *frame.arguments): pass"""
+    """Return the LLVM module of `work`, which is this loop:
+
+    while (task := atomically(frame.next++)) < frame.count and not kernel(task, *frame.arguments): pass
+    """
     module = ir.Module()
     module.triple = processor.TRIPLE
     fields = [_types_of(kind)[1] for kind in kinds]
-    # A function of Numba's first takes where to put its result and its exception.
+    # The first two arguments of a Numba function are the addresses for its result and its exception.
     kernel = ir.Function(module, ir.FunctionType(I32, [I64.as_pointer()] * 2 + [I64, *fields]), name)
     frame = ir.LiteralStructType([I64, I64, *fields])
     work = ir.Function(module, ir.FunctionType(ir.VoidType(), [frame.as_pointer()]), "work")

@@ -23,7 +23,16 @@ from batchgen_kernels.cpu.launch import Kernel, dense_rows, empty
 from batchgen_kernels.cpu.norms import norm_arguments, normalize_row
 from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.processor import LANES, REGISTERS
-from batchgen_kernels.cpu.simd import claim, load, load_up_to, prefetch, scratch, splat, store_up_to, zero_tile
+from batchgen_kernels.cpu.simd import (
+    claim,
+    load,
+    load_up_to,
+    prefetch,
+    scratch,
+    splat,
+    store_up_to,
+    zero_tile,
+)
 from batchgen_kernels.interface import ActivationSpec, Norm, Prologue
 
 HEIGHT, WIDTH = REGISTERS * 3 // 8, 2 * LANES  # a tile of sums takes three quarters of the registers
@@ -31,7 +40,9 @@ THIRD = HEIGHT // 3  # the last strip may use a tile of one or two thirds of the
 # The most strips and panels in a unit of work. They are few enough to stay in the second-level cache.
 UNIT_STRIPS, UNIT_PANELS = 72 // HEIGHT, 16
 UNITS_PER_THREAD = 16  # cores differ in speed, so with one equal share each, the fast ones would wait
-HEADER = 32  # floats before the first strip; they hold the counter of claimed units in a cache line of its own
+HEADER = (
+    32  # floats before the first strip; they hold the counter of claimed units in a cache line of its own
+)
 MAX_SCRATCH = 2**16  # floats; scratch memory is on a thread's stack, which may be small
 
 _third, _two_thirds, full_tile = zero_tile(THIRD), zero_tile(2 * THIRD), zero_tile(HEIGHT)
@@ -39,7 +50,7 @@ _third, _two_thirds, full_tile = zero_tile(THIRD), zero_tile(2 * THIRD), zero_ti
 
 @dataclass(frozen=True)
 class Format:
-    """The parts of a product that depend on its number format. The functions are compiled into its kernels."""
+    """The parts of a product that depend on the number format. Its kernels call these functions."""
 
     panel_length: Callable[[int], int]  # the rows of a panel, for that many inputs
     strip_size: Callable[[int], int]  # the floats that a strip takes, for that many inputs
@@ -117,7 +128,7 @@ def _pack_function(format: Format) -> Callable[..., None]:
         weight: Pointer, bias: Pointer, eps: float, centered: int,
         activates: int, a: float, b: float, gated: int,
     ) -> None:  # fmt: skip
-        """Pack one strip. Its tokens are first normalized if there is a `weight`, or else may be activated."""
+        """Pack one strip. Its tokens are normalized first if there is a `weight`, or may be activated."""
         if task == 0:
             strips[0] = 0  # no unit of the product has been claimed yet
         strip, count = strips + HEADER + task * strip_size(inputs), min(HEIGHT, tokens - task * HEIGHT)
@@ -130,7 +141,9 @@ def _pack_function(format: Format) -> Callable[..., None]:
                 continue
             for row in range(min(at_once, count - first)):
                 if weight:
-                    normalize_row(rows + row * inputs, source + row * stride, inputs, weight, bias, eps, centered)
+                    normalize_row(
+                        rows + row * inputs, source + row * stride, inputs, weight, bias, eps, centered
+                    )
                 else:
                     activate_row(rows + row * inputs, source + row * stride, inputs, a, b, gated)
             pack_tokens(strip, count, first, rows, inputs, inputs)
@@ -194,7 +207,9 @@ def _multiply_function(format: Format) -> Callable[..., None]:
             for row in range(rows):
                 prefetch(corner + row * stride)
                 prefetch(corner + row * stride + LANES)
-            sum_strip(sums, rows, strips + number * size, weights, scales, length, ahead, pace, number, count, spare)
+            sum_strip(
+                sums, rows, strips + number * size, weights, scales, length, ahead, pace, number, count, spare
+            )
             ahead = ahead + pace * length
             _write_tile(corner, stride, sums, rows, columns, bias, biased, adds)
 
@@ -226,6 +241,6 @@ def _write_tile(
 
 @inlined
 def _part_of(size: int, step: int, part: int, parts: int) -> tuple[int, int]:
-    """Return the start and end of one of `parts` nearly equal parts of range(size), cut at multiples of `step`."""
+    """Cut range(size) into nearly equal parts at multiples of `step`, and return one's start and end."""
     steps = (size + step - 1) // step
     return steps * part // parts * step, min(size, steps * (part + 1) // parts * step)

@@ -43,7 +43,9 @@ class PackedLinear(PanelLinear):
         dtype = torch.bfloat16 if _fits_bfloat16(weight) else weight.dtype
         panels = torch.empty(count, length, WIDTH, dtype=dtype)
         _pack_panel(count, panels, length, weight, weight.stride(0), outputs, inputs)
-        return cls(FLOAT32, panels, None, None if bias is None else bias.float().contiguous(), outputs, inputs)
+        return cls(
+            FLOAT32, panels, None, None if bias is None else bias.float().contiguous(), outputs, inputs
+        )
 
 
 def _fits_bfloat16(weight: Tensor) -> bool:

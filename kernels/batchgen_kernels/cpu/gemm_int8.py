@@ -1,4 +1,4 @@
-"""The int8 format of the matrix product in gemm.py. With VNNI, four int8 products cost as much as one float's.
+"""The int8 format of the matrix product in gemm.py. It needs the VNNI instructions.
 
 An element of a panel or a strip is a 32-bit word that holds four inputs, though the tensors' dtype says
 float32. A tile sums one group of inputs exactly, in integers, and is then scaled into floats. The instruction

@@ -1,7 +1,7 @@
-"""What a CUDA graph is to a GPU: a pass's launches, noted once and then played with no Python between them.
+"""CPU graphs. Like a CUDA graph, one records a forward pass's launches and replays them without Python.
 
-Each product pushes the interpreter out of the processor's caches, which makes the next launch several
-times as slow as it would be in a loop.
+Each matrix product pushes the interpreter out of the processor's caches, so a launch from Python takes
+several times as long in a forward pass as it does in a tight loop.
 """
 
 import ctypes
@@ -22,10 +22,10 @@ from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.simd import call_address
 
 Result = TypeVar("Result")
-KEPT = 256  # tapes
-AT_ONCE = 16  # launches; in between, Python can handle a signal
-LINE = 64  # bytes
-# What torch may be asked during a recording, as long as that makes no copy.
+KEPT = 256  # the most graphs that are kept
+AT_ONCE = 16  # launches that are replayed in one call; between calls, Python can handle a signal
+LINE = 64  # the bytes in a cache line
+# The torch methods that may be called during a capture, as long as they make no copy.
 HARMLESS = {
     "__get__",
     "__getitem__",
@@ -40,26 +40,29 @@ HARMLESS = {
 
 
 class CpuGraphs:
-    """Of one piece of work, whose launches depend on its size alone and whose inputs never move."""
+    """The graphs of one function, one for each size.
+
+    The function's launches must depend only on the size, and its inputs must stay at the same addresses.
+    """
 
     def __init__(self) -> None:
-        self.capturable: bool | None = None  # not if the work computes anything with torch
-        self._memory: dict[tuple[int, int], np.ndarray] = {}  # for all tapes, since one plays at a time
-        self._tapes: dict[int, tuple[list[Tensor], Any]] = {}  # the one played longest ago first
+        self.capturable: bool | None = None  # False if the work computes anything with torch
+        self._memory: dict[tuple[int, int], np.ndarray] = {}  # shared, since one graph runs at a time
+        self._graphs: dict[int, tuple[list[Tensor], Any]] = {}  # least recently used first
 
     def replay(self, work: Callable[[int], Result], size: int) -> Result:
-        """`work(size)`. The result holds until the next call."""
+        """Return `work(size)`. The next call may overwrite the result."""
         if self.capturable is None:
             self.capturable = IN_PARALLEL is not None and self._can_record(work)
         if not self.capturable:
             return work(size)
-        pieces, result = self._tapes.pop(size) if size in self._tapes else self._record(work, size)
-        self._tapes[size] = pieces, result
-        if len(self._tapes) > KEPT:
-            del self._tapes[next(iter(self._tapes))]
+        pieces, result = self._graphs.pop(size) if size in self._graphs else self._record(work, size)
+        self._graphs[size] = pieces, result
+        if len(self._graphs) > KEPT:
+            del self._graphs[next(iter(self._graphs))]
         in_parallel = ctypes.cast(IN_PARALLEL, ctypes.c_void_p).value
         for piece in pieces:
-            _play(1, piece, len(piece), in_parallel, torch.get_num_threads())
+            _replay(1, piece, len(piece), in_parallel, torch.get_num_threads())
         return result
 
     def _can_record(self, work: Callable[[int], object]) -> bool:
@@ -84,16 +87,16 @@ class CpuGraphs:
 
 class _Recording:
     def __init__(self, memory: dict[tuple[int, int], np.ndarray]) -> None:
-        self.launches: list[bytes] = []  # each is int64s: how many, a worker's address, and its frame
+        self.launches: list[bytes] = []  # each is int64s: its own length, a kernel's address, and a frame
         self._memory = memory
         self._lent: dict[int, list[weakref.ref[np.ndarray]]] = defaultdict(list)
 
-    def note(self, address: int, frame: bytes) -> None:
+    def record(self, address: int, frame: bytes) -> None:
         words = 2 + -(-len(frame) // 8)
         self.launches.append((np.array([words, address]).tobytes() + frame).ljust(8 * words))
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Launches run in order, so a buffer can be lent again as soon as Python has let go of it."""
+        """Lend a buffer. Launches run in order, so one can be reused once Python no longer refers to it."""
         size = math.prod(shape) * dtype.itemsize
         room = 1 << size.bit_length()
         lent = self._lent[room]
@@ -101,7 +104,7 @@ class _Recording:
         if (room, number) not in self._memory:
             whole = np.empty(room + LINE, np.uint8)
             self._memory[room, number] = whole[-whole.ctypes.data % LINE :]
-        part = self._memory[room, number][:size]  # which lives as long as the tensor and its views do
+        part = self._memory[room, number][:size]  # it lives as long as the tensor and its views do
         lent[number : number + 1] = [weakref.ref(part)]
         return torch.from_numpy(part).view(dtype).view(shape)
 
@@ -121,10 +124,10 @@ class _NoArithmetic(TorchFunctionMode):
 
 
 @Kernel
-def _play(task: int, launches: Pointer, length: int, in_parallel: int, threads: int) -> None:
+def _replay(task: int, launches: Pointer, length: int, in_parallel: int, threads: int) -> None:
     at = 0
     while at < length:
         frame = launches + at + 2
-        frame[0] = 0  # the next task
+        frame[0] = 0  # reset the number of the next task
         call_address(in_parallel, launches[at + 1], frame, threads, 0)
         at += launches[at]

@@ -1,4 +1,4 @@
-"""Runs a kernel's tasks on torch's own threads, since a second pool would spin against the first."""
+"""Launches kernels on torch's OpenMP threads. A second pool of threads would compete with those."""
 
 import ctypes
 import inspect
@@ -12,12 +12,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from batchgen_kernels.cpu.compiler import Worker
+from batchgen_kernels.cpu.compiler import CompiledKernel
 from batchgen_kernels.cpu.numba_types import Constant, Pointer
 
 
 def _find_openmp() -> Any:
-    """`GOMP_parallel(work, frame, threads, flags)`, which the runtimes of GNU, LLVM and Intel all have."""
+    """Return `GOMP_parallel(work, frame, threads, flags)`, or None. GNU, LLVM and Intel all have it."""
     kind = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     # A lookup in one of torch's libraries finds the runtime that it links. `_C` is private, but it is
     # there even in a build that keeps the others outside the package.
@@ -29,13 +29,13 @@ def _find_openmp() -> Any:
 
 
 IN_PARALLEL = _find_openmp()
-UNTIL_DONE = 2**62  # a count of tasks, for a kernel that finds out by itself how many there are
+UNTIL_DONE = 2**62  # the task count for a kernel that finds out by itself when to stop
 
 
 class Recorder(Protocol):
-    """Takes the place of running and of allocating, while a tape is made."""
+    """While a CPU graph is captured, its recorder takes every launch and every allocation."""
 
-    def note(self, address: int, frame: bytes) -> None: ...
+    def record(self, address: int, frame: bytes) -> None: ...
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
 
@@ -44,12 +44,12 @@ RECORDER: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
 
 class Kernel:
-    """A function of a task's number and some arguments, compiled for each set of types and constants.
+    """A kernel is a function of a task's number and some arguments. It is compiled for each set of types.
 
     `kernel(count, *arguments)` runs tasks 0 to count - 1, each on whichever thread is free next. The
-    function's annotations say how an argument arrives: as an int64, as a float32, as a Constant in the
-    code, or as a Pointer to a tensor's first element, which is null for None. A task that returns 1 says
-    that it and all later ones are spare.
+    function's annotations say how an argument arrives: as an int64, as a float32, as a Constant that is
+    compiled in, or as a Pointer to a tensor's first element, which is null for None. A task returns 1 to say
+    that there is no work for it or for any later task.
     """
 
     def __init__(self, function: Callable[..., int | None], variant: str = "") -> None:
@@ -62,7 +62,7 @@ class Kernel:
         self._pointers = [at for at, kind in enumerate(self._kinds) if kind == "pointer"]
         self._layout = struct.Struct("qq" + "".join("f" if kind == "float" else "q" for kind in self._kinds))
         self._frame = ctypes.c_int64 * (2 + len(parameters))
-        self._workers: dict[tuple[Any, ...], Worker] = {}
+        self._compiled: dict[tuple[Any, ...], CompiledKernel] = {}
 
     def __call__(self, count: int, *arguments: Any) -> None:
         values, dtypes = list(arguments), []
@@ -71,36 +71,36 @@ class Kernel:
             values[at] = 0 if tensor is None else tensor.data_ptr()
             dtypes.append(torch.float32 if tensor is None else tensor.dtype)
         key = (*dtypes, *[values[at] for at in self._constants])
-        worker = self._workers.get(key) or self._load(key)
+        compiled = self._compiled.get(key) or self._load(key)
         if recorder := RECORDER.get():
-            recorder.note(worker.address, self._layout.pack(0, count, *values))
+            recorder.record(compiled.address, self._layout.pack(0, count, *values))
             return
         frame = self._frame()
         self._layout.pack_into(frame, 0, 0, count, *values)
         if count > 1 and IN_PARALLEL is not None:
-            # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
-            IN_PARALLEL(worker.address, frame, torch.get_num_threads(), 0)
+            # This always asks for every thread, because OpenMP ends the threads that a smaller team omits.
+            IN_PARALLEL(compiled.address, frame, torch.get_num_threads(), 0)
         else:
-            worker.run(frame)
+            compiled.run(frame)
 
-    def _load(self, key: tuple[Any, ...]) -> Worker:
+    def _load(self, key: tuple[Any, ...]) -> CompiledKernel:
         kinds = list(self._kinds)
         for at, value in zip(self._pointers + self._constants, key, strict=True):
             kinds[at] = str(value).removeprefix("torch.")
-        return self._workers.setdefault(key, Worker(self._function, self._name, tuple(kinds)))
+        return self._compiled.setdefault(key, CompiledKernel(self._function, self._name, tuple(kinds)))
 
 
 def empty(*shape: int, dtype: torch.dtype) -> Tensor:
-    """For a kernel's output."""
+    """Allocate a kernel's output, in a CPU graph's memory if one is being captured."""
     recorder = RECORDER.get()
     return recorder.empty(shape, dtype) if recorder else torch.empty(shape, dtype=dtype)
 
 
 def dense_rows(x: Tensor) -> Tensor:
-    """`x`, or a copy if the elements of its last dimension are not side by side."""
+    """Return `x`, or a contiguous copy if its last dimension is strided."""
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
 def rows_per_task(width: int) -> int:
-    """Enough for a task to outweigh the handing out of it."""
+    """Return how many rows of this width a task needs to outweigh the cost of claiming it."""
     return -(-8192 // width)

@@ -1,4 +1,4 @@
-"""The reference's edits, a task for each draw."""
+"""The logits processors. Each task processes one draw's row."""
 
 import math
 from dataclasses import replace
@@ -19,7 +19,7 @@ def process_logits(logits: Logits, processors: LogitsProcessors, tables: Process
     raw, draws = dense_rows(logits.raw), len(logits.rows)
     scores = torch.empty(draws, raw.shape[1], dtype=torch.float32)
     lse = torch.empty(draws, dtype=torch.float32)
-    _edit(
+    _process(
         draws, raw, raw.stride(0), logits.rows, raw.shape[1], scores, lse,
         processors.log_softmax, processors.table, processors.length, processors.prompt_length,
         processors.repetition_penalty, processors.presence_penalty, processors.frequency_penalty,
@@ -31,7 +31,7 @@ def process_logits(logits: Logits, processors: LogitsProcessors, tables: Process
 
 
 @Kernel
-def _edit(
+def _process(
     task: int, raw: Pointer, stride: int, rows: Pointer, vocabulary: int, scores: Pointer, lse: Pointer,
     log_softmax: Pointer, table: Pointer, length: Pointer, prompt_length: Pointer,
     repetition: Pointer, presence: Pointer, frequency: Pointer,
@@ -46,7 +46,7 @@ def _edit(
         store_up_to(row + at, vocabulary - at, load_up_to(raw + at, vocabulary - at, 0) - shift)
 
     blocks = tables + table[task] * width
-    # A score is made afresh from the logit, so a token that comes again is not penalized again.
+    # Each score is computed from the raw logit, so a token that occurs twice is penalized only once.
     if repetition[task] != 1 or presence[task] != 0:
         for place in range(length[task]):
             token = token_ids[blocks[place // block_size] * block_size + place % block_size]
@@ -60,25 +60,25 @@ def _edit(
     for at in range(eos_count if no_eos[task] else 0):
         row[eos[at]] = -math.inf
     if mask[task] >= 0:
-        _confine(row, vocabulary, bits + mask[task] * words, words)
+        _apply_mask(row, vocabulary, bits + mask[task] * words, words)
     if forced[task] >= 0:
         score = row[forced[task]]
-        _rule_out(row, vocabulary)
+        _mask_all(row, vocabulary)
         row[forced[task]] = score
 
 
 @routine
-def _confine(row: Pointer, vocabulary: int, bits: Pointer, words: int) -> None:
+def _apply_mask(row: Pointer, vocabulary: int, bits: Pointer, words: int) -> None:
     for first in range(0, vocabulary, 32):
         word, count = bits[first // 32] if first // 32 < words else 0, min(32, vocabulary - first)
         if word == 0:
-            _rule_out(row + first, count)
+            _mask_all(row + first, count)
         elif word != -1:
             for bit in range(count):
                 row[first + bit] = row[first + bit] if word >> bit & 1 else np.float32(-math.inf)
 
 
 @routine
-def _rule_out(scores: Pointer, count: int) -> None:
+def _mask_all(scores: Pointer, count: int) -> None:
     for at in range(0, count, LANES):
         store_up_to(scores + at, count - at, -math.inf)

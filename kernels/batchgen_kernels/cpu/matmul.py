@@ -1,5 +1,8 @@
-"""Chooses the route for a matrix product, by the processor alone: a choice by timing could differ from one
-run to the next, and the last bits of every result with it."""
+"""Chooses which matrix product a linear layer uses.
+
+The choice depends only on the processor and the dtype. A choice by timing could differ from one run to the
+next, and would change the last bits of every result.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +17,7 @@ from batchgen_kernels.cpu.gemm_float import PackedLinear
 from batchgen_kernels.cpu.launch import IN_PARALLEL
 from batchgen_kernels.interface import Linear
 
-TYPICAL_TOKENS = 128  # oneDNN lays a weight out for one size of product
+TYPICAL_TOKENS = 128  # oneDNN packs a weight for an expected number of tokens
 
 
 def linear(weight: Tensor, bias: Tensor | None) -> Linear:
@@ -22,14 +25,14 @@ def linear(weight: Tensor, bias: Tensor | None) -> Linear:
         return OneDnnLinear.pack(weight, bias)
     if processor.has("fma") and IN_PARALLEL is not None:
         return PackedLinear.pack(weight, bias)
-    return reference.linear(weight, bias)  # on Arm, torch calls the maker's own library
+    return reference.linear(weight, bias)  # on Arm, torch calls the vendor's library
 
 
 @dataclass(frozen=True)
 class OneDnnLinear:
-    """For the instructions that multiply bfloat16, AMX among them."""
+    """A linear layer through oneDNN, which uses the processor's bfloat16 instructions, including AMX."""
 
-    packed: Tensor  # opaque
+    packed: Tensor  # the weight, in oneDNN's own layout
     bias: Tensor | None
 
     @classmethod
@@ -39,7 +42,7 @@ class OneDnnLinear:
     @classmethod
     @cache
     def works(cls, dtype: torch.dtype) -> bool:
-        """The operations are private to torch, so any version may lack them or mean something else."""
+        """Try the operations. They are private to torch, so any version may lack or change them."""
         weight, x = torch.arange(6, dtype=dtype).view(3, 2), torch.eye(2, dtype=dtype)
         try:
             layer = cls.pack(weight, None)

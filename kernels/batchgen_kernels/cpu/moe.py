@@ -1,3 +1,5 @@
+"""A mixture of experts. It is the reference's loop over experts, with this back end's products."""
+
 from torch import Tensor
 
 from batchgen_kernels.cpu.activations import activate

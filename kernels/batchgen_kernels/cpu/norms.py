@@ -1,3 +1,5 @@
+"""RMSNorm and LayerNorm. Other kernels call `normalize_row` to fuse a norm into their own pass."""
+
 import math
 
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The two kinds of value that the kernels add to Numba, and their operators.
+"""Adds two types to Numba, Pointer and Vector, with their operators.
 
 A Pointer is an address with an element type. `pointer + n` moves it, and `pointer[n]` reads or writes
 one element. Floats of every type are read as float32, and rounded to nearest when written.
@@ -65,7 +65,7 @@ def _lanes_model(manager: Any, lanes: LanesType) -> Any:
 
 
 def shaped(lane: ir.Type, like: ir.Value) -> ir.Type:
-    """The type of a scalar or a vector of `lane`, whichever `like` is."""
+    """Return `lane` as a type for a scalar, or as a vector type if `like` is a vector."""
     return ir.VectorType(lane, like.type.count) if isinstance(like.type, ir.VectorType) else lane
 
 

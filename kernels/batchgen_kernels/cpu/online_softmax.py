@@ -1,10 +1,11 @@
-"""Folds a chunk of keys into some rows of attention, with an online softmax.
+"""Updates some rows of attention with one chunk of keys, by the online softmax of FlashAttention.
 
-Many rows go in tiles, by two small matrix products, for which the keys are transposed. A few go one by one,
-straight from the cache: they are bound by memory, and transposing would take longer than all the rest.
+A row's state has three parts. Its `base` is subtracted from each score before the exponential. Its `mass` is
+the sum of the weights so far, spread over the lanes of a vector. Its `sums` are the weighted sum of values.
+`places` holds the cache offset of each key of the chunk, and `ahead` those of the next chunk, to prefetch.
 
-A row's state is a base, a mass (the total of a vector) and its weighted sums of values. `places` says where
-each of the chunk's keys and values begin, and `ahead` the same of the next chunk.
+Many rows are updated in tiles, by two small matrix products, for which the keys are transposed. A few rows
+are updated one by one, straight from the cache, because transposing would take longer than all the rest.
 """
 
 import math
@@ -34,24 +35,24 @@ from batchgen_kernels.cpu.simd import (
     zero_tile,
 )
 
-CHUNK = 2 * LANES  # keys at a time, and the width of a tile
-HEIGHT = 4  # of a tile
-RUN = 4 * LANES  # of a single row's sums at a time
+CHUNK = 2 * LANES  # the keys in a chunk, which is also the width of a tile
+HEIGHT = 4  # the rows in a tile
+RUN = 4 * LANES  # how many of its sums a single row updates at a time
 
-# A key's weight is exp(score - base). The base follows a row's highest score only when that is this far
-# ahead, so that most chunks need neither a maximum across the lanes nor a rescaling of the sums.
+# A key's weight is exp(score - base). The base is raised only when a score exceeds it by this much, so most
+# chunks need neither a maximum across the lanes nor a rescaling of the sums.
 HEADROOM = 8.0
 
 _tile_of_zeros, _lanes_of_zeros = zero_tile(HEIGHT), zero_tile(LANES // 2)
 
 
 @inlined
-def fold_row(
+def update_row(
     sums: Pointer, base: Pointer, mass: Pointer, query: Pointer, first: int, last: int,
     keys: Pointer, values: Pointer, places: Pointer, ahead: Pointer, fetches_keys: bool, fetches_values: bool,
     dim: int, softcap: float,
 ) -> None:  # fmt: skip
-    """The row sees the chunk's keys from `first` to `last`."""
+    """Update one row, which sees the chunk's keys from `first` to `last`."""
     weights = scratch(CHUNK)
     for half in range(0, CHUNK, LANES):
         tile = _lanes_of_zeros()
@@ -76,22 +77,22 @@ def fold_row(
 
 
 @inlined
-def turn_keys(turned: Pointer, keys: Pointer, values: Pointer, places: Pointer, dim: int) -> None:
-    """Transpose a chunk's keys, so that a vector holds many keys' scores. Their values are prefetched."""
+def transpose_keys(transposed: Pointer, keys: Pointer, values: Pointer, places: Pointer, dim: int) -> None:
+    """Transpose a chunk's keys, so that one vector can hold many keys' scores, and prefetch its values."""
     for key in range(0, CHUNK, LANES):
         for at in range(0, dim, LANES):
-            transpose(turned + at * CHUNK + key, CHUNK, keys + at, places + key, dim - at)
+            transpose(transposed + at * CHUNK + key, CHUNK, keys + at, places + key, dim - at)
             for lane in range(LANES):
                 prefetch(values + places[key + lane] + at)
 
 
 @inlined
-def fold_tile(
+def update_tile(
     sums: Pointer, bases: Pointer, masses: Pointer, queries: Pointer, lowest: Pointer, highest: Pointer,
-    start: int, turned: Pointer, keys: Pointer, values: Pointer, places: Pointer, ahead: Pointer,
+    start: int, transposed: Pointer, keys: Pointer, values: Pointer, places: Pointer, ahead: Pointer,
     fetches_keys: bool, dim: int, width: int, softcap: float,
 ) -> None:  # fmt: skip
-    """HEIGHT rows, which are `width` apart, and the chunk that begins at position `start`."""
+    """Update HEIGHT rows, which are `width` apart, with the chunk that begins at position `start`."""
     count = 0
     for row in range(HEIGHT):
         count = max(count, min(CHUNK, highest[row] + 1 - start))
@@ -100,7 +101,7 @@ def fold_tile(
     weights, products = scratch(HEIGHT * CHUNK), scratch(HEIGHT * CHUNK)
     tile = _tile_of_zeros()
     for at in range(dim):
-        left, right = load(turned + at * CHUNK), load(turned + at * CHUNK + LANES)
+        left, right = load(transposed + at * CHUNK), load(transposed + at * CHUNK + LANES)
         tile = add_outer(tile, queries + at, width, left, right)
     store_tile(weights, tile)
     for row in range(HEIGHT):

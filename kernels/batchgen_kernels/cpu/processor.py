@@ -1,4 +1,4 @@
-"""What the kernels are compiled for: this processor, or the one that $NUMBA_CPU_NAME asks for."""
+"""Describes the processor that the kernels are compiled for: the host's, unless $NUMBA_CPU_NAME is set."""
 
 from llvmlite import binding as llvm
 from numba import config
@@ -13,5 +13,5 @@ def has(feature: str) -> bool:
     return f"+{feature}" in FEATURES.split(",")
 
 
-# Floats in a vector, and vectors that the registers hold. On Arm a vector takes two of the 32 registers.
+# The floats in a vector, and how many vectors fit in registers. On Arm, a vector takes two of 32 registers.
 LANES, REGISTERS = (16, 32) if has("avx512bw") else (8, 16)

@@ -1,3 +1,5 @@
+"""Applies the rotary position embedding, and stores the keys and values in the KV cache."""
+
 import math
 
 from torch import Tensor
@@ -43,24 +45,24 @@ def _rope_store(
         own_angles = angles + positions[token] * rotated
         for at in range(heads):
             query = qkv + token * stride + at * dim
-            copy(head, query, dim)
+            _copy(head, query, dim)
             if query_weight:
                 normalize_row(head, head, dim, query_weight, query_bias, query_eps, query_centered)
             _rotate(head, own_angles, rotated // 2)
-            copy(query, head, dim)
+            _copy(query, head, dim)
 
         block, offset = slots[token] // block_size, slots[token] % block_size
         for at in range(kv_heads):
             key = qkv + token * stride + (heads + at) * dim
             value = key + kv_heads * dim
             place = ((block * kv_heads + at) * block_size + offset) * dim
-            copy(head, key, dim)
+            _copy(head, key, dim)
             if key_weight:
                 normalize_row(head, head, dim, key_weight, key_bias, key_eps, key_centered)
             _rotate(head, own_angles, rotated // 2)
-            copy(keys + place, head, dim)
+            _copy(keys + place, head, dim)
 
-            zeros = splat(0)  # unless an element is not finite
+            zeros = splat(0)  # it becomes NaN if an element is not finite
             for lane in range(0, dim, LANES):
                 part = load_up_to(value + lane, dim - lane, 0)
                 store_up_to(values + place + lane, dim - lane, part)
@@ -82,6 +84,6 @@ def _rotate(head: Pointer, angles: Pointer, half: int) -> None:
 
 
 @routine
-def copy(target: Pointer, source: Pointer, count: int) -> None:
+def _copy(target: Pointer, source: Pointer, count: int) -> None:
     for at in range(0, count, LANES):
         store_up_to(target + at, count - at, load_up_to(source + at, count - at, 0))

@@ -1,7 +1,7 @@
-"""The reference's draw, a task for each.
+"""The sampler, with a task for each draw. reference/sampling.py explains the method.
 
-The largest of log(mass) + Gumbel noise is the largest of mass / exponential noise, which is the form used
-here: it takes no logarithm for a candidate that could not win anyway.
+The reference picks the largest log(mass) + Gumbel noise. This picks the largest mass / exponential noise,
+which is the same token, and needs no logarithm for a candidate that cannot win.
 """
 
 import math
@@ -20,7 +20,7 @@ from batchgen_kernels.reference.sampling import FIRST_MIXER, SECOND_MIXER, STRID
 
 
 def sample(logits: Logits, params: SamplingParams, best: Tensor, out: SamplerOutput) -> None:
-    _draw(
+    _sample(
         len(logits.rows), *logits_arguments(logits), best, best.stride(0),
         params.noise, params.temperature, params.top_k, params.top_p, params.min_p, params.target,
         out.tokens, out.logprobs, out.stuck,
@@ -28,7 +28,7 @@ def sample(logits: Logits, params: SamplingParams, best: Tensor, out: SamplerOut
 
 
 @Kernel
-def _draw(
+def _sample(
     task: int, raw: Pointer, raw_stride: int, rows: Pointer, scores: Pointer, stride: int, raw_lse: Pointer,
     vocabulary: int, best: Pointer, best_stride: int,
     noise: Pointer, temperature: Pointer, top_k: Pointer, top_p: Pointer, min_p: Pointer, target: Pointer,
@@ -39,7 +39,7 @@ def _draw(
     floor = best[task * best_stride + top_k[task] - 1] if top_k[task] else np.float32(-math.inf)
     token = 0
     if math.isfinite(lse) and temperature[task] > 0 and floor <= peak:
-        token = _sample(
+        token = _sample_token(
             row, vocabulary, peak, noise[task], temperature[task], floor, top_p[task], min_p[task]
         )
     elif math.isfinite(lse):
@@ -53,7 +53,7 @@ def _draw(
 
 
 @routine
-def _sample(
+def _sample_token(
     row: Pointer,
     vocabulary: int,
     peak: float,
@@ -64,31 +64,31 @@ def _sample(
     min_p: float,
 ) -> int:
     columns, masses = scratch(COLUMNS), scratch(vocabulary // COLUMNS + 1)
-    cold = min(1 / temperature, 1e38)
-    rejected = np.float32(-math.inf)  # this logit, and all below it
-    nucleus = top_p * _weigh_columns(columns, row, vocabulary, peak, cold, floor, rejected)
+    scale = min(1 / temperature, 1e38)
+    rejected = np.float32(-math.inf)  # this logit and all below it have been rejected
+    nucleus = top_p * _weigh_columns(columns, row, vocabulary, peak, scale, floor, rejected)
     stage = 0
     while True:
         column = _pick(columns, COLUMNS, noise, stage)
         depth = (vocabulary - column + COLUMNS - 1) // COLUMNS
         for at in range(depth):
             logit = row[at * COLUMNS + column]
-            masses[at] = math.exp((logit - peak) * cold) if logit >= floor and logit > rejected else 0.0
+            masses[at] = math.exp((logit - peak) * scale) if logit >= floor and logit > rejected else 0.0
         at = _pick(masses, depth, noise, stage + 1)
         token, likely_enough = at * COLUMNS + column, masses[at] >= min_p
         if row[token] == peak or (likely_enough and top_p == 1):
             return token
         rejected = row[token]
-        if _weigh_columns(columns, row, vocabulary, peak, cold, floor, rejected) < nucleus and likely_enough:
+        if _weigh_columns(columns, row, vocabulary, peak, scale, floor, rejected) < nucleus and likely_enough:
             return token
         stage += 2
 
 
 @routine
 def _weigh_columns(
-    columns: Pointer, row: Pointer, vocabulary: int, peak: float, cold: float, floor: float, rejected: float
+    columns: Pointer, row: Pointer, vocabulary: int, peak: float, scale: float, floor: float, rejected: float
 ) -> float:
-    """Write the mass of each column's tokens that are still in the draw, and return that of all."""
+    """Write the mass of each column's remaining tokens, and return the sum over all columns."""
     for at in range(0, COLUMNS, LANES):
         store(columns + at, 0)
     for at in range(0, vocabulary, LANES):
@@ -96,7 +96,7 @@ def _weigh_columns(
         kept = (logits >= floor) & (logits > rejected)
         if any_lane(kept):
             place = columns + at % COLUMNS
-            store(place, load(place) + where(kept, exp((logits - peak) * cold), 0))
+            store(place, load(place) + where(kept, exp((logits - peak) * scale), 0))
     masses = splat(0)
     for at in range(0, COLUMNS, LANES):
         masses += load(columns + at)

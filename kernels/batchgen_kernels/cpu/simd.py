@@ -1,12 +1,13 @@
-"""The instructions that the kernels are written in.
+"""The SIMD instructions that the kernels are written in.
 
-Each function here emits a few lines of LLVM in place of a call. A kernel calls it without the first
-argument, which is where those lines go.
+Each function here emits a few lines of LLVM IR in place of a call. Its first parameter is the builder that
+takes those lines, and a kernel calls the function without it.
 """
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import cycle
 from typing import Any
 
 from llvmlite import ir
@@ -78,6 +79,10 @@ def call(builder: Builder, name: str, result: ir.Type, *values: Value) -> Value:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
+def multiply_add(builder: Builder, left: Value, right: Value, added: Value) -> Value:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, added)
+
+
 def _vector_at(builder: Builder, pointer: Value) -> Value:
     return builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, LANES).as_pointer())
 
@@ -87,7 +92,7 @@ def _vector_at(builder: Builder, pointer: Value) -> Value:
 
 @instruction(PointerType("float32"), types.int64)
 def scratch(builder: Builder, count: Value) -> Value:
-    """Floats on the thread's stack, until the task ends. They start as anything."""
+    """Allocate uninitialized floats on the thread's stack. They last until the task ends."""
     floats = builder.alloca(F32, count)
     floats.align = 64
     return floats
@@ -172,7 +177,7 @@ def load_pair(builder: Builder, source: Address) -> list[Value]:
 
 @instruction(types.none, PointerType, VECTOR, VECTOR)
 def store_pair(builder: Builder, target: Address, left: Value, right: Value) -> None:
-    """Write 2 * LANES elements. Those of bfloat16 alternate: a shift and a mask then widen them all."""
+    """Write 2 * LANES elements. In bfloat16 the two vectors are interleaved, which makes widening cheap."""
     pointer, element = target
     alternating = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
     both = shuffle(builder, left, right, alternating if element == "bfloat16" else list(range(2 * LANES)))
@@ -187,21 +192,21 @@ def copy_bytes(builder: Builder, target: Address, source: Address, count: Value)
 
 @instruction(types.none, PointerType)
 def prefetch(builder: Builder, source: Address) -> None:
-    """Start to bring a line of 64 bytes to the second-level cache. Any address will do."""
+    """Start loading a cache line into the second-level cache. An invalid address does no harm."""
     address = builder.bitcast(source[0], I8.as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
 
 @instruction(types.int64, PointerType)
 def claim(builder: Builder, cursor: Address) -> Value:
-    """Count up the 32 bits there, and give their old value, which no other thread gets."""
+    """Atomically increment the 32-bit counter at `cursor`, and return its old value."""
     count = builder.atomic_rmw("add", builder.bitcast(cursor[0], I32.as_pointer()), I32(1), "monotonic")
     return builder.zext(count, I64)
 
 
 @instruction(types.int64, PointerType)
 def line_length(builder: Builder, source: Address) -> Value:
-    """The elements that one prefetch brings."""
+    """Return the number of elements in a cache line, which is what one prefetch loads."""
     return builder.udiv(I64(64), builder.ptrtoint(builder.gep(source[0].type(None), [I64(1)]), I64))
 
 
@@ -209,7 +214,7 @@ def line_length(builder: Builder, source: Address) -> Value:
 def call_address(
     builder: Builder, function: Value, first: Value, second: Address, third: Value, fourth: Value
 ) -> None:
-    """A C function `void (int64, pointer, uint32, uint32)`."""
+    """Call the C function `void (int64, pointer, uint32, uint32)` at an address."""
     arguments = [first, second[0], builder.trunc(third, I32), builder.trunc(fourth, I32)]
     kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
     builder.call(builder.inttoptr(function, kind.as_pointer()), arguments)
@@ -235,7 +240,7 @@ def where(builder: Builder, mask: Value, chosen: Value, otherwise: Value) -> Val
 
 @instruction(VECTOR, VECTOR, VECTOR)
 def maximum(builder: Builder, first: Value, second: Value) -> Value:
-    """The second, if either is NaN."""
+    """Return the larger of each pair of lanes, or the second if either is NaN."""
     return _maximum(builder, first, second)
 
 
@@ -245,12 +250,14 @@ def _maximum(builder: Builder, first: Value, second: Value) -> Value:
 
 @instruction(VECTOR, VECTOR)
 def exp(builder: Builder, x: Value) -> Value:
-    """To about two units in the last place. Below -80 it is 0, which keeps slow subnormals out of sums,
-    and above 80 it is exp(80)."""
+    """Return exp(x), to about two units in the last place.
+
+    Below -80 the result is 0, which keeps slow subnormals out of sums. Above 80 it is exp(80).
+    """
 
     def fused(left: Value, right: Value | float, added: Value | float) -> Value:
         operands = (each if isinstance(each, Value) else constant(FLOATS, each) for each in (right, added))
-        return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, *operands)
+        return multiply_add(builder, left, *operands)
 
     limit = constant(FLOATS, 80.0)
     x = builder.select(builder.fcmp_ordered("<", limit, x), limit, x)
@@ -270,7 +277,7 @@ def exp(builder: Builder, x: Value) -> Value:
 # Across the lanes
 
 
-def _fold(builder: Builder, vector: Value, combine: Callable[[Builder, Value, Value], Value]) -> Value:
+def _reduce(builder: Builder, vector: Value, combine: Callable[[Builder, Value, Value], Value]) -> Value:
     while (half := vector.type.count // 2) >= 1:
         low, high = (shuffle(builder, vector, vector, list(range(at, at + half))) for at in (0, half))
         vector = combine(builder, low, high)
@@ -279,13 +286,13 @@ def _fold(builder: Builder, vector: Value, combine: Callable[[Builder, Value, Va
 
 @instruction(types.float32, VECTOR)
 def total(builder: Builder, vector: Value) -> Value:
-    return _fold(builder, vector, Builder.fadd)
+    return _reduce(builder, vector, Builder.fadd)
 
 
 @instruction(types.float32, VECTOR)
 def largest(builder: Builder, vector: Value) -> Value:
-    """Of a vector without NaN."""
-    return _fold(builder, vector, _maximum)
+    """Return the largest lane. None of them may be NaN."""
+    return _reduce(builder, vector, _maximum)
 
 
 @instruction(types.boolean, MASK)
@@ -298,8 +305,10 @@ def any_lane(builder: Builder, mask: Value) -> Value:
 def transpose(
     builder: Builder, target: Address, target_stride: Value, source: Address, starts: Address, count: Value
 ) -> None:
-    """Turn over the square whose row r is `load_up_to(source + starts[r], count, 0)`, and write it as
-    float32s. Each round zips one half of the rows with the other."""
+    """Transpose a square of LANES x LANES, and write it as float32s.
+
+    Row r is `load_up_to(source + starts[r], count, 0)`. Each round interleaves the two halves of the rows.
+    """
     offsets = [builder.load(builder.gep(starts[0], [I64(row)])) for row in range(LANES)]
     sources = [(builder.gep(source[0], [offset]), source[1]) for offset in offsets]
     rows = _load_up_to(builder, sources, count, constant(FLOATS, 0.0))
@@ -312,11 +321,11 @@ def transpose(
         builder.store(row, _vector_at(builder, start), align=1)
 
 
-# Tiles: sums of a matrix product that stay in registers. Row r is vectors 2r and 2r + 1 of a tuple.
+# A tile holds sums of a matrix product in registers. It is a tuple, whose row r is vectors 2r and 2r + 1.
 
 
 def zero_tile(rows: int) -> Any:
-    """An instruction that gives a tile of zeros."""
+    """Return an instruction that makes a tile of zeros with this many rows."""
 
     @instruction(types.UniTuple(VECTOR, 2 * rows))
     def zeros(builder: Builder) -> list[Value]:
@@ -329,13 +338,16 @@ def zero_tile(rows: int) -> Any:
 def add_outer(
     builder: Builder, tile: list[Value], column: Address, stride: Value, left: Value, right: Value
 ) -> list[Value]:
-    """Row r of the tile gains column[r * stride] * (left, right)."""
-    sums = []
+    """Add column[r * stride] * (left, right) to each row r of the tile."""
+    terms = zip(broadcast_rows(builder, tile, column, stride), cycle((left, right)), tile)
+    return [multiply_add(builder, *each) for each in terms]
+
+
+def broadcast_rows(builder: Builder, tile: list[Value], column: Address, stride: Value) -> Iterator[Value]:
+    """Yield the vectors of a tile like `tile`, whose row r is filled with column[r * stride]."""
     for row in range(len(tile) // 2):
-        factor = broadcast(builder, builder.load(builder.gep(column[0], [builder.mul(stride, I64(row))])))
-        for vector, earlier in zip((left, right), tile[2 * row : 2 * row + 2], strict=True):
-            sums.append(call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, factor, vector, earlier))
-    return sums
+        vector = broadcast(builder, builder.load(builder.gep(column[0], [builder.mul(stride, I64(row))])))
+        yield from (vector, vector)
 
 
 @instruction(types.none, PointerType, tuple)
@@ -349,18 +361,18 @@ def store_tile(builder: Builder, target: Address, tile: list[Value]) -> None:
 def add_gathered(
     builder: Builder, tile: list[Value], factor: Value, source: Address, starts: Address
 ) -> list[Value]:
-    """Vector v of the tile gains factor * load(source + starts[v])."""
+    """Add factor * load(source + starts[v]) to each vector v of the tile."""
     sums = []
     for at, earlier in enumerate(tile):
         start = builder.gep(source[0], [builder.load(builder.gep(starts[0], [I64(at)]))])
         vector = _load(builder, (start, source[1]))
-        sums.append(call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, factor, vector, earlier))
+        sums.append(multiply_add(builder, factor, vector, earlier))
     return sums
 
 
 @instruction(VECTOR, tuple)
 def totals(builder: Builder, tile: list[Value]) -> Value:
-    """Lane v is the total of vector v, of LANES. Each round merges pairs of vectors."""
+    """Return a vector whose lane v is the sum of vector v. The tile must have LANES vectors."""
     for gap in (1 << bit for bit in range(LANES.bit_length() - 1)):
         own = [lane + LANES * bool(lane & gap) for lane in range(LANES)]
         other = [lane ^ gap for lane in own]

@@ -1,4 +1,4 @@
-"""The best tokens of each row, from a heap that almost every vector of logits passes by."""
+"""Top-k with a heap. Most vectors of logits hold nothing above its smallest, and are skipped at once."""
 
 import math
 
@@ -14,7 +14,10 @@ from batchgen_kernels.interface import Logits, TopK
 
 
 def logits_arguments(logits: Logits) -> tuple[Tensor | int | None, ...]:
-    """The first arguments of a kernel that reads scores. They have a row for each draw if `lse` is given."""
+    """Return the first arguments of a kernel that reads scores.
+
+    If `lse` is given, the scores have a row for each draw. Otherwise they are the raw logits.
+    """
     raw, scores = dense_rows(logits.raw), dense_rows(logits.scores)
     return raw, raw.stride(0), logits.rows, scores, scores.stride(0), logits.lse, raw.shape[1]
 
@@ -30,7 +33,7 @@ def _top_k(
     task: int, raw: Pointer, raw_stride: int, rows: Pointer, scores: Pointer, stride: int, raw_lse: Pointer,
     vocabulary: int, draws: int, k: int, tokens: Pointer, logprobs: Pointer, best: Pointer,
 ) -> None:  # fmt: skip
-    """Of neighbouring draws that share their scores, the first one ranks them for all."""
+    """Rank one draw's tokens. If consecutive draws share a row of scores, the first does it for them all."""
     if not raw_lse and task > 0 and rows[task - 1] == rows[task]:
         return
     raw = raw + rows[task] * raw_stride
@@ -47,22 +50,22 @@ def _top_k(
 @routine
 def _select(row: Pointer, vocabulary: int, k: int, values: Pointer, ids: Pointer) -> None:
     for token in range(k - 1, -1, -1):
-        _sink(values, ids, k, token, row[token], token)
+        _sift_down(values, ids, k, token, row[token], token)
     for at in range(k, vocabulary, LANES):
         if any_lane(load_up_to(row + at, vocabulary - at, -math.inf) > values[0]):
             for token in range(at, min(at + LANES, vocabulary)):
                 if row[token] > values[0]:
-                    _sink(values, ids, k, 0, row[token], token)
+                    _sift_down(values, ids, k, 0, row[token], token)
 
     for size in range(k - 1, 0, -1):  # move the worst behind the heap, until all are in order
         value, token = values[size], ids[size]
         values[size], ids[size] = values[0], ids[0]
-        _sink(values, ids, size, 0, value, token)
+        _sift_down(values, ids, size, 0, value, token)
 
 
 @routine
-def _sink(values: Pointer, ids: Pointer, size: int, place: int, value: float, token: int) -> None:
-    """Put a token at `place` or below it, in a heap with the worst on top: of equals, the higher id."""
+def _sift_down(values: Pointer, ids: Pointer, size: int, place: int, value: float, token: int) -> None:
+    """Insert a token at `place` or below it in a min-heap. Of equal scores, the higher id counts as lower."""
     while 2 * place + 1 < size:
         child = 2 * place + 1
         other = min(child + 1, size - 1)
@@ -77,7 +80,7 @@ def _sink(values: Pointer, ids: Pointer, size: int, place: int, value: float, to
 
 @routine
 def peak_and_logsumexp(row: Pointer, vocabulary: int) -> tuple[float, float]:
-    """The second is NaN if the row holds NaN or +inf, or is all -inf."""
+    """Return a row's maximum and logsumexp. The latter is NaN if the row has NaN or +inf, or is all -inf."""
     peaks = splat(-math.inf)
     for at in range(0, vocabulary, LANES):
         peaks = maximum(load_up_to(row + at, vocabulary - at, -math.inf), peaks)

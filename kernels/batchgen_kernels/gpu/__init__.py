@@ -1,7 +1,7 @@
-"""Every operation in Triton. Matrix products are left to cuBLAS.
+"""The GPU back end. Its kernels are written in Triton, and dense matrix products are left to cuBLAS.
 
-Shapes that a model fixes are compile-time constants, and none that varies from step to step is an
-argument, so nothing compiles in mid-run. Offsets that can pass 2**31 are made in 64 bits.
+Sizes that the model fixes are compile-time constants. No kernel is specialized on a size that varies from
+step to step, so nothing compiles in mid-run. Offsets that can exceed 2**31 are computed in 64 bits.
 """
 
 import os

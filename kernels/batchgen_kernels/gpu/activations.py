@@ -1,3 +1,5 @@
+"""The activation functions of an MLP. Other kernels call `activation_of` to fuse one into their own pass."""
+
 import triton
 import triton.language as tl
 from torch import Tensor

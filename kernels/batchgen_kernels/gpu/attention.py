@@ -1,7 +1,8 @@
-"""Paged attention by spans, with an online softmax. reference/attention.py says the same in fewer words.
+"""Paged attention over spans, with an online softmax. reference/attention.py is the short version.
 
-Programs pull (span, KV head) pairs from a cursor. So the grid never changes, and one CUDA graph serves
-any mix of prompts, decoding and shared keys. All the query heads of one KV head are rows of one tile.
+The kernel is persistent: a fixed number of programs take (span, KV head) pairs from a shared counter until
+none is left. The grid therefore never changes, and one CUDA graph serves any mix of prefill, decoding and
+shared prefixes. A tile has a row for each of the span's tokens and each query head that shares the KV head.
 """
 
 import triton
@@ -21,14 +22,15 @@ from batchgen_kernels.interface import SPAN_FIELDS, AttentionMetadata, PagedKV, 
 
 FIELDS = tl.constexpr(len(SPAN_FIELDS))
 LOG2E = tl.constexpr(1.4426950408889634)
-LOWEST = tl.constexpr(-1e30)  # the running maximum before any key: -inf would make NaN of -inf - -inf
+LOWEST = tl.constexpr(-1e30)  # the running maximum before any key; with -inf, score - maximum could be NaN
 
 
 @triton.jit
 def _scores_in_slices(queries, keys, live, DIM: tl.constexpr, DEPTH: tl.constexpr):
-    """The products of the queries and keys at these pointers, [rows, 1] and [keys, 1], as [rows, keys].
+    """Return the scores [rows, keys] of the queries and keys at these pointers, [rows, 1] and [keys, 1].
 
-    Without tensor cores a thread holds the whole depth of its operands in registers, so a head would spill.
+    Without tensor cores, a thread holds the whole depth of its operands in registers. A whole head would
+    spill, so the product takes DEPTH dimensions at a time.
     """
     score = tl.zeros((queries.shape[0], keys.shape[0]), tl.float32)
     for first in range(0, DIM, DEPTH):
@@ -40,20 +42,20 @@ def _scores_in_slices(queries, keys, live, DIM: tl.constexpr, DEPTH: tl.constexp
 
 
 @triton.jit
-def _fold(
+def _attend_to_keys(
     q, top, mass, acc, keys_ptr, values_ptr, table, start, end, position, scale,
     BLOCK_STRIDE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
     DEPTH: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, INDEX: tl.constexpr,
     MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Take keys [start, end) into each row's maximum score, sum of weights, and weighted sum of values.
+    """Update each row's maximum score, sum of weights and weighted sum of values with keys [start, end).
 
-    `q` is the queries, [rows, padded dim]; or, if DEPTH is less than that, pointers to them, [rows, 1].
+    `q` holds the queries, [rows, padded dim]. If DEPTH is less than that, it holds their pointers, [rows, 1].
     """
     dim = tl.arange(0, acc.shape[1])[None, :]
     for first in range(start, end, KEYS):
         key = first + tl.arange(0, KEYS)
-        place, offset = key.to(tl.uint32) // BLOCK, key.to(tl.uint32) % BLOCK  # a sign would cost here
+        place, offset = key.to(tl.uint32) // BLOCK, key.to(tl.uint32) % BLOCK  # unsigned is cheaper
         block = tl.load(table + place, key < end, 0) if MASKED else tl.load(table + place)
         slot = (block.to(INDEX) * BLOCK_STRIDE + offset.to(tl.int32) * DIM)[:, None]
         at, inside = slot + dim, (key < end)[:, None] & (dim < DIM)
@@ -76,9 +78,9 @@ def _fold(
             score = tl.where(seen, score, -float("inf"))
         new_top = tl.maximum(top, tl.max(score, 1) * (scale * LOG2E))
         weight = tl.exp2(score * (scale * LOG2E) - new_top[:, None])
-        fade = tl.exp2(top - new_top)
-        mass = mass * fade + tl.sum(weight, 1)
-        acc = tl.dot(weight.to(v.dtype), v, acc * fade[:, None], input_precision="ieee")
+        rescale = tl.exp2(top - new_top)
+        mass = mass * rescale + tl.sum(weight, 1)
+        acc = tl.dot(weight.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
         top = new_top
     return top, mass, acc
 
@@ -111,7 +113,7 @@ def attend_kernel(
         if DEPTH == PADDED_DIM:
             q = tl.load(q + dim, dim < DIM, 0)
 
-        # A finished softmax is the same state as one with a total weight of 1 at its logsumexp.
+        # A partial result resumes as a softmax whose maximum is its logsumexp and whose weights sum to 1.
         earlier = (source + offset) * HEADS + head
         resumed = row < tl.where(source >= 0, ROWS, 0)
         top, mass = tl.load(lse_ptr + earlier, resumed, LOWEST), resumed.to(tl.float32)
@@ -121,26 +123,30 @@ def attend_kernel(
                 piece = earlier + (more + 1) * HEADS
                 lse = tl.load(lse_ptr + piece)
                 new_top = tl.maximum(top, lse)
-                fade, weight = tl.exp2(top - new_top), tl.exp2(lse - new_top)
+                rescale, weight = tl.exp2(top - new_top), tl.exp2(lse - new_top)
                 part = tl.load(partial_ptr + piece[:, None] * DIM + dim, dim < DIM, 0)
-                top, mass, acc = new_top, mass * fade + weight, acc * fade[:, None] + part * weight[:, None]
+                top, mass, acc = (
+                    new_top,
+                    mass * rescale + weight,
+                    acc * rescale[:, None] + part * weight[:, None],
+                )
 
         keys, values = keys_ptr + kv_head * BLOCK * DIM, values_ptr + kv_head * BLOCK * DIM
         if WINDOW:
             start = tl.maximum(start, tl.min(position) + 1 - WINDOW)
-        elif WIDE and DEPTH == PADDED_DIM:  # spare the masks for the tiles that every query sees whole
+        elif WIDE and DEPTH == PADDED_DIM:  # keys that every query sees need no masks
             whole = start + tl.maximum(tl.minimum(tl.min(position) + 1, end) - start, 0) // COLUMNS * COLUMNS
-            top, mass, acc = _fold(
+            top, mass, acc = _attend_to_keys(
                 q, top, mass, acc, keys, values, table, start, whole, position, scale,
                 BLOCK_STRIDE, DIM, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, False,
             )  # fmt: skip
             start = whole
-        top, mass, acc = _fold(
+        top, mass, acc = _attend_to_keys(
             q, top, mass, acc, keys, values, table, start, end, position, scale,
             BLOCK_STRIDE, DIM, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, True,
         )  # fmt: skip
 
-        mass = tl.where(mass == 0, 1, mass)  # it has seen no key
+        mass = tl.where(mass == 0, 1, mass)  # 0 means that the row has seen no key
         result, live = acc / mass[:, None], row < count * GROUP
         if target >= 0:
             place = (target + offset) * HEADS + head
@@ -149,8 +155,8 @@ def attend_kernel(
         else:
             place = (query + offset) * HEADS + head
             tl.store(out_ptr + place[:, None] * DIM + dim, result, live[:, None] & (dim < DIM))
-        # Each item adds to the cursor once. So whoever makes the last addition has the cursor to itself,
-        # and leaves it at 0 for the next launch, which the stream begins only after this one has ended.
+        # Each item increments the cursor once, so no program touches it after the last increment. The
+        # program that makes that one resets it for the next launch, which starts after this one has ended.
         taken = tl.atomic_add(cursor_ptr, 1, sem="relaxed")
         if taken == items - 1:
             tl.atomic_xchg(cursor_ptr, 0, sem="relaxed")

@@ -1,3 +1,8 @@
+"""Copies blocks of the KV cache, for copy-on-write and for swapping.
+
+A GPU can address pinned host memory, so a swap is also a single launch, however scattered its blocks are.
+"""
+
 import torch
 import triton
 import triton.language as tl
@@ -21,8 +26,7 @@ def copy_kernel(
 
 
 def copy_blocks(source: Tensor, target: Tensor, pairs: Tensor, filled: Tensor) -> None:
-    """A GPU can address pinned host memory, so swapping is one launch too, however scattered the blocks."""
-    if source.itemsize == 1:  # FP8 needs no meaning to be copied
+    if source.itemsize == 1:  # FP8 is copied as bytes
         source, target = source.view(torch.uint8), target.view(torch.uint8)
     planes, _, heads, block_size, dim = source.shape
     tile = min(triton.next_power_of_2(heads * block_size * dim), 8192)

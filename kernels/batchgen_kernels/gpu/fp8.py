@@ -1,4 +1,4 @@
-"""Matrix products in FP8, with a scale for each row of the weight and for each token. They need sm_89."""
+"""Linear layers in FP8, with a scale for each output and for each token. They need sm_89 or later."""
 
 from dataclasses import dataclass, replace
 
@@ -10,13 +10,12 @@ from torch.nn import functional
 
 from batchgen_kernels.gpu.activations import activation_of
 from batchgen_kernels.gpu.norms import normalized
-from batchgen_kernels.interface import ActivationSpec, Linear, Norm
+from batchgen_kernels.interface import ActivationSpec, Linear, Norm, Prologue
 from batchgen_kernels.reference import fp8 as reference
 from batchgen_kernels.reference.fake_quant import fake_quantized
 from batchgen_kernels.reference.matmul import linear
 
 LARGEST, TINY = tl.constexpr(reference.LARGEST), tl.constexpr(reference.TINY)
-NO_NORM = None, None, 0.0, False
 HAS_PRIVATE_PRODUCT = hasattr(torch, "_scaled_mm")
 
 
@@ -40,10 +39,15 @@ def quantize_kernel(
     tl.store(scale_ptr + row, scale)
 
 
-def quantize_rows(x: Tensor, first: Norm | ActivationSpec | None = None) -> tuple[Tensor, Tensor]:
-    """A scale needs a whole row, as a norm does, so one program does both and the row is read once."""
-    norm = (first.weight, first.bias, first.eps, first.centered) if isinstance(first, Norm) else NO_NORM
-    activation, gated = first if isinstance(first, ActivationSpec) else (None, False)
+def quantize_rows(x: Tensor, prologue: Prologue | None = None) -> tuple[Tensor, Tensor]:
+    """Apply `prologue` to `x`, and return the result as FP8 values and a scale for each row.
+
+    A scale needs the whole row, as a norm does, so one program does both and reads the row once.
+    """
+    norm: tuple[Tensor | None, Tensor | None, float, bool] = None, None, 0.0, False
+    if isinstance(prologue, Norm):
+        norm = prologue.weight, prologue.bias, prologue.eps, prologue.centered
+    activation, gated = prologue if isinstance(prologue, ActivationSpec) else (None, False)
     width = x.shape[1] // (2 if gated else 1)
     values = x.new_empty(len(x), width, dtype=reference.FP8)
     scale = x.new_empty(len(x), 1, dtype=torch.float32)
@@ -56,7 +60,7 @@ def quantize_rows(x: Tensor, first: Norm | ActivationSpec | None = None) -> tupl
 def scaled_product(
     x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """The product of FP8 matrices [tokens, inputs] and [inputs, outputs], scaled by row and by column.
+    """Return the product of FP8 matrices [tokens, inputs] and [inputs, outputs], scaled by row and by column.
 
     torch's private operation is preferred: the public one is newer, and converts its arguments in Python.
     """
@@ -70,16 +74,16 @@ def scaled_product(
 
 @dataclass(frozen=True)
 class Fp8Linear:
-    weight: Tensor  # [inputs, outputs], column by column
+    weight: Tensor  # [inputs, outputs], in column-major order
     scale: Tensor  # [1, outputs]
     bias: Tensor | None
-    first: Norm | ActivationSpec | None = None
+    prologue: Prologue | None = None
 
-    def fuse(self, first: Norm | ActivationSpec) -> Linear:
-        return replace(self, first=first)
+    def fuse(self, prologue: Prologue) -> Linear:
+        return replace(self, prologue=prologue)
 
     def __call__(self, x: Tensor) -> Tensor:
-        values, scale = quantize_rows(x, self.first)
+        values, scale = quantize_rows(x, self.prologue)
         return scaled_product(values, self.weight, scale, self.scale, self.bias, x.dtype)
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""One program edits one draw's row, in passes with a barrier after each.
+"""The logits processors. Each program processes one draw's row, in passes with a barrier after each.
 
-A history may hold a token many times, and then several threads write one score in the same pass. That is
-safe for two reasons. A store's value comes from the raw logit, which nobody writes, so all of them store
-the same. And the frequency penalty is added atomically, in equal terms, whose order cannot matter.
+A sequence may hold a token many times, so several threads may write the same score in one pass. That is safe
+for two reasons. A stored score is computed from the raw logit, which is never written, so all of them store
+the same value. The frequency penalty is added atomically, in equal terms, so their order does not matter.
 """
 
 from dataclasses import replace
@@ -30,7 +30,7 @@ def _logsumexp(raw, VOCAB: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _unpenalized(raw, token, exists, shift, bits_ptr, words, mask, forced):
-    """The scores of some tokens before the penalties, which leave the -inf of a masked token as it is."""
+    """Return some tokens' scores before the penalties. A masked token's -inf survives any penalty."""
     x = tl.load(raw + token, exists, 0).to(tl.float32) - shift
     if mask >= 0:
         word = tl.load(bits_ptr + mask.to(tl.int64) * words + token // 32, exists & (token // 32 < words), 0)
@@ -96,7 +96,8 @@ def process_logits(logits: Logits, processors: LogitsProcessors, tables: Process
     scores = torch.empty(draws, raw.shape[1], dtype=torch.float32, device=raw.device)
     lse = torch.empty(draws, dtype=torch.float32, device=raw.device)
     edit_kernel[(draws,)](
-        raw, logits.rows, scores, lse, processors.log_softmax, processors.table, processors.length, processors.prompt_length,
+        raw, logits.rows, scores, lse,
+        processors.log_softmax, processors.table, processors.length, processors.prompt_length,
         processors.repetition_penalty, processors.presence_penalty, processors.frequency_penalty,
         processors.no_eos, processors.mask, processors.forced,
         tables.tables, tables.token_ids, tables.eos, tables.bits, tables.bits.shape[1],

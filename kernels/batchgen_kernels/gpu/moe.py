@@ -1,7 +1,7 @@
-"""All experts in two launches of one grouped matrix product.
+"""A mixture of experts, in two launches of one grouped matrix product.
 
-The (token, expert) pairs are sorted by expert on the device, and each program works out for itself whose
-rows its tile has. The grid depends on the number of tokens alone, so a CUDA graph can hold it.
+The (token, expert) pairs are sorted by expert on the device, and each program finds out by itself which
+expert its tile belongs to. The grid depends only on the number of tokens, so a CUDA graph can capture it.
 """
 
 from dataclasses import dataclass
@@ -18,13 +18,16 @@ from batchgen_kernels.interface import Activation, Experts
 
 @triton.jit
 def grouped_kernel(
-    x_ptr, weights_ptr, out_ptr, order_ptr, bounds_ptr, shares_ptr,
-    EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    x_ptr, weights_ptr, out_ptr, order_ptr, bounds_ptr, topk_weights_ptr,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """With an activation: tokens -> gated values, in sorted order. Without: those -> a row for each pair."""
+    """Compute one tile of the up projection if there is an activation, and otherwise of the down projection.
+
+    The first writes its rows sorted by expert. The second reads those, and writes them in the router's order.
+    """
     UP: tl.constexpr = ACTIVATION is not None
-    ACROSS: tl.constexpr = triton.cdiv(OUTPUTS, COLUMNS)  # neighbours share their rows, which stay in cache
+    ACROSS: tl.constexpr = triton.cdiv(OUTPUTS, COLUMNS)  # consecutive programs share rows in the cache
     tile = tl.program_id(0) // ACROSS
     column = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
 
@@ -45,7 +48,7 @@ def grouped_kernel(
         place = tl.minimum(row, end - 1).to(tl.int64)
         pair = tl.load(order_ptr + place)
         depth = tl.arange(0, DEPTH)
-        x = x_ptr + (pair // CHOSEN if UP else place)[:, None] * INPUTS + depth[None, :]
+        x = x_ptr + (pair // TOP_K if UP else place)[:, None] * INPUTS + depth[None, :]
         weights = weights_ptr + expert.to(tl.int64) * ((2 if UP else 1) * OUTPUTS * INPUTS)
         weights += tl.minimum(column, OUTPUTS - 1)[None, :] * INPUTS + depth[:, None]
 
@@ -64,7 +67,7 @@ def grouped_kernel(
                 inside,
             )
         else:
-            total *= tl.load(shares_ptr + pair)[:, None]
+            total *= tl.load(topk_weights_ptr + pair)[:, None]
             tl.store(out_ptr + pair[:, None] * OUTPUTS + column[None, :], total, inside)
 
 
@@ -74,9 +77,9 @@ class GroupedExperts:
     down: Tensor  # [experts, hidden, inner]
     activation: Activation
 
-    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         count, hidden, inner = self.down.shape
-        owners, order = chosen.flatten().short().sort(stable=True)
+        owners, order = topk_ids.flatten().short().sort(stable=True)
         edges = torch.arange(count + 1, dtype=torch.int16, device=x.device)
         bounds = torch.searchsorted(owners, edges, out_int32=True)
         card = gpu_properties(x.device)
@@ -89,13 +92,13 @@ class GroupedExperts:
             out = x.new_empty(len(order), outputs)
             launch_fitted(
                 grouped_kernel, card, expert_tile(activation is not None, x.dtype, card), programs,
-                x, weights, out, order, bounds, shares, count, chosen.shape[1], x.shape[1], outputs,
+                x, weights, out, order, bounds, topk_weights, count, topk_ids.shape[1], x.shape[1], outputs,
                 activation,
             )  # fmt: skip
             return out
 
         gated = product(x, self.up, inner, self.activation)
-        return product(gated, self.down, hidden, None).view(*chosen.shape, hidden).sum(1)
+        return product(gated, self.down, hidden, None).view(*topk_ids.shape, hidden).sum(1)
 
 
 def experts(up: Tensor, down: Tensor, activation: Activation) -> Experts:

@@ -1,3 +1,5 @@
+"""RMSNorm and LayerNorm, with a program for each row."""
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -7,7 +9,7 @@ from batchgen_kernels.interface import Norm
 
 @triton.jit
 def normalized(x, column, weight_ptr, bias_ptr, eps, WIDTH: tl.constexpr, CENTERED: tl.constexpr):
-    """A row in float32, which is 0 past WIDTH."""
+    """Return a row normalized, in float32. Both it and the result are 0 past WIDTH."""
     inside = column < WIDTH
     if CENTERED:
         x = tl.where(inside, x - tl.sum(x) / WIDTH, 0)

@@ -1,4 +1,8 @@
-"""Compiles kernels side by side. Left alone, Triton compiles each at its first launch, on one core."""
+"""Compiles kernels in parallel before they are needed. Triton alone would compile each at its first launch.
+
+To find out which kernels are needed, the work gets a dry run, in which any kernel that is not yet compiled is
+noted and not launched.
+"""
 
 import threading
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -14,27 +18,27 @@ Result = TypeVar("Result")
 
 
 def compile_for(work: Callable[[], object], threads: int) -> None:
-    """Rehearse `work`, noting each kernel that it lacks instead of launching it, and then compile those.
+    """Compile the kernels that `work` needs.
 
-    The outputs of such a kernel stay unwritten, so `work` must be safe with any numbers in them.
+    In the dry run their outputs stay unwritten, so `work` must be safe with any numbers in them.
     """
-    with _noting() as wanted:
+    with _dry_run() as wanted:
         work()
     # After an error or an interrupt, Triton 3.6 leaves its mode set in the context, and refuses another.
     copy_context().run(_compile, wanted, threads)
 
 
 def run_compiled(works: Mapping[str, Callable[[], Result]], threads: int) -> Iterator[tuple[str, Result]]:
-    """Yield the name and the result of each work, from the first run of it that lacked no kernel.
+    """Yield each work's name and result, from its first run in which no kernel was missing.
 
-    Earlier runs are rehearsals, as in `compile_for`. There may be several, since a kernel whose tile proves
-    too large asks for another. A kernel that cannot be compiled raises its error inside the work.
+    A work may need several dry runs, since a kernel whose tile proves too large asks for another. A kernel
+    that cannot be compiled raises its error inside the work.
     """
     tried: dict[str, triton.JITFunction] = {}
     while works:
         wanted, again = {}, {}
         for name, work in works.items():
-            with _noting(tried) as lacking:
+            with _dry_run(tried) as lacking:
                 result = work()
             if lacking:
                 wanted.update(lacking)
@@ -48,14 +52,14 @@ def run_compiled(works: Mapping[str, Callable[[], Result]], threads: int) -> Ite
 
 
 @contextmanager
-def _noting(tried: Container[str] = ()) -> Iterator[dict[str, triton.JITFunction]]:
-    """Gather the variants that are not compiled, and skip their launches, unless they have been tried."""
+def _dry_run(tried: Container[str] = ()) -> Iterator[dict[str, triton.JITFunction]]:
+    """Collect the kernels that are not compiled and skip their launches, except for those in `tried`."""
     wanted: dict[str, triton.JITFunction] = {}
     caller, earlier = threading.get_ident(), knobs.runtime.jit_cache_hook
 
     def note(**missing: Any) -> bool | None:
         variant = missing["compile"]["specialization_data"]
-        if threading.get_ident() != caller or variant in tried:  # the hook is the whole process's
+        if threading.get_ident() != caller or variant in tried:  # other threads call the hook too
             return earlier(**missing) if earlier else None
         wanted[variant] = missing["fn"].jit_function
         return True

@@ -1,13 +1,18 @@
+"""Applies the rotary position embedding and stores keys and values, with a program for each token."""
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from batchgen_kernels.interface import AttentionMetadata, Norm, PagedKV
+from batchgen_kernels.reference import fp8
+
+FP8_MAX = tl.constexpr(fp8.LARGEST)
 
 
 @triton.jit
 def _load_heads(ptr, live, first: tl.constexpr, COUNT: tl.constexpr):
-    """Dimensions [first, first + COUNT) of each head, in float32, and zeros where the tile has no more."""
+    """Load dimensions [first, first + COUNT) of each head in float32, padded with zeros to a power of 2."""
     dim = tl.arange(0, triton.next_power_of_2(max(COUNT, 1)))[None, :]
     return tl.load(ptr + first + dim, live & (dim < COUNT), 0).to(tl.float32)
 
@@ -15,12 +20,16 @@ def _load_heads(ptr, live, first: tl.constexpr, COUNT: tl.constexpr):
 @triton.jit
 def _store_heads(ptr, x, live, first: tl.constexpr, COUNT: tl.constexpr):
     dim = tl.arange(0, x.shape[1])[None, :]
+    if ptr.dtype.element_ty.is_fp8():  # it has no infinity; NaN stays NaN
+        x = tl.where(x > FP8_MAX, FP8_MAX, tl.where(x < -FP8_MAX, -FP8_MAX, x))
     tl.store(ptr + first + dim, x, live & (dim < COUNT))
 
 
 @triton.jit
-def _finish(source, target, live, factor, norm_ptr, angles, eps, DIM: tl.constexpr, HALF: tl.constexpr):
-    """Normalise and rotate some heads. A head is taken in three parts: two that pair up, and the rest."""
+def _norm_and_rotate(
+    source, target, live, factor, norm_ptr, angles, eps, DIM: tl.constexpr, HALF: tl.constexpr
+):
+    """Normalize and rotate some heads. A head has three parts: two halves that pair up, and the rest."""
     REST: tl.constexpr = DIM - 2 * HALF
     always = tl.full((1, 1), 1, tl.int1)
     low, high = _load_heads(source, live, 0, HALF), _load_heads(source, live, HALF, HALF)
@@ -53,7 +62,7 @@ def rope_store_kernel(
     if HALF > 0 or q_norm_ptr is not None:
         head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
         queries, one = row + head * DIM, tl.full(head.shape, 1, tl.float32)
-        _finish(queries, queries, head < HEADS, one, q_norm_ptr, angles, eps, DIM, HALF)
+        _norm_and_rotate(queries, queries, head < HEADS, one, q_norm_ptr, angles, eps, DIM, HALF)
 
     kv_head = tl.arange(0, triton.next_power_of_2(KV_HEADS))[:, None]
     live = kv_head < KV_HEADS
@@ -62,8 +71,10 @@ def rope_store_kernel(
     values = _load_heads(row + (HEADS + KV_HEADS + kv_head) * DIM, live, 0, DIM)
     finite = tl.min((tl.abs(values) < float("inf")).to(tl.int32), 1)[:, None] > 0
     _store_heads(values_ptr + place, tl.where(finite, values, 0), live, 0, DIM)
-    spoil = tl.where(finite, 1.0, float("nan"))
-    _finish(row + (HEADS + kv_head) * DIM, keys_ptr + place, live, spoil, k_norm_ptr, angles, eps, DIM, HALF)
+    nan_if_bad = tl.where(finite, 1.0, float("nan"))
+    _norm_and_rotate(
+        row + (HEADS + kv_head) * DIM, keys_ptr + place, live, nan_if_bad, k_norm_ptr, angles, eps, DIM, HALF
+    )
 
 
 def rope_store(

@@ -1,6 +1,7 @@
-"""One program for each draw. reference/sampling.py explains the method.
+"""The sampler, with a program for each draw. reference/sampling.py explains the method.
 
-Every thread keeps the sums of a few strided columns, so reading a row takes no exchange between threads.
+Each thread keeps the sums of a few columns of the vocabulary, so threads exchange nothing while reading a
+row.
 """
 
 import triton
@@ -28,14 +29,17 @@ def _pick(log2_mass, key, stage):
     counter = (tl.arange(0, log2_mass.shape[0]) + 1).to(tl.uint64) + (stage.to(tl.uint64) << 32)
     bits = (_mix(key + counter * STRIDE) >> 1).to(tl.int64)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-63, 1 - 2.0**-24)
-    # -log(1 - u), by its series where 1 - u would lose the digits that the far tail depends on.
+    # This is -log(1 - u). Small u take its series, since 1 - u would lose the digits of the far tail.
     exponential = tl.where(u < 1 / 64, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u))
     return tl.argmax(log2_mass - tl.log2(exponential), 0)
 
 
 @triton.jit
 def _scan(row, scale, floor, VOCAB: tl.constexpr, COLUMNS: tl.constexpr):
-    """Each column's largest logit and its token, and relative to that its mass: whole, and as it is drawn."""
+    """Return each column's largest logit, that logit's token, and two masses relative to that logit.
+
+    `whole` is the mass at temperature 1. `tempered` is the mass after the draw's temperature and top-k.
+    """
     top = tl.full((COLUMNS,), -1e30, tl.float32)
     best = tl.zeros((COLUMNS,), tl.int32)
     whole, tempered = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)

@@ -1,4 +1,4 @@
-"""The tiles in which the attention and expert kernels work, fitted to the model and to the card."""
+"""Chooses the tile sizes of the attention and expert kernels, to fit the model and the GPU."""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
@@ -12,15 +12,15 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class GpuProperties:
-    processors: int
+    processors: int  # streaming multiprocessors
     shared_memory: int  # bytes that one program may use
     capability: int | None = None  # 90 for sm_90; None in Triton's interpreter
-    fitted: dict[Hashable, "Tile"] = field(default_factory=dict, compare=False)  # by variant of a kernel
+    fitted: dict[Hashable, "Tile"] = field(default_factory=dict, compare=False)  # see `launch_fitted`
 
     def has_tensor_cores(self, dtype: torch.dtype) -> bool:
-        """Whether `tl.dot` uses them for this type. Triton leaves those of sm_75 idle, and TF32 is off.
+        """Return whether `tl.dot` uses them for this type. It does not on sm_75, and TF32 is off.
 
-        The interpreter says yes, since its float32 stands in for the bfloat16 that it gets wrong.
+        In the interpreter this is True, because float32 stands in there for bfloat16, which it gets wrong.
         """
         return self.capability is None or (self.capability >= 80 and dtype.itemsize == 2)
 
@@ -33,8 +33,8 @@ class Tile:
     columns: int  # in attention, keys
     depth: int
     warps: int
-    stages: int  # tiles in flight
-    programs: int = 1  # for each processor, where the grid is constant
+    stages: int  # the depth of the software pipeline
+    programs: int = 1  # programs for each multiprocessor, in a persistent kernel
 
     @property
     def options(self) -> dict[str, int]:
@@ -42,7 +42,7 @@ class Tile:
         return shape | {"num_warps": self.warps, "num_stages": self.stages}
 
     def and_smaller(self) -> Iterator["Tile"]:
-        """This tile, and then those that need less shared memory: fewer stages, and at last fewer columns."""
+        """Yield this tile, and then ones that need less shared memory: fewer stages, then fewer columns."""
         yield self
         if self.stages > 1:
             yield from replace(self, stages=self.stages - 1).and_smaller()
@@ -50,7 +50,7 @@ class Tile:
             yield from replace(self, columns=self.columns // 2).and_smaller()
 
 
-# The fastest on an H100 for heads of 128 in bfloat16. Compute bounds the wide tile, memory the narrow.
+# These were the fastest on an H100 for heads of 128 in bfloat16. WIDE is compute-bound, NARROW memory-bound.
 WIDE, NARROW = Tile(64, 64, 128, 4, 3, 2), Tile(16, 32, 128, 1, 5, 6)
 EXPERTS = Tile(128, 128, 64, 8, 3)
 # Without tensor cores a thread holds its operands in registers, so the tiles are shallow and have more warps.
@@ -78,7 +78,7 @@ def padded_dim(dim: int) -> int:
 
 @cache
 def attention_tile(wide: bool, group: int, dim: int, dtype: torch.dtype, card: GpuProperties) -> Tile:
-    """The tile to try first. Larger heads get more warps, and fewer keys at a time."""
+    """Return the tile to try first. Larger heads get more warps, and fewer keys at a time."""
     width = padded_dim(dim)
     if card.has_tensor_cores(dtype):
         tile = replace(WIDE if wide else NARROW, depth=width)
@@ -91,7 +91,7 @@ def attention_tile(wide: bool, group: int, dim: int, dtype: torch.dtype, card: G
 
 
 def expert_tile(gated: bool, dtype: torch.dtype, card: GpuProperties) -> Tile:
-    """The tile to try first. A gated product keeps two results, so each has half the columns."""
+    """Return the tile to try first. A gated product keeps two results, so each has half the columns."""
     tile = EXPERTS if card.has_tensor_cores(dtype) else SCALAR_EXPERTS
     return replace(tile, columns=tile.columns // 2) if gated else tile
 
@@ -109,8 +109,8 @@ def launch_fitted(
     if tile is None:
         for tile in largest.and_smaller():
             compiled = kernel.warmup(*arguments, grid=(1,), **tile.options)
-            # The interpreter compiles nothing. A rehearsal compiles later and skips the launch, so the
-            # question stays open until the warm-up, which comes before any capture.
+            # The interpreter compiles nothing. A dry run compiles later and skips the launch, so the
+            # tile is then chosen in the warm-up, which comes before any graph is captured.
             if compiled is None:
                 break
             if compiled.metadata.shared <= card.shared_memory:

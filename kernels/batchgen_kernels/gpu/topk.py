@@ -1,7 +1,7 @@
-"""Top-k in one read of the scores.
+"""Top-k that reads the scores only once.
 
-The first kernel finds the largest score of each chunk of a row. The second takes the best token from the
-chunk with the largest, puts that chunk's next best in its place, and does so k times.
+The first kernel finds the largest score in each chunk of a row. The second repeats this k times: it takes the
+best token from the chunk with the largest score, and replaces that score with the chunk's next best.
 """
 
 from dataclasses import replace
@@ -13,8 +13,8 @@ import triton.language as tl
 from batchgen_kernels.interface import Logits, TopK
 from batchgen_kernels.reference import topk as reference
 
-CHUNK, CHUNKS_A_PROGRAM = 128, 32
-MOST_SELECTED = 256  # each rank waits for the one before it, so more are left to torch's radix select
+CHUNK, CHUNKS_PER_PROGRAM = 128, 32
+MOST_SELECTED = 256  # the ranks are found one after another, so a larger k is left to torch's topk
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
@@ -37,7 +37,7 @@ def chunk_kernel(
     x = tl.load(row + token, token < VOCAB, -float("inf")).to(tl.float32)
     top = tl.max(x, 1)
     tl.store(top_ptr + draw * CHUNKS + chunk, top, chunk < CHUNKS)
-    if scores_ptr is None:  # edited logits come with their logsumexp
+    if scores_ptr is None:  # processed logits come with their logsumexp
         base = tl.maximum(top, -1e30)  # a chunk may be -inf throughout
         lse = base + tl.log(tl.sum(tl.exp(x - base[:, None]), 1))
         tl.store(lse_ptr + draw * CHUNKS + chunk, lse, chunk < CHUNKS)
@@ -45,7 +45,7 @@ def chunk_kernel(
 
 @triton.jit
 def _load_for_ranking(pointers, exists):
-    """Scores with NaN and -inf raised to the lowest float, so that -inf can stand for no token."""
+    """Load scores, with NaN and -inf raised to the lowest float, so that -inf can stand for no token."""
     x = tl.load(pointers, exists, 0).to(tl.float32)
     return tl.where(exists, tl.where(x > LOWEST, x, LOWEST), -float("inf"))
 
@@ -88,7 +88,7 @@ def top_k(logits: Logits, out: TopK) -> None:
     top = torch.empty(draws, chunks, dtype=torch.float32, device=raw.device)
     lse = torch.empty_like(top) if logits.lse is None else logits.lse
     inputs, shape = (raw, logits.rows, logits.processed, top, lse), (raw.stride(0), raw.shape[1], CHUNK)
-    chunk_kernel[draws, triton.cdiv(chunks, CHUNKS_A_PROGRAM)](*inputs, *shape, CHUNKS_A_PROGRAM)
+    chunk_kernel[draws, triton.cdiv(chunks, CHUNKS_PER_PROGRAM)](*inputs, *shape, CHUNKS_PER_PROGRAM)
     if k <= MOST_SELECTED:
         select_kernel[(draws,)](*inputs, out.tokens, out.logprobs, out.scores, k, *shape, num_warps=2)
     else:

@@ -1,4 +1,4 @@
-"""Every operation in plain torch, on any device."""
+"""The reference back end implements every operation in plain torch, and runs on any device."""
 
 from batchgen_kernels.reference.activations import activate
 from batchgen_kernels.reference.attention import attend, span_shape

@@ -1,3 +1,5 @@
+"""The activation functions of an MLP, with or without a gate."""
+
 from collections.abc import Callable
 from functools import partial
 

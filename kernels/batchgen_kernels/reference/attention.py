@@ -1,8 +1,8 @@
-"""Paged attention, a span at a time.
+"""Paged attention, computed one span at a time.
 
-Attention over two ranges of keys is the mean of the attention over each, weighted by the sums of their
-exponentiated scores. So a query's keys can be taken in parts, and a part that many queries have in
-common can be read once for all of them.
+Attention over two ranges of keys is the mean of the attention over each range, weighted by the sum of that
+range's exponentiated scores. A query's keys can therefore be taken in parts, and a prefix that many queries
+share can be read once for all of them.
 """
 
 import torch

@@ -1,3 +1,5 @@
+"""Copies blocks of the KV cache, for copy-on-write and for swapping."""
+
 from torch import Tensor
 
 

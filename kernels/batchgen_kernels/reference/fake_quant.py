@@ -1,4 +1,7 @@
-"""Imitates a product in a narrow type, on hardware that lacks it. That saves neither time nor memory."""
+"""Fake quantization imitates a product in a narrow type, on hardware that lacks the type.
+
+It rounds the weights and the inputs, and then runs the ordinary product. That saves neither time nor memory.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,4 +28,5 @@ class FakeQuantLinear:
 def fake_quantized(
     linear: Callable[[Tensor, Tensor | None], Linear], of_weights: Rounding, of_inputs: Rounding
 ) -> Callable[[Tensor, Tensor | None], Linear]:
+    """Return a replacement for `linear` whose layers round their weights and their inputs."""
     return lambda weight, bias: FakeQuantLinear(linear(of_weights(weight), bias), of_inputs)

@@ -1,4 +1,4 @@
-"""The rounding of FP8 (e4m3), for hardware that lacks the type."""
+"""Rounding to FP8 (e4m3). It defines what the GPU's FP8 kernels compute, and imitates them elsewhere."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ LARGEST, TINY = 448.0, 1e-12
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """FP8 values, and for each row the float32 scale [rows, 1] that gives `x` back."""
+    """Return `x` as FP8 values and a float32 scale for each row, [rows, 1]."""
     wide = x.float()
     scale = wide.abs().amax(1, keepdim=True).clamp(min=TINY) / LARGEST
     return (wide / scale).to(FP8), scale
@@ -21,8 +21,13 @@ def rounded_rows(x: Tensor) -> Tensor:
     return (values.float() * scale).to(x.dtype)
 
 
+def saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert `x` to a KV cache's type. FP8 has no infinity, so numbers beyond its range are clamped."""
+    return (x.clamp(-LARGEST, LARGEST) if dtype == FP8 else x).to(dtype)
+
+
 def round_slots(cache: PagedKV, slots: Tensor) -> None:
-    """What an FP8 cache would have kept of these. It has no scales."""
+    """Round some slots of a wider cache in place, to the numbers that an FP8 cache would hold."""
     block, offset = slots // cache.keys.shape[2], slots % cache.keys.shape[2]
     for plane in cache:
-        plane[block, :, offset] = plane[block, :, offset].clamp(-LARGEST, LARGEST).to(FP8).to(plane.dtype)
+        plane[block, :, offset] = saturate(plane[block, :, offset], FP8).to(plane.dtype)

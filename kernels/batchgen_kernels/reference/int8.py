@@ -1,5 +1,8 @@
-"""The rounding of int8 products. Weights get a scale for each row, and inputs one for each GROUP of a row:
-a few of a token's inputs are far larger than the rest, and would leave those only a few steps."""
+"""The rounding of the int8 product.
+
+A weight gets one scale for each row. An input gets one for each GROUP numbers of a row, because a few of a
+token's inputs are far larger than the rest, and a single scale would round the rest too coarsely.
+"""
 
 import torch
 from torch import Tensor
@@ -10,7 +13,7 @@ LARGEST, TINY = 127.0, 1e-12
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers in float32, and for each row the scale [rows, 1] that gives `x` back."""
+    """Return `x` as whole numbers in float32 and a scale for each row, [rows, 1]."""
     wide = x.float()
     scale = wide.abs().amax(1, keepdim=True).clamp(min=TINY) / LARGEST
     return (wide / scale).round_(), scale

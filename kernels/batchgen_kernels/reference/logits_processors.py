@@ -1,4 +1,4 @@
-"""Changes to the logits before a token is chosen: the three penalties, and tokens that are ruled out."""
+"""The logits processors, which apply penalties and masks before a token is chosen."""
 
 from dataclasses import replace
 

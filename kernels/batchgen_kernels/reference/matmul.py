@@ -1,3 +1,5 @@
+"""A linear layer that calls torch's own matrix product."""
+
 from dataclasses import dataclass
 
 from torch import Tensor

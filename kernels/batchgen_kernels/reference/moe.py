@@ -1,4 +1,4 @@
-"""A mixture of experts: the tokens are sorted by expert, and each expert takes its own in one batch."""
+"""A mixture of experts. The tokens are sorted by expert, and each expert runs once on its own tokens."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,16 +18,16 @@ class SequentialExperts:
     activation: Activation
     activate: Callable[[Tensor, Activation, bool], Tensor]
 
-    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        order = chosen.flatten().argsort(stable=True)
-        tokens = order // chosen.shape[1]
-        batches = x[tokens].split(chosen.flatten().bincount(minlength=len(self.ups)).tolist())
+    def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        order = topk_ids.flatten().argsort(stable=True)
+        tokens = order // topk_ids.shape[1]
+        batches = x[tokens].split(topk_ids.flatten().bincount(minlength=len(self.ups)).tolist())
         outputs = [
             down(self.activate(up(batch), self.activation, True))
             for up, down, batch in zip(self.ups, self.downs, batches, strict=True)
             if len(batch)
         ]
-        weighted = torch.cat(outputs) * shares.flatten()[order, None]
+        weighted = torch.cat(outputs) * topk_weights.flatten()[order, None]
         return weighted.new_zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)
 
 

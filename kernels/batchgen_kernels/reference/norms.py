@@ -1,3 +1,5 @@
+"""RMSNorm and LayerNorm, computed in float32."""
+
 from torch import Tensor
 
 from batchgen_kernels.interface import Norm

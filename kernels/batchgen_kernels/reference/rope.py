@@ -1,7 +1,10 @@
+"""Applies the rotary position embedding, and stores the keys and values in the KV cache."""
+
 import torch
 from torch import Tensor
 
 from batchgen_kernels.interface import AttentionMetadata, Norm, PagedKV
+from batchgen_kernels.reference.fp8 import saturate
 from batchgen_kernels.reference.norms import normalize
 
 
@@ -24,8 +27,8 @@ def rope_store(
 
     finite = values.isfinite().all(2, keepdim=True)
     block, offset = batch.slots // block_size, batch.slots % block_size
-    cache.keys[block, :, offset] = torch.where(finite, keys, torch.nan).to(cache.keys.dtype)
-    cache.values[block, :, offset] = torch.where(finite, values, 0).to(cache.values.dtype)
+    cache.keys[block, :, offset] = saturate(torch.where(finite, keys, torch.nan), cache.keys.dtype)
+    cache.values[block, :, offset] = saturate(torch.where(finite, values, 0), cache.values.dtype)
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

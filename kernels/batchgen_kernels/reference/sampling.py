@@ -1,9 +1,11 @@
-"""Sampling without a sort, from noise that depends on nothing but one number a draw.
+"""Samples tokens without sorting the vocabulary. All of a draw's randomness follows from its `noise`.
 
-The Gumbel-max optimization picks in proportion to mass. Doing it for a column of the vocabulary, and then for
-a token in that column, is exact and takes about a hundredth of the noise. Top-p and min-p are applied by
-rejection: if a token is outside the nucleus then so is everything below it, and the next attempt draws
-from those above it alone.
+The Gumbel-max trick picks an item in proportion to its probability, but needs a random number for each item.
+So the vocabulary is laid out as a grid, and the trick picks first a column and then a token in that column.
+That is exact, and takes about a hundredth of the random numbers.
+
+Top-p and min-p are applied by rejection sampling. If the sampled token fails them, so does every less likely
+token, and the next attempt samples only from the more likely ones.
 """
 
 import math
@@ -21,7 +23,7 @@ STRIDE, FIRST_MIXER, SECOND_MIXER = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94
 
 
 def sample(logits: Logits, params: SamplingParams, best: Tensor, out: SamplerOutput) -> None:
-    # A card has no room for a copy of the logits, so rows are gathered on the host.
+    # A GPU may have no room for a copy of the logits, so rows are gathered on the host.
     scores = (
         logits.raw.cpu()[logits.rows.cpu()].float() if logits.processed is None else logits.processed.cpu()
     )
@@ -32,14 +34,14 @@ def sample(logits: Logits, params: SamplingParams, best: Tensor, out: SamplerOut
     ):
         if temperature > 0 and not stuck[at]:
             floor = float(best[at, top_k - 1]) if top_k else -math.inf
-            tokens[at] = _draw_one(scores[at], noise, temperature, floor, top_p, min_p)
+            tokens[at] = _sample_one(scores[at], noise, temperature, floor, top_p, min_p)
     out.tokens.copy_(tokens)
     out.stuck.copy_(stuck)
     scored = torch.where(params.target >= 0, params.target, out.tokens)
     out.logprobs.copy_(logprobs_of(logits, scored[:, None])[:, 0])
 
 
-def _draw_one(row: Tensor, noise: int, temperature: float, floor: float, top_p: float, min_p: float) -> int:
+def _sample_one(row: Tensor, noise: int, temperature: float, floor: float, top_p: float, min_p: float) -> int:
     grid = functional.pad(row, (0, -len(row) % COLUMNS), value=-math.inf).view(-1, COLUMNS)
     log_mass = ((grid - row.max()) / temperature).masked_fill(grid < floor, -math.inf)
     nucleus = top_p * log_mass.exp().sum()
@@ -60,7 +62,7 @@ def _pick(log_mass: Tensor, noise: int, stage: int) -> int:
 
 
 def gumbel(noise: int, stage: int, count: int) -> Tensor:
-    """Standard Gumbel variates. A uniform near 0 gives a large one, and floats are densest there."""
+    """Return standard Gumbel variates. Large ones come from uniforms near 0, where floats are densest."""
     key = _mix(np.array([noise], np.int64).view(np.uint64))
     counters = np.arange(1, count + 1, dtype=np.uint64) + np.uint64(stage << 32)
     bits = _mix(key + counters * np.uint64(STRIDE)) >> np.uint64(1)

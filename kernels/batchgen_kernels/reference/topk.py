@@ -1,3 +1,5 @@
+"""The top-k tokens of each draw, and the log-probabilities of given tokens."""
+
 import torch
 from torch import Tensor
 
@@ -12,16 +14,16 @@ def top_k(logits: Logits, out: TopK) -> None:
 
 
 def gather_scores(logits: Logits) -> Tensor:
-    """The scores as [draws, vocab]."""
+    """Return each draw's scores, [draws, vocab]."""
     return logits.raw[logits.rows] if logits.processed is None else logits.processed
 
 
 def logsumexp(logits: Logits) -> Tensor:
-    """The logsumexp of each draw's raw logits. Rows are widened a few at a time, to bound the memory."""
+    """Return the logsumexp of each draw's raw logits. It takes a few rows at a time, to bound the memory."""
     return torch.cat([rows.float().logsumexp(1) for rows in logits.raw.split(64)])[logits.rows]
 
 
 def logprobs_of(logits: Logits, tokens: Tensor) -> Tensor:
-    """The model's own log-probabilities of [draws, count] tokens."""
+    """Return the log-probabilities of `tokens`, [draws, count], under the raw logits."""
     lse = (logsumexp(logits) if logits.lse is None else logits.lse)[:, None]
     return torch.where(lse.isfinite(), logits.raw[logits.rows[:, None], tokens].float() - lse, torch.nan)
