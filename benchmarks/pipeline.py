@@ -57,6 +57,9 @@ class InstantEngine:
     def load(self):
         pass
 
+    def take_notices(self) -> list[str]:
+        return []
+
     def close(self):
         pass
 

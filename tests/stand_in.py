@@ -66,6 +66,9 @@ class StandIn:
     def load(self):
         self.loaded = True
 
+    def take_notices(self):
+        return []
+
     def close(self):
         pass
 

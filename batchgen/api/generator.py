@@ -1,5 +1,6 @@
 """`Generator` answers prompts from a list or an iterator, and `run` runs a whole job from Python."""
 
+import logging
 import os
 from collections.abc import Generator as Stream
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -79,7 +80,7 @@ class Generator:
             for index, (prompt, following) in enumerate(_paired(prompts, continuations, "continuations"))
         )
         return _collected(
-            self._results(rows, Options(prompting=Prompting(**prompting), decoding=decoding)),
+            self._results(rows, _options(prompting, decoding)),
             prompts,
             progress,
         )
@@ -105,7 +106,7 @@ class Generator:
             Row(index, prompt, own, is_conversation=turns)
             for index, (prompt, own) in enumerate(_paired(prompts, row_options, "row_options"))
         )
-        results = self._results(rows, Options(prompting=Prompting(**prompting), decoding=decoding))
+        results = self._results(rows, _options(prompting, decoding))
         self._calls += 1
         return results
 
@@ -123,6 +124,8 @@ class Generator:
         self._check_open()  # or a stream that is first read after `close` would load the model again
         with closing(steps):
             for results in steps:
+                for notice in self._engine.take_notices():
+                    logging.getLogger("batchgen").warning(notice)
                 yield from map(_with_lists, results)
 
     def _check_open(self) -> None:
@@ -154,6 +157,17 @@ def run(inputs: "Inputs" = (), *, progress: bool | None = None, **options: Any) 
     return finished
 
 
+def _options(prompting: dict[str, Any], decoding: dict[str, Any]) -> Options:
+    """Return the options for a list of prompts. A prefill is read as in a job whose input has no columns."""
+    if "prefill" in prompting:
+        import pyarrow as pa
+
+        from batchgen.inputs.template import Template
+
+        prompting["prefill"] = Template(prompting["prefill"], pa.schema([]), "--prefill").fill({})
+    return Options(prompting=Prompting(**prompting), decoding=decoding)
+
+
 def _shows_progress(progress: bool | None) -> bool:
     return is_interactive() if progress is None else progress
 
@@ -177,6 +191,11 @@ def _paired(prompts: Iterable[Any], others: Iterable[Any] | None, name: str) -> 
         _check_list(others, name)
     if isinstance(prompts, Sized) and isinstance(others, Sized) and len(prompts) != len(others):
         raise Refused(f"there are {len(prompts)} prompts, but {name} for {len(others)}")
+
+    if type(prompts).__module__.partition(".")[0] in ("datasets", "pandas", "polars"):
+        from batchgen.inputs.padding import without_nulls
+
+        prompts = map(without_nulls, prompts)  # a table pads each object with the keys of the other rows
 
     def pairs() -> Iterator[tuple[Any, Any]]:
         items, missing = repeat(None) if others is None else iter(others), object()

@@ -14,6 +14,7 @@ from batchgen.core.options import JobOptions
 from batchgen.inputs import column_names
 from batchgen.inputs.batch import RowBatch
 from batchgen.inputs.column_types import is_text, json_field
+from batchgen.inputs.padding import holds_objects, without_nulls
 from batchgen.outputs.arrow_compat import cast
 from batchgen.outputs.columns import output_schema
 
@@ -70,9 +71,17 @@ class Examples:
 
     def chunk(self, columns: Sequence[str]) -> RowBatch:
         """Return the values of these columns. The others are not decoded, since they may hold images."""
-        values = [_plain(self.given[name] if self.is_batch else [self.given[name]]) for name in columns]
+        values = [self._values(name) for name in columns]
         records = [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
         return RowBatch(pa.record_batch({"": pa.nulls(len(self))}), records=records)
+
+    def _values(self, name: str) -> list[Any]:
+        """Return a column's values without the nulls that pad a table's structs."""
+        table = self.table
+        if table is not None and name in table.column_names and holds_objects(table[name].type):
+            return RowBatch(pa.record_batch({name: table[name].combine_chunks()})).prompt_values(name)
+        values: list[Any] = _plain(self.given[name] if self.is_batch else [self.given[name]])
+        return values if table is not None else without_nulls(values)
 
     def extended(self, results: pa.Table) -> Any:
         """Return the results in the form that `map` expects. Input columns of the same names are renamed."""

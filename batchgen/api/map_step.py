@@ -1,5 +1,6 @@
 """`MapStep` makes generation a function that `datasets.Dataset.map` can apply."""
 
+import logging
 import numbers
 import os
 import sys
@@ -16,7 +17,6 @@ from batchgen.core.options import EngineOptions, JobOptions, Options, ScaleOptio
 from batchgen.core.records import Row
 from batchgen.engine.protocol import Engine, text_engine
 from batchgen.inputs.prompt_formats import PromptFormat
-from batchgen.job.progress import Observer
 from batchgen.model.hub import ModelFiles
 from batchgen.outputs.columns import results_table
 
@@ -58,13 +58,14 @@ class MapStep:
         self._options = _with_defaults(options)
         self._rows_seen = 0
         self._last_index: int | None = None
+        self._notified: set[str] = set()
 
     def __call__(self, given: Any, *positions: Any) -> Any:
         """Add the output columns. `positions` are the indices and the rank, if `map` passes them."""
         options = self._options
         examples = Examples.of(given, bool(positions) and isinstance(positions[0], list), options.job)
         indices, rank = self._read_positions(positions, examples)
-        prompt_format = PromptFormat(examples.schema, options.job, Observer().notice)
+        prompt_format = PromptFormat(examples.schema, options, self._notify)
         numbered = indices or range(self._rows_seen, self._rows_seen + len(examples))
         self._rows_seen += len(examples)
         rows = list(_rows(prompt_format, examples, numbered))
@@ -78,6 +79,8 @@ class MapStep:
             engine.load()
             steps = engine.stream(rows, options)
             results = {result.row_index: result for finished in steps for result in finished}
+            for notice in engine.take_notices():
+                self._notify(notice)
         schema = prompt_format.result_schema(options.decoding, model.has_reasoning)
         table = results_table([results[index] for index in numbered], schema)
         if indices is None and _is_pool_worker():  # it cannot know where its rows lie in the whole
@@ -88,6 +91,11 @@ class MapStep:
         """Free this step's model. It loads again if it is needed."""
         for key in [key for key in _engines if key[:2] == (os.getpid(), self._fingerprint)]:
             _engines.pop(key)[0].close()
+
+    def _notify(self, notice: str) -> None:
+        if notice not in self._notified:
+            self._notified.add(notice)
+            logging.getLogger("batchgen").warning(notice)
 
     def _read_positions(
         self, positions: Sequence[Any], examples: Examples

@@ -58,6 +58,7 @@ def plan(
         yield f"{job.rows:,} rows, with prompts from {job.prompt_format.description}"
         yield f"settings: {format_settings({**settings, 'device': model.device})}"
         survey = _survey(job, engine, model)
+        _pass_on_notices(engine, job)
         for index, tokens in survey.shown:
             yield from ("", f"row {index} as the model sees it, {len(tokens):,} tokens:")
             yield from (f"  | {line}" for line in shorten(engine.text_of(tokens), 3000).split("\n"))
@@ -79,6 +80,12 @@ def plan(
         yield from _sizes(survey.lengths, good, job, model)
         if trial:
             yield _trial(job, engine, model, survey, good)
+            _pass_on_notices(engine, job)
+
+
+def _pass_on_notices(engine: Engine, job: Job) -> None:
+    for notice in engine.take_notices():
+        job.prompt_format.notify(notice)
 
 
 def _survey(job: Job, engine: Engine, model: ModelInfo) -> _Survey:

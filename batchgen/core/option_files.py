@@ -39,7 +39,7 @@ def parse_entries(value: Any) -> Entries:
     if isinstance(value, Entries):
         return value
     if isinstance(value, str | os.PathLike):
-        lines = _read(value, "--choices-file").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        lines = read_text(value, "--choices-file").replace("\r\n", "\n").replace("\r", "\n").split("\n")
     elif isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
         lines = list(value)
     else:
@@ -61,7 +61,7 @@ def parse_schema(value: Any) -> str:
     if not is_inline(value):
         if not isinstance(value, str | os.PathLike):
             raise ValueError("a file or a JSON object")
-        source, value = f"{source} {value}", _read(value, source)
+        source, value = f"{source} {value}", read_text(value, source)
     try:
         schema = json.loads(value) if isinstance(value, str) else value
         if isinstance(schema, Mapping):
@@ -90,7 +90,7 @@ def _without_nulls(schema: Any, keys_are_names: bool = False) -> Any:
     }
 
 
-def _read(path: str | os.PathLike[str], flag: str) -> str:
+def read_text(path: str | os.PathLike[str], flag: str) -> str:
     try:
         content = Path(os.path.expanduser(path)).read_bytes()
         return content.decode(json.detect_encoding(content))

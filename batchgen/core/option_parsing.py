@@ -124,11 +124,11 @@ def _convert(value: Any, kind: Any) -> Any:
             raise ValueError("one of " + ", ".join(typing.get_args(kind)))
         return word
     if origin is tuple:
-        return tuple(_text(item) for item in (value if isinstance(value, list | tuple) else [value]))
+        return tuple(parse_text(item) for item in (value if isinstance(value, list | tuple) else [value]))
     if origin is Mapping:
         return _mapping(value)
     if kind is str:
-        return _text(value)
+        return parse_text(value)
     if kind is bool:
         if not isinstance(value, bool):
             raise ValueError("true or false")
@@ -136,7 +136,7 @@ def _convert(value: Any, kind: Any) -> Any:
     return _number(value, whole=kind is int)
 
 
-def _text(value: Any) -> str:
+def parse_text(value: Any) -> str:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
         raise ValueError("text")

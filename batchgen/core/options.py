@@ -11,6 +11,13 @@ from typing import Any, Literal, Self
 from batchgen.core.errors import Refused
 from batchgen.core.option_files import Entries, parse_entries, parse_schema
 from batchgen.core.option_parsing import flag, option, parse, parse_size
+from batchgen.core.prompt_files import (
+    TemplateFile,
+    parse_chat_template,
+    parse_template,
+    parse_template_file,
+    parse_tools,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_SAMPLES = 100_000
@@ -29,6 +36,22 @@ class Prompting:
     chat_option: Mapping[str, Any] = option({}, "Pass a variable to the chat template.", metavar="KEY=VALUE")
     truncate: Literal["left", "right"] | None = option(
         None, "Shorten a prompt that is too long from this side. Without this, its row fails."
+    )
+    prefill: str | None = option(
+        None, "Begin each answer with this text, which may have column names in braces."
+    )
+    chat_template: str | None = option(
+        None,
+        "Use this Jinja file as the chat template, or the model's template of this name.",
+        parse=parse_chat_template,
+        metavar="FILE|NAME",
+    )
+    tools: str | None = option(  # as JSON text
+        None,
+        "Offer the tools in this JSON file to every chat that has none of its own.",
+        parse=parse_tools,
+        in_job_file=("string", "array"),
+        metavar="FILE",
     )
 
 
@@ -263,8 +286,19 @@ class JobOptions:
     column: str | None = option(
         None, "Read prompts from this column. By default the column is detected.", metavar="COLUMN"
     )
-    template: str | None = option(
-        None, "Build each prompt from this text, with column names in braces: 'Review: {text}'."
+    template: str | list[Any] | None = option(  # noqa: RUF009
+        None,
+        "Build each prompt from this text, with column names in braces: 'Review: {text}'.",
+        parse=parse_template,
+        in_job_file=("string", "array"),
+    )
+    template_file: TemplateFile | None = option(  # noqa: RUF009
+        None,
+        "Read --template from this file. A .json file holds a list of messages, such as few-shot turns.",
+        parse=parse_template_file,
+        in_job_file=("string",),
+        metavar="FILE",
+        changes_results=False,  # `template` takes its contents
     )
     turns: str | None = option(
         None,
@@ -305,7 +339,7 @@ class JobOptions:
 
     def __post_init__(self) -> None:
         for exclusive in (
-            ("column", "template", "turns"),
+            ("column", "template", "template_file", "turns"),
             ("continuation", "turns"),
             ("continuation", "row_options"),
             ("keep", "drop"),
@@ -314,6 +348,9 @@ class JobOptions:
             used = [flag(name) for name in exclusive if getattr(self, name) != getattr(JobOptions, name)]
             if len(used) > 1:
                 raise Refused(f"{used[0]} and {used[1]} cannot be used together")
+        if self.template_file is not None:
+            object.__setattr__(self, "template", self.template_file.template)
+            object.__setattr__(self, "template_file", None)
         for name in ("column", "continuation", "output", "mirror"):
             if getattr(self, name) == "":
                 raise Refused(f"{flag(name)} cannot be empty")

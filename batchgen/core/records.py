@@ -23,10 +23,12 @@ class Row:
 
     index: int
     prompt: Any = None  # text, a list of chat messages or a list of token ids
-    options: Any = None  # a mapping that overrides the job's decoding options
+    options: Any = None  # a mapping that overrides the job's decoding options, and those in ROW_PROMPTING
     is_conversation: bool = False  # `prompt` is a list of user turns, to answer one after another
     error: RowError | None = None  # the row could not be read
     continuations: Any = None  # to score in place of generating: text or token ids, or a list of either
+    tools: Any = None  # the row's own, as a list or as JSON text
+    prefill: str | None = None  # --prefill, filled from the row's columns
 
 
 @dataclass(frozen=True, slots=True)

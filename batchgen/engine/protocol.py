@@ -68,6 +68,9 @@ class Engine(Protocol):
         `rows` may be read from another thread. Once `stop` is set, it yields what is finished and ends.
         """
 
+    def take_notices(self) -> list[str]:
+        """Return the notices for the user that rows have caused since the last call. None is given twice."""
+
     def close(self) -> None:
         """Free the weights and the KV cache."""
 

@@ -52,6 +52,8 @@ class TextEngine:
         self._fingerprint = checkpoint.fingerprint()
         self.device = str(self._platform.device)
         self.counters = Counters()
+        self._notices: dict[str, None] = {}  # an ordered set, which the stream's threads add to
+        self._notices_taken = 0
 
     @property
     def kv_tokens(self) -> int:
@@ -122,6 +124,11 @@ class TextEngine:
         except torch.OutOfMemoryError:
             raise Stopped(f"{self.device} ran out of memory; run again with a smaller --kv-cache") from None
 
+    def take_notices(self) -> list[str]:
+        notices = list(self._notices)[self._notices_taken :]
+        self._notices_taken += len(notices)
+        return notices
+
     def close(self) -> None:
         """Free the weights and the cache."""
         self._latest_call = object()
@@ -147,4 +154,6 @@ class TextEngine:
 
     def _processor(self, options: Options) -> Processor:
         spec = self._checkpoint.spec
-        return Processor(self._tokenizer, self._settings(options), spec.vocab, spec.max_length)
+        return Processor(
+            self._tokenizer, self._settings(options), spec.vocab, spec.max_length, self._notices.setdefault
+        )

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from batchgen.core.errors import RowError
 from batchgen.inputs.column_types import holds_json_type, is_json, parse_json_types
+from batchgen.inputs.padding import holds_objects, without_padding
 
 
 @dataclass
@@ -41,6 +42,13 @@ class RowBatch:
             return [parse_json_types(value, column.type) for value in values]
         return values
 
+    def prompt_values(self, name: str) -> list[Any]:
+        """Return `values` without the nulls that pad a table's structs."""
+        values = self.values(name)
+        if self.records is None and holds_objects(kind := self.batch.column(name).type):
+            return [without_padding(value, kind) for value in values]
+        return values
+
     def _value(self, name: str, offset: int) -> Any:
         try:
             return self.batch.column(name)[offset].as_py()
@@ -64,7 +72,13 @@ class RowBatch:
         errors = dict.fromkeys(np.flatnonzero(positions < 0).tolist(), no_items)
         for offset in np.flatnonzero(np.isin(parents, list(self.errors))).tolist():
             errors[offset] = self.errors[parents[offset]]
-        return RowBatch(batch, errors)
+        if self.records is None:
+            return RowBatch(batch, errors)
+        records = [
+            self.records[parent] | {name: self.records[parent][name][position] if position >= 0 else None}
+            for parent, position in zip(parents.tolist(), positions.tolist(), strict=True)
+        ]
+        return RowBatch(batch, errors, records)
 
 
 def explode_lists(lists: pa.Array) -> tuple[np.ndarray, np.ndarray, pa.Array]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from batchgen.core.chats import read_messages
 from batchgen.core.errors import RowError
 
 TextOf = Callable[[int], str]
@@ -25,11 +26,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "best_of": (1,),
     "logit_bias": ({},),
-    "tools": ([],),
-    "tool_choice": ("none",),
+    "tool_choice": ("auto",),
     "stop_token_ids": ([],),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
     "skip_special_tokens": (True,),
     "include_stop_str_in_output": (False,),
 }
@@ -45,13 +43,14 @@ def request(line: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     needed = "messages" if url == _CHAT else "prompt"
     if not isinstance(body, dict) or needed not in body:
         raise RowError("malformed", f"the body of a request to {url} needs {needed!r}")
-    prompt = _messages(body.pop(needed)) if url == _CHAT else _prompt(body.pop(needed))
+    prompt = read_messages(body.pop(needed)) if url == _CHAT else _prompt(body.pop(needed))
     options = {name: body.pop(name) for name in _SAME_NAME if name in body}
     options["chat"] = url == _CHAT
+    options |= _chat_options(body) if url == _CHAT else {}
     if "max_completion_tokens" in body:
         options["max_tokens"] = body.pop("max_completion_tokens")
-    if body.pop("response_format", None) is not None:
-        options |= _format(line["body"]["response_format"])  # a schema may have nulls of its own
+    if "response_format" in body:
+        options |= _format(body.pop("response_format"))
     if body.pop("use_beam_search", False):
         options["beam"] = options.get("n", 1)
     logprobs = body.pop("logprobs", False)
@@ -61,6 +60,21 @@ def request(line: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
         if name not in _IGNORED and value not in _NEUTRAL.get(name, ()):
             raise RowError("unsupported", f"the request's {name!r:.80} is not supported")
     return prompt, options
+
+
+def _chat_options(body: dict[str, Any]) -> dict[str, Any]:
+    """Remove from a request the fields that go to the chat template, and return them as a row's options."""
+    variables = body.pop("chat_template_kwargs", {})
+    if not isinstance(variables, dict):
+        raise RowError("malformed", "the request's 'chat_template_kwargs' must be an object")
+    names = ("add_generation_prompt", "continue_final_message", "reasoning_effort", "documents")
+    variables = {name: body.pop(name) for name in names if name in body} | variables
+    if variables.get("continue_final_message") is False:
+        variables.setdefault("add_generation_prompt", True)
+    tools = body.pop("tools", None)
+    if not tools and body.get("tool_choice") == "none":
+        del body["tool_choice"]
+    return {name: value for name, value in (("chat_option", variables), ("tools", tools)) if value}
 
 
 def _format(asked: Any) -> dict[str, Any]:
@@ -77,11 +91,9 @@ def _format(asked: Any) -> dict[str, Any]:
     return {"json_schema": named["schema"]}
 
 
-def _without_nulls(value: Any) -> Any:
-    """Drop null fields, which Arrow adds to a struct for each key that only other rows have."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+def _without_nulls(body: Any) -> Any:
+    """Drop a request's null fields, which mean the same as absent ones."""
+    return {key: each for key, each in body.items() if each is not None} if isinstance(body, dict) else body
 
 
 def _prompt(prompt: Any) -> Any:
@@ -90,19 +102,6 @@ def _prompt(prompt: Any) -> Any:
             raise RowError("unsupported", "a request with several prompts is not supported: give each a line")
         return prompt[0]
     return prompt
-
-
-def _messages(messages: Any) -> list[dict[str, Any]]:
-    if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
-        raise RowError("malformed", "the request's 'messages' must be a list of objects")
-    for message in messages:
-        if message.get("role") == "developer":
-            message["role"] = "system"
-        if isinstance(parts := message.get("content"), list):
-            if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-                raise RowError("unsupported", "only text is supported in a message's content")
-            message["content"] = "\n".join(part["text"] for part in parts)
-    return messages
 
 
 def result(row: Mapping[str, Any], model: str, created: int, text_of: TextOf) -> dict[str, Any]:

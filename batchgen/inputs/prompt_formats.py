@@ -1,22 +1,27 @@
 """Finds the prompt in a row, using a column, a template, or a common format such as Alpaca or ShareGPT."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
+from batchgen.core.chats import is_chat, read_messages, with_system
 from batchgen.core.errors import Refused, RowError
-from batchgen.core.options import JobOptions
+from batchgen.core.options import JobOptions, Options
 from batchgen.core.records import Row
-from batchgen.inputs import column_names, openai_batch
+from batchgen.inputs import column_names, openai_batch, prompt_notices
 from batchgen.inputs.batch import RowBatch
 from batchgen.inputs.column_types import is_json, is_list, is_text
-from batchgen.inputs.template import Reference, Template
+from batchgen.inputs.template import MessagesTemplate, Reference, Template
 from batchgen.outputs.columns import result_schema
 
 Values = Mapping[str, Any]
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
+_TOOLS_AS_TEXT = re.compile(r"\s*(\[\s*[{\]]|\[\s*\"\{|\{|$)")
+# With one of these template variables, the user has said what should follow a chat's final answer.
+_SAY_WHAT_FOLLOWS = ("continue_final_message", "add_generation_prompt")
 
 
 class PromptFormat:
@@ -26,10 +31,13 @@ class PromptFormat:
     "turns", "alpaca" or "openai", and `description` says the same in words for the user.
     """
 
-    def __init__(self, schema: pa.Schema, options: JobOptions, notify: Callable[[str], None]) -> None:
+    def __init__(self, schema: pa.Schema, all_options: Options, notify: Callable[[str], None]) -> None:
+        options, prompting = all_options.job, all_options.prompting
         self._schema, self._notify = schema, notify
         self._named: dict[str, str] = {}  # maps a standard column name to the input's spelling of it
-        self._answer_dropped = False
+        self._notified: set[str] = set()
+        self._templates: list[Template | MessagesTemplate] = []
+        self._keeps_answers = any(prompting.chat_option.get(name) for name in _SAY_WHAT_FOLLOWS)
         self.columns: list[str] = []  # the input columns that are needed to build a prompt
         self.column: str | None = None  # --column, given or detected
         self._scored: Reference | None = None
@@ -48,6 +56,22 @@ class PromptFormat:
                 )
             self._options_column = column_names.require(options.row_options, schema.names, "--row-options")
             self.columns.append(self._options_column)
+        self._prefill = None
+        if prompting.prefill is not None:
+            self._prefill = Template(prompting.prefill, schema, "--prefill")
+            self._use_template(self._prefill)
+        self.tools_column = None
+        if self.kind != "openai" and prompting.chat is not False:
+            self.tools_column = self._find_tools()
+            self.columns += filter(None, [self.tools_column])
+        for notice in prompt_notices.find(schema, all_options, self.columns, self._templates):
+            self.notify(notice)
+
+    def notify(self, notice: str) -> None:
+        """Tell the user something about the job's prompts, unless it was already said."""
+        if notice not in self._notified:
+            self._notified.add(notice)
+            self._notify(notice)
 
     def result_schema(self, decoding: Mapping[str, Any], thinks: bool) -> pa.Schema:
         """Return the schema of the result columns.
@@ -75,8 +99,13 @@ class PromptFormat:
         """Set up the function that builds a row's prompt, and return the format's kind and description."""
         self._prompt: Callable[[Values], Any]
         if options.template is not None:
-            template = Template(options.template, self._schema)
-            self._prompt, self.columns = template.fill, list(template.columns)
+            given, schema = options.template, self._schema
+            template = Template(given, schema) if isinstance(given, str) else MessagesTemplate(given, schema)
+            self._use_template(template)
+            if not self.columns:
+                listed = column_names.listed(schema.names)
+                raise Refused(f"--template names no column in braces, as in {{name}}; there are {listed}")
+            self._prompt = template.fill
             return "template", "the template"
         if options.turns is not None:
             self._reference = Reference.parse(options.turns, self._schema, "--turns")
@@ -98,7 +127,20 @@ class PromptFormat:
         return "column", f"column {self.column!r}"
 
     def _has(self, name: str) -> str | None:
-        return column_names.match(name, self._schema.names)
+        """Return the input's column of a standard name. The column that is scored is never detected."""
+        found = column_names.match(name, self._schema.names)
+        return None if self._scored and found == self._scored.column else found
+
+    def _use_template(self, template: Template | MessagesTemplate) -> None:
+        self._templates.append(template)
+        self.columns += [each.column for each in template.references]
+
+    def _find_tools(self) -> str | None:
+        """Return the column `tools`, if it is not used otherwise and its type can hold definitions."""
+        if (name := self._has("tools")) is None or name in self.columns:
+            return None
+        kind = self._schema.field(name).type
+        return name if is_list(kind) or is_text(kind) or isinstance(kind, pa.JsonType) else None
 
     def _use(self, *wanted: str) -> None:
         self._named = {name: found for name in wanted if (found := self._has(name))}
@@ -109,12 +151,15 @@ class PromptFormat:
         if prompt := self._has("prompt"):
             return prompt
         usual = {name: found for name in column_names.PROMPT_COLUMNS if (found := self._has(name))}
-        if self._scored:
-            usual = {name: found for name, found in usual.items() if found != self._scored.column}
         if "instruction" in usual and self._has("input") and self._has("output"):
             usual.pop("text", None)  # Alpaca's `text` is the other three joined, answer and all
         if len(usual) == 1:
             return None if "instruction" in usual else next(iter(usual.values()))
+        if len(self._schema) == 1 and self._scored:
+            raise Refused(
+                f"the only column, {self._scored.column!r}, is the continuation, so there is no prompt: "
+                "add a column of prompts"
+            )
         # A sentence in place of a name is more likely the first row of a file with no header.
         if len(self._schema) == 1 and self._schema.names[0].isidentifier():
             return str(self._schema.names[0])
@@ -128,7 +173,7 @@ class PromptFormat:
 
     def rows(self, start: int, chunk: RowBatch, offsets: Sequence[int]) -> Iterator[Row]:
         """Yield a `Row` for each of `offsets` in a batch whose first row has the index `start`."""
-        columns = {name: chunk.values(name) for name in self.columns}
+        columns = {name: chunk.prompt_values(name) for name in self.columns}
         for offset in offsets:
             index = start + offset
             if offset in chunk.errors:
@@ -144,15 +189,28 @@ class PromptFormat:
             yield row
 
     def _row(self, index: int, values: Values) -> Row:
+        prefill = self._prefill.fill(values) if self._prefill else None
         if self.kind == "openai":
             line = self._by_usual_name(values)
-            return Row(index, *openai_batch.request({**line, "body": _from_cell(line["body"])}))
+            return Row(
+                index, *openai_batch.request({**line, "body": _from_cell(line["body"])}), prefill=prefill
+            )
+        prompt, tools = self._prompt(values), self._tools(values)
         if self._scored:
             if (continuations := self._scored.value(values)) is None:
                 raise RowError("empty", f"the continuation in {str(self._scored)!r} is null")
-            return Row(index, self._prompt(values), continuations=continuations)
+            return Row(index, prompt, continuations=continuations, tools=tools, prefill=prefill)
         options = (values[self._options_column] or None) if self._options_column else None
-        return Row(index, self._prompt(values), options, self.kind == "turns")
+        return Row(index, prompt, options, self.kind == "turns", tools=tools, prefill=prefill)
+
+    def _tools(self, values: Values) -> Any:
+        """Return the row's tools. A column may have this name and hold words, such as "hammer, saw"."""
+        tools = values[self.tools_column] if self.tools_column else None
+        first = tools[0] if isinstance(tools, list) and tools else tools
+        if first and not (isinstance(first, dict) or _TOOLS_AS_TEXT.match(str(first))):
+            self.notify(f"column {self.tools_column!r} is not used where it is not a JSON list of tools")
+            return None
+        return tools
 
     def _by_usual_name(self, values: Values) -> dict[str, Any]:
         return {name: values[found] for name, found in self._named.items()}
@@ -164,15 +222,21 @@ class PromptFormat:
         prompt = self._reference.value(values)
         if self._holds_chats:
             prompt = _from_cell(prompt)
-        if not (isinstance(prompt, list) and prompt and all(isinstance(each, dict) for each in prompt)):
+        elif isinstance(prompt, str) and _CHAT_AS_TEXT.match(prompt):
+            self.notify(
+                f"column {self.column!r} holds a chat written out as text, which is sent as one user's text; "
+                "to read it as a chat, write it as JSON in a column named 'messages'"
+            )
+        if not is_chat(prompt):
             return prompt
-        messages = [_message(each) for each in prompt]
-        if len(messages) > 1 and messages[-1].get("role") == "assistant":
+        messages = read_messages(prompt)
+        if len(messages) > 1 and messages[-1]["role"] == "assistant" and not self._keeps_answers:
             messages.pop()
-            if not self._answer_dropped:
-                self._answer_dropped = True
-                self._notify("a chat that ends with the assistant's answer is answered anew, without it")
-        return _with_system(self._by_usual_name(values).get("system"), messages)
+            self.notify(
+                "a chat that ends with the assistant's answer is answered anew, without it; "
+                "to continue the answer, pass --chat-option continue_final_message=true"
+            )
+        return with_system(self._by_usual_name(values).get("system"), messages)
 
     def _alpaca(self, values: Values) -> Any:
         row = self._by_usual_name(values)
@@ -189,7 +253,7 @@ class PromptFormat:
             raise RowError("malformed", "'history' must be a list of [question, answer] pairs")
         turns = [*(turn for pair in history for turn in pair), text]
         messages = [{"role": ("user", "assistant")[at % 2], "content": turn} for at, turn in enumerate(turns)]
-        return _with_system(row.get("system"), messages)
+        return with_system(row.get("system"), messages)
 
 
 def _from_cell(value: Any) -> Any:
@@ -200,20 +264,3 @@ def _from_cell(value: Any) -> Any:
         except ValueError:
             raise RowError("malformed", f"{value!r:.60} is not valid JSON") from None
     return value
-
-
-def _message(given: dict[str, Any]) -> dict[str, Any]:
-    """Return a chat message without null fields, converting it from ShareGPT's format if needed."""
-    message = {key: value for key, value in given.items() if value is not None}
-    if "role" in message or not isinstance(speaker := message.get("from"), str):
-        return message
-    role = _ROLES.get(speaker.lower(), speaker.lower())
-    if role not in ("system", "user", "assistant"):
-        raise RowError("unsupported", f"a turn from {speaker!r:.40} is not supported")
-    return {"role": role, "content": message.get("value")}
-
-
-def _with_system(system: Any, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    if not system or messages[0].get("role") == "system":
-        return messages
-    return [{"role": "system", "content": system}, *messages]

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from batchgen.core.chats import Message, texts_of, with_texts
 from batchgen.core.errors import Refused, RowError
 from batchgen.inputs import column_names
 from batchgen.inputs.column_types import is_json, is_list, json_default, to_json
@@ -18,6 +19,9 @@ from batchgen.inputs.column_types import is_json, is_list, json_default, to_json
 _NAME = r"[^\W\d][\w-]*(?:\.[\w-]+)*"
 # Group 1 matches the escape `{{name}}`, and group 2 matches any other text in braces.
 _BRACES = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{([^{{}}\n]+)\}}")
+
+# Group 1 matches Jinja's `{{ name | filter }}`, and group 2 Python's `{name:.2}`, `{name!r}` or `{name[0]}`.
+_FOREIGN_PLACE = re.compile(r"\{\{(\s?[\w .-]++)[^{}\n]*+\}\}|\{([\w .-]++)[:!\[][^{}\n]*+\}")
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,6 @@ class Reference:
         """Return the value at this path in a row, or None if the row has none."""
         value = row[self.column]
         for step in self.steps:
-            if isinstance(value, list) and value and isinstance(value[0], tuple):  # an Arrow map
-                value = {str(key): each for key, each in value}
             if isinstance(value, dict):
                 value = value.get(step)
             elif isinstance(value, list) and _is_index(step) and -len(value) <= int(step) < len(value):
@@ -90,7 +92,7 @@ def _is_meant_as_a_column(inner: str, columns: list[str]) -> bool:
 class Template:
     """A template, split into literal text and column references that were checked against the schema."""
 
-    def __init__(self, text: str, schema: pa.Schema) -> None:
+    def __init__(self, text: str, schema: pa.Schema, asked_by: str = "--template") -> None:
         self._parts: list[str | Reference] = []
         at = 0
         for found in _BRACES.finditer(text):
@@ -98,27 +100,58 @@ class Template:
             if escaped:
                 self._parts += [text[at : found.start()], escaped]
             elif _is_meant_as_a_column(inner, schema.names):
-                self._parts += [text[at : found.start()], self._reference(inner, schema)]
+                self._parts += [text[at : found.start()], _reference(inner, schema, asked_by)]
             else:
                 continue
             at = found.end()
         self._parts.append(text[at:])
-        self.columns = [part.column for part in self._parts if isinstance(part, Reference)]
-        if not self.columns:
-            raise Refused(
-                f"--template names no column in braces; there are {column_names.listed(schema.names)}"
-            )
-
-    @staticmethod
-    def _reference(inner: str, schema: pa.Schema) -> Reference:
-        try:
-            return Reference.parse(inner, schema, "--template")
-        except Refused as refusal:
-            raise Refused(f"{refusal} (for the braces themselves, write {{{{{inner}}}}})") from None
+        self.references = [part for part in self._parts if isinstance(part, Reference)]
+        self.literals = [part for part in self._parts if isinstance(part, str)]
 
     def fill(self, row: Mapping[str, Any]) -> str:
-        """Return the prompt for one row. Raise RowError if a value that it needs is null."""
+        """Return the text for one row. Raise RowError if a value that it needs is null."""
         return "".join(part if isinstance(part, str) else _as_text(part, row) for part in self._parts)
+
+
+class MessagesTemplate:
+    """A list of messages, such as few-shot turns, in which each text of a content is a `Template`."""
+
+    def __init__(self, messages: list[Message], schema: pa.Schema) -> None:
+        self._messages = messages
+        self._templates = {text: Template(text, schema) for each in messages for text in texts_of(each)}
+        self.references = [each for template in self._templates.values() for each in template.references]
+        self.literals = [each for template in self._templates.values() for each in template.literals]
+
+    def fill(self, row: Mapping[str, Any]) -> list[Message]:
+        """Return the chat for one row. Raise RowError if a value that it needs is null."""
+        return [with_texts(each, lambda text: self._templates[text].fill(row)) for each in self._messages]
+
+
+def unfilled_places(text: str, columns: list[str]) -> list[tuple[str, str]]:
+    """Return each place that names a column in Jinja's or Python's syntax, with that column."""
+    return [
+        (found[0], column)
+        for found in _FOREIGN_PLACE.finditer(text)
+        if (column := _column_in((found[1] or found[2]).strip(), columns))
+    ]
+
+
+def columns_in_braces(text: str, columns: list[str]) -> list[str]:
+    """Return the columns that a text would insert if it were a template."""
+    names = (found[2] or found[1][1:-1] for found in _BRACES.finditer(text))
+    return [column for name in names if (column := _column_in(name, columns))]
+
+
+def _column_in(place: str, columns: list[str]) -> str | None:
+    names = column_names.folded(place), column_names.folded(place.partition(".")[0])
+    return next((column for column in columns if column_names.folded(column) in names), None)
+
+
+def _reference(inner: str, schema: pa.Schema, asked_by: str) -> Reference:
+    try:
+        return Reference.parse(inner, schema, asked_by)
+    except Refused as refusal:
+        raise Refused(f"{refusal} (for the braces themselves, write {{{{{inner}}}}})") from None
 
 
 def _as_text(reference: Reference, row: Mapping[str, Any]) -> str:

@@ -15,6 +15,7 @@ from batchgen.core.errors import Refused
 from batchgen.core.option_files import is_inline
 from batchgen.core.option_parsing import parse
 from batchgen.core.options import GROUPS, Options
+from batchgen.core.prompt_files import are_inline_tools, is_jinja, is_template_name
 from batchgen.engine.protocol import ModelInfo
 from batchgen.inputs import column_names, files, openai_batch
 from batchgen.inputs.files import InputFile
@@ -27,7 +28,14 @@ from batchgen.outputs.disk import describe
 from batchgen.outputs.manifest import Manifest, ModelIdentity
 
 Inputs = str | PathLike[str] | Iterable[str | PathLike[str]]
-_FILE_OPTIONS = ("json_schema", "choices_file")  # relative to the job file, like the inputs
+# These options may name a file, which is relative to the job file. Each has a test for values that do not.
+_FILE_OPTIONS: dict[str, Callable[[str], bool]] = {
+    "json_schema": is_inline,
+    "choices_file": is_inline,
+    "template_file": lambda value: False,
+    "tools": are_inline_tools,
+    "chat_template": lambda value: is_jinja(value) or is_template_name(value),
+}
 # The input is cut into fixed ranges of rows, and no shard spans two. `export` holds one range at a time.
 MAX_RANGE_ROWS = 16_384
 _MAX_RANGE_TOKENS = 1 << 25
@@ -56,7 +64,8 @@ def _read_job_file(path: Path) -> tuple[list[str], dict[str, Any]]:
         if "input" in table:
             raise Refused("there is no option 'input'; did you mean 'inputs'?")
         for key, value in table.items():
-            if key.replace("-", "_") in _FILE_OPTIONS and isinstance(value, str) and not is_inline(value):
+            is_not_a_path = _FILE_OPTIONS.get(key.replace("-", "_"))
+            if is_not_a_path and isinstance(value, str) and not is_not_a_path(value):
                 table[key] = path.parent / expanduser(value)
         options = {name: value for group in parse(table, *GROUPS) for name, value in group.items()}
     except (OSError, ValueError) as error:
@@ -99,7 +108,7 @@ class Job:
             source = Source(found, stored.inputs, stored.input_schema, explode)
         else:
             source = Source.scan(found, explode, notify)
-        prompt_format = PromptFormat(source.schema, options.job, notify)
+        prompt_format = PromptFormat(source.schema, options, notify)
         kept = kept_columns(source.schema.names, options.job.keep, options.job.drop)
         if prompt_format.kind == "openai":
             needed = [column_names.require(name, source.schema.names, "") for name in openai_batch.ECHOED]

@@ -90,6 +90,8 @@ class Worker:
             stack.callback(getattr(steps, "close", lambda: None))
             for results in _with_engine_errors(steps):
                 writer.put(results)
+                for notice in engine.take_notices():
+                    self._job.prompt_format.notify(notice)
                 before, tokens = tokens, engine.counters.tokens_generated
                 failed = [result for result in results if result.error is not None]
                 yield Progress(len(results), tokens - before, failed, engine.kv_used)

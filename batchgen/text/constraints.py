@@ -12,6 +12,7 @@ from batchgen.core.errors import Refused
 from batchgen.core.matcher import Matcher
 from batchgen.core.option_files import Entries
 from batchgen.core.options import Decoding
+from batchgen.text.chat_template import ChatTemplate
 from batchgen.text.reasoning import ReasoningParser
 from batchgen.text.tokenizer import Tokenizer
 from batchgen.text.trie import TokenTrie
@@ -33,20 +34,20 @@ class Constraints:
         self._end = lru_cache(2)(self._find_end)
         self.reasoning = ReasoningParser.of(tokenizer, vocab, self._eos)
 
-    def matcher(self, decoding: Decoding, chat: bool) -> Matcher | None:
+    def matcher(self, decoding: Decoding, template: ChatTemplate | None) -> Matcher | None:
         """Return the matcher for the start of a constrained answer, or None if there is no constraint.
 
-        Matchers are immutable, so all rows can share this one.
+        `template` is None outside a chat. Matchers are immutable, so all rows can share this one.
         """
         if decoding.json_schema is not None:
-            end = self._end(chat)
+            end = self._end(template)
             return self._grammars.for_schema(decoding.json_schema, end)
         if decoding.regex is not None:
-            end = self._end(chat)
+            end = self._end(template)
             return self._grammars.for_regex(decoding.regex, end)
         if decoding.choices_file is None:
             return None
-        trie = self._trie(decoding.choices_file, self._end(chat))
+        trie = self._trie(decoding.choices_file, self._end(template))
         if trie.longest > decoding.max_tokens:
             raise Refused(f"the longest entry of --choices-file needs --max-tokens {trie.longest}")
         return trie.matcher()
@@ -90,9 +91,9 @@ class Constraints:
         }
         return TokenTrie(encoded, end, self._vocab, originals)
 
-    def _find_end(self, chat: bool) -> int:
+    def _find_end(self, template: ChatTemplate | None) -> int:
         """Return the EOS token that ends a constrained answer. In a chat, the template's own is preferred."""
-        from_template = self._tokenizer.end_of_turn_tokens() if chat else []
+        from_template = template.end_of_turn_tokens() if template else []
         for token in (*from_template, self._tokenizer.eos, *self._eos):
             if token is not None and token in self._eos:
                 return token

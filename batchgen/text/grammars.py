@@ -16,11 +16,12 @@ from llguidance import LLMatcher, LLTokenizer
 
 from batchgen.core.errors import Refused
 from batchgen.core.matcher import Matcher
+from batchgen.text.control_tokens import ALIAS_MARK
 from batchgen.text.json_position import JsonPosition, plain_length
 from batchgen.text.llmatcher_cache import LLMatcherCache, TokenHistory
 from batchgen.text.masks import mask_of
 from batchgen.text.schema_graph import SchemaGraph
-from batchgen.text.tokenizer import ALIAS_MARK, Tokenizer
+from batchgen.text.tokenizer import Tokenizer
 
 # If white space is left free, a model may write nothing else until it runs out of tokens.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -1,5 +1,6 @@
 """This module turns the scores of the `--choice` labels into probabilities."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -28,6 +29,10 @@ class Labels:
             for length in range(1, len(ids)):
                 if ids[:length] in indices:
                     self._parents[index] = indices[ids[:length]]
+
+    def total_probability(self, logprobs: Sequence[float]) -> float:
+        """Return the probability that the answer begins with any of the labels."""
+        return sum(math.exp(each) for index, each in enumerate(logprobs) if index not in self._parents)
 
     def probabilities(self, logprobs: Sequence[float]) -> tuple[Choice, ...]:
         """Return the normalized weights, given the log-probability of each label's tokens."""

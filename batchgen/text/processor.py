@@ -1,6 +1,6 @@
 """This module turns rows into requests for the engine, and the engine's outputs into results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from batchgen.core.errors import RowError
 from batchgen.core.records import Request, RequestOutput, Result, Row
@@ -20,11 +20,18 @@ class Processor:
     `process_output`, because only one of them holds a given row at a time.
     """
 
-    def __init__(self, tokenizer: Tokenizer, settings: JobSettings, vocab: int, max_length: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        settings: JobSettings,
+        vocab: int,
+        max_length: int,
+        notify: Callable[[str], None] = lambda notice: None,
+    ) -> None:
         self._settings, self._vocab = settings, vocab
-        encoder = PromptEncoder(tokenizer, vocab, max_length)
+        encoder = PromptEncoder(tokenizer, vocab, max_length, notify)
         self._components = TextComponents(
-            tokenizer, encoder, Detokenizer(tokenizer, settings.reasoning), settings.reasoning
+            tokenizer, encoder, Detokenizer(tokenizer, settings.reasoning), settings.reasoning, notify
         )
 
     def process_inputs(self, rows: Sequence[Row]) -> list[Request | Result]:
@@ -60,7 +67,7 @@ class Processor:
         """Validate a row, and return its state and the first prompt to tokenize."""
         if row.error:
             raise row.error
-        settings, components = self._settings.for_row(row.options), self._components
+        settings, components = self._settings.for_row(row), self._components
         prompting, max_tokens = settings.prompting, settings.decoding.max_tokens
         if row.is_conversation:
             if settings.labels:

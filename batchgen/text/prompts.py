@@ -1,16 +1,18 @@
 """This module tokenizes prompts of every kind, and truncates those that do not fit the model."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from batchgen.core.chats import Message, with_system
 from batchgen.core.errors import RowError
 from batchgen.core.options import Prompting
-from batchgen.text.tokenizer import Message, Tokenizer
+from batchgen.text.chat_template import ChatTemplate
+from batchgen.text.tokenizer import Tokenizer
+from batchgen.text.truncation import ChatTruncator, keep, overflow
 from batchgen.text.validation import Prompt, checked_text
-
-CHARACTERS_PER_TOKEN = 16  # far above the average of real text
 
 
 @dataclass(frozen=True)
@@ -23,57 +25,82 @@ class PromptInput:
     reserved_tokens: int = 1  # how many tokens must fit after the prompt
 
 
+@dataclass(frozen=True)
+class _Chat:
+    """A prompt in chat mode. The prefill is kept apart from the messages, because it is never truncated."""
+
+    template: ChatTemplate
+    messages: list[Message]
+    prompting: Prompting
+
+    def render(self, messages: list[Message]) -> str:
+        variables = self.prompting.chat_option
+        if prefill := self.prompting.prefill:
+            messages = [*messages, {"role": "assistant", "content": prefill}]
+            variables = {**variables, "add_generation_prompt": False, "continue_final_message": True}
+        text = self.template.render(messages, self.prompting.tools, variables)
+        return checked_text(text, "the chat in its template")  # a template can write any field or variable
+
+
 class PromptEncoder:
     """The `PromptEncoder` turns text, chats and token ids into token ids that fit in `max_length`."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab: int, max_length: int) -> None:
-        self._tokenizer, self._vocab, self.max_length = tokenizer, vocab, max_length
+    def __init__(
+        self, tokenizer: Tokenizer, vocab: int, max_length: int, notify: Callable[[str], None]
+    ) -> None:
+        self._tokenizer, self._vocab, self.max_length, self._notify = tokenizer, vocab, max_length, notify
 
     def encode(self, inputs: Sequence[PromptInput]) -> list[np.ndarray | RowError]:
         """Return each prompt's token ids, or the error that prevents it from running.
 
-        All the plain texts are tokenized in one batch, and all the chats in another.
+        All the plain texts are tokenized in one batch, and the chats in one for each template.
         """
         encoded: dict[int, np.ndarray | RowError] = {}
-        prompts: dict[int, Prompt] = {}
-        plain: dict[int, str] = {}
-        rendered: dict[int, str] = {}
+        chats: dict[int, _Chat] = {}
+        texts: dict[ChatTemplate | None, dict[int, str]] = defaultdict(dict)
         for index, item in enumerate(inputs):
             try:
-                prompts[index] = prompt = self._prepare(item)
-                if isinstance(prompt, np.ndarray):
-                    encoded[index] = prompt
-                elif isinstance(prompt, str):
-                    plain[index] = prompt
+                if isinstance(item.prompt, np.ndarray):
+                    encoded[index] = np.concatenate([item.prompt, self._prefill_tokens(item.prompting)])
+                elif isinstance(item.prompt, str) and not item.prompting.chat:
+                    texts[None][index] = self._plain_text(item.prompt, item.prompting)
                 else:
-                    # Check the rendered text too: a template can write any field or variable.
-                    text = self._tokenizer.render_chat(prompt, item.prompting.chat_option)
-                    rendered[index] = checked_text(text, "the chat in its template")
+                    chats[index] = chat = self._chat(item.prompt, item.prompting)
+                    text = chat.render(chat.messages)
+                    if overflow(self._tokenizer, text, self.max_length):
+                        encoded[index] = self._truncate_chat(chat, item, f"{len(text)} characters")
+                    else:
+                        texts[chat.template][index] = text
             except RowError as error:
                 encoded[index] = error.with_traceback(None)
-        encoded.update(zip(plain, self._tokenizer.encode(list(plain.values())), strict=True))
-        encoded.update(zip(rendered, self._tokenizer.encode_rendered(list(rendered.values())), strict=True))
+        for template, batch in texts.items():
+            encoded.update(
+                zip(batch, (template or self._tokenizer).encode(list(batch.values())), strict=True)
+            )
 
         for index, tokens in encoded.items():
             if isinstance(tokens, np.ndarray):
                 try:
-                    encoded[index] = self._fit(tokens, prompts[index], inputs[index])
+                    encoded[index] = self._fit(tokens, chats.get(index), inputs[index])
                 except RowError as error:
                     encoded[index] = error.with_traceback(None)
         return [encoded[index] for index in range(len(inputs))]
 
     def encode_continuations(self, continuations: Sequence[str | np.ndarray]) -> tuple[np.ndarray, ...]:
-        """Return the token ids of continuations that are to be scored.
+        """Return the token ids of continuations that are to be scored. A special token's spelling stays text.
 
         They are tokenized separately from their prompt, so that all of them follow the same prompt tokens.
         """
-        encoded = iter(self._tokenizer.encode_following([c for c in continuations if isinstance(c, str)]))
+        texts = [each for each in continuations if isinstance(each, str)]
+        for text in texts:
+            if overflow(self._tokenizer, text, self.max_length):
+                raise self._continuation_too_long(f"{len(text)} characters")
+        encoded = iter(self._tokenizer.encode_following(texts, as_text=True))
         given = tuple(next(encoded) if isinstance(each, str) else each for each in continuations)
         for tokens in given:
             self._check(tokens, "a continuation")
             if len(tokens) >= self.max_length:
-                reason = f"a continuation has {len(tokens)} tokens, and the model takes {self.max_length}"
-                raise RowError("too_long", reason)
+                raise self._continuation_too_long(f"{len(tokens)} tokens")
         return given
 
     def _check(self, tokens: np.ndarray, what: str) -> None:
@@ -82,80 +109,83 @@ class PromptEncoder:
         if tokens.max() >= self._vocab:
             raise RowError("malformed", f"the tokenizer gave the id {tokens.max()}, which the model lacks")
 
-    def _prepare(self, item: PromptInput) -> Prompt:
-        """Return the prompt as it will be tokenized: in chat mode, as messages with the system prompt."""
-        prompt, prompting = item.prompt, item.prompting
-        if isinstance(prompt, np.ndarray):
-            return prompt
+    def _plain_text(self, text: str, prompting: Prompting) -> str:
+        """Return a prompt with its prefill. A huge one is cut or rejected without being tokenized whole."""
+        if size := overflow(self._tokenizer, text, self.max_length, prompting.truncate):
+            if not prompting.truncate:
+                raise self._too_long(f"{len(text)} characters")
+            text = keep(text, size, prompting.truncate)
+        return text + self._checked_prefill(prompting)
+
+    def _checked_prefill(self, prompting: Prompting) -> str:
+        if overflow(self._tokenizer, prefill := prompting.prefill or "", self.max_length):
+            raise RowError("too_long", f"the prefill has {len(prefill)} characters")
+        return prefill
+
+    def _prefill_tokens(self, prompting: Prompting) -> np.ndarray:
+        if not prompting.prefill:
+            return np.zeros(0, np.int32)
+        return self._tokenizer.encode_following([self._checked_prefill(prompting)])[0]
+
+    def _chat(self, prompt: str | list[Message], prompting: Prompting) -> _Chat:
+        template = self._tokenizer.chat_templates.find(prompting)
+        if template is None:
+            raise RowError("template", "the prompt is a chat, and the model has no default chat template")
         if isinstance(prompt, str):
-            if not prompting.chat:
-                return self._clip_huge_text(prompt, prompting)
+            if template.is_rendered(prompt):
+                self._notify(
+                    "a prompt already begins as the chat template does, and is wrapped in it again; "
+                    "pass --no-chat to send prompts as they are"
+                )
             prompt = [{"role": "user", "content": prompt}]
-        if not self._tokenizer.has_chat_template:
-            raise RowError("template", "the prompt is a chat, and the model has no chat template")
-        if prompting.system is not None and prompt[0]["role"] != "system":
-            prompt = [{"role": "system", "content": prompting.system}, *prompt]
-        return [
-            each | {"content": self._clip_huge_text(each["content"], prompting)}
-            if "content" in each
-            else each
-            for each in prompt
-        ]
+        if len(prompt) > self.max_length:
+            raise RowError(
+                "too_long",
+                f"the chat has {len(prompt)} messages, and the model takes {self.max_length} tokens",
+            )
+        is_open = prompt[-1]["role"] == "assistant" and not prompting.chat_option.get("add_generation_prompt")
+        if prompting.prefill and is_open:
+            raise RowError(
+                "bad_options", "--prefill cannot follow a chat that ends with the assistant's message"
+            )
+        return _Chat(template, with_system(prompting.system, prompt), prompting)
 
-    def _clip_huge_text(self, text: str, prompting: Prompting) -> str:
-        """Cut or reject a huge text without tokenizing all of it, if a part of it is already too long."""
-        size = CHARACTERS_PER_TOKEN * self.max_length
-        if len(text) <= size:
-            return text
-        part = text[-size:] if prompting.truncate == "left" else text[:size]
-        if len(self._tokenizer.encode_bare([part])[0]) <= self.max_length:
-            return text
-        if not prompting.truncate:
-            raise self._too_long(f"{len(text)} characters")
-        return part
-
-    def _fit(self, tokens: np.ndarray, prompt: Prompt, item: PromptInput) -> np.ndarray:
+    def _fit(self, tokens: np.ndarray, chat: _Chat | None, item: PromptInput) -> np.ndarray:
         """Return the tokens if they fit the model. Otherwise truncate them, or raise a `too_long` error."""
-        side = item.prompting.truncate
         self._check(tokens, "the prompt")
         if len(tokens) + item.reserved_tokens <= self.max_length:
             return tokens
-        if not side or item.reserved_tokens >= self.max_length:
-            raise self._too_long(f"{len(tokens)} tokens")
-        # A truncated prompt leaves room for `max_tokens`, but for no more than half the model's length.
-        size = self.max_length - max(min(item.max_tokens, self.max_length // 2), item.reserved_tokens)
-        if isinstance(prompt, list):
-            return self._truncate_chat(tokens, prompt, size, item.prompting)
-        if side == "right":
-            return tokens[:size]
+        described = f"{len(tokens)} tokens"
+        if chat:
+            return self._truncate_chat(chat, item, described)
+        size, prefill = self._truncated_size(item, described), self._prefill_tokens(item.prompting)
+        if len(prefill) >= size:
+            raise RowError("too_long", f"the prefill alone has {len(prefill)} tokens")
+        if item.prompting.truncate == "right":
+            return np.concatenate([tokens[: size - len(prefill)], prefill])
         bos_length = int(tokens[0] == self._tokenizer.bos and size > 1)
         return np.concatenate([tokens[:bos_length], tokens[bos_length - size :]])
 
-    def _truncate_chat(
-        self, tokens: np.ndarray, messages: list[Message], size: int, prompting: Prompting
-    ) -> np.ndarray:
-        """Shorten the longest message until the chat has at most `size` tokens. The template stays whole."""
-        messages = [dict(each) for each in messages]
-        while len(tokens) > size:
-            longest = max(messages, key=lambda each: len(each.get("content", "")))
-            text = longest.get("content", "")
-            starts = self._tokenizer.token_offsets(text)
-            if len(starts) < 2 or len(text) < 2:
-                raise RowError("too_long", f"the chat has more than {size} tokens even without its text")
-            cut = min(len(tokens) - size, len(starts) // 2)
-            # Remove at least one character, since some tokenizers' offsets leave out leading spaces.
-            if prompting.truncate == "left":
-                longest["content"] = text[max(starts[cut], 1) :]
-            else:
-                longest["content"] = text[: min(starts[-cut], len(text) - 1)]
-            [tokens] = self._tokenizer.encode_rendered(
-                [self._tokenizer.render_chat(messages, prompting.chat_option)]
-            )
-        return tokens
+    def _truncate_chat(self, chat: _Chat, item: PromptInput, described: str) -> np.ndarray:
+        size, side = self._truncated_size(item, described), str(item.prompting.truncate)
+        return ChatTruncator(self._tokenizer, chat.messages, side, chat.render).fit(
+            size, chat.template.encode
+        )
+
+    def _truncated_size(self, item: PromptInput, described: str) -> int:
+        """Return the size to cut a prompt to. It leaves `max_tokens`, or half the model's length if less."""
+        if not item.prompting.truncate or item.reserved_tokens >= self.max_length:
+            raise self._too_long(described)
+        return self.max_length - max(min(item.max_tokens, self.max_length // 2), item.reserved_tokens)
 
     def _too_long(self, size: str) -> RowError:
         return RowError(
             "too_long",
             f"the prompt has {size}, and must fit with its answer in {self.max_length} tokens; "
             "see --truncate",
+        )
+
+    def _continuation_too_long(self, size: str) -> RowError:
+        return RowError(
+            "too_long", f"a continuation has {size}, and the model takes {self.max_length} tokens"
         )

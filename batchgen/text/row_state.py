@@ -5,10 +5,12 @@ continuations, or choosing among labels.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from batchgen.core.chats import Message
 from batchgen.core.errors import RowError
 from batchgen.core.matcher import Matcher
 from batchgen.core.options import Decoding
@@ -23,7 +25,7 @@ from batchgen.text.reasoning import (
     UntilReasoningEndsMatcher,
 )
 from batchgen.text.settings import RowSettings
-from batchgen.text.tokenizer import Message, Tokenizer
+from batchgen.text.tokenizer import Tokenizer
 from batchgen.text.trie import TrieMatcher
 
 
@@ -35,6 +37,7 @@ class TextComponents:
     encoder: PromptEncoder
     detokenizer: Detokenizer
     reasoning: ReasoningParser | None
+    notify: Callable[[str], None]  # is called for every row that a notice applies to
 
 
 @dataclass
@@ -85,7 +88,8 @@ class GenerationState(RowState):
         assert self.turns is not None
         messages = [{"role": "user", "content": self.turns[0]}]
         for earlier in range(turn):
-            messages.append({"role": "assistant", "content": self.completions[earlier, sample].text})
+            answer = (self.settings.prompting.prefill or "") + self.completions[earlier, sample].text
+            messages.append({"role": "assistant", "content": answer})
             messages.append({"role": "user", "content": self.turns[earlier + 1]})
         return messages
 
@@ -200,7 +204,15 @@ class ChoiceState(RowState):
         if not output.request.given:
             # Later turns are scheduled ahead of new rows, so this one runs while its blocks are still cached.
             return [replace(self._score_after_reasoning(output.request.prompt, output.sequences[0]), turn=1)]
-        self.choices = choices = self.labels.probabilities([each.logprob for each in output.sequences])
+        logprobs = [each.logprob for each in output.sequences]
+        self.choices = choices = self.labels.probabilities(logprobs)
+        was_cut_off = self.reasoning_output and self.reasoning_output.ended_by != "matcher"
+        if self.labels.total_probability(logprobs) < 0.1 and not was_cut_off:
+            self.components.notify(
+                "in some rows the labels of --choice together get under a tenth of the probability, so the "
+                "model would rather answer otherwise; name the labels in the prompt, check their case and "
+                "leading space, or lead up to them with --prefill"
+            )
         best = max(range(len(choices)), key=lambda index: choices[index].probability)
         label, reasoning_output = output.sequences[best], self.reasoning_output
         whole = replace(label, ended_by="matcher")

@@ -19,19 +19,18 @@ from batchgen.core.options import (
     Decoding,
     Prompting,
 )
+from batchgen.core.prompt_files import are_inline_tools, tools_as_text
+from batchgen.core.records import Row
+from batchgen.text.chat_template import ChatTemplate
 from batchgen.text.constraints import Constraints
 from batchgen.text.labels import Labels
 from batchgen.text.stops import StopStrings
 from batchgen.text.tokenizer import Tokenizer
 
 # --chat-option may not set these. They control `apply_chat_template` itself, and are not template variables.
-RESERVED_CHAT_OPTIONS = {
-    "tokenize",
-    "add_generation_prompt",
-    "continue_final_message",
-    "conversation",
-    "messages",
-}
+RESERVED_CHAT_OPTIONS = {"tokenize", "conversation", "messages"}
+ROW_PROMPTING = ("chat", "chat_option", "tools", "prefill")  # the options of `Prompting` that a row may set
+_CHAT_ONLY = ("system", "chat_option", "chat_template", "tools")
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,7 @@ class RowSettings:
     stops: StopStrings | None
     constraint: Matcher | None
     labels: Labels | None
+    template: ChatTemplate | None  # None if text prompts are sent as they are
 
 
 class JobSettings:
@@ -64,35 +64,39 @@ class JobSettings:
         self._constraints, self.reasoning = constraints, constraints.reasoning
         self._stops = lru_cache(256)(lambda strings: StopStrings(tokenizer, strings) if strings else None)
         self._overridden = lru_cache(4096)(self._override)
+        if "tools" in prompting.chat_option:
+            variables = dict(prompting.chat_option)
+            [tools] = parse({"tools": variables.pop("tools")}, Prompting)
+            prompting = replace(prompting, chat_option=variables, **tools)
         self.job = self._resolve(prompting, given)
+        if template := self.job.template:
+            self._check_template(template, self.job.prompting)
 
-    def for_row(self, options: Any) -> RowSettings:
-        """Return the settings for a row's options, which may be None, a mapping or JSON text."""
-        if options is None:
-            return self.job
-        try:
-            if not isinstance(options, str):
-                options = json.dumps(options, default=_to_json_value)
-            return self._overridden(options)
-        except (ValueError, TypeError, RecursionError) as reason:
-            raise RowError("bad_options", f"the row's options cannot be used: {reason}") from None
+    def for_row(self, row: Row) -> RowSettings:
+        """Return the settings for a row. Its options may be None, a mapping or JSON text."""
+        settings, options, tools = self.job, row.options, tools_as_text(row.tools)
+        if options is not None or tools:
+            try:
+                if not isinstance(options, str):
+                    options = json.dumps(options, default=_to_json_value)
+                settings = self._overridden(options, tools)
+            except (ValueError, TypeError, RecursionError) as reason:
+                raise RowError("bad_options", f"the row's options cannot be used: {reason}") from None
+        if row.prefill is None or settings.prompting.prefill != self.job.prompting.prefill:
+            return settings
+        return replace(settings, prompting=replace(settings.prompting, prefill=row.prefill))
 
-    def _override(self, text: str) -> RowSettings:
-        """Return the job's settings with the options in a JSON object applied on top."""
+    def _override(self, text: str, tools: str | None) -> RowSettings:
+        """Return the job's settings with a row's tools and the options in a JSON object applied on top."""
         try:
             options = json.loads(text.strip() or "null")
         except (ValueError, RecursionError):
             raise Refused(f"{text!r:.40} is not JSON") from None
-        if options is None:
-            return self.job
-        if not isinstance(options, dict):
+        if not isinstance(options, dict | None):
             raise Refused(f"{text:.40} is not an object")
-        prompting = self.job.prompting
-        [chat_override] = parse({"chat": options.pop("chat", None)}, Prompting)
-        if chat_override.get("chat") is False:
-            prompting = replace(prompting, system=None, chat_option={})
-        for spelling, value in options.items():  # a row is data, and must not cause a file to be read
-            name = spelling.replace("-", "_")
+        options = {name.replace("-", "_"): value for name, value in (options or {}).items()}
+        prompting = self._row_prompting({name: options.pop(name, None) for name in ROW_PROMPTING}, tools)
+        for name, value in options.items():  # a row is data, and must not cause a file to be read
             if value is not None and (
                 name == "choices_file" or (name == "json_schema" and not is_inline(value))
             ):
@@ -105,22 +109,55 @@ class JobSettings:
         if any(own.get(name) for name in CONSTRAINTS):
             conflicting += (*CONSTRAINTS, *ENDINGS)
         inherited = {name: value for name, value in self._given.items() if name not in conflicting}
-        return self._resolve(replace(prompting, **chat_override), inherited | own)
+        return self._resolve(prompting, inherited | own)
+
+    def _row_prompting(self, options: dict[str, Any], tools: str | None) -> Prompting:
+        if options["tools"] is None:
+            options["tools"] = tools
+        elif not are_inline_tools(options["tools"]):
+            raise Refused("--tools cannot name a file in a row")
+        own = {name: value for name, value in parse(options, Prompting)[0].items() if value is not None}
+        if barred := {"chat_template", "tools"} & own.get("chat_option", {}).keys():
+            raise Refused(f"a row cannot pass {min(barred)} as a variable of the chat template")
+        prompting = self.job.prompting
+        if own.get("chat") is False:
+            prompting = replace(prompting, system=None, chat_option={}, chat_template=None, tools=None)
+        own["chat_option"] = {**prompting.chat_option, **own.get("chat_option", {})}
+        return replace(prompting, **own)
+
+    def _chat_template(self, prompting: Prompting) -> ChatTemplate | None:
+        """Return the template for text prompts, or None if they are sent as they are."""
+        templates = self._tokenizer.chat_templates
+        if reserved := RESERVED_CHAT_OPTIONS & prompting.chat_option.keys():
+            raise Refused(f"--chat-option cannot set {min(reserved)}")
+        if prompting.chat is not False and (template := templates.find(prompting)):
+            return template
+        if prompting.chat is not False and templates.sources:
+            names = ", ".join(templates.sources)
+            raise Refused(
+                f"the model has no default chat template: pass --chat-template ({names}) or --no-chat"
+            )
+        if prompting.chat:
+            raise Refused("--chat needs a chat template, and the model has none; see --chat-template")
+        for name in _CHAT_ONLY:
+            if getattr(prompting, name):
+                reason = "cannot be used with --no-chat" if templates.sources else "needs a chat template"
+                raise Refused(f"{flag(name)} {reason}")
+        return None
+
+    def _check_template(self, template: ChatTemplate, prompting: Prompting) -> None:
+        """Refuse options with which the template would fail every row."""
+        if prompting.chat_template:
+            template.check_syntax()
+        if prompting.tools:
+            try:
+                template.render([{"role": "user", "content": "a"}], prompting.tools, prompting.chat_option)
+            except RowError as error:
+                raise Refused(f"--tools cannot be used: {error}") from None
 
     def _resolve(self, prompting: Prompting, given: Mapping[str, Any]) -> RowSettings:
         """Check the options against the model, fill in its defaults and compile what they need."""
-        has_template = self._tokenizer.has_chat_template
-        chat = has_template if prompting.chat is None else prompting.chat
-        if chat and not has_template:
-            raise Refused("--chat needs a model with a chat template, and this one has none")
-        for name in ("system", "chat_option"):
-            if getattr(prompting, name) and not chat:
-                reason = (
-                    "cannot be used with --no-chat" if has_template else "needs a model with a chat template"
-                )
-                raise Refused(f"{flag(name)} {reason}")
-        if reserved := RESERVED_CHAT_OPTIONS & prompting.chat_option.keys():
-            raise Refused(f"--chat-option cannot set {min(reserved)}")
+        template = self._chat_template(prompting)
         try:
             [defaults] = parse(
                 {name: value for name, value in self._model_defaults.items() if name not in given}, Decoding
@@ -129,11 +166,12 @@ class JobSettings:
             raise Refused(f"the model's generation_config.json needs overriding: {reason}") from None
         decoding = Decoding.resolve(given, defaults)
         return RowSettings(
-            replace(prompting, chat=chat),
+            replace(prompting, chat=template is not None),
             decoding,
             self._stops(decoding.stop),
-            self._constraints.matcher(decoding, chat),
+            self._constraints.matcher(decoding, template),
             self._labels(decoding.choice, given) if decoding.choice else None,
+            template,
         )
 
     def _labels(self, texts: tuple[str, ...], given: Mapping[str, Any]) -> Labels:

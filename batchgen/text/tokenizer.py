@@ -1,4 +1,4 @@
-"""This module wraps a checkpoint's tokenizer and chat template.
+"""This module wraps a checkpoint's tokenizer.
 
 Most methods take many texts at once, because the batch calls of `tokenizers` release the GIL and the single
 calls do not.
@@ -6,7 +6,7 @@ calls do not.
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -15,14 +15,12 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from batchgen.core.errors import Refused, RowError
+from batchgen.core.errors import Refused
+from batchgen.text.chat_template import ChatTemplates
+from batchgen.text.control_tokens import ControlTokens
 
-Message = dict[str, Any]
 REPLACEMENT = "\ufffd"  # what an incomplete character decodes to
 CONTEXT_TOKENS = 8  # how many of a prompt's last tokens are decoded along with its completion
-# Unicode reserves these two noncharacters for a program's internal use. The first is inserted into the
-# spelling of a special token to escape it. The second is used to build an alias for a special token.
-ESCAPE_MARK, ALIAS_MARK = "\ufdd0", "\ufdd1"
 FALLBACK_BYTE = re.compile("<0x[0-9A-Fa-f]{2}>")
 # A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as U+0100 and onward.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -37,11 +35,7 @@ _CONCATENATING_DECODERS = (
 
 
 class Tokenizer:
-    """A `Tokenizer` converts between text and token ids, and renders chats with the model's chat template.
-
-    Only the template may write special tokens into a chat. If a message contains the spelling of one, such as
-    `<|im_end|>`, `render_chat` escapes it and `encode_rendered` encodes it as ordinary text.
-    """
+    """A `Tokenizer` converts between text and token ids. It also holds the model's `chat_templates`."""
 
     def __init__(self, folder: Path, today: date, config: Any = None) -> None:
         from transformers import AutoTokenizer
@@ -59,16 +53,10 @@ class Tokenizer:
         if self._backend.get_vocab_size() <= len(added) + 1:  # transformers built an empty tokenizer
             raise Refused(f"{folder} has no tokenizer files")
         self._special = {token: content for token, content in added.items() if content.special}
-        spellings = sorted((each.content for each in self._special.values()), key=len, reverse=True)
-        self._special_pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        self._template = (
-            _freeze_date(self._hf_tokenizer.get_chat_template(), today)
-            if self._hf_tokenizer.chat_template
-            else None
-        )
+        self._control_tokens = ControlTokens(self._backend, self._special)
+        self.chat_templates = ChatTemplates(folder, self._hf_tokenizer, self._backend, today)
         self.bos: int | None = self._hf_tokenizer.bos_token_id
         self.eos: int | None = self._hf_tokenizer.eos_token_id
-        self.has_chat_template = self._template is not None
         self.special_tokens = self._special.keys()
         self._added = added.keys()
 
@@ -82,54 +70,21 @@ class Tokenizer:
         encoded = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(each.ids, np.int32) for each in encoded]
 
-    def encode_following(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Encode texts that will follow other text.
+    def encode_following(self, texts: Sequence[str], as_text: bool = False) -> list[np.ndarray]:
+        """Encode texts that will follow other text. With `as_text`, none of it becomes a special token.
 
         SentencePiece tokenizers put a space at the start of whatever they encode. To avoid it, each text is
         encoded after a newline, whose tokens are then dropped.
         """
-        [letter] = self.encode_bare(["a"])
-        if self.decode_after(letter.tolist(), [letter.tolist()]) == ["a"]:
-            return self.encode_bare(texts)
-        start, *joint = self.encode_bare(["\n", *(f"\n{text}" for text in texts)])
+        encode = self._control_tokens.encode if as_text else self.encode_bare
+        texts = self._control_tokens.escape(texts) if as_text else texts
+        if self.decode_after(self._letter, [self._letter]) == ["a"]:
+            return encode(texts)
+        start, *joint = encode(["\n", *(f"\n{text}" for text in texts)])
         return [
-            ids[len(start) :] if np.array_equal(ids[: len(start)], start) else self.encode_bare([text])[0]
+            ids[len(start) :] if np.array_equal(ids[: len(start)], start) else encode([text])[0]
             for text, ids in zip(texts, joint, strict=True)
         ]
-
-    def encode_rendered(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Encode the results of `render_chat`. Escaped special tokens are encoded as ordinary text."""
-        encoded = self.encode_bare(texts)
-        return [
-            self._encode_escaped(text) if ESCAPE_MARK in text else ids
-            for text, ids in zip(texts, encoded, strict=True)
-        ]
-
-    def render_chat(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        """Apply the chat template, and return the text up to where the model starts to write.
-
-        If the last message is the assistant's, it is left open so that the model continues it.
-        """
-        continues = messages[-1]["role"] == "assistant"
-        try:
-            return self._hf_tokenizer.apply_chat_template(
-                self._escape(messages),
-                tokenize=False,
-                add_generation_prompt=not continues,
-                continue_final_message=continues,
-                **{"chat_template": self._template, **variables},
-            )
-        except Exception as error:  # a template can raise any exception
-            raise RowError("template", f"the chat template failed: {' '.join(str(error).split())}") from None
-
-    def end_of_turn_tokens(self) -> list[int]:
-        """Return the tokens that the chat template writes after an assistant's message."""
-        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": ALIAS_MARK}]
-        try:
-            text = self._hf_tokenizer.apply_chat_template(chat, tokenize=False, chat_template=self._template)
-        except Exception:  # a broken template is reported for each row, by `render_chat`
-            return []
-        return self.encode_bare([text.partition(ALIAS_MARK)[2]])[0].tolist()
 
     def token_id(self, spelling: str) -> int | None:
         return self._backend.token_to_id(spelling)
@@ -229,53 +184,3 @@ class Tokenizer:
     def _added_bos(self) -> int | None:
         """The BOS token if the tokenizer adds one by itself, and otherwise None."""
         return self.bos if self._backend.encode("a").ids[0] == self.bos else None
-
-    def _escape(self, value: Any) -> Any:
-        """Escape special tokens in all nested strings, since templates also write names and tool calls."""
-        if isinstance(value, str):
-            return self._special_pattern.sub(_insert_escape_mark, value.replace(ALIAS_MARK, ""))
-        if isinstance(value, Mapping):
-            return {self._escape(key): self._escape(each) for key, each in value.items()}
-        return [self._escape(each) for each in value] if isinstance(value, list | tuple) else value
-
-    def _encode_escaped(self, text: str) -> np.ndarray:
-        """Encode a rendered chat that contains escaped special tokens.
-
-        The special tokens that are not escaped came from the template, and are replaced by their aliases. The
-        escapes are then removed, and the text is encoded by a tokenizer that only recognizes the aliases.
-        """
-        backend, originals = self._aliased_backend
-        text = self._special_pattern.sub(
-            lambda match: f"{ALIAS_MARK}{self._backend.token_to_id(match[0])}{ALIAS_MARK}", text
-        )
-        ids = backend.encode(text.replace(ESCAPE_MARK, ""), add_special_tokens=False).ids
-        return np.array([originals.get(token, token) for token in ids], np.int32)
-
-    @cached_property
-    def _aliased_backend(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """A copy of the tokenizer that knows special tokens only by aliases, and each alias's real id."""
-        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
-        backend.encode_special_tokens = True
-        backend.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    f"{ALIAS_MARK}{token}{ALIAS_MARK}",
-                    lstrip=each.lstrip,
-                    rstrip=each.rstrip,
-                    normalized=False,
-                )
-                for token, each in self._special.items()
-            ]
-        )
-        ids = {each.content: token for token, each in backend.get_added_tokens_decoder().items()}
-        return backend, {ids[f"{ALIAS_MARK}{token}{ALIAS_MARK}"]: token for token in self._special}
-
-
-def _freeze_date(template: str, today: date) -> str:
-    """Write a fixed date into a template that reads the clock, so that prompts do not change at midnight."""
-    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    return re.sub(call, lambda match: json.dumps(today.strftime(match[2])), template)
-
-
-def _insert_escape_mark(match: re.Match[str]) -> str:
-    return match[0][0] + ESCAPE_MARK + match[0][1:]

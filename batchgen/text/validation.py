@@ -1,12 +1,11 @@
 """This module validates a row's prompt, turns and continuations. A bad value raises a `RowError`."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from batchgen.core.chats import Message, is_chat, read_messages, texts_of
 from batchgen.core.errors import RowError
-from batchgen.text.tokenizer import Message
 
 Prompt = str | list[Message] | np.ndarray
 
@@ -25,11 +24,8 @@ def read_prompt(value: Any, vocab: int) -> Prompt:
         raise RowError("malformed", f"the prompt is {value!r:.40}, not text, chat messages or token ids")
     if not value:
         raise RowError("empty", "the prompt is an empty list")
-    if isinstance(value[0], Mapping):
-        messages = [_message(each, number) for number, each in enumerate(value, 1)]
-        if not any(each.get("content", "tool call").strip() for each in messages):
-            raise RowError("empty", "the prompt's messages are empty")
-        return messages
+    if is_chat(value):
+        return _checked_chat(read_messages(value))
     return token_ids(value, vocab, "the prompt")
 
 
@@ -94,25 +90,12 @@ def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | tuple) and not value)
 
 
-def _message(value: Any, number: int) -> Message:
-    what = f"message {number}"
-    if not isinstance(value, Mapping) or not isinstance(value.get("role"), str):
-        raise RowError("malformed", f"{what} has no role")
-    if not value["role"].isidentifier():
-        raise RowError("malformed", f"{what} has the role {value['role']!r:.40}, which is not a word")
-    # Parquet gives every struct in a column all the fields that any of them has.
-    message = {
-        key: item.tolist() if hasattr(item, "tolist") else item
-        for key, item in value.items()
-        if item is not None
-    }
-    content = message.get("content")
-    if isinstance(content, list | tuple):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise RowError("malformed", f"{what} has a part that is not text")
-        content = "\n".join(part["text"] for part in content)
-    if content is None and message.get("tool_calls"):
-        return message
-    if not isinstance(content, str):
-        raise RowError("malformed", f"{what} has no text as its content")
-    return message | {"content": checked_text(content, what)}
+def _checked_chat(messages: list[Message]) -> list[Message]:
+    texts = [
+        checked_text(text, f"message {number}")
+        for number, message in enumerate(messages, 1)
+        for text in texts_of(message)
+    ]
+    if not any(text.strip() for text in texts) and all(map(texts_of, messages)):
+        raise RowError("empty", "the prompt's messages are empty")
+    return messages

@@ -41,7 +41,7 @@ def test_bad_prompts_fail_alone(generator):
         ([2**70], "malformed"),
         ([{"content": "no role"}], "malformed"),
         ([{"role": "user", "content": None}], "malformed"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "malformed"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "unsupported"),
         ([{"role": "user", "content": "hello"}, "text"], "malformed"),
         ([5] * 65, "too_long"),
         ([5] * 64, "too_long"),

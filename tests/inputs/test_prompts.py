@@ -33,7 +33,7 @@ def share_gpt(*turns):
             {"conversations": share_gpt("human", "a", "gpt", "b", "human", "c", "gpt", "d"), "system": "s"},
             chat("system", "s", "user", "a", "assistant", "b", "user", "c"),
         ),
-        ({"conversations": share_gpt("human", "a", "function_call", "b")}, "unsupported"),
+        ({"conversations": share_gpt("human", "a", "narrator", "b")}, "unsupported"),
         ({"instruction": "a", "input": "", "output": "secret"}, "a"),
         ({"instruction": "a", "input": "b", "output": "secret", "text": "a b secret"}, "a\nb"),
         (
@@ -134,14 +134,13 @@ def test_openai_lines_have_their_own_options():
         (chat("user", "plain"), {"chat": True, "stop": "x"}),
         (chat("user", "many"), {"chat": True, "n": 2, "max_tokens": 2, "stop": ["x", "y"], "logprobs": 1}),
         ("go", {"chat": False, "logprobs": 0, "temperature": 0.5}),
-        (chat("system", "a"), {"chat": True}),
+        (chat("system", [{"type": "text", "text": "a"}]), {"chat": True}),
     ]
 
 
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        (request("a", tools=[{"type": "function"}]), "'tools'"),
         (request("a", response_format={"type": "grammar"}), "'response_format'"),
         (request("a", logit_bias={"5": 1}), "'logit_bias'"),
         (request("a", stream=True), "'stream'"),

@@ -203,9 +203,10 @@ def test_a_pattern_holds_in_the_text_whatever_the_tokenizer(text, answer):
 def test_a_constrained_answer_may_only_end_with_the_templates_eos(tmp_path):
     wrapper = tiny.tokenizer()
     wrapper.eos_token = "<|begin|>"
-    constraints = Constraints(TextLayer(wrapper, tmp_path).tokenizer, 400, [tiny.BOS, tiny.EOS])
-    for chat, end in [(True, tiny.EOS), (False, tiny.BOS)]:
-        matcher = constraints.matcher(Decoding(regex="x"), chat).after(*wrapper.encode("x"))
+    tokenizer = TextLayer(wrapper, tmp_path).tokenizer
+    constraints = Constraints(tokenizer, 400, [tiny.BOS, tiny.EOS])
+    for template, end in [(tokenizer.chat_templates.find(Prompting()), tiny.EOS), (None, tiny.BOS)]:
+        matcher = constraints.matcher(Decoding(regex="x"), template).after(*wrapper.encode("x"))
         assert matcher.mask().tolist() == [1 << end] + [0] * 12
 
 
@@ -256,7 +257,10 @@ def test_stray_bytes_neither_raise_nor_grow_the_window(text, monkeypatch):
 
 
 def chat_with_tool_call(arguments):
-    return [{"role": "assistant", "tool_calls": [{"arguments": arguments}]}, {"role": "user", "content": "a"}]
+    return [
+        {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {"a": arguments}}]},
+        {"role": "user", "content": "a"},
+    ]
 
 
 def test_a_bad_value_fails_its_own_row_only(bytes_text):
@@ -267,11 +271,17 @@ def test_a_bad_value_fails_its_own_row_only(bytes_text):
         Row(1, (), is_conversation=True),
         Row(2, "a", continuations=pd.NA),
         Row(3, "a", options=circular),
-        Row(4, [{"role": "assistant", "tool_calls": np.array([{}, {}])}, {"role": "user", "content": "a"}]),
+        Row(
+            4,
+            [
+                {"role": "assistant", "tool_calls": np.array([{"name": "f"}])},
+                {"role": "user", "content": "a"},
+            ],
+        ),
     ]
     *failed, request = bytes_text.processor(Prompting(chat_option=TOOLS)).process_inputs(rows)
     assert [each.error_code for each in failed] == ["malformed", "empty", "malformed", "bad_options"]
-    assert bytes_text.wrapper.decode(request.prompt).startswith("[{}, {}]")
+    assert bytes_text.wrapper.decode(request.prompt).startswith('[{"function": {"name": "f"')
     with pytest.raises(Refused, match="surrogate"):
         bytes_text.processor(Prompting(), choices_file=Entries(["a\ud83d"]))
 

@@ -1,0 +1,42 @@
+"""Finds the signs, in a job's options and columns, that the model will not see what the user meant."""
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from batchgen.core.options import Options
+from batchgen.inputs import column_names
+from batchgen.inputs.template import MessagesTemplate, Template, columns_in_braces, unfilled_places
+
+# Columns that look like part of a prompt, each with the way to use it. `{}` stands for its name in braces.
+_PROMPT_PARTS = {
+    **dict.fromkeys(("system", "system_prompt"), "put {} in a system message of a --template-file"),
+    **dict.fromkeys(("context", "documents"), "put {} in --template"),
+    **dict.fromkeys(("tools", "functions"), "a chat's tools are read from a column 'tools' of JSON lists"),
+    **dict.fromkeys(("image", "images"), "the model gets only text"),
+}
+
+
+def find(
+    schema: pa.Schema, options: Options, used: list[str], templates: Sequence[Template | MessagesTemplate]
+) -> Iterator[str]:
+    """Yield the notices for a job whose prompts read the columns in `used`."""
+    for field in schema:
+        advice = _PROMPT_PARTS.get(column_names.folded(field.name))
+        if advice and field.name not in used and field.type != pa.null():
+            yield f"column {field.name!r} is not part of the prompt: {advice.format(f'{{{field.name}}}')}"
+    for template in templates:
+        for literal in template.literals:
+            for place, column in unfilled_places(literal, schema.names):
+                yield f"{place:.80} in the template is sent as it is; to insert a value, write {{{column}}}"
+    for column in columns_in_braces(options.prompting.system or "", schema.names):
+        yield (
+            f"{{{column}}} in --system is sent as it is; to insert the column, put the system message "
+            "in a --template-file"
+        )
+    explodes_samples = column_names.folded(options.job.explode or "") == "completions"
+    if explodes_samples and "completion" in map(column_names.folded, used):
+        yield (
+            "with --explode completions, {completion} is the first sample in every row; "
+            "{completions.text} is the row's own"
+        )
