@@ -15,6 +15,7 @@ CHAT_TEMPLATE = (
 TEXT = (
     "hello world, the user asks and the assistant answers: one two three four five six seven eight nine ten"
 )
+LEARNED_BUFFERS = ("e_score_correction_bias", "layer_scalar")
 
 COMMON = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
 ROTARY = COMMON | {
@@ -47,6 +48,34 @@ OPT = COMMON | {
     "num_attention_heads": 3,
     "max_position_embeddings": 512,
 }
+MINISTRAL_3 = (
+    ROTARY
+    | {"head_dim": 16}
+    | rope(
+        "yarn", factor=16.0, original_max_position_embeddings=32, mscale=1.0, mscale_all_dim=1.0,
+        llama_4_scaling_beta=0.3,
+    )
+)  # fmt: skip
+QWEN_EXPERTS = {
+    "num_experts": 7,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "mlp_only_layers": [1],
+}
+DEEPSEEK_EXPERTS = {
+    "n_routed_experts": 9,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 20,
+    "routed_scaling_factor": 1.7,
+    "first_k_dense_replace": 1,
+}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 48}
+QWEN3_VISION = QWEN_VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 4, "patch_size": 2}
+QWEN3_VL = ROTARY | {"head_dim": 16} | rope("default", mrope_section=[4, 2, 2], mrope_interleaved=True)
 
 # name -> the family, and its config
 VARIANTS = {
@@ -115,9 +144,42 @@ VARIANTS = {
     "mixtral": ("mixtral", ROTARY | {"num_local_experts": 4, "sliding_window": 20}),
     "qwen3-moe": (
         "qwen3_moe",
-        ROTARY
-        | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "mlp_only_layers": [1]},
+        ROTARY | QWEN_EXPERTS,
     ),
+    "qwen2-moe": ("qwen2_moe", ROTARY | QWEN_EXPERTS | {"shared_expert_intermediate_size": 36}),
+    "glm4-moe": (
+        "glm4_moe",
+        ROTARY | DEEPSEEK_EXPERTS | {"head_dim": 24, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "granite": (
+        "granite",
+        ROTARY
+        | {"embedding_multiplier": 3.0, "residual_multiplier": 0.22, "attention_multiplier": 0.2}
+        | {"logits_scaling": 0.7, "rms_norm_eps": 0.1, "tie_word_embeddings": True},
+    ),
+    "olmo3": (
+        "olmo3",
+        ROTARY
+        | {"sliding_window": 20}
+        | {name: GEMMA_3[name] for name in ("layer_types", "rope_parameters")},
+    ),
+    "mistral3": (
+        "mistral3",
+        {
+            "text_config": MINISTRAL_3 | {"model_type": "ministral3"},
+            "vision_config": VISION | {"model_type": "pixtral", "image_size": 16, "patch_size": 8},
+            "image_token_index": VOCAB,
+        },
+    ),
+    "qwen2.5-vl": (
+        "qwen2_5_vl",
+        {"text_config": ROTARY | rope("default", mrope_section=[2, 1, 1]), "vision_config": QWEN_VISION},
+    ),
+    "qwen3-vl": (
+        "qwen3_vl",
+        {"text_config": QWEN3_VL, "vision_config": QWEN3_VISION, "tie_word_embeddings": True},
+    ),
+    "qwen3-vl-moe": ("qwen3_vl_moe", {"text_config": QWEN3_VL | QWEN_EXPERTS, "vision_config": QWEN3_VISION}),
     "opt": ("opt", OPT),
     "opt-350m": ("opt", OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
     "gpt2": (
@@ -137,11 +199,15 @@ VARIANTS = {
 def build(variant, seed=0, **changes):
     """Its weights are far from their initial values, so that a norm or a bias that is left out shows."""
     family, settings = VARIANTS[variant]
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings) | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    settings = copy.deepcopy(settings)
+    settings.get("text_config", settings).update(changes)
+    config = transformers.AutoConfig.for_model(family, **settings)
+    kind = "AutoModelForImageTextToText" if "text_config" in settings else "AutoModelForCausalLM"
+    model = getattr(transformers, kind).from_config(config, attn_implementation="eager")
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for parameter in model.parameters():
+        learned = [each for name, each in model.named_buffers() if name.endswith(LEARNED_BUFFERS)]
+        for parameter in [*model.parameters(), *learned]:
             noise = torch.randn(parameter.shape, generator=generator)
             if parameter.dim() == 1:
                 parameter.add_(0.3 * noise)

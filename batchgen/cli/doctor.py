@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from importlib import metadata
 from platform import platform as system_name
@@ -38,7 +38,7 @@ from batchgen.device.platform import Platform
 from batchgen.device.precision import Precision
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.rope import read_rope
-from batchgen.model.spec import LayerSpec, MoeSpec, Spec, TensorNames
+from batchgen.model.spec import AttentionSpec, LayerSpec, MoeSpec, Spec, TensorNames
 from batchgen_kernels.interface import Kernels
 
 LIBRARIES = ("torch", "triton", "transformers", "numpy", "numba", "llguidance")
@@ -182,11 +182,10 @@ def _built_in(options: EngineOptions) -> Spec:
     length = options.max_length or 2048
     rope = read_rope({"rope_theta": 10_000.0}, 64, length)
     mixture = None if options.quantize else MoeSpec(experts=8, top_k=2, intermediate=128, renormalize=True)
-    layers = LayerSpec(0.125, rope), LayerSpec(0.125, rope, window=128, mixture=mixture)
-    return Spec(
-        vocab=6000, hidden=256, intermediate=512, heads=8, kv_heads=2, head_dim=64, max_length=length,
-        layers=layers, tied=True, eps=1e-6, names=TensorNames(qk_norms=("self_attn.q_norm", "self_attn.k_norm")),
-    )  # fmt: skip
+    attention = AttentionSpec(heads=8, kv_heads=2, head_dim=64, scale=0.125, rope=rope)
+    layers = LayerSpec(attention, 512), LayerSpec(replace(attention, window=128), 512, mixture)
+    names = TensorNames(qk_norms=("self_attn.q_norm", "self_attn.k_norm"))
+    return Spec(vocab=6000, hidden=256, max_length=length, layers=layers, tied=True, eps=1e-6, names=names)
 
 
 def _model(name: str, spec: Spec, config: DeviceConfig) -> Iterator[tuple[str, str]]:
@@ -195,7 +194,10 @@ def _model(name: str, spec: Spec, config: DeviceConfig) -> Iterator[tuple[str, s
     if options.tensor_parallel > 1:
         yield "share", f"one rank's of {options.tensor_parallel}; the sums between ranks are not checked"
     yield "shape", f"{len(spec.layers)} layers of {spec.hidden}, vocabulary {spec.vocab}"
-    yield "attention", f"{spec.heads} heads and {spec.kv_heads} KV heads of {spec.head_dim}"
+    shapes = [
+        f"{each.heads} heads and {each.kv_heads} KV heads of {each.head_dim}" for each in spec.attentions
+    ]
+    yield "attention", "; ".join(dict.fromkeys(shapes))
     weights = precision.weight_bytes(spec)
     yield (
         "weights",

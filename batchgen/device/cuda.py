@@ -81,7 +81,7 @@ class CudaPlatform:
         """All that is free, but for the largest step's activations and its logits."""
         # Twice a layer's tensors, since the allocator cannot always reuse the last layer's at once.
         activations = 2 * self.token_budget * spec.activation_elements * dtype.itemsize
-        partial = self.max_seqs * spec.heads * spec.head_dim * 4
+        partial = self.max_seqs * max(each.heads * each.head_dim for each in spec.attentions) * 4
         return self.free_bytes() - activations - partial - self.max_logits * BYTES_PER_LOGIT - self._slack
 
     def swap_bytes(self, asked_to_swap: bool) -> int:

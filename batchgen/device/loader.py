@@ -41,8 +41,8 @@ def load_runner(checkpoint: Checkpoint, eos: Iterable[int], config: DeviceConfig
             f"{config.platform.device} lacks the instructions for --quantize {config.options.quantize}, "
             "so its rounding is only imitated: that is slower than leaving it out"
         )
-    if config.precision.notice:
-        log.warning(config.precision.notice)
+    for notice in filter(None, [config.precision.notice, *checkpoint.notices]):
+        log.warning(notice)
     loader = ModelLoader(checkpoint.spec, config, eos)
     if config.options.tensor_parallel == 1:
         return loader.load(checkpoint.weights)
@@ -108,10 +108,13 @@ class ModelLoader:
             return fuse_decoder(builder.decoder(with_head))
 
     def scheduler_config(self, decoder: Decoder) -> SchedulerConfig:
-        """Return the scheduler's limits. The decoder must be loaded, since the KV cache takes what is left."""
+        """Return the scheduler's limits. The decoder must be loaded, as the KV cache takes what is left."""
         spec, platform, options = self.spec, self.config.platform, self.config.options
         usable = min(platform.max_seqs * self._blocks_per_seq, MAX_SLOTS // options.block_size - 1)
-        shape = decoder.kernels.span_shape(spec.heads // spec.kv_heads)
+        # All layers share the spans, so those must suit the layers with the most heads to a KV head.
+        attention = max(spec.attentions, key=lambda each: each.heads // each.kv_heads)
+        shape = decoder.kernels.span_shape(attention.heads // attention.kv_heads)
+        pieces = 2 * -(-platform.parallel_spans // attention.kv_heads)
         return SchedulerConfig(
             blocks=min(self._kv_cache_blocks(), usable),
             block_size=options.block_size,
@@ -126,7 +129,7 @@ class ModelLoader:
             draft_tokens=platform.max_seqs // 8 if options.speculate else 0,
             copy_partial_blocks=platform.optimizations.copy_partial_blocks,
             overlap_scheduling=platform.optimizations.overlap_scheduling,
-            pieces=2 * -(-platform.parallel_spans // spec.kv_heads) if platform.optimizations.split_kv else 0,
+            pieces=pieces if platform.optimizations.split_kv else 0,
             short_length=spec.short_length,
         )
 

@@ -48,14 +48,14 @@ class ModelRunner:
             for count, wide in zip(self._inputs["span_counts"], WIDE_LAUNCHES, strict=True)
         )
         # Only sequences with one token each have partial results, and they come first in a step.
-        rows = config.max_seqs + config.pieces
-        self._partial = torch.empty(rows, spec.heads, spec.head_dim, dtype=torch.float32, device=device)
-        self._partial_lse = self._partial.new_empty(rows, spec.heads)
+        rows, last = config.max_seqs + config.pieces, spec.layers[-1].attention
+        self._partial = torch.empty(rows, last.heads, last.head_dim, dtype=torch.float32, device=device)
+        self._partial_lse = self._partial.new_empty(rows, last.heads)
         self.hidden = torch.empty(config.token_budget, spec.hidden, dtype=decoder.dtype, device=device)
         # The last layer's attention, where the rest of that layer is left to the tokens that yield logits.
         self._attended: Tensor | None = None
         if platform.optimizations.trim_last_layer:
-            self._attended = self.hidden.new_empty(config.token_budget, spec.qkv_widths[0])
+            self._attended = self.hidden.new_empty(config.token_budget, last.output_width)
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:

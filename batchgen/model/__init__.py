@@ -1,1 +1,1 @@
-"""One decoder for every family, and the loading of checkpoints into it."""
+"""The decoder that runs every model family, and the code that loads checkpoints into it."""

@@ -1,5 +1,6 @@
-"""All that is known of a model before its weights are downloaded."""
+"""Opens a checkpoint, and learns all that its small files can tell before the weights are downloaded."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,17 +11,21 @@ import transformers
 
 from batchgen.core.errors import Refused
 from batchgen.model.config import ConfigReader
-from batchgen.model.families import FAMILIES
+from batchgen.model.families import FAMILIES, MULTIMODAL
 from batchgen.model.hub import ModelFiles
 from batchgen.model.lora import MergedWeights, check_adapter
 from batchgen.model.quantized import fp8_block
 from batchgen.model.spec import Spec
+from batchgen.model.stacked_experts import UnstackedWeights
 from batchgen.model.weights import StoredWeights, Weights
 
+GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": None, "top_k": None, "min_p": None}
 
 
 class Checkpoint:
+    """A model's config, spec and generation settings. For a LoRA adapter, they are its base model's."""
+
     def __init__(
         self, source: str | ModelFiles, revision: str | None = None, max_length: int | None = None
     ) -> None:
@@ -53,7 +58,7 @@ class Checkpoint:
 
     @property
     def eos(self) -> set[int]:
-        """Checkpoints often list the end of a turn in one file and the end of a text in the other."""
+        """The EOS tokens of both config files. Often one has the end of a turn, and one that of a text."""
         found = [
             each.get("eos_token_id")
             for each in (self._generation, self._stored, self._stored.get("text_config") or {})
@@ -64,7 +69,7 @@ class Checkpoint:
 
     @property
     def decoding_defaults(self) -> dict[str, Any]:
-        """Its authors' advice on choosing tokens. Lengths and beams are never taken from it."""
+        """The sampling settings that the authors recommend. Their lengths and beams are never used."""
         advice = self._generation
         defaults = {"repetition_penalty": advice.get("repetition_penalty")}
         if advice.get("do_sample"):
@@ -73,11 +78,27 @@ class Checkpoint:
             del defaults["top_k"]
         return {name: value for name, value in defaults.items() if value is not None}
 
+    @property
+    def notices(self) -> list[str]:
+        """What the config asks for that is left out here, as transformers leaves it out."""
+        notices = []
+        if any(name.startswith("AutoModel") for name in self._stored.get("auto_map") or ()):
+            notices.append(
+                f"{self.files.name} comes with model code of its own, which is never run; "
+                f"it runs as transformers' {self.config.model_type}"
+            )
+        if "attn_factor" in (getattr(self.config.get_text_config(), "rope_parameters", None) or ()):
+            notices.append(f"{self.files.name} sets YaRN's attn_factor, which is ignored, as in transformers")
+        return notices
+
     def weights(self) -> Weights:
-        base = StoredWeights(self.files.weights(), self._fp8_block)
+        """Return the weights, downloading them if need be."""
+        aliases = self.spec.names.aliases
+        base = UnstackedWeights(StoredWeights(self.files.weights(), self._fp8_block, aliases), self.spec)
         if self._adapter is None:
             return base
-        adapter = StoredWeights(self._own.weights(("adapter_model.safetensors", "adapter_model.bin")))
+        files = self._own.weights(("adapter_model.safetensors", "adapter_model.bin"))
+        adapter = StoredWeights(files, aliases=aliases)
         return MergedWeights(base, adapter, self._adapter, self.spec)
 
     def fingerprint(self) -> str:
@@ -93,28 +114,60 @@ def _refusals_name(model: str) -> Iterator[None]:
 
 
 def read_config(stored: dict[str, Any]) -> Any:
-    """The config object for the contents of a config.json."""
+    """Return transformers' config object for the contents of a config.json."""
     family = stored.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise Refused(f"its architecture {family!r} is not supported; these are: {', '.join(FAMILIES)}")
+    if not isinstance(family, str) or (family not in FAMILIES and family not in MULTIMODAL):
+        raise _unknown_family(family)
     heads = stored.get("architectures") or ["ForCausalLM"]
-    if not any(name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for name in heads):
-        raise Refused(f"it is a {heads[0]}, which does not generate text")
+    if not any(name.endswith(GENERATING_HEADS) for name in heads):
+        raise Refused(f"it is a {heads[0]}, which does not generate text; use a causal language model")
+    if family not in transformers.CONFIG_MAPPING:
+        raise Refused(f"transformers {transformers.__version__} does not know {family!r}; upgrade it")
     try:
-        return transformers.CONFIG_MAPPING[family].from_dict(dict(stored))
-    except Exception as error:  # each family validates its config with exceptions of its own
+        config = transformers.CONFIG_MAPPING[family].from_dict(dict(stored))
+    except Exception as error:  # Each family validates its config with exceptions of its own.
         raise Refused(f"its config.json is not valid: {' '.join(str(error).split())}") from None
+    _refuse_custom_class(stored.get("auto_map") or {}, config)
+    return config
 
 
 def read_spec(config: Any, max_length: int | None = None) -> Spec:
-    reader = ConfigReader(config.get_text_config())
-    spec = FAMILIES[config.model_type](reader)
-    if spec.heads % spec.kv_heads:
-        raise Refused(f"its {spec.heads} heads cannot share {spec.kv_heads} KV heads evenly")
+    """Return the spec of a config's text model, for sequences of at most `max_length` tokens."""
+    text = config.get_text_config()
+    if text.model_type not in FAMILIES:
+        raise _unknown_family(text.model_type)
+    reader = ConfigReader(text)
+    spec = FAMILIES[text.model_type](reader)
+    if text is not config:
+        names = spec.names.ignoring(MULTIMODAL[config.model_type])
+        spec = replace(spec, names=names, tied=getattr(config, "tie_word_embeddings", spec.tied))
+    for each in spec.attentions:
+        if each.heads % each.kv_heads:
+            raise Refused(f"its {each.heads} heads cannot share {each.kv_heads} KV heads evenly")
     reader.refuse_unread()
     if max_length and max_length > spec.max_length:
         raise Refused(f"--max-length {max_length} is above its {spec.max_length} positions")
     length = max_length or spec.max_length
     # A window that no sequence outgrows would only cost time.
-    layers = [replace(layer, window=0) if layer.window >= length else layer for layer in spec.layers]
-    return replace(spec, max_length=length, layers=tuple(layers))
+    spec = spec.with_attention(lambda _, each: {"window": 0} if each.window >= length else {})
+    return replace(spec, max_length=length)
+
+
+def _unknown_family(family: object) -> Refused:
+    known = sorted({name.removesuffix("_text") for name in FAMILIES} | set(MULTIMODAL))
+    return Refused(f"its architecture {family!r} is not supported; these are: {', '.join(known)}")
+
+
+def _refuse_custom_class(auto_map: dict[str, Any], config: Any) -> None:
+    """Refuse a checkpoint whose own code defines another model than the one that its `model_type` names.
+
+    Many checkpoints carry a copy of their family's code from before transformers had it. The class then has
+    the same name as in transformers.
+    """
+    family = re.sub("(Text)?Config$", "", type(config).__name__)
+    custom = auto_map.get("AutoModelForCausalLM")
+    if custom and str(custom).rpartition(".")[2] not in [family + head for head in GENERATING_HEADS]:
+        raise Refused(
+            f"its auto_map asks for {custom}, and a checkpoint's code is never run; if that class computes "
+            f"what transformers' {family} does, remove auto_map from config.json in a copy of the model"
+        )

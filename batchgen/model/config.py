@@ -1,4 +1,4 @@
-"""A checkpoint's config, read so that a setting which the decoder would ignore is noticed."""
+"""Reads a checkpoint's config and tracks which settings were read, so that none is ignored in silence."""
 
 import re
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 from batchgen.core.errors import Refused
 from batchgen_kernels.interface import Activation
 
-# Settings for training, for other heads, or for bookkeeping.
+IF_HARMLESS = "if you know that it makes no difference, remove it from config.json in a copy of the model"
+
+# These settings are for training, for other kinds of head, or for bookkeeping.
 IRRELEVANT_SETTINGS = re.compile(
     r"_.*|.*(dropout|pdrop|layerdrop)|.*_token_id|summary_.*|output_.*|init(ializer_range|_std)|architectures"
     r"|model_type|dtype|transformers_version|use_cache|return_dict|id2label|label2id|problem_type"
@@ -24,14 +26,14 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 class ConfigReader:
-    """Wraps a transformers config, which has already folded in old spellings and the family's defaults."""
+    """Wraps a transformers config, which has already applied the family's defaults and old spellings."""
 
     def __init__(self, config: Any) -> None:
         self._config = config
         self._read: set[str] = set()
 
     def __getattr__(self, name: str) -> Any:
-        """A setting's value, or None if the family has no such setting."""
+        """Return a setting's value, or None if the family has no such setting."""
         self._read.add(self._config.attribute_map.get(name, name))
         return getattr(self._config, name, None)
 
@@ -42,13 +44,24 @@ class ConfigReader:
         return ACTIVATIONS[value]
 
     def mark_read(self, *names: str) -> None:
-        """These are accounted for by others that were derived from them."""
+        """Count these settings as read, since transformers has derived others from them."""
         self._read.update(names)
 
     def refuse_unread(self) -> None:
-        """Keys that the family does not define are ignored by transformers too, so they cannot matter."""
+        """Refuse a setting that differs from its default and was never read.
+
+        transformers ignores the keys that a family does not define, with the one exception of `is_causal`.
+        """
         values = self._config.to_dict()
+        if values.get("is_causal") is False:
+            raise Refused(
+                "its attention is bidirectional (is_causal is false), as in an embedding or diffusion model, "
+                "so it cannot generate a token at a time; use the causal model that it was made from"
+            )
         for name, default in type(self._config)().to_dict().items():
             changed = (values.get(name, default) or None) != (default or None)  # False is as good as null
             if changed and name not in self._read and not IRRELEVANT_SETTINGS.fullmatch(name):
-                raise Refused(f"its config sets {name} to {values[name]!r:.60}, which is not supported")
+                raise Refused(
+                    f"its config sets {name} to {values[name]!r:.60}, and the decoder implements only "
+                    f"{default!r:.60}; {IF_HARMLESS}"
+                )

@@ -1,4 +1,8 @@
-"""The forward pass, over a flat batch of tokens from many sequences."""
+"""The forward pass of a decoder-only transformer, over a flat batch of tokens from many sequences.
+
+Every family runs through these classes. There is no batch dimension and no padding: a hidden state is
+[tokens, hidden], and only attention knows which sequence a token belongs to.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,43 +11,50 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from batchgen.model.spec import LayerSpec, MoeSpec, Spec
-from batchgen_kernels.interface import AttentionMetadata, Experts, Kernels, Linear, Norm, PagedKV
+from batchgen.model.spec import AttentionSpec, Spec
+from batchgen_kernels.interface import AttentionMetadata, Kernels, Linear, Norm, PagedKV
 
 
 class AttentionContext(NamedTuple):
-    """What attention needs besides its input."""
+    """What one layer's attention needs besides its input."""
 
     batch: AttentionMetadata
-    rotation: AttentionMetadata  # the same, but its positions are rows of the table of angles
+    rotation: AttentionMetadata  # `batch` with rows of the angle table as positions; LongRoPE shifts them
     cache: PagedKV
 
 
 @dataclass(frozen=True)
 class Attention:
+    """Self-attention up to its output projection. It stores the step's keys and values, and then attends."""
+
     kernels: Kernels
     spec: Spec
-    layer: LayerSpec
+    layer: AttentionSpec
     qkv: Linear
     qk_norms: tuple[Norm, Norm] | None
     angles: Tensor | None  # [max_length, rotated]
+    query_scales: Tensor | None  # [max_length]: a factor for the queries at each position
 
     def __call__(self, x: Tensor, context: AttentionContext) -> Tensor:
-        spec, qkv, head_norms = self.spec, self.qkv(x), self.qk_norms
-        if head_norms is not None and spec.qk_norm_width == "projection":
-            for part, norm in zip(qkv.split(list(spec.qkv_widths), dim=1), head_norms, strict=False):
+        layer, qkv, head_norms = self.layer, self.qkv(x), self.qk_norms
+        if head_norms is not None and self.spec.qk_norm_width == "projection":
+            for part, norm in zip(qkv.split(list(layer.qkv_widths), dim=1), head_norms, strict=False):
                 part.copy_(self.kernels.normalize(part, norm))
             head_norms = None
-        qkv = qkv.view(len(x), -1, spec.head_dim)
+        qkv = qkv.view(len(x), -1, layer.head_dim)
         self.kernels.rope_store(qkv, context.cache, context.rotation, self.angles, head_norms)
-        queries = qkv[:, : spec.heads]
+        queries = qkv[:, : layer.heads]
+        if self.query_scales is not None:
+            queries *= self.query_scales.index_select(0, context.batch.positions)[:, None, None]
         return self.kernels.attend(
-            queries, context.cache, context.batch, self.layer.scale, self.layer.window, spec.attention_softcap
+            queries, context.cache, context.batch, layer.scale, layer.window, self.spec.attention_softcap
         )
 
 
 @dataclass(frozen=True)
 class Mlp:
+    """An MLP up to its down projection."""
+
     kernels: Kernels
     spec: Spec
     up: Linear
@@ -52,21 +63,8 @@ class Mlp:
         return self.kernels.activate(self.up(x), self.spec.activation, self.spec.gated)
 
 
-@dataclass(frozen=True)
-class MoeMlp:
-    mixture: MoeSpec
-    router: Linear
-    experts: Experts
-
-    def __call__(self, x: Tensor) -> Tensor:
-        weights, ids = self.router(x).softmax(1, dtype=torch.float32).topk(self.mixture.top_k)
-        if self.mixture.renormalize:
-            weights = weights / weights.sum(1, keepdim=True)
-        return self.experts(x, ids, weights)
-
-
 class Identity:
-    """The `out` of a mixture, whose experts each have their own."""
+    """Takes the place of the output projection where a sublayer's body already includes it."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return x
@@ -77,10 +75,13 @@ class Identity:
 
 @dataclass(frozen=True)
 class Sublayer:
-    """x = norm_sum(x + norm_out(out(body(norm_in(x))))), where a family has only some of the norms."""
+    """Attention or an MLP, with its norms and its residual connection.
+
+    It computes x = norm_sum(x + norm_out(out(body(norm_in(x))))). Each family has only some of the norms.
+    """
 
     kernels: Kernels
-    body: Callable[..., Tensor]  # of the input, and for attention of its context too
+    body: Callable[..., Tensor]  # Attention takes its context as a second argument.
     out: Linear
     norm_in: Norm | None
     norm_out: Norm | None
@@ -104,19 +105,21 @@ class Sublayer:
 
 @dataclass(frozen=True)
 class Decoder:
+    """A whole model. A step calls `embed`, `forward`, `finish_last_layer` and `logits`, in that order."""
+
     kernels: Kernels
     spec: Spec
     dtype: torch.dtype
-    embedding: Tensor  # [vocab, width], in any type
+    embedding: Tensor  # [vocab, width], in any dtype
     positions: Tensor | None  # [max_length, hidden]
     project_in: Linear | None
     layers: tuple[tuple[Sublayer, Sublayer], ...]
     final_norm: Norm | None
     project_out: Linear | None
-    head: Linear | None  # of a split model, only the first rank has it
+    head: Linear | None  # Under tensor parallelism, only rank 0 has it.
 
     def embed(self, tokens: Tensor, positions: Tensor, out: Tensor | None = None) -> Tensor:
-        """The first layer's input, [tokens] -> [tokens, hidden], written to `out` if that is given."""
+        """Return the first layer's input, [tokens, hidden]. It is written to `out` if that is given."""
         in_place = self.embedding.dtype == self.dtype and not self.project_in
         x = torch.index_select(self.embedding, 0, tokens, out=out if in_place else None).to(self.dtype)
         if self.spec.embedding_scale != 1:
@@ -128,18 +131,18 @@ class Decoder:
         return x if out is None or in_place else out.copy_(x)
 
     def forward(self, x: Tensor, contexts: Sequence[AttentionContext]) -> tuple[Tensor, Tensor]:
-        """The layers up to the last one's attention: its input and its output. It stores keys and values."""
+        """Run the layers as far as the last one's attention, and return its input and its output."""
         for (attention, mlp), context in zip(self.layers[:-1], contexts, strict=False):
             x = mlp(attention(x, context))
         return x, self.layers[-1][0].begin(x, contexts[-1])
 
     def finish_last_layer(self, x: Tensor, attended: Tensor) -> Tensor:
-        """The rest of the last layer. No token looks at another here, so only those with logits need it."""
+        """Run the rest of the last layer. It feeds no KV cache, so only tokens that yield logits need it."""
         attention, mlp = self.layers[-1]
         return mlp(attention.end(x, attended))
 
     def logits(self, x: Tensor) -> Tensor:
-        """[rows, hidden] -> [rows, vocab]"""
+        """Map hidden states, [rows, hidden], to logits, [rows, vocab]."""
         assert self.head is not None
         if self.final_norm:
             x = self.kernels.normalize(x, self.final_norm)

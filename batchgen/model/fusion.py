@@ -1,6 +1,6 @@
-"""Folds norms and activations into the products that follow them, where a product offers that.
+"""Fuses norms and activations into the linear layers that follow them, where a back end can do that.
 
-Like tensor parallelism it is applied from outside, so the decoder reads as the plain architecture.
+Fusion rewrites a finished decoder, as tensor parallelism does, so decoder.py shows the plain architecture.
 """
 
 from dataclasses import replace
@@ -15,16 +15,16 @@ def fuse_decoder(decoder: Decoder) -> Decoder:
 
 def _fuse(sublayer: Sublayer) -> Sublayer:
     body = sublayer.body
-    if isinstance(body, Attention) and (qkv := _after(sublayer.norm_in, body.qkv)):
+    if isinstance(body, Attention) and (qkv := _fused(sublayer.norm_in, body.qkv)):
         return replace(sublayer, norm_in=None, body=replace(body, qkv=qkv))
     if isinstance(body, Mlp):
-        if up := _after(sublayer.norm_in, body.up):
+        if up := _fused(sublayer.norm_in, body.up):
             body = replace(body, up=up)
             sublayer = replace(sublayer, norm_in=None, body=body)
-        if out := _after(ActivationSpec(body.spec.activation, body.spec.gated), sublayer.out):
+        if out := _fused(ActivationSpec(body.spec.activation, body.spec.gated), sublayer.out):
             sublayer = replace(sublayer, body=body.up, out=out)
     return sublayer
 
 
-def _after(first: Norm | ActivationSpec | None, product: Linear) -> Linear | None:
-    return product.fuse(first) if first and isinstance(product, FusingLinear) else None
+def _fused(first: Norm | ActivationSpec | None, linear: Linear) -> Linear | None:
+    return linear.fuse(first) if first and isinstance(linear, FusingLinear) else None

@@ -1,4 +1,4 @@
-"""Checkpoints that are published in FP8. Their weights are widened as they are loaded."""
+"""Reads checkpoints that are published in FP8. Their weights are dequantized as they are loaded."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,7 @@ UNUSED_SCALES = r".*\.(input|activation|k|v|kv|q|prob)_scale(_ub)?"
 
 
 def fp8_block(config: Mapping[str, Any] | None) -> tuple[int, int] | None:
-    """The shape that one scale covers, if that is a block. Other quantizations are refused."""
+    """Return the block of weights that one scale covers, if any. Refuse quantizations other than FP8."""
     if not config:
         return None
     method = config.get("quant_method")
@@ -32,7 +32,10 @@ def fp8_block(config: Mapping[str, Any] | None) -> tuple[int, int] | None:
 
 
 def widen(name: str, weight: Tensor, scale: Tensor, block: tuple[int, int] | None) -> Tensor:
-    """`scale` is one number, one for each row, or one for each block."""
+    """Return an FP8 matrix in float32. `scale` is one number, one for each row, or one for each block."""
+    if weight.dim() == 3:  # stacked experts
+        scales = scale if scale.numel() > 1 else scale.flatten().expand(len(weight))
+        return torch.stack([widen(name, *each, block) for each in zip(weight, scales, strict=True)])
     rows, columns = weight.shape
     if scale.numel() == 1 or (scale.numel() == len(scale) == rows):
         return weight.float() * scale.float().reshape(-1, 1)

@@ -1,48 +1,89 @@
-"""Rotary positions: the frequencies of each kind of scaling, as a table of angles."""
+"""Rotary position embeddings (RoPE): the frequencies under each kind of scaling, and the table of angles."""
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from batchgen.core.errors import Refused
+from batchgen.model.config import IF_HARMLESS
 
 Parameters = Mapping[str, Any]
+
+# The keys that are read, or that cannot change the angles of text. M-RoPE gives an image token three
+# positions, but a text token the same one three times, which is ordinary RoPE.
+COMMON_KEYS = {
+    *("rope_type", "type", "rope_theta", "factor", "partial_rotary_factor", "llama_4_scaling_beta"),
+    *("max_position_embeddings", "original_max_position_embeddings", "finetuned"),
+    *("mrope_section", "mrope_interleaved"),
+}
+SCALING_KEYS = {
+    "llama3": {"low_freq_factor", "high_freq_factor"},
+    "longrope": {"short_factor", "long_factor", "attention_factor"},
+    # Some engines apply `attn_factor`. transformers does not, and `Checkpoint.notices` tells the user.
+    "yarn": {
+        "beta_fast",
+        "beta_slow",
+        "truncate",
+        "mscale",
+        "mscale_all_dim",
+        "attention_factor",
+        "attn_factor",
+    },
+}
 
 
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]  # one for each pair of rotated dimensions
-    magnitude: float = 1.0
+    magnitude: float = 1.0  # multiplies the cosines and sines
     # LongRoPE has other frequencies for a sequence that is longer than `short_length`.
     long_frequencies: tuple[float, ...] = ()
     short_length: int = 0
+    # Ministral 3 scales its queries up a little more after every `query_scale_length` positions.
+    query_scale_beta: float = 0.0
+    query_scale_length: int = 0
 
     def angles(self, length: int) -> Tensor:
-        """[length, rotated] float32: cosines, then sines. As many rows for long sequences may follow."""
+        """Return each position's cosines and then its sines, [length, rotated] float32.
+
+        Under LongRoPE, another `length` rows follow for long sequences.
+        """
         positions = torch.arange(length, dtype=torch.float32)
         tables = [each for each in (self.frequencies, self.long_frequencies) if each]
         turns = torch.cat([torch.outer(positions, positions.new_tensor(each)) for each in tables])
         return torch.cat([turns.cos(), turns.sin()], dim=1) * self.magnitude
 
+    def query_scales(self, length: int) -> Tensor:
+        """Return the factor for the queries at each position, [length] float32."""
+        return 1 + self.query_scale_beta * (torch.arange(length) // self.query_scale_length).float().log1p()
+
 
 def read_rope(parameters: Parameters, head_dim: int, max_length: int) -> Rope:
+    """Return the RoPE that a config's `rope_parameters` describe, or refuse them."""
     kind = parameters.get("rope_type", "default")
     if kind not in SCALINGS:
         raise Refused(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(SCALINGS)}")
+    for key, value in parameters.items():
+        if value is not None and key not in COMMON_KEYS | SCALING_KEYS.get(kind, set()):
+            raise Refused(f"its RoPE scaling {kind!r} sets {key}, which is not implemented; {IF_HARMLESS}")
     rotated = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
     plain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, rotated, 2, dtype=torch.float32) / rotated)
     try:
-        return SCALINGS[kind](plain, parameters, max_length)
+        rope = SCALINGS[kind](plain, parameters, max_length)
+        if beta := parameters.get("llama_4_scaling_beta"):
+            length = parameters["original_max_position_embeddings"]
+            rope = replace(rope, query_scale_beta=beta, query_scale_length=length)
     except KeyError as missing:
         raise Refused(f"its RoPE scaling {kind!r} lacks {missing}") from None
+    return rope
 
 
 def yarn_length(parameters: Parameters) -> int:
-    """YaRN is often added to a config that still states the length that the model was trained at."""
+    """Return the length that YaRN extends a model to, or 0. Configs often still state the length before."""
     if parameters.get("rope_type") != "yarn":
         return 0
     return int((parameters.get("factor") or 1) * parameters["original_max_position_embeddings"])
@@ -61,7 +102,7 @@ def _linear(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
 
 
 def _llama3(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
-    """Slow waves are stretched, fast ones are kept, and those between are blended."""
+    """Divide the low frequencies by the factor, keep the high ones, and blend those in between."""
     low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
     turns = parameters["original_max_position_embeddings"] * plain / (2 * math.pi)
     kept = ((turns - low) / (high - low)).clamp(0, 1) if high > low else (turns > high).float()
@@ -69,7 +110,7 @@ def _llama3(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
 
 
 def _yarn(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
-    """The same idea, blended by dimension, and with a gain that makes up for the flatter attention."""
+    """Blend as Llama 3 does, but by dimension, and add a gain that makes up for the flatter attention."""
     original, rotated = parameters["original_max_position_embeddings"], 2 * len(plain)
     factor = parameters.get("factor") or max_length / original
 

@@ -1,12 +1,14 @@
-"""Tensor parallelism, applied from outside: a rank's share is a narrower model whose outputs are summed.
+"""Tensor parallelism: each rank holds a narrower copy of the model, and the ranks add up their outputs.
 
-The matrices that lead into the heads and the MLP are cut by outputs, and those that lead out by inputs,
-so each sublayer needs one sum over the ranks. Every expert is cut like an MLP.
+The matrices that lead into the heads and the MLP are cut by outputs, and those that lead out of them by
+inputs, so each sublayer needs one all-reduce. Every expert is cut like an MLP. The decoder knows nothing of
+this: it is built from a narrower spec and sliced weights, and the all-reduces are added afterwards.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,48 +16,82 @@ from torch import Tensor
 from batchgen.core.errors import Refused
 from batchgen.model.decoder import Attention, Decoder, Sublayer
 from batchgen.model.overrides import override
-from batchgen.model.spec import Spec
+from batchgen.model.spec import LayerSpec, Spec
 from batchgen.model.weights import Shape, Weights
 from batchgen_kernels.interface import Linear, Norm
 
-AllReduceFunction = Callable[[Tensor], Tensor]  # in place
+AllReduceFunction = Callable[[Tensor], Tensor]  # It sums over the ranks in place.
 
 
 def shard_spec(spec: Spec, ranks: int) -> Spec:
-    """With more ranks than KV heads, each KV head is held by several."""
-    sizes = {"heads": spec.heads, "KV heads": spec.kv_heads if ranks % spec.kv_heads else ranks}
-    for layer in spec.layers:
-        sizes["MLP units"] = layer.mixture.intermediate if layer.mixture else spec.intermediate
-        for name, size in sizes.items():
-            if size % ranks:
-                raise Refused(f"--tensor-parallel {ranks} does not divide the model's {size} {name}")
-    layers = [
-        replace(
+    """Return the spec of one rank's shard. With more ranks than KV heads, several hold each KV head."""
+
+    def share(size: int, name: str) -> int:
+        if size % ranks:
+            raise Refused(f"--tensor-parallel {ranks} does not divide the model's {size} {name}")
+        return size // ranks
+
+    def shard(layer: LayerSpec) -> LayerSpec:
+        attention, mixture = layer.attention, layer.mixture
+        heads = share(attention.heads, "heads")
+        kv_heads = share(attention.kv_heads, "KV heads") if ranks % attention.kv_heads else 1
+        return replace(
             layer,
-            mixture=layer.mixture
-            and replace(layer.mixture, intermediate=layer.mixture.intermediate // ranks),
+            attention=replace(attention, heads=heads, kv_heads=kv_heads),
+            intermediate=share(layer.intermediate, "MLP units"),
+            mixture=mixture and replace(mixture, intermediate=share(mixture.intermediate, "MLP units")),
         )
-        for layer in spec.layers
-    ]
-    kv_heads = max(spec.kv_heads // ranks, 1)
-    return replace(
-        spec,
-        heads=spec.heads // ranks,
-        kv_heads=kv_heads,
-        intermediate=spec.intermediate // ranks,
-        layers=tuple(layers),
-    )
+
+    return replace(spec, layers=tuple(map(shard, spec.layers)))
+
+
+class Cut(NamedTuple):
+    """How a module's weight is divided among the ranks."""
+
+    parts: Sequence[tuple[int, int]]  # the whole size and one rank's size of each matrix that it stacks
+    by_inputs: bool = False
+
+
+def _cuts(spec: Spec, whole: LayerSpec, own: LayerSpec) -> dict[str, Cut]:
+    """Return the cut of each module in a layer, by name. Every rank holds all of any other module."""
+    names, cuts = spec.names, {}
+
+    def cut_outputs(modules: Sequence[str], parts: list[tuple[int, int]]) -> None:
+        for index, module in enumerate(modules):
+            cuts[module] = Cut(parts if len(modules) == 1 else [parts[index]])
+
+    def cut_mlp(up: Sequence[str], down: str, units: tuple[int, int]) -> None:
+        cut_outputs(up, [units] * (1 + spec.gated))
+        cuts[down] = Cut([units], by_inputs=True)
+
+    qkv = list(zip(whole.attention.qkv_widths, own.attention.qkv_widths, strict=True))
+    cut_outputs(names.qkv, qkv)
+    if names.qk_norms and spec.qk_norm_width == "projection":
+        cut_outputs(names.qk_norms, qkv)
+    cuts[names.attention_out] = Cut([(whole.attention.output_width, own.attention.output_width)], True)
+    cut_mlp(names.up, names.down, (whole.intermediate, own.intermediate))
+    if whole.mixture and own.mixture:
+        cut_mlp(names.shared_up, names.shared_down, (whole.intermediate, own.intermediate))
+        for number in range(whole.mixture.experts):
+            expert, units = (
+                f"{names.experts}.{number}",
+                (whole.mixture.intermediate, own.mixture.intermediate),
+            )
+            cut_mlp([f"{expert}.{part}" for part in names.expert_up], f"{expert}.{names.expert_down}", units)
+    return cuts
 
 
 class ShardedWeights:
-    """Tensors are mapped from their files, so only this rank's part of each is read."""
+    """One rank's slice of each tensor. The files are memory-mapped, so only that slice is read."""
 
     def __init__(self, weights: Weights, spec: Spec, rank: int, ranks: int) -> None:
         self._weights, self._spec, self._rank, self._ranks = weights, spec, rank, ranks
-        self._own = shard_spec(spec, ranks)
-        self._in_layer = re.compile(
-            re.escape(spec.names.layer).replace(r"\{\}", r"\d+") + r"\.(.+)\.(weight|bias)"
-        )
+        layers = zip(spec.layers, shard_spec(spec, ranks).layers, strict=True)
+        self._cuts = {
+            f"{spec.names.layer.format(depth)}.{module}": cut
+            for depth, (whole, own) in enumerate(layers)
+            for module, cut in _cuts(spec, whole, own).items()
+        }
 
     def __contains__(self, name: str) -> bool:
         return name in self._weights
@@ -64,39 +100,19 @@ class ShardedWeights:
         self._weights.refuse_unused(ignored)
 
     def take(self, name: str, shape: Shape) -> Tensor:
-        match = self._in_layer.fullmatch(name)
-        parts, by_inputs = self._parts(match[1], shape) if match else ([], False)
-        if not parts:
+        cut = self._cuts.get(re.sub(r"\.(weight|bias)$", "", name))
+        if cut is None:
             return self._weights.take(name, shape)
-        if by_inputs and len(shape) == 1:  # a bias must be in the sum once
+        if cut.by_inputs and len(shape) == 1:  # A bias must enter the sum only once.
             return self._weights.take(name, shape) * (self._rank == 0)
-        axis = int(len(shape) == 2 and by_inputs != self._spec.names.transposed)
-        sizes = [whole for whole, _ in parts]
+        axis = int(len(shape) == 2 and cut.by_inputs != self._spec.names.transposed)
+        sizes = [whole for whole, _ in cut.parts]
         tensor = self._weights.take(name, (*shape[:axis], sum(sizes), *shape[axis + 1 :]))
         pieces = [
             part.narrow(axis, self._rank * (whole // own) // self._ranks * own, own)
-            for part, (whole, own) in zip(tensor.split(sizes, axis), parts, strict=True)
+            for part, (whole, own) in zip(tensor.split(sizes, axis), cut.parts, strict=True)
         ]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
-
-    def _parts(self, module: str, shape: Shape) -> tuple[list[tuple[int, int]], bool]:
-        """The whole and the own size of each thing that the module stacks, and whether those are inputs."""
-        spec, names = self._spec, self._spec.names
-        qkv = list(zip(spec.qkv_widths, self._own.qkv_widths, strict=True))
-        if module in names.qkv:
-            return qkv if len(names.qkv) == 1 else [qkv[names.qkv.index(module)]], False
-        if names.qk_norms and module in names.qk_norms and spec.qk_norm_width == "projection":
-            return [qkv[names.qk_norms.index(module)]], False
-        if module == names.attention_out:
-            return qkv[:1], True
-        if module in (*names.up, names.down):
-            stacked = 2 if spec.gated and names.up == (module,) else 1
-            return [(spec.intermediate, self._own.intermediate)] * stacked, module == names.down
-        if module.startswith(names.expert.format("")):
-            is_down = module.endswith(f".{names.expert_parts[2]}")
-            own = shape[is_down] or 0
-            return [(own * self._ranks, own)], is_down
-        return [], False
 
 
 def with_all_reduce(decoder: Decoder, ranks: int, all_reduce: AllReduceFunction) -> Decoder:

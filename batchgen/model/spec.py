@@ -1,8 +1,8 @@
-"""A model as a choice of mechanisms, with the names that its tensors have on disk."""
+"""Describes a model as a choice of mechanisms, together with the names that its tensors have on disk."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from batchgen.model.rope import Rope
 from batchgen_kernels.interface import Activation
@@ -10,122 +10,186 @@ from batchgen_kernels.interface import Activation
 
 @dataclass(frozen=True)
 class TensorNames:
-    """Tensor names, without `.weight` or a leading `model.`. The defaults are Llama's.
+    """The names of a family's tensors, without `.weight` or a leading `model.`. The defaults are Llama's.
 
-    A part that is None does not exist. Several names for a part are concatenated.
+    A name of None means that the family has no such part. Where a part has several names, their tensors are
+    concatenated.
     """
 
     embedding: str = "embed_tokens"
-    positions: str | None = None  # learned ones
-    project_in: str | None = None  # from the embedding's width to the layers', and back
-    project_out: str | None = None
+    positions: str | None = None  # learned position embeddings
+    project_in: str | None = None  # maps the embedding's width to the hidden size
+    project_out: str | None = None  # maps it back for the head
     final_norm: str | None = "norm"
     head: str = "lm_head"
 
-    layer: str = "layers.{}"  # the rest are inside it
+    layer: str = "layers.{}"  # The names from here to the norms are relative to this one.
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     qk_norms: tuple[str, str] | None = None
     attention_out: str = "self_attn.o_proj"
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down: str = "mlp.down_proj"
     router: str = "mlp.gate"
-    expert: str = "mlp.experts.{}"
-    expert_parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    # Around the attention and around the MLP: x = norm_sum(x + norm_out(f(norm_in(x))))
+    router_bias: str | None = None  # a whole tensor name; it shifts the choice of experts, not their weights
+    experts: str = "mlp.experts"  # Expert 0 is `mlp.experts.0`.
+    expert_up: tuple[str, ...] = ("gate_proj", "up_proj")
+    expert_down: str = "down_proj"
+    shared_up: tuple[str, ...] = ("mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj")
+    shared_down: str = "mlp.shared_experts.down_proj"
+    shared_gate: str | None = None  # gives one number for each token, whose sigmoid scales the shared expert
+    # Each pair is for the attention and for the MLP: x = norm_sum(x + norm_out(f(norm_in(x))))
     norms_in: tuple[str, str] | None = ("input_layernorm", "post_attention_layernorm")
     norms_out: tuple[str, str] | None = None
     norms_sum: tuple[str, str] | None = None
 
-    transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
+    transposed: bool = False  # whether a layer's matrices are stored as [inputs, outputs]
+    # Patterns and replacements, which turn the other spellings of a checkpoint's names into those above.
+    aliases: tuple[tuple[str, str], ...] = ()
     unused: str = r".*rotary_emb\.inv_freq"  # a pattern for tensors that have no part in generating text
 
-
-@dataclass(frozen=True)
-class MoeSpec:
-    experts: int
-    top_k: int  # for each token
-    intermediate: int  # an expert's width
-    renormalize: bool  # the chosen experts' shares add up to 1
+    def ignoring(self, pattern: str) -> "TensorNames":
+        """Return these names with more tensors marked as unused."""
+        return replace(self, unused=f"{self.unused}|{pattern}")
 
 
 @dataclass(frozen=True)
-class LayerSpec:
-    scale: float  # of attention scores
-    rope: Rope | None
-    window: int = 0  # keys that a query sees, its own included; 0 is all
-    mixture: MoeSpec | None = None  # in place of the MLP
+class AttentionSpec:
+    """The attention of one layer."""
 
-
-@dataclass(frozen=True)
-class Spec:
-    vocab: int
-    hidden: int
-    intermediate: int  # the MLP's width
     heads: int
     kv_heads: int
     head_dim: int
-    max_length: int
-    layers: tuple[LayerSpec, ...]
-    tied: bool  # the head is the embedding
-    eps: float
-    norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
-    qk_norm_width: Literal["head", "projection"] = "head"
-    activation: Activation = "silu"
-    gated: bool = True
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    embedding_width: int | None = None  # where it is not `hidden`
-    embedding_scale: float = 1.0
-    position_offset: int = 0  # the row of the learned positions that position 0 uses
-    attention_softcap: float = 0.0
-    logit_softcap: float = 0.0
-    overflows_float16: bool = False  # the family's activations are known to pass 65,504
-    names: TensorNames = field(default_factory=TensorNames)
+    scale: float  # multiplies the attention scores
+    rope: Rope | None
+    window: int = 0  # the number of keys that a query sees, its own included; 0 means all
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:
         return self.heads * self.head_dim, self.kv_heads * self.head_dim, self.kv_heads * self.head_dim
 
     @property
+    def output_width(self) -> int:
+        """The number of inputs of the output projection."""
+        return self.heads * self.head_dim
+
+    @property
     def kv_elements(self) -> int:
-        """In the cache, for one token."""
-        return 2 * len(self.layers) * self.kv_heads * self.head_dim
+        """The number of elements that one token takes in this layer's KV cache."""
+        return 2 * self.kv_heads * self.head_dim
+
+    @property
+    def activation_elements(self) -> int:
+        return sum(self.qkv_widths) + self.output_width
+
+    def parameters(self, hidden: int) -> int:
+        return hidden * (sum(self.qkv_widths) + self.output_width)
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    """A mixture of experts, and the rule by which its router chooses them."""
+
+    experts: int
+    top_k: int  # the number of experts that each token uses
+    intermediate: int  # the width of one expert
+    renormalize: bool  # whether the weights of the chosen experts are scaled to add up to 1
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # turns the router's logits into weights
+    # Grouped routing divides the experts into `groups`, and chooses only within a token's best `top_groups`.
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0  # multiplies the weights in the end
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One layer: attention, and then an MLP or a mixture of experts."""
+
+    attention: AttentionSpec
+    intermediate: int  # the width of the MLP; with a mixture, that of its shared expert, or 0 if it has none
+    mixture: MoeSpec | None = None
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Everything that the decoder needs to know about a model, apart from the values of its weights."""
+
+    vocab: int
+    hidden: int
+    max_length: int
+    layers: tuple[LayerSpec, ...]
+    tied: bool  # whether the head uses the embedding's weights
+    eps: float
+    norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
+    qk_norm_width: Literal["head", "projection"] = "head"  # whether each head is normalized by itself
+    activation: Activation = "silu"
+    gated: bool = True
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    embedding_width: int | None = None  # only where it differs from `hidden`
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies each sublayer's output before it is added to the hidden state
+    logit_scale: float = 1.0
+    position_offset: int = 0  # the row of the learned position embeddings that position 0 uses
+    attention_softcap: float = 0.0
+    logit_softcap: float = 0.0
+    overflows_float16: bool = False  # whether the family's activations are known to exceed 65,504
+    names: TensorNames = field(default_factory=TensorNames)
+
+    def with_attention(self, change: Callable[[int, AttentionSpec], dict[str, Any]]) -> "Spec":
+        """Return this spec with other values in each layer's attention. `change` also gets the depth."""
+        layers = [
+            replace(layer, attention=replace(layer.attention, **change(depth, layer.attention)))
+            for depth, layer in enumerate(self.layers)
+        ]
+        return replace(self, layers=tuple(layers))
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        """The different kinds of attention among the layers, in the order in which they first appear."""
+        return list(dict.fromkeys(layer.attention for layer in self.layers))
+
+    @property
+    def kv_elements(self) -> int:
+        """The number of elements that one token takes in the KV cache, over all layers."""
+        return sum(layer.attention.kv_elements for layer in self.layers)
 
     @property
     def short_length(self) -> int:
-        """Past which LongRoPE changes its frequencies; 0 if that never happens."""
-        longest = max((layer.rope.short_length for layer in self.layers if layer.rope), default=0)
+        """The length past which LongRoPE changes its frequencies, or 0 if that never happens."""
+        longest = max((each.rope.short_length for each in self.attentions if each.rope), default=0)
         return longest if longest < self.max_length else 0
 
     @property
     def activation_elements(self) -> int:
-        """That a layer holds at once, for one token."""
-        mixtures = [layer.mixture for layer in self.layers if layer.mixture]
-        mlp = max(
-            [3 * self.intermediate, *(each.top_k * (each.intermediate + self.hidden) for each in mixtures)]
-        )
-        return 4 * self.hidden + sum(self.qkv_widths) + self.qkv_widths[0] + mlp
+        """The peak number of activation elements per token in one layer."""
+
+        def peak(layer: LayerSpec) -> int:
+            mixture = layer.mixture
+            routed = mixture.top_k * (mixture.intermediate + self.hidden) if mixture else 0
+            return 4 * self.hidden + layer.attention.activation_elements + 3 * layer.intermediate + routed
+
+        return max(map(peak, self.layers))
 
     @property
     def parameters(self) -> int:
-        """Those of the matrices, which is all but a thousandth."""
+        """The number of parameters in the matrices. The vectors add about a thousandth."""
         return self._parameters(lambda mixture: mixture.experts)
 
     @property
     def active_parameters(self) -> int:
-        """Those that one token uses."""
+        """The number of parameters that one token uses, which leaves out the experts that it skips."""
         return self._parameters(lambda mixture: mixture.top_k)
 
     @property
     def embedding_parameters(self) -> int:
-        """With the head's."""
+        """The number of parameters in the embedding and the head."""
         return self.vocab * (self.embedding_width or self.hidden) * (1 if self.tied else 2)
 
     def _parameters(self, experts: Callable[[MoeSpec], int]) -> int:
-        attention = len(self.layers) * (sum(self.qkv_widths) + self.qkv_widths[0])
-        intermediate = sum(
-            each.mixture.intermediate * experts(each.mixture) if each.mixture else self.intermediate
-            for each in self.layers
+        attention = sum(layer.attention.parameters(self.hidden) for layer in self.layers)
+        units = sum(
+            layer.intermediate + (layer.mixture.intermediate * experts(layer.mixture) if layer.mixture else 0)
+            for layer in self.layers
         )
-        return self.hidden * (attention + intermediate * (3 if self.gated else 2)) + self.embedding_parameters
+        return attention + self.hidden * units * (3 if self.gated else 2) + self.embedding_parameters

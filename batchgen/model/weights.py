@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name. Each must be used, with the shape that the config implies."""
+"""Reads a checkpoint's tensors by name. Each must be used, and have the shape that the config implies."""
 
 import pickle
 import re
@@ -16,6 +16,7 @@ from batchgen.model.quantized import FP8_TYPES, SCALE_SUFFIXES, UNUSED_SCALES, w
 
 Shape = tuple[int | None, ...]  # None is any size
 NAME_PREFIXES = re.compile(r"^((base_model|model|transformer|language_model)\.)+")
+MISMATCH = "check that config.json and the weights come from the same model"
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -23,16 +24,21 @@ class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def take(self, name: str, shape: Shape) -> Tensor:
-        """The tensor, on any device and in any floating type."""
+        """Return the tensor, which may be on any device and in any floating-point dtype."""
 
     def refuse_unused(self, ignored: str) -> None:
         """Raise if a tensor was never taken, unless its name matches this pattern."""
 
 
 class StoredWeights:
-    """Files are mapped, not read, so a tensor is in memory only while it is being placed."""
+    """The tensors in some files. They are memory-mapped, so each takes memory only while it is copied."""
 
-    def __init__(self, files: Sequence[Path], fp8_block: tuple[int, int] | None = None) -> None:
+    def __init__(
+        self,
+        files: Sequence[Path],
+        fp8_block: tuple[int, int] | None = None,
+        aliases: Sequence[tuple[str, str]] = (),
+    ) -> None:
         self._fp8_block = fp8_block
         self._loaders: dict[str, Callable[[], Tensor]] = {}
         for file in files:
@@ -46,7 +52,7 @@ class StoredWeights:
                 raise Refused(
                     f"{file} holds more than tensors, and batchgen never runs a checkpoint's code"
                 ) from None
-            self._loaders |= {NAME_PREFIXES.sub("", name): load for name, load in loaders.items()}
+            self._loaders |= {_our_name(name, aliases): load for name, load in loaders.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._loaders
@@ -56,10 +62,10 @@ class StoredWeights:
 
     def take(self, name: str, shape: Shape) -> Tensor:
         if name not in self._loaders:
-            raise Refused(f"the checkpoint has no tensor {name}")
+            raise Refused(f"the checkpoint has no tensor {name}, which its config calls for; {MISMATCH}")
         tensor = self._loaders.pop(name)()
         scales = [name + suffix for suffix in SCALE_SUFFIXES if name + suffix in self._loaders]
-        if tensor.dtype in FP8_TYPES and tensor.dim() == 2 and scales:
+        if tensor.dtype in FP8_TYPES and tensor.dim() >= 2 and scales:
             tensor = widen(name, tensor, self._loaders.pop(scales[0])(), self._fp8_block)
         if tensor.dtype not in FLOATS:
             raise Refused(f"the tensor {name} has the type {tensor.dtype}, which is not supported")
@@ -74,12 +80,21 @@ class StoredWeights:
     def refuse_unused(self, ignored: str) -> None:
         unused = [name for name in self._loaders if not re.fullmatch(f"{ignored}|{UNUSED_SCALES}", name)]
         if unused:
-            raise Refused(f"the config does not explain {len(unused)} of the tensors, such as {unused[0]}")
+            raise Refused(
+                f"the config does not explain {len(unused)} of the tensors, such as {unused[0]}; {MISMATCH}"
+            )
+
+
+def _our_name(stored: str, aliases: Sequence[tuple[str, str]]) -> str:
+    name = NAME_PREFIXES.sub("", stored)
+    for pattern, replacement in aliases:
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def _open_safetensors(file: Path) -> dict[str, Callable[[], Tensor]]:
     def load(name: str) -> Tensor:
-        # A mapping of its own, so that its pages leave the process with the tensor.
+        # Each tensor has its own mapping, so that its pages are released with it.
         with safe_open(file, "pt") as tensors:
             return tensors.get_tensor(name)
 

@@ -116,6 +116,21 @@ class FusingLinear(Protocol):
         """Return a layer that applies `prologue` to its input first, or None if that cannot be fused."""
 
 
+@dataclass(frozen=True)
+class Routing:
+    """How a router's logits choose each token's experts and their weights."""
+
+    top_k: int
+    renormalize: bool  # the weights of the chosen experts are divided by their sum
+    scales: Tensor  # [experts] float32: multiplies each expert's weight in the end
+    sigmoid: bool = False  # an expert's weight is the sigmoid of its logit, and not the softmax
+    bias: Tensor | None = None  # [experts] float32: is added to the weights, but only to rank the experts
+    # The experts form `groups` consecutive groups, each of which is ranked by the sum of its best two. Only
+    # experts in the best `top_groups` can be chosen.
+    groups: int = 1
+    top_groups: int = 1
+
+
 class Experts(Protocol):
     """The experts of a mixture-of-experts layer, each of which is a gated MLP."""
 
@@ -221,6 +236,12 @@ class Kernels(Protocol):
         """Return the experts that take ownership of these weights.
 
         `up` is [experts, 2 * inner, hidden], with the gate's rows first. `down` is [experts, hidden, inner].
+        """
+
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Return the ids of each token's experts, best first, and their weights, as `Experts` takes them.
+
+        `logits` is [tokens, experts] and contiguous. A token whose logits are NaN gets some valid ids.
         """
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor:

@@ -48,9 +48,9 @@ def enter_folder_of_inputs(folder, monkeypatch):
 
 def check_family(source):
     """The manual's example of a model family gives the same spec as the real one."""
-    names = dict(vars(families))
-    exec(source, names)
     name = re.match(r"def (\w+)", source)[1]
+    names = dict(families.FAMILIES[name].__globals__)
+    exec(source, names)
     config = tiny.build(name).config
     assert names[name](ConfigReader(config)) == families.FAMILIES[name](ConfigReader(config))
 

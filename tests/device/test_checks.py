@@ -1,5 +1,6 @@
 """Each check of the self-check passes the CPU's kernels, and fails a kernel with a seeded fault."""
 
+import copy
 import inspect
 import json
 import random
@@ -37,7 +38,9 @@ CHANGES = {
 @cache
 def spec_of(variant):
     family, settings = tiny.VARIANTS[variant]
-    return read_spec(transformers.AutoConfig.for_model(family, **settings | CHANGES.get(variant, {})))
+    return read_spec(
+        transformers.AutoConfig.for_model(family, **copy.deepcopy(settings) | CHANGES.get(variant, {}))
+    )
 
 
 def inputs_for(variant, precision=BFLOAT16, block_size=16, **changes):
@@ -65,11 +68,11 @@ def test_every_operation_has_a_check_that_calls_it():
         assert result == CheckResult("failed", "ZeroDivisionError"), name
 
 
-@pytest.mark.parametrize("variant", ["gemma2", "olmo2", "phi3", "qwen3-moe", "opt-350m"])
+@pytest.mark.parametrize("variant", ["gemma2", "olmo2", "phi3", "qwen3-moe", "glm4-moe", "opt-350m"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_cpus_kernels_pass(variant, dtype):
     inputs = inputs_for(variant, Precision(dtype))
-    unused = {"quantized_linear"} | (set() if "moe" in variant else {"experts"})
+    unused = {"quantized_linear"} | (set() if "moe" in variant else {"route", "experts"})
     outcomes = {name: check_kernel(name, cpu, inputs).outcome for name in CHECKS}
     assert outcomes == {name: "unused" if name in unused else "passed" for name in CHECKS}
 
@@ -161,6 +164,15 @@ FAULTS = {
     ),
     "the wrong curve": ("gemma2", "activate", given("activate", activation=lambda _: "silu")),
     "a short mask": ("llama", "activate", last_column_lost("activate")),
+    **{
+        f"routing without {name}": ("glm4-moe", "route", given("route", routing=fields(**{name: neutral})))
+        for name, neutral in {
+            **dict.fromkeys(["renormalize", "sigmoid"], lambda _: False),
+            "scales": one,
+            "bias": zero,
+            "groups": lambda _: 1,
+        }.items()
+    },
     "equal shares": ("mixtral", "experts", experts_without_shares),
     "one tile of tokens": ("mixtral", "experts", experts_of_one_tile),
     "the wrong expert": ("qwen3-moe", "experts", given("experts", down=lambda down: down.roll(1, 0))),

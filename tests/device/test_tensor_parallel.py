@@ -28,7 +28,10 @@ def hidden_states(decoder):
     batch = AttentionMetadata(
         positions, positions, torch.zeros(1, 1, dtype=torch.int32), (spans,), torch.empty(0), torch.empty(0)
     )
-    caches = [PagedKV(*torch.zeros(2, 1, spec.kv_heads, count, spec.head_dim)) for _ in spec.layers]
+    caches = [
+        PagedKV(*torch.zeros(2, 1, each.attention.kv_heads, count, each.attention.head_dim))
+        for each in spec.layers
+    ]
     x = decoder.embed(torch.tensor(COMMON), positions)
     return decoder.finish_last_layer(
         *decoder.forward(x, [AttentionContext(batch, batch, cache) for cache in caches])
@@ -46,6 +49,10 @@ def hidden_states(decoder):
         ("opt-350m", 2, {"num_attention_heads": 4}),
         ("mixtral", 2, {}),
         ("qwen3-moe", 2, {}),
+        ("qwen2-moe", 2, {}),
+        ("glm4-moe", 2, {}),
+        ("granite", 2, {}),
+        ("qwen3-vl-moe", 2, {}),
     ],
 )
 def test_the_shares_add_up_to_the_model(variant, ranks, changes, tmp_path):

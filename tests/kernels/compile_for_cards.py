@@ -29,6 +29,7 @@ from batchgen_kernels.interface import (
     Norm,
     PagedKV,
     ProcessorTables,
+    Routing,
     SamplerOutput,
     SamplingParams,
     TopK,
@@ -111,6 +112,8 @@ def other_kernels(dtype):
     gpu.normalize(x, Norm(torch.ones(4096), 1e-6, torch.ones(4096), centered=True))
     for activation, gated in ("silu", True), ("gelu_tanh", True), ("gelu", False), ("relu", False):
         gpu.activate(x, activation, gated)
+    gpu.route(torch.zeros(8, 128, dtype=dtype), Routing(8, True, torch.ones(128)))
+    gpu.route(torch.zeros(8, 256), Routing(8, True, torch.ones(256), True, torch.ones(256), 8, 4))
     blocks = torch.zeros(2, 3, 8, 16, 128, dtype=dtype)
     gpu.copy_blocks(blocks, blocks, integers(1, 2), integers(1))
     for raw in torch.zeros(2, 151936, dtype=dtype), torch.zeros(2, 50257):

@@ -70,10 +70,13 @@ def test_half_types_are_as_close_to_float32_as_those_of_transformers(variant, de
         pytest.skip("on a CPU, three families cover the half types")
     # With every expert chosen, a near-tie in the router cannot send the two down different paths.
     settings = tiny.VARIANTS[variant][1]
-    experts = settings.get("num_experts") or settings.get("num_local_experts")
-    model = tiny.build(variant, **({"num_experts_per_tok": experts} if experts else {})).to(
-        getattr(torch, dtype)
+    settings = settings.get("text_config", settings)
+    experts = next(
+        filter(None, map(settings.get, ["num_experts", "num_local_experts", "n_routed_experts"])), 0
     )
+    every = {"num_experts_per_tok": experts} if experts else {}
+    every |= {"topk_group": settings["n_group"]} if "n_group" in settings else {}
+    model = tiny.build(variant, **every).to(getattr(torch, dtype))
     tiny.save(model, tmp_path)
     common = np.random.default_rng(0).integers(3, tiny.VOCAB, 260).tolist()
     prompts = [[*common, 5], [*common, 6, 7], common[:9]]
@@ -92,32 +95,44 @@ def test_half_types_are_as_close_to_float32_as_those_of_transformers(variant, de
     assert (ours - exact).abs().mean() < 2 * (theirs - exact).abs().mean()
 
 
-def in_layers(change):
-    return lambda spec: replace(
-        spec, layers=tuple(replace(layer, **change(layer, spec)) for layer in spec.layers)
-    )
+def in_attention(change):
+    return lambda spec: spec.with_attention(lambda _, each: change(each, spec))
+
+
+def in_rope(**changes):
+    return in_attention(lambda each, _: {"rope": replace(each.rope, **changes)})
+
+
+def in_mixture(**changes):
+    def change(layer):
+        return replace(layer, mixture=layer.mixture and replace(layer.mixture, **changes))
+
+    return lambda spec: replace(spec, layers=tuple(map(change, spec.layers)))
 
 
 @pytest.mark.parametrize(
     ("variant", "omission"),
     [
-        ("mistral", in_layers(lambda layer, _: {"window": layer.window + 1})),
-        ("smollm3", in_layers(lambda _, spec: {"rope": spec.layers[0].rope})),
-        ("gemma3", in_layers(lambda _, spec: {"rope": spec.layers[0].rope})),
-        ("gemma2", in_layers(lambda _, spec: {"scale": spec.head_dim**-0.5})),
+        ("mistral", in_attention(lambda each, _: {"window": each.window + 1})),
+        ("smollm3", in_attention(lambda _, spec: {"rope": spec.attentions[0].rope})),
+        ("gemma3", in_attention(lambda _, spec: {"rope": spec.attentions[0].rope})),
+        ("gemma2", in_attention(lambda each, _: {"scale": each.head_dim**-0.5})),
         ("gemma2", lambda spec: replace(spec, attention_softcap=0.0)),
         ("gemma2", lambda spec: replace(spec, logit_softcap=0.0)),
         ("gemma2", lambda spec: replace(spec, activation="gelu")),
-        ("phi3", in_layers(lambda layer, _: {"rope": replace(layer.rope, short_length=0)})),
-        ("qwen3", in_layers(lambda layer, _: {"rope": replace(layer.rope, magnitude=1.0)})),
-        ("mixtral", in_layers(lambda layer, _: {"mixture": replace(layer.mixture, renormalize=False)})),
+        ("phi3", in_rope(short_length=0)),
+        ("qwen3", in_rope(magnitude=1.0)),
+        ("mistral3", in_rope(query_scale_length=0)),
+        ("mixtral", in_mixture(renormalize=False)),
+        ("glm4-moe", in_mixture(top_groups=3)),
+        ("granite", lambda spec: replace(spec, eps=spec.eps * spec.residual_scale**2)),
         ("opt", lambda spec: replace(spec, position_offset=0)),
         ("llama-3", "llama3"),
     ],
 )
 def test_that_test_notices_a_missing_mechanism(variant, omission, tmp_path, monkeypatch):
     """A tensor that is left out is refused at loading. These are the mechanisms that have none."""
-    family = tiny.VARIANTS[variant][0]
+    family = tiny.build(variant).config.get_text_config().model_type
     if isinstance(omission, str):
         monkeypatch.setitem(SCALINGS, omission, SCALINGS["default"])
     else:

@@ -10,6 +10,7 @@ import threading
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import batchgen
@@ -60,6 +61,45 @@ def test_old_pickled_weights(folder, zipped):
     assert_runs_like(folder, model)
 
 
+@pytest.mark.parametrize("variant", ["mixtral", "qwen3-moe", "glm4-moe", "mistral3", "qwen2.5-vl"])
+def test_tensors_under_the_names_that_they_have_in_memory(variant, tmp_path):
+    """The tests of the families save them under their published names. These stack the experts."""
+    model = tiny.build(variant)
+    published = load_file(tiny.save(model, tmp_path / "published") / "model.safetensors")
+    own = load_file(tiny.save(model, tmp_path, save_original_format=False) / "model.safetensors")
+    assert {(name, each.shape) for name, each in own.items()} != {
+        (name, each.shape) for name, each in published.items()
+    }
+    assert_runs_like(tmp_path, model)
+
+
+def test_stacked_experts_may_be_transposed_as_in_the_published_qwen3_vl(tmp_path):
+    model = tiny.build("qwen3-vl-moe")  # Its gate and up projections together are square.
+    tensors = load_file(tiny.save(model, tmp_path) / "model.safetensors")
+    stored = {
+        name: (each.mT if ".experts." in name else each).clone().contiguous()
+        for name, each in tensors.items()
+    }
+    save_file(stored, tmp_path / "model.safetensors")
+    assert_runs_like(tmp_path, model)
+
+
+def test_stacked_experts_of_the_wrong_shape_are_refused(tmp_path):
+    tiny.save("qwen3-moe", tmp_path, save_original_format=False)
+    edit_config(tmp_path, moe_intermediate_size=12)
+    with pytest.raises(batchgen.BatchgenError, match=r"experts of layers.0.mlp.experts have the shapes"):
+        batchgen.Generator(tmp_path)
+
+
+def test_the_layer_that_predicts_further_tokens_is_skipped(tmp_path):
+    tiny.save(tiny.build("glm4-moe", num_hidden_layers=3), tmp_path)
+    edit_config(tmp_path, num_hidden_layers=2, num_mtp_layers="removed", num_nextn_predict_layers=1)
+    assert_runs_like(tmp_path, transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    edit_config(tmp_path, num_nextn_predict_layers=0)
+    with pytest.raises(batchgen.BatchgenError, match=r"does not explain .* layers\.2\."):
+        batchgen.Generator(tmp_path)
+
+
 def test_old_config_spellings(tmp_path):
     model = tiny.build("llama-3")
     scaling = dict(model.config.rope_parameters)
@@ -80,14 +120,16 @@ def test_yarn_extends_the_length_that_the_config_states(folder):
     assert TextEngine(EngineOptions(str(folder))).resolve(Options()).max_length == 2048
 
 
-def test_a_checkpoints_code_is_never_run(folder, tmp_path):
+def test_a_checkpoints_code_is_never_run(folder, tmp_path, caplog):
     marker = tmp_path / "ran"
     (folder / "custom.py").write_text(f"open({str(marker)!r}, 'w')")
     edit_config(
-        folder, auto_map={"AutoConfig": "custom.ConfigReader", "AutoModelForCausalLM": "custom.Model"}
+        folder,
+        auto_map={"AutoConfig": "custom.ConfigReader", "AutoModelForCausalLM": "custom.LlamaForCausalLM"},
     )
     edit_config(folder, "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "custom.Tokenizer"]})
     assert_runs_like(folder, tiny.build("llama"))
+    assert "model code of its own, which is never run; it runs as transformers' llama" in caplog.text
 
     class Code:
         def __reduce__(self):
@@ -135,7 +177,7 @@ def test_a_lora_adapter_gives_what_peft_does(variant, options, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported; these are: gemma2, .*llama"),
+        ({"model_type": "mamba"}, "'mamba' is not supported; these are: .*gemma2, .*llama"),
         ({"model_type": "removed"}, "architecture None"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized .*awq"),
@@ -148,6 +190,13 @@ def test_a_lora_adapter_gives_what_peft_does(variant, options, tmp_path):
             {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
             "partial_rotary_factor",
         ),
+        ({"is_causal": False}, "bidirectional .* use the causal model"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 1.0, "alpha": 1000.0}},
+            "'dynamic' sets alpha, .* remove it from config.json",
+        ),
+        ({"auto_map": {"AutoModelForCausalLM": "own.LoopedLlama"}}, "own.LoopedLlama, .* remove auto_map"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "bert"}}, "'bert' is not supported"),
         ({"is_encoder_decoder": True}, "sets is_encoder_decoder to True"),
         ({"num_key_value_heads": 4}, "cannot share"),
         ({"hidden_size": "wide"}, "config.json is not valid"),

@@ -1,11 +1,12 @@
-"""Checks of the operations on the paged KV cache: storing, attention and copies."""
+"""Checks the kernels that work on the paged KV cache: `rope_store`, `attend` and `copy_blocks`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
 from batchgen.core.step import WIDE_LAUNCHES
 from batchgen.device.checks.inputs import TOLERANCE, CheckInputs, Comparison, filled, integers
+from batchgen.model.spec import AttentionSpec
 from batchgen_kernels import reference
 from batchgen_kernels.interface import AttentionMetadata, Kernels, Launch, PagedKV, SpanShape
 
@@ -13,54 +14,73 @@ COMMON_KEYS, SAMPLE_KEYS = 70, 9  # more than a tile of keys, and less than one
 
 
 def rope_store(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
+    for layer in _variants(inputs, lambda each: len(each.rope.frequencies) if each.rope else 0):
+        yield from _rope_store(kernels, inputs, layer)
+
+
+def attend(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
+    for index, layer in enumerate(_variants(inputs, lambda each: each.window)):
+        # There are more spans than the device has programs, so that programs must take some from the cursor.
+        extra_spans = 4 * inputs.parallel_spans // layer.kv_heads if index == 0 else 0
+        yield from _attend(kernels, inputs, layer, extra_spans)
+
+
+def _variants(
+    inputs: CheckInputs, setting: Callable[[AttentionSpec], object] = lambda each: None
+) -> list[AttentionSpec]:
+    """Return one layer's attention for each variant of a kernel: each shape, and each value of `setting`."""
+    return list(
+        {(each.qkv_widths, each.head_dim, setting(each)): each for each in inputs.spec.attentions}.values()
+    )
+
+
+def _rope_store(kernels: Kernels, inputs: CheckInputs, layer: AttentionSpec) -> Iterator[Comparison]:
     spec, size, cache_dtype = inputs.spec, inputs.block_size, inputs.precision.cache_dtype
     has_norms = spec.names.qk_norms and spec.qk_norm_width == "head"
-    norms = (inputs.norm(spec.head_dim), inputs.norm(spec.head_dim)) if has_norms else None
+    norms = (inputs.norm(layer.head_dim), inputs.norm(layer.head_dim)) if has_norms else None
     unused = integers([0])
     batch = AttentionMetadata(
         integers([5, 0, 2]), integers([4 * size - 1, 0, size + size // 2]), unused, (), unused, unused
     )
-    for rotated in sorted({2 * len(layer.rope.frequencies) if layer.rope else 0 for layer in spec.layers}):
-        angles = inputs.randn(6, rotated, dtype=torch.float32) if rotated else None
-        qkv = inputs.randn(3, spec.heads + 2 * spec.kv_heads, spec.head_dim)
-        qkv[2, -1, -1] = torch.inf  # a value that must not reach the cache
-        planes = inputs.randn(2, 4, spec.kv_heads, size, spec.head_dim, dtype=cache_dtype)
-        own_qkv, own_cache = inputs.place((qkv, PagedKV(*planes)))
-        kernels.rope_store(own_qkv, own_cache, *inputs.place((batch, angles, norms)))
-        qkv, cache = qkv.float(), PagedKV(*planes.float())
-        reference.rope_store(qkv, cache, batch, angles, norms)
-        yield Comparison("a query", own_qkv[:, : spec.heads], qkv[:, : spec.heads], inputs.tolerance)
-        yield Comparison("a stored key", own_cache.keys, cache.keys, TOLERANCE[cache_dtype])
-        yield Comparison("a stored value", own_cache.values, cache.values, TOLERANCE[cache_dtype])
+    angles = inputs.randn(6, 2 * len(layer.rope.frequencies), dtype=torch.float32) if layer.rope else None
+    qkv = inputs.randn(3, layer.heads + 2 * layer.kv_heads, layer.head_dim)
+    qkv[2, -1, -1] = torch.inf  # a value that must not reach the cache
+    planes = inputs.randn(2, 4, layer.kv_heads, size, layer.head_dim, dtype=cache_dtype)
+    own_qkv, own_cache = inputs.place((qkv, PagedKV(*planes)))
+    kernels.rope_store(own_qkv, own_cache, *inputs.place((batch, angles, norms)))
+    qkv, cache = qkv.float(), PagedKV(*planes.float())
+    reference.rope_store(qkv, cache, batch, angles, norms)
+    yield Comparison("a query", own_qkv[:, : layer.heads], qkv[:, : layer.heads], inputs.tolerance)
+    yield Comparison("a stored key", own_cache.keys, cache.keys, TOLERANCE[cache_dtype])
+    yield Comparison("a stored value", own_cache.values, cache.values, TOLERANCE[cache_dtype])
 
 
-def attend(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
-    spec, cap = inputs.spec, inputs.spec.attention_softcap
-    shape = kernels.span_shape(spec.heads // spec.kv_heads)
-    # More spans than the device has programs, so that those must take further ones from the cursor.
-    extra_spans = 4 * inputs.parallel_spans // spec.kv_heads
-    for window, scale in {layer.window: layer.scale for layer in spec.layers}.items():
-        (positions, launches), extra_spans = _spans(inputs, shape, window, extra_spans), 0
-        batch, cache = _paged(inputs, positions, launches)
-        qkv = inputs.randn(len(positions), spec.heads + 2 * spec.kv_heads, spec.head_dim, dtype=torch.float32)
-        qkv *= 1.5 / (scale * spec.head_dim**0.5)  # scores that differ enough for a single key to matter
-        qkv[1] *= max(cap / 3, 1)  # and some that reach the soft cap
-        qkv = qkv.to(inputs.precision.dtype)
-        queries = inputs.place(qkv)[:, : spec.heads]
-        own_cache, own_batch = inputs.place((cache, batch))
-        actual = kernels.attend(queries, own_cache, own_batch, scale, window, cap)
-        wide = PagedKV(cache.keys.float(), cache.values.float())
-        expected = reference.attend(qkv[:, : spec.heads].float(), wide, batch, scale, window, cap)
-        what = f"attention in a window of {window}" if window else "attention"
-        yield Comparison(what, actual, expected, 4 * inputs.tolerance)  # it rounds its weights too
-        cursors = torch.cat([launch.cursor.cpu() for launch in own_batch.launches])
-        yield Comparison("the cursor after a launch", cursors, cursors * 0)
+def _attend(
+    kernels: Kernels, inputs: CheckInputs, layer: AttentionSpec, extra_spans: int
+) -> Iterator[Comparison]:
+    scale, window, cap = layer.scale, layer.window, inputs.spec.attention_softcap
+    shape = kernels.span_shape(layer.heads // layer.kv_heads)
+    positions, launches = _spans(inputs, shape, window, extra_spans)
+    batch, cache = _paged(inputs, layer, positions, launches)
+    qkv = inputs.randn(len(positions), layer.heads + 2 * layer.kv_heads, layer.head_dim, dtype=torch.float32)
+    qkv *= 1.5 / (scale * layer.head_dim**0.5)  # scores that differ enough for a single key to matter
+    qkv[1] *= max(cap / 3, 1)  # and some that reach the soft cap
+    qkv = qkv.to(inputs.precision.dtype)
+    queries = inputs.place(qkv)[:, : layer.heads]
+    own_cache, own_batch = inputs.place((cache, batch))
+    actual = kernels.attend(queries, own_cache, own_batch, scale, window, cap)
+    wide = PagedKV(cache.keys.float(), cache.values.float())
+    expected = reference.attend(qkv[:, : layer.heads].float(), wide, batch, scale, window, cap)
+    what = f"attention in a window of {window}" if window else "attention"
+    yield Comparison(what, actual, expected, 4 * inputs.tolerance)  # it rounds its weights too
+    cursors = torch.cat([launch.cursor.cpu() for launch in own_batch.launches])
+    yield Comparison("the cursor after a launch", cursors, cursors * 0)
 
 
 def _spans(
     inputs: CheckInputs, shape: SpanShape, window: int, extra_spans: int
 ) -> tuple[list[int], list[list[list[int]]]]:
-    """A step's positions, and the spans of each launch. They take every route that the scheduler has.
+    """Return a step's positions, and each launch's spans. They use every feature that the scheduler uses.
 
     Tokens 0 and 1 share keys in both wide launches, token 2 merges pieces, and a prompt follows. A span
     may skip keys, so a window's edge falls among a few of them, however wide the window is.
@@ -87,10 +107,10 @@ def _spans(
 
 
 def _paged(
-    inputs: CheckInputs, positions: list[int], launches: list[list[list[int]]]
+    inputs: CheckInputs, layer: AttentionSpec, positions: list[int], launches: list[list[list[int]]]
 ) -> tuple[AttentionMetadata, PagedKV]:
-    """A batch of these spans, and a cache in which their keys lie scattered and all else is NaN."""
-    spec, size = inputs.spec, inputs.block_size
+    """Return a batch of these spans, and a cache in which their keys are scattered and all else is NaN."""
+    size = inputs.block_size
     used = {
         (table, key) for spans in launches for _, _, table, *keys, _, _, _ in spans for key in range(*keys)
     }
@@ -99,11 +119,11 @@ def _paged(
     entries = (seqs * width + keys // size).unique()
     tables = filled(0, 3, width).int()
     tables.view(-1)[entries] = inputs.shuffled(len(entries)) + 1
-    planes = filled(torch.nan, 2, len(entries) + 1, spec.kv_heads, size, spec.head_dim)
+    planes = filled(torch.nan, 2, len(entries) + 1, layer.kv_heads, size, layer.head_dim)
     for plane in planes:
-        stored = inputs.randn(len(used), spec.kv_heads, spec.head_dim, dtype=torch.float32)
+        stored = inputs.randn(len(used), layer.kv_heads, layer.head_dim, dtype=torch.float32)
         plane[tables[seqs, keys // size], :, keys % size] = stored
-    partial = filled(torch.nan, 4, spec.heads, spec.head_dim)
+    partial = filled(torch.nan, 4, layer.heads, layer.head_dim)
     launched = tuple(
         Launch(integers(spans), integers([len(spans)]), wide)
         for spans, wide in zip(launches, WIDE_LAUNCHES, strict=True)
@@ -115,11 +135,11 @@ def _paged(
 
 
 def copy_blocks(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
-    """Blocks of keys and values and blocks of token ids: within the pool, out to the host, and back in."""
-    spec, size = inputs.spec, inputs.block_size
+    """Copy blocks of keys and values, and of token ids: within the pool, out to the host, and back in."""
+    size, dtype = inputs.block_size, inputs.precision.cache_dtype
     copies = integers([[3, 0], [1, 2]]), integers([size, (size + 1) // 2])
-    kv = inputs.randn(2, 5, spec.kv_heads, size, spec.head_dim, dtype=inputs.precision.cache_dtype)
-    for blocks in kv, inputs.shuffled(5 * size).view(1, 5, 1, size, 1):
+    kv = [inputs.randn(2, 5, each.kv_heads, size, each.head_dim, dtype=dtype) for each in _variants(inputs)]
+    for blocks in *kv, inputs.shuffled(5 * size).view(1, 5, 1, size, 1):
         other = (-1 - blocks.float())[:, :4].to(blocks.dtype).contiguous()
         host = torch.empty(
             other.shape, dtype=other.dtype, device="cpu", pin_memory=inputs.device.type == "cuda"

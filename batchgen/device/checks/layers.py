@@ -1,38 +1,40 @@
-"""Checks of the operations that treat each token alone: norms, activations, products and experts."""
+"""Checks the kernels that treat each token alone: norms, activations, linear layers, routing and experts."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from batchgen.device.checks.inputs import CheckInputs, Comparison
-from batchgen.model.spec import Spec
+from batchgen.device.checks.inputs import TOLERANCE, CheckInputs, Comparison
+from batchgen.model.spec import MoeSpec, Spec
 from batchgen_kernels import reference
-from batchgen_kernels.interface import ActivationSpec, FusingLinear, Kernels, Norm
+from batchgen_kernels.interface import ActivationSpec, FusingLinear, Kernels, Norm, Routing
 from batchgen_kernels.reference import fp8, int8
 
 TOKENS = 3
-COMPARED_OUTPUTS = 64  # of a product, whose reference runs on the CPU
+COMPARED_OUTPUTS = 64  # Only so many outputs of a linear layer are compared, since the CPU computes them.
 CPU_VOCAB = 4099
+ROUTED_TOKENS = 12
 EXPERT_TOKENS = 131  # more than a tile of rows
-# Of a product's weights and of its inputs, and then its tolerance. A value halfway between two steps of a
-# narrow type may go either way, and tensor cores add FP8 products with fewer bits than float32 has.
+# How each dtype rounds a layer's weights and its inputs, and the tolerance. A value halfway between two steps
+# of a narrow dtype may go either way, and tensor cores add FP8 products with fewer bits than float32 has.
 QUANTIZED = {
     fp8.FP8: (fp8.rounded_rows, fp8.rounded_rows, 0.15),
     torch.int8: (int8.rounded_rows, int8.rounded_groups, 0.05),
 }
 
 
-def has_mlp(spec: Spec) -> bool:
-    return any(layer.mixture is None for layer in spec.layers)
+def _mlp_widths(spec: Spec) -> list[int]:
+    """Return the different widths of the MLPs and shared experts."""
+    return sorted({layer.intermediate for layer in spec.layers} - {0})
 
 
 def normalize(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     spec = inputs.spec
-    parts = [(spec.hidden, 0, spec.hidden)]  # a row's stride, and the prologue and the number of its columns
+    parts = [(spec.hidden, 0, spec.hidden)]  # a row's stride, its first column, and its number of columns
     if spec.names.qk_norms and spec.qk_norm_width == "projection":
-        queries, keys, _ = spec.qkv_widths
-        parts += [(sum(spec.qkv_widths), 0, queries), (sum(spec.qkv_widths), queries, keys)]
+        queries, keys, values = spec.attentions[0].qkv_widths
+        parts += [(queries + keys + values, 0, queries), (queries + keys + values, queries, keys)]
     for stride, start, width in parts:
         x, norm = inputs.randn(TOKENS, stride) + 1, inputs.norm(width)
         x[0] *= spec.eps**0.5  # a row in which epsilon matters
@@ -43,8 +45,8 @@ def normalize(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
 
 def activate(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     spec = inputs.spec
-    if has_mlp(spec):
-        x = inputs.randn(TOKENS, spec.intermediate * (1 + spec.gated), scale=2)
+    for width in _mlp_widths(spec):
+        x = inputs.randn(TOKENS, width * (1 + spec.gated), scale=2)
         actual = kernels.activate(inputs.place(x), spec.activation, spec.gated)
         expected = reference.activate(x.float(), spec.activation, spec.gated)
         yield Comparison(spec.activation, actual, expected, inputs.tolerance)
@@ -66,18 +68,17 @@ def quantized_linear(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparis
 
 
 def _layer_products(inputs: CheckInputs) -> list[tuple[int, int, bool, Norm | ActivationSpec | None]]:
-    """Each one's outputs and inputs, whether it has a bias, and the operation that it may be fused with."""
+    """Return each linear layer's outputs and inputs, whether it has a bias, and what it may be fused with."""
     spec = inputs.spec
     norm = inputs.norm(spec.hidden) if spec.names.norms_in else None
-    attention = [
-        (sum(spec.qkv_widths), spec.hidden, spec.qkv_bias, norm),
-        (spec.hidden, spec.qkv_widths[0], spec.out_bias, None),
-    ]
-    mlp = [
-        (spec.intermediate * (1 + spec.gated), spec.hidden, spec.mlp_bias, norm),
-        (spec.hidden, spec.intermediate, spec.mlp_bias, ActivationSpec(spec.activation, spec.gated)),
-    ]
-    return [*attention, *(mlp if has_mlp(spec) else [])]
+    activation = ActivationSpec(spec.activation, spec.gated)
+    shapes: list[tuple[int, int, bool, Norm | ActivationSpec | None]] = []
+    for qkv, attended in dict.fromkeys((sum(each.qkv_widths), each.output_width) for each in spec.attentions):
+        shapes += [(qkv, spec.hidden, spec.qkv_bias, norm), (spec.hidden, attended, spec.out_bias, None)]
+    for width in _mlp_widths(spec):
+        shapes.append((width * (1 + spec.gated), spec.hidden, spec.mlp_bias, norm))
+        shapes.append((spec.hidden, width, spec.mlp_bias, activation))
+    return shapes
 
 
 def _product(
@@ -125,10 +126,40 @@ def _product_tolerance(inputs: CheckInputs) -> float:
     return max(8 * inputs.tolerance, 1e-2)
 
 
+def route(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
+    for mixture in _mixtures(inputs.spec):
+        count, sigmoid = mixture.experts, mixture.scoring == "sigmoid"
+        scales, bias = inputs.randn(2, count, scale=0.2, dtype=torch.float32)
+        bias_or_none = bias if inputs.spec.names.router_bias else None
+        routing = Routing(
+            mixture.top_k,
+            mixture.renormalize,
+            scales + 1,
+            sigmoid,
+            bias_or_none,
+            mixture.groups,
+            mixture.top_groups,
+        )
+        # Every dtype holds these logits exactly, so there are no ties. The last token's are NaN.
+        ranks = torch.stack([inputs.shuffled(count) for _ in range(ROUTED_TOKENS)])
+        spread = (ranks - count // 2) * 2.0 ** (3 - count.bit_length())
+        logits = spread.to(torch.float32 if sigmoid else inputs.precision.dtype)
+        logits[-1] = torch.nan
+        ids, weights = kernels.route(*inputs.place((logits, routing)))
+        expected_ids, expected_weights = reference.route(logits, routing)
+        yield Comparison("the range of the experts", ids, ids.clamp(0, count - 1))
+        yield Comparison("a chosen expert", ids[:-1], expected_ids[:-1])
+        yield Comparison("an expert's weight", weights, expected_weights, TOLERANCE[torch.float32])
+
+
+def _mixtures(spec: Spec) -> list[MoeSpec]:
+    return list(dict.fromkeys(layer.mixture for layer in spec.layers if layer.mixture))
+
+
 def experts(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     """The reference runs on the device here, since a layer's experts may take gigabytes."""
     spec = inputs.spec
-    for mixture in dict.fromkeys(layer.mixture for layer in spec.layers if layer.mixture):
+    for mixture in _mixtures(spec):
         count, chosen = mixture.experts, mixture.top_k
         up = inputs.weight(count * 2 * mixture.intermediate, spec.hidden).view(count, -1, spec.hidden)
         down = inputs.weight(count * spec.hidden, mixture.intermediate).view(count, -1, mixture.intermediate)

@@ -29,6 +29,7 @@ CHECKS: dict[str, Callable[[Kernels, CheckInputs], Iterator[Comparison]]] = {
     "quantized_linear": layers.quantized_linear,
     "normalize": layers.normalize,
     "activate": layers.activate,
+    "route": layers.route,
     "experts": layers.experts,
     "rope_store": attention.rope_store,
     "attend": attention.attend,

@@ -37,14 +37,15 @@ class RandomWeights:
 
 def small_spec(spec: Spec) -> Spec:
     """The model with one layer of each kind, but at least two: a tape holds only a part of the last."""
-    layers = tuple({(layer.rope, layer.window, layer.mixture): layer for layer in spec.layers}.values())
+    # The scale of the scores is not part of a layer's kind, since in GPT-2 every layer may have its own.
+    layers = tuple(dict.fromkeys(spec.with_attention(lambda _, each: {"scale": each.head_dim**-0.5}).layers))
     return replace(spec, vocab=VOCAB, layers=layers * 2 if len(layers) == 1 else layers)
 
 
 def small_runner(
     kernels: Kernels, inputs: CheckInputs, config: DeviceConfig, precision: Precision
 ) -> ModelRunner:
-    """Return a runner for a few tokens. Its block tables are as wide as a job's, so its kernels are the same."""
+    """Return a runner for a few tokens. Its block tables are as wide as a job's, for the same kernels."""
     spec = small_spec(inputs.spec)
     kv_cache = inputs.table_width * inputs.block_size * precision.token_bytes(spec)
     # The spec of `inputs` is already one rank's shard.

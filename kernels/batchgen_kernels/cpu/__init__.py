@@ -12,6 +12,7 @@ from batchgen_kernels.cpu.matmul import linear
 from batchgen_kernels.cpu.moe import experts
 from batchgen_kernels.cpu.norms import normalize
 from batchgen_kernels.cpu.rope import rope_store
+from batchgen_kernels.cpu.routing import route
 from batchgen_kernels.cpu.sampling import sample
 from batchgen_kernels.cpu.topk import top_k
 
@@ -24,6 +25,7 @@ __all__ = [
     "normalize",
     "process_logits",
     "rope_store",
+    "route",
     "sample",
     "span_shape",
     "top_k",

@@ -13,6 +13,7 @@ from batchgen_kernels.gpu.logits_processors import process_logits
 from batchgen_kernels.gpu.moe import experts
 from batchgen_kernels.gpu.norms import normalize
 from batchgen_kernels.gpu.rope import rope_store
+from batchgen_kernels.gpu.routing import route
 from batchgen_kernels.gpu.sampling import sample
 from batchgen_kernels.gpu.topk import top_k
 from batchgen_kernels.reference.matmul import linear
@@ -26,6 +27,7 @@ __all__ = [
     "normalize",
     "process_logits",
     "rope_store",
+    "route",
     "sample",
     "span_shape",
     "top_k",

@@ -8,6 +8,7 @@ from batchgen_kernels.reference.matmul import linear
 from batchgen_kernels.reference.moe import experts
 from batchgen_kernels.reference.norms import normalize
 from batchgen_kernels.reference.rope import rope_store
+from batchgen_kernels.reference.routing import route
 from batchgen_kernels.reference.sampling import sample
 from batchgen_kernels.reference.topk import top_k
 
@@ -20,6 +21,7 @@ __all__ = [
     "normalize",
     "process_logits",
     "rope_store",
+    "route",
     "sample",
     "span_shape",
     "top_k",

@@ -1,0 +1,42 @@
+"""The model families. Each is a function from a config to a `Spec`, listed here under its `model_type`."""
+
+from collections.abc import Callable
+
+from batchgen.model.config import ConfigReader
+from batchgen.model.families import deepseek, gemma, gpt, llama, mistral, qwen
+from batchgen.model.spec import Spec
+
+FAMILIES: dict[str, Callable[[ConfigReader], Spec]] = {
+    "gemma2": gemma.gemma2,
+    "gemma3_text": gemma.gemma3,
+    "glm4_moe": deepseek.glm4_moe,
+    "gpt2": gpt.gpt2,
+    "granite": llama.granite,
+    "llama": llama.llama,
+    "ministral": mistral.mistral,
+    "ministral3": mistral.ministral3,
+    "mistral": mistral.mistral,
+    "mixtral": mistral.mixtral,
+    "olmo2": llama.olmo2,
+    "olmo3": llama.olmo3,
+    "opt": gpt.opt,
+    "phi3": llama.phi3,
+    "qwen2": qwen.qwen2,
+    "qwen2_5_vl_text": qwen.qwen2,
+    "qwen2_moe": qwen.qwen2_moe,
+    "qwen3": qwen.qwen3,
+    "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_vl_moe_text": qwen.qwen3_vl_moe,
+    "qwen3_vl_text": qwen.qwen3,
+    "smollm3": llama.smollm3,
+}
+
+# Multimodal checkpoints hold a text model of one of the families above. Each has a pattern for the tensors of
+# its other parts, which are not loaded.
+MULTIMODAL = {
+    "gemma3": r"(vision_tower|multi_modal_projector)\..*",
+    "mistral3": r"(vision_tower|multi_modal_projector)\..*",
+    "qwen2_5_vl": r"visual\..*",
+    "qwen3_vl": r"visual\..*",
+    "qwen3_vl_moe": r"visual\..*",
+}

@@ -1,0 +1,95 @@
+"""A mixture of experts in place of an MLP. A router sends each token to a few of many small MLPs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from batchgen.model.decoder import Mlp
+from batchgen.model.spec import MoeSpec
+from batchgen.model.weight_loader import WeightLoader
+from batchgen_kernels.interface import Experts, Kernels, Linear, Routing
+
+
+@dataclass(frozen=True)
+class Router:
+    kernels: Kernels
+    logits: Linear
+    dtype: torch.dtype  # of the weights in `logits`
+    routing: Routing
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the ids and the weights of each token's experts, both [tokens, top_k]."""
+        return self.kernels.route(self.logits(x.to(self.dtype)), self.routing)
+
+
+@dataclass(frozen=True)
+class SharedExpert:
+    """An MLP that every token uses, beside the experts that the router chose for it."""
+
+    mlp: Mlp
+    down: Linear
+    gate: Linear | None
+
+    def add_to(self, routed: Tensor, x: Tensor) -> Tensor:
+        intermediate = self.mlp(x)
+        if self.gate:
+            intermediate *= self.gate(x).sigmoid_()
+        return self.down.add_to(routed, intermediate)
+
+
+@dataclass(frozen=True)
+class MoeMlp:
+    router: Router
+    experts: Experts
+    shared: SharedExpert | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        routed = self.experts(x, *self.router(x))
+        return self.shared.add_to(routed, x) if self.shared else routed
+
+
+def load_moe(load: WeightLoader, mixture: MoeSpec, shared_intermediate: int) -> MoeMlp:
+    shared = _load_shared_expert(load, shared_intermediate) if shared_intermediate else None
+    return MoeMlp(load_router(load, mixture), load_experts(load, mixture), shared)
+
+
+def load_router(load: WeightLoader, mixture: MoeSpec) -> Router:
+    names, count, sigmoid = load.spec.names, mixture.experts, mixture.scoring == "sigmoid"
+    # The families that score with a sigmoid were trained with their router in float32.
+    dtype = torch.float32 if sigmoid else load.dtype
+    weight = load.float32(f"{names.router}.weight", count, load.spec.hidden).to(dtype)
+    routing = Routing(
+        mixture.top_k,
+        mixture.renormalize,
+        scales=torch.full((count,), mixture.scale, dtype=torch.float32, device=load.device),
+        sigmoid=sigmoid,
+        bias=load.float32(names.router_bias, count) if names.router_bias else None,
+        groups=mixture.groups,
+        top_groups=mixture.top_groups,
+    )
+    return Router(load.kernels, load.kernels.linear(weight, None), dtype, routing)
+
+
+def load_experts(load: WeightLoader, mixture: MoeSpec) -> Experts:
+    spec, names = load.spec, load.spec.names
+
+    def stacked(parts: tuple[str, ...], outputs: int, inputs: int) -> Tensor:
+        weights = [
+            load.take(f"{names.experts}.{number}.{part}.weight", outputs, inputs)
+            for number in range(mixture.experts)
+            for part in parts
+        ]
+        return load.place(*weights).view(mixture.experts, -1, inputs)
+
+    up = stacked(names.expert_up, mixture.intermediate, spec.hidden)
+    down = stacked((names.expert_down,), spec.hidden, mixture.intermediate)
+    return load.kernels.experts(up, down, spec.activation)
+
+
+def _load_shared_expert(load: WeightLoader, intermediate: int) -> SharedExpert:
+    spec, names = load.spec, load.spec.names
+    up = load.linear(names.shared_up, spec.hidden, [intermediate] * (1 + spec.gated))
+    down = load.linear([names.shared_down], intermediate, [spec.hidden])
+    gate = load.linear([names.shared_gate], spec.hidden, [1]) if names.shared_gate else None
+    return SharedExpert(Mlp(load.kernels, spec, up), down, gate)

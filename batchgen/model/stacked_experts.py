@@ -1,0 +1,54 @@
+"""Reads experts that are stored stacked, in one tensor for all of a layer's, as if each had its own.
+
+Most published checkpoints have a tensor for each expert. transformers stacks them in memory, and newer
+checkpoints are saved that way. The builder, LoRA and tensor parallelism see only the first form.
+"""
+
+import re
+
+from torch import Tensor
+
+from batchgen.core.errors import Refused
+from batchgen.model.spec import MoeSpec, Spec
+from batchgen.model.weights import Shape, Weights
+
+
+class UnstackedWeights:
+    def __init__(self, weights: Weights, spec: Spec) -> None:
+        self._weights, self._spec = weights, spec
+        self._up = "gate_up_proj" if spec.gated else "up_proj"
+        layer = re.escape(spec.names.layer).replace(r"\{\}", r"(\d+)")
+        self._expert = re.compile(rf"({layer}\.{re.escape(spec.names.experts)})\.\d+\..+")
+        self._slices: dict[str, Tensor] = {}  # of the layer that is being loaded
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._slices or name in self._weights
+
+    def refuse_unused(self, ignored: str) -> None:
+        self._weights.refuse_unused(ignored)
+
+    def take(self, name: str, shape: Shape) -> Tensor:
+        match = self._expert.fullmatch(name)
+        if match and f"{match[1]}.{self._up}" in self._weights:
+            mixture = self._spec.layers[int(match[2])].mixture
+            assert mixture is not None
+            self._unstack(match[1], mixture)
+        return self._slices.pop(name) if name in self._slices else self._weights.take(name, shape)
+
+    def _unstack(self, module: str, mixture: MoeSpec) -> None:
+        names, hidden, count = self._spec.names, self._spec.hidden, mixture.experts
+        up, down = (
+            self._weights.take(f"{module}.{part}", (count, None, None)) for part in (self._up, "down_proj")
+        )
+        wanted = (len(names.expert_up) * mixture.intermediate, hidden), (hidden, mixture.intermediate)
+        stored = tuple(up.shape[1:]), tuple(down.shape[1:])
+        if stored != wanted:  # Qwen3-VL stores both as [experts, inputs, outputs].
+            up, down = up.mT, down.mT
+        if (up.shape[1:], down.shape[1:]) != wanted:
+            raise Refused(
+                f"the experts of {module} have the shapes {stored}, but the config implies {wanted}"
+            )
+        for number in range(count):
+            matrices = *up[number].split(mixture.intermediate), down[number]
+            for part, matrix in zip((*names.expert_up, names.expert_down), matrices, strict=True):
+                self._slices[f"{module}.{number}.{part}.weight"] = matrix
