@@ -17,6 +17,7 @@ from batchgen import __version__
 from batchgen.core.errors import BatchgenError, Refused
 from batchgen.core.option_parsing import parse
 from batchgen.core.options import EngineOptions
+from batchgen.core.resources import usable_cores
 from batchgen.device.checks.inputs import CheckInputs
 from batchgen.device.checks.replay import TOKENS, replay
 from batchgen.device.checks.results import CheckResult, run_check
@@ -30,7 +31,6 @@ from batchgen.device.checks.self_check import (
 )
 from batchgen.device.checks.small_model import small_runner, small_spec
 from batchgen.device.config import DeviceConfig, find_platform
-from batchgen.device.cpu import usable_cores
 from batchgen.device.cuda import CudaPlatform
 from batchgen.device.cuda_graphs import CudaGraphs, bucket_sizes
 from batchgen.device.loader import ModelLoader, format_size

@@ -11,9 +11,9 @@ from subprocess import CalledProcessError
 import torch
 
 from batchgen.core.errors import Refused
+from batchgen.core.resources import available_memory, usable_cores
 from batchgen.device.checks.inputs import CheckInputs
 from batchgen.device.checks.self_check import AllRanks, SelfCheck, store_for
-from batchgen.device.cpu import available_memory, usable_cores
 from batchgen.device.cuda_graphs import CudaGraphs, bucket_sizes
 from batchgen.device.platform import Optimizations
 from batchgen.device.runner import ModelRunner

@@ -1,16 +1,21 @@
 """A container's limits, from made-up copies of the files in which Linux gives them."""
 
 import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
+from batchgen.core import resources
 from batchgen.device import cpu
 
 GIB = 2**30
 VERSION_1 = "5:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n1:name=systemd:/docker/abc\n"
+# `file` includes `shmem`, which cannot be dropped.
+FULL_OF_FILES = f"anon {GIB}\nfile {7 * GIB}\nshmem {GIB}\ninactive_file {GIB}\nactive_file {5 * GIB}"
 
 
 @pytest.fixture
@@ -42,7 +47,7 @@ def platform(tmp_path, monkeypatch):
     ],
 )
 def test_cores(platform, groups, files, cores):
-    assert cpu.usable_cores(platform(groups, files)) == cores
+    assert resources.usable_cores(platform(groups, files)) == cores
 
 
 @pytest.mark.parametrize(
@@ -56,16 +61,42 @@ def test_cores(platform, groups, files, cores):
             4,
         ),
         ("0::/a b/c", {"a b/memory.max": 4 * GIB, "a b/memory.current": GIB, "a b/c/memory.max": "max"}, 3),
+        ("0::/", {"memory.max": "max", "memory.high": 6 * GIB, "memory.current": GIB}, 5),
+        ("0::/a", {"memory.high": 6 * GIB, "memory.current": GIB, "a/memory.high": "max"}, 5),
+        ("0::/", {"memory.max": 8 * GIB, "memory.current": 8 * GIB, "memory.stat": FULL_OF_FILES}, 6),
+        (
+            VERSION_1,
+            {
+                "memory/memory.limit_in_bytes": 8 * GIB,
+                "memory/memory.usage_in_bytes": 8 * GIB,
+                "memory/memory.stat": f"total_active_file {5 * GIB}\ntotal_inactive_file {GIB}",
+            },
+            6,
+        ),
         (VERSION_1, {"memory/memory.limit_in_bytes": 3 * GIB, "memory/memory.usage_in_bytes": GIB}, 2),
         (VERSION_1, {"memory/memory.limit_in_bytes": 2**63 - 4096, "memory/memory.usage_in_bytes": GIB}, 100),
     ],
 )
 def test_memory(platform, groups, files, gibibytes):
-    assert cpu.available_memory(platform(groups, files)) == gibibytes * GIB
+    assert resources.available_memory(platform(groups, files)) == gibibytes * GIB
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
+@pytest.mark.parametrize("flag", ["-v", "-d"])
+def test_under_a_ulimit_the_available_memory_can_be_mapped_and_no_more(flag):
+    script = (
+        "import mmap; from batchgen.core.resources import available_memory\n"
+        "room = available_memory()\n"
+        "for size in room - 2**23, room + 2**23: mmap.mmap(-1, size, mmap.MAP_PRIVATE).close(); print('fits')"
+    )
+    line = ["sh", "-c", f'ulimit {flag} 300000 && exec "$@"', "sh", sys.executable, "-c", script]
+    ran = subprocess.run(line, capture_output=True, text=True)
+    assert ran.stdout == "fits\n"
+    assert "Cannot allocate memory" in ran.stderr
 
 
 def test_a_system_without_control_groups(platform, tmp_path):
-    assert (cpu.usable_cores(tmp_path), cpu.available_memory(tmp_path)) == (64, 100 * GIB)
+    assert (resources.usable_cores(tmp_path), resources.available_memory(tmp_path)) == (64, 100 * GIB)
 
 
 @pytest.mark.parametrize(("variable", "cores", "changes"), [(None, 3, [3]), (None, 64, []), ("8", 3, [])])

@@ -11,11 +11,11 @@ import torch
 
 import batchgen_kernels
 from batchgen.core.errors import Refused, Stopped
+from batchgen.core.resources import usable_cores
 from batchgen.device.checks import attention, layers, sampling
 from batchgen.device.checks.inputs import CheckInputs, Comparison
 from batchgen.device.checks.replay import replay
 from batchgen.device.checks.results import CheckResult, ResultStore, device_error, result_of_error, run_check
-from batchgen.device.cpu import usable_cores
 from batchgen.device.cuda_graphs import CudaGraphs
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
