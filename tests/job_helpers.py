@@ -60,7 +60,7 @@ def spawn(*arguments, pause=0.0, flush=0.02, **popen):
         **os.environ,
         "STAND_IN_PAUSE": str(pause),
         "STAND_IN_FLUSH": str(flush),
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]).rstrip(os.pathsep),
     }
     line = [sys.executable, str(HERE / "stand_in.py"), *map(str, arguments)]
     return subprocess.Popen(line, env=variables, **{"stderr": subprocess.PIPE, "text": True, **popen})

@@ -20,7 +20,10 @@ def errors_as(error_type: type[BatchgenError]) -> Iterator[None]:
         yield
     except BatchgenError:
         raise
-    except Exception as error:
+    except BaseException as error:
+        # A panic in a library written in Rust, such as the tokenizer, is not an Exception.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
         raise error_type(f"{type(error).__name__}: {describe(error)}") from error
 
 

@@ -21,8 +21,10 @@ from batchgen.core.options import Options
 from batchgen.engine.protocol import EngineFactory, text_engine
 from batchgen.inputs.files import is_url
 from batchgen.job import identity
+from batchgen.job.crashes import CrashLog
 from batchgen.job.definition import Inputs, Job, find_inputs, output_folder, parse_arguments
-from batchgen.job.distributed.actor import Assignment, Notices
+from batchgen.job.distributed import child
+from batchgen.job.distributed.actor import ActorConfig, Notices
 from batchgen.job.distributed.coordinator import Coordinator
 from batchgen.job.guards import FailureRateGuard, deferred_signals
 from batchgen.job.progress import Observer, Progress
@@ -82,11 +84,13 @@ def run(
         notices = Notices(observer.notice)
         job = Job.open(found, parsed, stored, notices)
         span = parsed.scale.span(job.rows)
+        crashes = CrashLog(folder, span)
 
         # Preparing reads the model's config, so it is put off: a finished job never gets that far.
         @cache
         def prepare() -> tuple[Executor, Manifest]:
-            executor = stack.enter_context(closing(_start_executor(job, folder, make_engine, notices, stack)))
+            config = ActorConfig(job, notices, folder, make_engine, parsed.scale.workers or 1, os.getcwd())
+            executor = stack.enter_context(closing(_start_executor(config, crashes.is_stuck(stored), stack)))
             return executor, executor.prepare(stored)
 
         if stored:
@@ -94,6 +98,7 @@ def run(
                 prepare()  # refuses a different job before any shard is fetched or deleted
             store.resume(stored)
             if not _has_work(job, span, store, observer):
+                crashes.clear(of_all_parts=not parsed.scale.part)
                 store.finish()
                 return Finished(folder, store.shard_index.stats())
         executor, manifest = prepare()
@@ -112,11 +117,13 @@ def run(
             guard = FailureRateGuard(chain.from_iterable(store.shard_index.missing(span)), earlier_errors)
             shown = {"device": device, "workers": parsed.scale.workers}
             try:
-                _generate(executor, store, span, guard, stop, observer, {**manifest.settings, **shown})
+                with crashes.recording(store.shard_index, stop):
+                    _generate(executor, store, span, guard, stop, observer, {**manifest.settings, **shown})
             finally:
                 store.finish()
         if missing := store.shard_index.count_missing(span):
             raise Stopped(f"the job ended with {len(span) - missing:,} of its {len(span):,} rows written")
+        crashes.clear(of_all_parts=not parsed.scale.part)
         return Finished(folder, store.shard_index.stats())
 
 
@@ -140,18 +147,22 @@ def _open_store(folder: Path, options: Options, observer: Observer) -> Store:
     return Store(folder, options.job.mirror, observer.notice)
 
 
-def _start_executor(
-    job: Job, folder: Path, make_engine: EngineFactory, notices: Notices, stack: ExitStack
-) -> Executor:
-    """Return a `Worker`, or with `--workers` a `Coordinator` whose connection to Ray `stack` closes."""
-    scale = job.options.scale
-    if scale.workers is None:
-        return Worker(job, folder, make_engine)
-    from batchgen.job.distributed import ray_cluster
+def _start_executor(config: ActorConfig, is_stuck: bool, stack: ExitStack) -> Executor:
+    """Return a `Worker`, or a `Coordinator` if the engines are to run in other processes.
 
-    stack.enter_context(ray_cluster.connected(scale.ray_address))
-    spawn = ray_cluster.Spawner(Assignment(job, notices, folder, make_engine, scale.workers, os.getcwd()))
-    return Coordinator(spawn, scale.workers, folder, notices)
+    They do with `--workers`, and `stack` then closes the connection to Ray. They also do if the job
+    `is_stuck` in a series of crashes, since this process must outlive a crash to find the row that causes it.
+    """
+    scale, folder, notices = config.job.options.scale, config.folder, config.notices
+    if scale.workers:
+        from batchgen.job.distributed import ray_cluster
+
+        stack.enter_context(ray_cluster.connected(scale.ray_address))
+        return Coordinator(ray_cluster.Spawner(config), scale.workers, folder, notices, is_stuck)
+    if is_stuck and child.is_importable(config.make_engine):
+        notices("the last runs crashed, so the engine runs in a child process, to find any row that kills it")
+        return Coordinator(lambda: child.ChildHandle(config), 1, folder, notices, faults_are_deaths=True)
+    return Worker(config.job, folder, config.make_engine)
 
 
 def _has_work(job: Job, span: range, store: Store, observer: Observer) -> bool:

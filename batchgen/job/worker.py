@@ -1,4 +1,4 @@
-"""Runs a job's rows on one engine, either in the command's own process or inside a Ray actor."""
+"""Runs a job's rows on one engine, either in the command's own process or inside an `Actor`."""
 
 import threading
 from collections.abc import Generator, Iterable, Iterator
@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from batchgen.core.errors import Refused, Stopped
-from batchgen.core.records import Result
+from batchgen.core.errors import Refused, RowError
+from batchgen.core.records import Result, Row
 from batchgen.engine.protocol import Engine, EngineFactory, ModelInfo
 from batchgen.job import identity
+from batchgen.job.crashes import EngineFault
 from batchgen.job.definition import Job
 from batchgen.job.guards import errors_as
 from batchgen.job.progress import Progress
@@ -20,6 +21,8 @@ from batchgen.job.reader import RowReader
 from batchgen.job.writer import Destination, Writer
 from batchgen.outputs.manifest import Manifest
 from batchgen.outputs.store import Store, writing
+
+_PROBE_TOKENS = 16
 
 
 class Worker:
@@ -73,20 +76,28 @@ class Worker:
         )
 
     def stream(
-        self, partitions: Iterable[np.ndarray], destination: Destination, stop: threading.Event
+        self,
+        partitions: Iterable[np.ndarray],
+        destination: Destination,
+        stop: threading.Event,
+        error: RowError | None = None,
     ) -> Generator[Progress, None, None]:
         """Generate and write the rows of the partitions, yielding progress after each step of the engine.
 
-        The partitions form one stream of rows, so the engine's batch does not drain between them.
+        The partitions form one stream of rows, so the engine's batch does not drain between them. With
+        an `error`, every row fails with it, and the engine sees nothing of their contents.
         """
         engine, options, reader = self._engine, self._job.options, RowReader(self._job)
         tokens = engine.counters.tokens_generated
         with ExitStack() as stack:
-            stack.enter_context(errors_as(Stopped))
+            stack.enter_context(errors_as(EngineFault))
             stack.enter_context(writing(self._folder))
             # However the loop ends, closing the writer saves the rows that are finished.
             writer = stack.enter_context(closing(Writer(destination, reader, lambda: engine.counters)))
-            steps = engine.stream(reader.rows(partitions), options, stop)
+            rows = reader.rows(partitions)
+            steps = engine.stream(
+                (Row(row.index, error=error) for row in rows) if error else rows, options, stop
+            )
             stack.callback(getattr(steps, "close", lambda: None))
             for results in _with_engine_errors(steps):
                 writer.put(results)
@@ -95,6 +106,18 @@ class Worker:
                 before, tokens = tokens, engine.counters.tokens_generated
                 failed = [result for result in results if result.error is not None]
                 yield Progress(len(results), tokens - before, failed, engine.kv_used)
+
+    def probe(self, stop: threading.Event) -> Iterator[Progress]:
+        """Generate a few tokens for a harmless prompt and the job's options, to test the engine."""
+        engine = self._engine
+        enough = engine.counters.tokens_generated + _PROBE_TOKENS
+        with errors_as(EngineFault), ExitStack() as stack:
+            steps = engine.stream([Row(0, "Hello")], self._job.options, stop)
+            stack.callback(getattr(steps, "close", lambda: None))
+            for _ in steps:
+                yield Progress()
+                if engine.counters.tokens_generated >= enough:
+                    break
 
     def close(self) -> None:
         self._resources.close()
@@ -106,6 +129,6 @@ def _environment(manifest: Manifest) -> tuple[str, str, str | None]:
 
 
 def _with_engine_errors(steps: Iterator[list[Result]]) -> Iterator[list[Result]]:
-    """Raise the engine's exceptions as Stopped here, before `writing` blames an OSError on the output."""
-    with errors_as(Stopped):
+    """Raise the engine's exceptions as EngineFault here, before `writing` blames an OSError on the output."""
+    with errors_as(EngineFault):
         yield from steps

@@ -1,4 +1,4 @@
-"""A worker in a process of its own, as its coordinator sees it: a few calls that take and give plain data."""
+"""A worker in a process of its own, with the methods that its coordinator calls."""
 
 import os
 import socket
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from batchgen.core.errors import Refused
+from batchgen.core.errors import Refused, RowError
 from batchgen.engine.protocol import EngineFactory
 from batchgen.inputs import files
 from batchgen.job.definition import Job
@@ -28,27 +28,29 @@ REPORT_SECONDS = 0.25
 
 
 class Notices:
-    """Passes notices on. A copy in another process keeps them instead, for its next report."""
+    """Passes notices to the user. A pickled copy collects them instead, for its worker's next report."""
 
-    def __init__(self, tell: Callable[[str], None] | None = None) -> None:
-        self.kept: deque[str] = deque()
-        self._tell = tell or self.kept.append
+    def __init__(self, notify: Callable[[str], None] | None = None) -> None:
+        self.collected: deque[str] = deque()
+        self._notify = notify or self.collected.append
 
     def __call__(self, text: str) -> None:
-        self._tell(text)
+        self._notify(text)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Notices, ()
 
 
 @dataclass(frozen=True)
-class Assignment:
+class ActorConfig:
+    """Everything that is sent to a new worker."""
+
     job: Job
-    notices: Notices  # the job's own
-    folder: Path
+    notices: Notices  # the same object that `job` notifies
+    folder: Path  # the output
     make_engine: EngineFactory
     workers: int
-    directory: str  # that relative paths start from
+    directory: str  # the command's current folder, from which relative paths start
 
 
 @dataclass(slots=True)
@@ -59,39 +61,41 @@ class Report:
     notices: list[str] = field(default_factory=list)
     has_stepped: bool = False
     has_published: bool = False
-    is_idle: bool = False  # no stream is running, and every row that it finished is published
+    is_idle: bool = False  # No stream is running, and every row that the worker finished is published.
 
 
 class Actor:
-    """The engine lives on one thread, so that calls are answered while it runs."""
+    """Wraps a `Worker`. The engine runs on a thread of its own, so that calls are answered meanwhile."""
 
-    def __init__(self, assignment: Assignment) -> None:
-        with suppress(OSError):  # absolute paths need no such folder, and `check` tells of any others
-            os.chdir(assignment.directory)
-        self._assignment = assignment
-        self._worker = Worker(assignment.job, assignment.folder, assignment.make_engine)
+    def __init__(self, config: ActorConfig) -> None:
+        with suppress(OSError):  # Absolute paths need no such folder, and `check` reports any others.
+            os.chdir(config.directory)
+        self._config = config
+        self._worker = Worker(config.job, config.folder, config.make_engine)
         self._thread = ThreadPoolExecutor(1, "engine")
         self._stream: Future[None] | None = None
         self._stop = threading.Event()
-        self._changed = threading.Condition()  # guards the rest
+        self._changed = threading.Condition()  # guards the attributes below
         self._partitions: deque[np.ndarray] = deque()
         self._expects_more = True
         self._report = Report()
 
     def check(self, folder: Path, marker: Path) -> None:
-        """Refuse unless this process has the coordinator's input and output.
+        """Raise Refused unless this process sees the coordinator's input and output.
 
-        `folder` is the output as the coordinator resolves it. The marker is in it, or where it will be made.
+        `folder` is the output as the coordinator resolves it. `marker` is a path that the coordinator has
+        made in it, or in the folder where it will be created.
         """
+        job = self._config.job
         try:
-            for file in self._assignment.job.source.files:
+            for file in job.source.files:
                 if file.kind == "job":
                     Manifest.read(Path(file.path))
                 elif files.inspect(file.path).fingerprint != file.fingerprint:
                     raise Refused(f"its {file.path} is another file")
-            if not marker.exists() or self._assignment.folder.resolve() != folder:
-                raise Refused(f"it does not see {self._assignment.folder}")
-            if not disk.has_links(marker.parent):
+            if not marker.exists() or self._config.folder.resolve() != folder:
+                raise Refused(f"it does not see {self._config.folder}")
+            if job.options.scale.workers and not disk.has_links(marker.parent):
                 raise Refused(f"it cannot make hard links in {marker.parent}")
         except (Refused, OSError) as error:
             raise Refused(
@@ -107,20 +111,21 @@ class Actor:
         return self._thread.submit(self._worker.load).result()
 
     def begin(self, manifest: Manifest, scratch: Path) -> None:
-        self.check(scratch.parent, scratch)  # a replacement may be on another machine
-        shard_index = ShardIndex(self._assignment.folder, manifest, scratch)
-        self._destination = Destination(manifest, shard_index, self._note_flush, self._assignment.workers)
+        """Get ready to write shards. Their drafts go in `scratch`, which the coordinator may take away."""
+        self.check(scratch.parent, scratch)  # A replacement may be on a machine that was never checked.
+        shard_index = ShardIndex(self._config.folder, manifest, scratch)
+        self._destination = Destination(manifest, shard_index, self._note_flush, self._config.workers)
 
     def exchange(self, partitions: list[np.ndarray], expects_more: bool, stop: bool) -> Report:
-        """Take partitions, and report a moment later. Raises whatever has ended the stream."""
+        """Accept more partitions, and return a report a moment later. Raises whatever ended the stream."""
         with self._changed:
             if stop:
                 self._stop.set()
             self._partitions += partitions
             self._expects_more = expects_more
-            # A stream ends with the last partition. Only the rows of a dead worker begin another.
+            # A stream ends with the last partition, and the rows of a dead worker may then start another.
             if self._stream is None and self._partitions and not self._stop.is_set():
-                self._stream = self._thread.submit(self._run)
+                self._start(self._worker.stream(self._pull(), self._destination, self._stop))
             self._changed.notify_all()
         with suppress(TimeoutError):
             if self._stream:
@@ -128,19 +133,36 @@ class Actor:
                 self._stream = None
             else:
                 self._stop.wait(REPORT_SECONDS)
-        kept = self._assignment.notices.kept
+        notices = self._config.notices.collected
         with self._changed:
             report, self._report = self._report, Report(Progress(kv_used=self._report.progress.kv_used))
             is_idle = self._stream is None and (self._stop.is_set() or not self._partitions)
-        return replace(report, notices=[kept.popleft() for _ in range(len(kept))], is_idle=is_idle)
+        return replace(report, notices=[notices.popleft() for _ in range(len(notices))], is_idle=is_idle)
 
-    def _run(self) -> None:
-        for progress in self._worker.stream(self._pull(), self._destination, self._stop):
-            with self._changed:
-                self._report.has_stepped = True
-                self._report.progress.add(progress)
+    def probe(self) -> Report:
+        """Start `Worker.probe` on an idle worker. It has passed when the worker is idle again."""
+        self._start(self._worker.probe(self._stop))
+        return self.exchange([], False, False)
+
+    def fail(self, rows: np.ndarray, error: RowError) -> Report:
+        """Have an idle worker write some rows as failed, without running them."""
+        self._start(self._worker.stream([rows], self._destination, self._stop, error))
+        return self.exchange([], False, False)
+
+    def close(self) -> None:
+        self._thread.submit(self._worker.close).result()
+
+    def _start(self, steps: Iterator[Progress]) -> None:
+        def run() -> None:
+            for progress in steps:
+                with self._changed:
+                    self._report.has_stepped = True
+                    self._report.progress.add(progress)
+
+        self._stream = self._thread.submit(run)
 
     def _pull(self) -> Iterator[np.ndarray]:
+        """Yield partitions as they arrive, until the coordinator has no more or asks for a stop."""
         while True:
             with self._changed:
                 self._changed.wait_for(
@@ -154,6 +176,3 @@ class Actor:
     def _note_flush(self) -> None:
         with self._changed:
             self._report.has_published = True
-
-    def close(self) -> None:
-        self._thread.submit(self._worker.close).result()

@@ -1,4 +1,4 @@
-"""Runs a job on several workers. It deals out row numbers and adds up reports, and never touches a row."""
+"""Runs a job on workers in other processes. It assigns row indices and adds up reports, but reads no row."""
 
 import threading
 import time
@@ -10,43 +10,45 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from batchgen.core.errors import BatchgenError, Refused, Stopped
+from batchgen.job.crashes import EngineFault
 from batchgen.job.distributed.actor import Report
 from batchgen.job.distributed.partitioner import Partitioner, WorkerQueue
+from batchgen.job.distributed.poison import SUSPECT_AFTER_DEATHS, PoisonSearch, Suspects
 from batchgen.job.progress import Progress
 from batchgen.outputs import disk
 from batchgen.outputs.manifest import Manifest
 from batchgen.outputs.store import Store
 
-SILENT_SECONDS = 120.0  # without a report, after which a worker counts as dead
-STUCK_SECONDS = 600.0  # without a step of its engine, likewise; a first step may compile kernels
-MOST_DEATHS = 3  # in one seat, while the job gains no row
-_WAITING_SECONDS = 30.0
-_READ_SECONDS = 1.0
-_PATIENCE = 0.1
+SILENT_SECONDS = 120.0  # A worker that sends no report for this long counts as dead.
+STUCK_SECONDS = 600.0  # So does one whose engine makes no step. A first step may have to compile kernels.
+MAX_DEATHS = 3  # of the workers in one slot, while the job gains no row
+_QUEUED_NOTICE_SECONDS = 30.0
+_READ_SHARDS_SECONDS = 1.0
+_POLL_SECONDS = 0.1
 
 
-class Died(Exception):
+class WorkerDied(Exception):
     """A worker's process is gone, or cannot be reached."""
 
 
-class Remote(Protocol):
-    """An `Actor` in another process."""
+class ActorHandle(Protocol):
+    """The coordinator's handle on an `Actor` in another process."""
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        """The future raises Died, or the BatchgenError that the method did."""
+        """Call one of the actor's methods. The future raises WorkerDied, or the method's BatchgenError."""
 
     def kill(self) -> None: ...
 
 
 @dataclass(eq=False)
-class _Seat:
-    """A place for one worker, which a replacement takes over."""
+class _Slot:
+    """The coordinator's record of one worker. When the worker dies, its replacement takes over the slot."""
 
     number: int
-    remote: Remote
-    call: Future[Any] = field(default_factory=Future)  # each worker has one call open at a time
-    silent: float = 0.0  # seconds since that call
-    stuck: float = 0.0  # seconds since its engine made a step, or had no rows
+    actor: ActorHandle
+    call: Future[Any] = field(default_factory=Future)  # A worker has one call open at a time.
+    silent: float = 0.0  # seconds since that call was made
+    stuck: float = 0.0  # seconds since its engine last made a step, or was idle
     state: Literal["loading", "running"] = "loading"
     scratch: Path | None = None
     queue: WorkerQueue = field(default_factory=WorkerQueue)
@@ -54,24 +56,40 @@ class _Seat:
     kv_used: float = 0.0
     deaths: int = 0
     rows_at_death: int = -1
+    # In the search for a poison row, a worker does one of these things and nothing else until it is idle.
+    trial: Suspects | Literal["probe"] | None = None
+    needs_probe: bool = False
+
+    @property
+    def is_free(self) -> bool:
+        return self.is_idle and not self.queue.unsent
 
     def ask(self, method: str, *arguments: Any) -> None:
-        self.call, self.silent = self.remote.call(method, *arguments), 0.0
+        self.call, self.silent = self.actor.call(method, *arguments), 0.0
 
 
 class Coordinator:
-    """Has the methods of one `Worker`, so the pipeline does not know how many there are."""
+    """Implements `pipeline.Executor` for `count` workers, which `spawn` starts.
+
+    An exception in an engine stops the job, unless `faults_are_deaths`. Then its worker is replaced.
+    """
 
     def __init__(
-        self, spawn: Callable[[], Remote], count: int, folder: Path, notify: Callable[[str], None]
+        self,
+        spawn: Callable[[], ActorHandle],
+        count: int,
+        folder: Path,
+        notify: Callable[[str], None],
+        faults_are_deaths: bool,
     ) -> None:
         self._spawn, self._count, self._folder, self._notify = spawn, count, folder, notify
-        self._seats: list[_Seat] = []
+        self._faults_are_deaths = faults_are_deaths
+        self._slots: list[_Slot] = []
 
     def prepare(self, stored: Manifest | None) -> Manifest:
-        """The first worker settles what is left open, such as the dtype: this machine may have no GPU."""
-        if not self._seats:
-            self._seats.extend(_Seat(number + 1, self._spawn()) for number in range(self._count))
+        """Return the first worker's manifest. This machine may have no GPU, so it cannot choose the dtype."""
+        if not self._slots:
+            self._slots.extend(_Slot(number + 1, self._spawn()) for number in range(self._count))
             with disk.unfinished(disk.nearest(self._folder)) as marker:
                 marker.touch()
                 self._ask_all("check", self._folder.resolve(), marker, may_queue=True)
@@ -81,184 +99,240 @@ class Coordinator:
     def load(self) -> str:
         return "/".join(sorted(set(self._ask_all("load", self._manifest))))
 
+    def generate(self, store: Store, span: range, stop: threading.Event) -> Generator[Progress, None, None]:
+        run = _Run(self._slots, self._spawn, store, span, self._notify, self._faults_are_deaths)
+        try:
+            while not (run.is_over() or stop.is_set()):
+                yield run.step()
+        except Stopped:
+            if not stop.is_set():  # Otherwise the signal has reached Ray's processes too, and is the cause.
+                raise
+        finally:
+            try:
+                run.drain()
+            finally:  # A second signal ends the wait.
+                run.fence_all()
+
+    def close(self) -> None:
+        """Kill the workers. Those that are not busy first close their engines, which may have children."""
+        ready = [
+            slot for slot in self._slots if slot.call.done() or (slot.state == "running" and slot.is_idle)
+        ]
+        wait([slot.actor.call("close") for slot in ready], 10)
+        for slot in self._slots:
+            slot.actor.kill()
+
     def _ask_all(self, method: str, *arguments: Any, may_queue: bool = False) -> list[Any]:
+        """Call a method on every worker, and return their answers. One refusal ends the wait."""
         began = time.monotonic()
-        for seat in self._seats:
-            seat.ask(method, *arguments)
-        while waiting := wait([seat.call for seat in self._seats], _PATIENCE).not_done:
-            self._answers()  # one refusal is enough
-            if may_queue and time.monotonic() - began > _WAITING_SECONDS:
+        for slot in self._slots:
+            slot.ask(method, *arguments)
+        while waiting := wait([slot.call for slot in self._slots], _POLL_SECONDS).not_done:
+            self._answers()
+            if may_queue and time.monotonic() - began > _QUEUED_NOTICE_SECONDS:
                 self._notify(f"waiting for Ray to find room for {len(waiting)} of {self._count} workers")
                 may_queue = False
         return self._answers()
 
     def _answers(self) -> list[Any]:
         try:
-            return [seat.call.result() for seat in self._seats if seat.call.done()]
-        except Died as death:
+            return [slot.call.result() for slot in self._slots if slot.call.done()]
+        except WorkerDied as death:
             raise Refused(f"a worker died before the job began: {death}") from None
-
-    def generate(self, store: Store, span: range, stop: threading.Event) -> Generator[Progress, None, None]:
-        run = _Run(self._seats, self._spawn, store, span, self._notify)
-        try:
-            while not (run.is_over() or stop.is_set()):
-                yield run.step()
-        except Stopped:
-            if not stop.is_set():  # or the signal has reached Ray's processes too
-                raise
-        finally:
-            try:
-                run.wind_down()
-            finally:  # a second signal ends the wait
-                run.shut_out()
-
-    def close(self) -> None:
-        """An engine may have processes of its own, so those that are able to end get to do so in order."""
-        able = [
-            seat for seat in self._seats if seat.call.done() or (seat.state == "running" and seat.is_idle)
-        ]
-        wait([seat.remote.call("close") for seat in able], 10)
-        for seat in self._seats:
-            seat.remote.kill()
 
 
 class _Run:
-    """The coordinator's loop: hear from each worker, replace the dead, and deal."""
+    """The coordinator's loop. Each step collects reports, replaces dead workers and assigns rows."""
 
     def __init__(
         self,
-        seats: list[_Seat],
-        spawn: Callable[[], Remote],
+        slots: list[_Slot],
+        spawn: Callable[[], ActorHandle],
         store: Store,
         span: range,
         notify: Callable[[str], None],
+        faults_are_deaths: bool,
     ) -> None:
-        self._seats, self._spawn, self._store, self._notify = seats, spawn, store, notify
+        self._slots, self._spawn, self._store, self._notify = slots, spawn, store, notify
+        self._faults_are_deaths = faults_are_deaths
         self._ranges = store.shard_index.ranges_of(span)
         self._partitioner = Partitioner(store.shard_index, span)
-        self._unanswered = self._partitioner.undealt
-        self._failed: set[int] = set()  # a row that is redone fails again
-        self._told: set[str] = set()
-        self._has_news, self._next_read = False, 0.0
-        self._looked = time.monotonic()
-        for seat in seats:
-            self._begin(seat)
+        self._search = PoisonSearch()
+        self._unanswered = self._partitioner.unassigned
+        self._failed: set[int] = set()  # A failed row that is lost with its worker is reported twice.
+        self._shown_notices: set[str] = set()
+        self._has_new_shards, self._next_read = False, 0.0
+        self._last_step = time.monotonic()
+        for slot in slots:
+            self._begin(slot)
 
     def is_over(self) -> bool:
-        return not self._partitioner.undealt and all(
-            seat.is_idle and not seat.queue.unsent for seat in self._seats
-        )
+        is_assigned = not (self._partitioner.unassigned or self._search)
+        return is_assigned and all(slot.is_free for slot in self._slots)
 
     def step(self) -> Progress:
-        wait([seat.call for seat in self._seats], _PATIENCE, FIRST_COMPLETED)
-        # While this process is suspended it hears nothing, and that time is not held against the workers.
-        now = time.monotonic()
-        passed, self._looked = min(now - self._looked, 5 * _PATIENCE), now
-        heard, reports = [], []
-        for seat in self._seats:
-            seat.silent += passed
-            seat.stuck = 0.0 if seat.is_idle else seat.stuck + passed
-            try:
-                if seat.call.done():
-                    reports.append(self._hear(seat))
-                    if seat.stuck > STUCK_SECONDS:
-                        raise Died(f"its engine made no step for {STUCK_SECONDS:.0f} s")
-                    heard.append(seat)
-                elif seat.state == "running" and seat.silent > SILENT_SECONDS:
-                    raise Died(f"no word for {SILENT_SECONDS:.0f} s")
-            except Died as death:
-                self._replace(seat, death)
-        working = [seat for seat in self._seats if seat.state != "loading"]
-        self._partitioner.deal([seat.queue for seat in working])
-        for seat in heard:
-            self._send(seat)
-        if self._has_news and time.monotonic() > self._next_read:
-            self._read_shards()
-
-        before = self._unanswered
-        self._unanswered = self._partitioner.undealt + sum(seat.queue.unanswered for seat in self._seats)
-        failed = [
-            each
-            for report in reports
-            for each in report.progress.failed
-            if each.row_index not in self._failed
-        ]
-        self._failed.update(each.row_index for each in failed)
-        kv_used = sum(seat.kv_used for seat in working) / max(len(working), 1)
-        return Progress(
-            before - self._unanswered, sum(report.progress.tokens for report in reports), failed, kv_used
+        wait([slot.call for slot in self._slots], _POLL_SECONDS, FIRST_COMPLETED)
+        answered, reports = self._collect()
+        # While suspects are waiting, a free worker takes those instead of ordinary rows.
+        self._partitioner.assign(
+            [
+                slot.queue
+                for slot in self._slots
+                if slot.state == "running" and not (slot.trial or (self._search and slot.is_free))
+            ]
         )
+        for slot in answered:
+            self._send(slot)
+        if self._has_new_shards and time.monotonic() > self._next_read:
+            self._read_shards()
+        return self._progress(reports)
 
-    def _hear(self, seat: _Seat) -> Report:
+    def drain(self) -> None:
+        """Have every worker stop, and publish the rows that it has finished."""
+        busy = [slot for slot in self._slots if slot.state == "running" and not slot.is_idle]
+        deadline = time.monotonic() + SILENT_SECONDS
+        while busy and time.monotonic() < deadline:
+            wait([slot.call for slot in busy], _POLL_SECONDS, FIRST_COMPLETED)
+            for slot in [slot for slot in busy if slot.call.done()]:
+                with suppress(WorkerDied, BatchgenError):
+                    if not self._receive(slot).is_idle:
+                        slot.ask("exchange", [], False, True)
+                        continue
+                busy.remove(slot)
+
+    def fence_all(self) -> None:
+        """Keep every worker from publishing any more, and read the shards that they have published."""
+        for slot in self._slots:
+            self._fence(slot)
+        self._store.shard_index.read(verify=False, only=self._ranges)
+
+    def _collect(self) -> tuple[list[_Slot], list[Report]]:
+        """Replace the dead workers. Return the slots of those that have answered, and their reports."""
+        # Time in which this process was suspended is not held against the workers.
+        now = time.monotonic()
+        elapsed, self._last_step = min(now - self._last_step, 5 * _POLL_SECONDS), now
+        answered, reports = [], []
+        for slot in self._slots:
+            slot.silent += elapsed
+            slot.stuck = 0.0 if slot.is_idle else slot.stuck + elapsed
+            try:
+                if slot.call.done():
+                    reports.append(self._receive(slot))
+                    if slot.stuck > STUCK_SECONDS:
+                        raise WorkerDied(f"its engine made no step for {STUCK_SECONDS:.0f} s")
+                    answered.append(slot)
+                elif slot.state == "running" and slot.silent > SILENT_SECONDS:
+                    raise WorkerDied(f"it sent no report for {SILENT_SECONDS:.0f} s")
+            except WorkerDied as death:
+                self._replace(slot, str(death))
+        return answered, reports
+
+    def _receive(self, slot: _Slot) -> Report:
+        """Record the answer to a worker's call."""
         try:
-            answer = seat.call.result()
-        except Refused as refusal:  # of a replacement; by now there is work to resume
+            answer = slot.call.result()
+        except Refused as refusal:  # It comes from a replacement, and by now there is work to resume.
             raise Stopped(str(refusal)) from refusal
+        except EngineFault as fault:
+            if self._faults_are_deaths:
+                raise WorkerDied(str(fault)) from fault
+            raise
         if not isinstance(answer, Report):
             return Report()
-        seat.queue.unanswered -= answer.progress.rows
-        seat.is_idle, seat.kv_used = answer.is_idle, answer.progress.kv_used
+        slot.queue.unanswered -= answer.progress.rows
+        slot.is_idle, slot.kv_used = answer.is_idle, answer.progress.kv_used
         if answer.has_stepped or answer.is_idle:
-            seat.stuck = 0.0
-        self._has_news |= answer.has_published
+            slot.stuck = 0.0
+        if answer.is_idle and slot.trial:
+            slot.trial, slot.needs_probe, slot.deaths = None, False, 0
+        self._has_new_shards |= answer.has_published
         for text in answer.notices:
-            if text not in self._told:
-                self._told.add(text)
+            if text not in self._shown_notices:
+                self._shown_notices.add(text)
                 self._notify(text)
         return answer
 
-    def _send(self, seat: _Seat) -> None:
-        if seat.state == "loading":
-            return self._begin(seat)
-        partitions, seat.queue.unsent = seat.queue.unsent, []
-        seat.is_idle &= not partitions
-        seat.ask("exchange", partitions, self._partitioner.undealt > 0, False)
+    def _send(self, slot: _Slot) -> None:
+        """Make the next call to a worker that has answered."""
+        if slot.state == "loading":
+            self._begin(slot)
+        elif self._search and slot.is_free:
+            self._start_trial(slot)
+        else:
+            partitions, slot.queue.unsent = slot.queue.unsent, []
+            slot.is_idle &= not partitions
+            slot.ask("exchange", partitions, self._partitioner.unassigned > 0 and not slot.trial, False)
 
-    def _begin(self, seat: _Seat) -> None:
-        seat.state, seat.scratch = "running", disk.make_scratch(self._store.folder.resolve())
-        seat.ask("begin", self._store.manifest, seat.scratch)
+    def _begin(self, slot: _Slot) -> None:
+        slot.state, slot.scratch = "running", disk.make_scratch(self._store.folder.resolve())
+        slot.ask("begin", self._store.manifest, slot.scratch)
 
-    def _retire(self, seat: _Seat) -> None:
-        """It may only seem dead. Without its scratch folder it cannot publish, however late it wakes."""
-        if seat.scratch:
-            disk.revoke(seat.scratch)
-            seat.scratch = None
+    def _start_trial(self, slot: _Slot) -> None:
+        """Give a free worker one group of suspects.
 
-    def _replace(self, seat: _Seat, death: Died) -> None:
-        self._retire(seat)
-        seat.remote.kill()
+        A replacement is probed first, so that no row is blamed for a machine on which anything would die.
+        """
+        slot.is_idle = False
+        if slot.needs_probe:
+            slot.trial = "probe"
+            return slot.ask("probe")
+        slot.trial = group = self._search.take()
+        slot.queue.add(group.partition)
+        [rows], slot.queue.unsent = slot.queue.unsent, []
+        if group.error:
+            self._notify(f"row {rows[0]:,} fails: {group.error}")
+            slot.ask("fail", rows, group.error)
+        else:
+            slot.ask("exchange", [rows], False, False)
+
+    def _fence(self, slot: _Slot) -> None:
+        """Take away a worker's scratch folder. If it only seemed dead, it can then publish nothing."""
+        if slot.scratch:
+            disk.revoke(slot.scratch)
+            slot.scratch = None
+
+    def _replace(self, slot: _Slot, cause: str) -> None:
+        """Reassign the rows that a dead worker had not published, and start another in its slot."""
+        self._fence(slot)
+        slot.actor.kill()
         self._read_shards()
-        lost, rows = self._partitioner.take_back(seat.queue.dealt), self._store.shard_index.rows
-        seat.deaths, seat.rows_at_death = 1 + seat.deaths * (rows == seat.rows_at_death), rows
-        seat.state, seat.queue, seat.is_idle = "loading", WorkerQueue(), True
-        if seat.deaths == MOST_DEATHS:
-            raise Stopped(f"worker {seat.number} died {MOST_DEATHS} times while no row was finished: {death}")
-        seat.remote = self._spawn()
-        self._notify(f"worker {seat.number} died ({death}), and is replaced; {lost:,} rows are dealt again")
-        seat.ask("load", self._store.manifest)
+        lost, rows = slot.queue.lost(self._store.shard_index), self._store.shard_index.rows
+        if isinstance(slot.trial, Suspects):
+            self._search.narrow(slot.trial, lost, cause)
+        else:
+            self._search.add([each for each in lost if each.deaths >= SUSPECT_AFTER_DEATHS])
+            self._partitioner.put_back(each for each in lost if each.deaths < SUSPECT_AFTER_DEATHS)
+            slot.deaths, slot.rows_at_death = 1 + slot.deaths * (rows == slot.rows_at_death), rows
+        slot.state, slot.queue, slot.is_idle = "loading", WorkerQueue(), True
+        slot.trial, slot.needs_probe = None, True
+        if slot.deaths == MAX_DEATHS:
+            raise Stopped(f"worker {slot.number} died {MAX_DEATHS} times while no row was finished: {cause}")
+        slot.actor = self._spawn()
+        count = sum(len(each.rows) for each in lost)
+        is_suspect = any(each.deaths >= SUSPECT_AFTER_DEATHS for each in lost)
+        purpose = ", in groups, to see whether one is the cause" if is_suspect else ""
+        self._notify(
+            f"worker {slot.number} died ({cause}), and is replaced; {count:,} rows run again{purpose}"
+        )
+        slot.ask("load", self._store.manifest)
 
     def _read_shards(self) -> None:
-        """For `_job.json` and the mirror. With very many shards, listing them is done less often."""
+        """Bring `_job.json` and the mirror up to date. The longer this takes, the less often it is done."""
         began = time.monotonic()
         self._store.shard_index.read(verify=False, only=self._ranges)
         self._store.save()
         now = time.monotonic()
-        self._has_news, self._next_read = False, now + max(_READ_SECONDS, 20 * (now - began))
+        self._has_new_shards, self._next_read = False, now + max(_READ_SHARDS_SECONDS, 20 * (now - began))
 
-    def wind_down(self) -> None:
-        """Have every worker publish the rows that it has finished."""
-        busy = [seat for seat in self._seats if seat.state == "running" and not seat.is_idle]
-        deadline = time.monotonic() + SILENT_SECONDS
-        while busy and time.monotonic() < deadline:
-            wait([seat.call for seat in busy], _PATIENCE, FIRST_COMPLETED)
-            for seat in [seat for seat in busy if seat.call.done()]:
-                with suppress(Died, BatchgenError):
-                    if not self._hear(seat).is_idle:
-                        seat.ask("exchange", [], False, True)
-                        continue
-                busy.remove(seat)
-
-    def shut_out(self) -> None:
-        for seat in self._seats:
-            self._retire(seat)
-        self._store.shard_index.read(verify=False, only=self._ranges)
+    def _progress(self, reports: list[Report]) -> Progress:
+        """Return the whole job's progress since the previous step."""
+        before = self._unanswered
+        in_queues = sum(slot.queue.unanswered for slot in self._slots)
+        self._unanswered = self._partitioner.unassigned + self._search.rows + in_queues
+        reported = (each for report in reports for each in report.progress.failed)
+        failed = [each for each in reported if each.row_index not in self._failed]
+        self._failed.update(each.row_index for each in failed)
+        running = [slot for slot in self._slots if slot.state == "running"]
+        kv_used = sum(slot.kv_used for slot in running) / max(len(running), 1)
+        tokens = sum(report.progress.tokens for report in reports)
+        return Progress(before - self._unanswered, tokens, failed, kv_used)

@@ -1,4 +1,4 @@
-"""Decides which worker gets which rows. A partition is the indices of some rows of one range, in order."""
+"""Decides which worker gets which rows."""
 
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -8,56 +8,74 @@ import numpy as np
 
 from batchgen.outputs.shard_index import ShardIndex
 
-FULL_ROWS = 4096  # enough to fill any engine's sequences
-MOST_ROWS = 49_152  # those, the window that an engine reads ahead, and some to spare
+FULL_ROWS = 4096  # enough to fill any engine's batch
+MAX_ROWS = 49_152  # a full batch, the window that an engine reads ahead, and some to spare
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """Some rows of one range. It has every row between its first and its last that no shard holds."""
+
+    rows: np.ndarray  # [rows] indices, in order
+    deaths: int = 0  # how many workers have died while they held these rows
 
 
 @dataclass(eq=False)
 class WorkerQueue:
-    """The rows that one worker has been dealt."""
+    """The rows that are assigned to one worker."""
 
     unanswered: int = 0
     unsent: list[np.ndarray] = field(default_factory=list)
-    dealt: list[range] = field(default_factory=list)
+    assigned: list[tuple[range, int]] = field(default_factory=list)  # each partition's span and deaths
+
+    def add(self, partition: Partition) -> None:
+        rows = partition.rows
+        self.unanswered += len(rows)
+        self.unsent.append(rows)
+        self.assigned.append((range(rows[0], rows[-1] + 1), partition.deaths))
+
+    def lost(self, shard_index: ShardIndex) -> list[Partition]:
+        """Return the rows that the worker had not published when it died."""
+        return [
+            Partition(rows, deaths + 1)
+            for span, deaths in self.assigned
+            for rows in shard_index.missing(span)
+        ]
 
 
 class Partitioner:
-    """An engine would read a small job all by itself, so each is held to a share of what is left.
+    """Assigns the missing rows of a span to workers, a few partitions at a time.
 
-    While rows are plenty, half of them are kept back for whichever workers prove faster. Partitions
-    start as whole ranges, where workers never meet, and shrink towards the end, to even out the finish.
+    An engine reads far ahead, and would take a small job all by itself. So each worker is limited to an equal
+    share of the remaining rows, and while rows are plentiful half of them are held back for whichever workers
+    prove faster. Partitions start as whole ranges, so that workers do not compete for shard names, and shrink
+    towards the end, so that the workers finish together.
     """
 
     def __init__(self, shard_index: ShardIndex, span: range) -> None:
-        self._shard_index = shard_index
-        self._returned: deque[np.ndarray] = deque()
-        self._fresh = shard_index.missing(span)
-        self.undealt = shard_index.count_missing(span)
-        self._at_first = self.undealt
+        self._returned: deque[Partition] = deque()
+        self._fresh = map(Partition, shard_index.missing(span))
+        self.unassigned = self._total = shard_index.count_missing(span)
 
-    def deal(self, queues: Sequence[WorkerQueue]) -> None:
+    def assign(self, queues: Sequence[WorkerQueue]) -> None:
+        """Top up the queues, the emptiest first."""
         if not queues:
             return
-        fair = -(-(self.undealt + sum(queue.unanswered for queue in queues)) // len(queues))
-        share = min(fair, max(fair // 2, FULL_ROWS), MOST_ROWS)
-        least = min(self._at_first // (16 * len(queues)) + 1, 256)
-        while self.undealt and (queue := min(queues, key=lambda queue: queue.unanswered)).unanswered < share:
-            rows = self._take(max(least, self.undealt // (4 * len(queues))))
-            queue.unanswered += len(rows)
-            queue.unsent.append(rows)
-            queue.dealt.append(range(rows[0], rows[-1] + 1))
+        equal_share = -(-(self.unassigned + sum(queue.unanswered for queue in queues)) // len(queues))
+        limit = min(equal_share, max(equal_share // 2, FULL_ROWS), MAX_ROWS)
+        min_rows = min(self._total // (16 * len(queues)) + 1, 256)
+        while self.unassigned and (queue := min(queues, key=lambda each: each.unanswered)).unanswered < limit:
+            queue.add(self._take(max(min_rows, self.unassigned // (4 * len(queues)))))
 
-    def _take(self, count: int) -> np.ndarray:
-        rows = self._returned.popleft() if self._returned else next(self._fresh)
-        if len(rows) > count:
-            self._returned.appendleft(rows[count:])
-        self.undealt -= min(count, len(rows))
-        return rows[:count]
+    def put_back(self, partitions: Iterable[Partition]) -> None:
+        """Take back the rows of a dead worker. They are the next to be assigned."""
+        for partition in reversed(list(partitions)):
+            self._returned.appendleft(partition)
+            self.unassigned += len(partition.rows)
 
-    def take_back(self, spans: Iterable[range]) -> int:
-        """Deal again whatever the ledger lacks of a dead worker's partitions, and say how many rows."""
-        lost = [rows for span in spans for rows in self._shard_index.missing(span)]
-        self._returned.extendleft(reversed(lost))
-        count = sum(map(len, lost))
-        self.undealt += count
-        return count
+    def _take(self, count: int) -> Partition:
+        whole = self._returned.popleft() if self._returned else next(self._fresh)
+        if len(whole.rows) > count:
+            self._returned.appendleft(Partition(whole.rows[count:], whole.deaths))
+        self.unassigned -= min(count, len(whole.rows))
+        return Partition(whole.rows[:count], whole.deaths)

@@ -1,6 +1,7 @@
 """Engines for Ray's workers, which import them by name."""
 
 import os
+import resource
 import signal
 import time
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from batchgen.engine.protocol import text_engine
 from batchgen.job import writer
 from batchgen.outputs.reader import Output
+from stand_in import StandIn
 
 
 def dies_once(options, *, today=None):
@@ -35,3 +37,13 @@ def _is_first():
     except FileExistsError:
         return False
     return True
+
+
+class Segfaults(StandIn):
+    """Its process dies on the prompt "poison", as it would in native code."""
+
+    def answer(self, row, options):
+        if row.prompt == "poison":
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os.kill(os.getpid(), signal.SIGSEGV)
+        return super().answer(row, options)

@@ -19,28 +19,34 @@ from batchgen.core.errors import Refused, Stopped
 from batchgen.core.options import EngineOptions
 from batchgen.job import pipeline
 from batchgen.job.distributed import actor, coordinator, partitioner, ray_cluster
-from batchgen.job.distributed.coordinator import Died
-from batchgen.job.distributed.ray_cluster import Share, share_of
+from batchgen.job.distributed.coordinator import WorkerDied
+from batchgen.job.distributed.ray_cluster import WorkerResources, resources_per_worker
 from batchgen.job.progress import Observer, Progress
 from job_helpers import assert_complete, command, jsonl, numbered, parquet, rows_of, run, shards_of, wait_for
-from stand_in import StandIn
+from stand_in import StandIn, text_for
 
 
 class Threaded:
     """An actor that cannot be killed: like one behind a broken network, it only stops answering."""
 
-    def __init__(self, assignment):
-        job, notices = pickle.loads(pickle.dumps((assignment.job, assignment.notices)))
-        self.actor = actor.Actor(replace(assignment, job=job, notices=notices))
+    def __init__(self, config):
+        job, notices = pickle.loads(pickle.dumps((config.job, config.notices)))
+        self.actor = actor.Actor(replace(config, job=job, notices=notices))
         self.calls, self.fate = ThreadPoolExecutor(1), None
 
     def call(self, method, *arguments):
         if self.fate is None:
-            return self.calls.submit(getattr(self.actor, method), *arguments)
+            return self.calls.submit(self.answer, method, arguments)
         answer = Future()
         if self.fate == "dead":
-            answer.set_exception(Died("a test killed it"))
+            answer.set_exception(WorkerDied("a test killed it"))
         return answer
+
+    def answer(self, method, arguments):
+        try:
+            return getattr(self.actor, method)(*arguments)
+        except SystemExit:  # which stands for the end of the process
+            raise WorkerDied("its engine killed it") from None
 
     def kill(self):
         self.fate = "dead"
@@ -82,12 +88,12 @@ def test_each_engine_gets_one_stream_and_each_row_one_engine(monkeypatch):
 
 
 def test_a_faster_worker_takes_more_rows(monkeypatch):
-    seats, engines = count(), []
+    streams, engines = count(), []
 
     class OneStalls(StandIn):
         def stream(self, *arguments):
             engines.append(self)
-            if next(seats) == 0:
+            if next(streams) == 0:
                 wait_for(lambda: max(len(each.seen) for each in engines) > 1200)
             return super().stream(*arguments)
 
@@ -99,16 +105,16 @@ def test_a_faster_worker_takes_more_rows(monkeypatch):
 
 @pytest.mark.parametrize("fate", ["dead", "silent"])
 def test_a_worker_that_comes_back_from_the_dead_cannot_publish(fate, remotes, monkeypatch):
-    seats, wake, fallen = count(), threading.Event(), []
+    streams, wake, fallen = count(), threading.Event(), []
 
     class OneFreezes(StandIn):
         def stream(self, *arguments):
-            freezes = next(seats) == 0
+            freezes = next(streams) == 0
             for step, results in enumerate(super().stream(*arguments)):
                 if freezes and step == 8:
                     wait_for(lambda: len(shards_of()) > 1)
                     fallen.append(remote_of(self, remotes))
-                    wait_for(lambda: not fallen[0].actor._report.rows)
+                    wait_for(lambda: not fallen[0].actor._report.progress.rows)
                     fallen[0].fate = fate
                     wake.wait(60)
                 yield results
@@ -138,13 +144,13 @@ def test_a_worker_that_comes_back_from_the_dead_cannot_publish(fate, remotes, mo
 
 
 def test_a_worker_that_reports_while_its_engine_hangs_is_replaced(monkeypatch):
-    seats, wake = count(), threading.Event()
+    streams, wake = count(), threading.Event()
 
     class OneHangs(StandIn):
         pause = 0.02
 
         def stream(self, *arguments):
-            if next(seats) == 0:
+            if next(streams) == 0:
                 wake.wait(10)
             return super().stream(*arguments)
 
@@ -173,7 +179,7 @@ def test_the_time_that_the_command_is_suspended_is_not_a_workers_silence(remotes
 def test_workers_that_keep_dying_end_the_job():
     class Doomed(Threaded):
         def call(self, method, *arguments):
-            self.fate = "dead" if method == "exchange" else self.fate
+            self.fate = "dead" if method in ("exchange", "probe") else self.fate
             return super().call(method, *arguments)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped, match="worker 1 died 3 times"):
@@ -183,12 +189,78 @@ def test_workers_that_keep_dying_end_the_job():
     assert_complete(numbered(100))
 
 
+def poisoned(count, poison):
+    return ["poison" if at in poison else prompt for at, prompt in enumerate(numbered(count))]
+
+
+def assert_only_poison_failed(prompts):
+    expected = [
+        (at, "crashed", None) if prompt == "poison" else (at, None, text_for(at, prompt))
+        for at, prompt in enumerate(prompts)
+    ]
+    assert [(row["row_index"], row["error_code"], row["completion"]) for row in rows_of()] == expected
+
+
+def dying_engine(dies_on):
+    class Dying(StandIn):
+        def answer(self, row, options):
+            if dies_on(row):
+                raise SystemExit
+            return super().answer(row, options)
+
+    return Dying
+
+
+@pytest.mark.parametrize(
+    ("rows", "poison", "workers"),
+    [(1, {0}, 1), (1500, {700}, 1), (600, {0, 1, 2, 299, 599}, 3), (6, {0, 1, 2, 3, 4, 5}, 2)],
+)
+def test_a_row_that_kills_workers_fails_alone(rows, poison, workers, remotes):
+    prompts, watching = poisoned(rows, poison), Observer()
+    watching.advance = (progress := Progress()).add
+    engine = dying_engine(lambda row: row.prompt == "poison")
+    name = parquet({"prompt": prompts})
+    pipeline.run(name, make_engine=engine, observer=watching, output="out", workers=workers)
+    assert_only_poison_failed(prompts)
+    assert (progress.rows, len(progress.failed)) == (rows, len(poison))
+    assert len(remotes) - workers <= 6 * len(poison)  # Each death costs a model load.
+
+
+def test_a_row_is_not_blamed_for_dying_once_alone(remotes):
+    deaths = count()
+    engine = dying_engine(lambda row: row.prompt == "prompt 0" and next(deaths) < 3)
+    run(parquet({"prompt": numbered(1)}), engine, workers=1)
+    assert len(remotes) == 4
+    assert_complete(numbered(1))
+
+
+def test_no_row_is_blamed_where_anything_would_die():
+    with pytest.raises(Stopped, match="worker 1 died 3 times"):
+        run(parquet({"prompt": numbered(5)}), dying_engine(lambda row: True), workers=1)
+    assert rows_of() == []
+
+
+def test_a_row_that_makes_the_engine_raise_is_found_by_the_third_run():
+    class Raising(StandIn):
+        def answer(self, row, options):
+            if row.prompt == "poison":
+                raise RecursionError("too deep")
+            return super().answer(row, options)
+
+    name = parquet({"prompt": (prompts := poisoned(6, {4}))})
+    for _ in range(2):
+        with pytest.raises(Stopped, match="RecursionError: too deep"):
+            run(name, Raising, workers=1)
+    assert run(name, Raising, workers=1).said("row 4 fails")
+    assert_only_poison_failed(prompts)
+
+
 def test_a_fault_of_one_engine_is_one_line_and_any_number_of_workers_resumes(capsys):
-    seats = count()
+    streams = count()
 
     class OneFails(StandIn):
         def stream(self, *arguments):
-            fails = next(seats) == 0
+            fails = next(streams) == 0
             for step, results in enumerate(super().stream(*arguments)):
                 if fails and step == 3:
                     raise RuntimeError("the device fell off")
@@ -318,10 +390,14 @@ def test_without_ray_there_is_one_line(monkeypatch, capsys):
 
 def test_shares_of_a_cluster():
     head, large = {"CPU": 4, "memory": 1600}, {"CPU": 16, "GPU": 8, "memory": 6400}
-    assert share_of([head], 2, EngineOptions(), False) == Share(2, 0, 200)
-    assert share_of([head], 8, EngineOptions(kv_cache=7), False) == Share(0.5, 0, 7)
-    assert share_of([head, large], 4, EngineOptions(device="cpu"), False) == Share(4, 0, 400)
-    assert share_of([head, large], 4, EngineOptions(tensor_parallel=2), False) == Share(4, 2, None)
+    assert resources_per_worker([head], 2, EngineOptions(), False) == WorkerResources(2, 0, 200)
+    assert resources_per_worker([head], 8, EngineOptions(kv_cache=7), False) == WorkerResources(0.5, 0, 7)
+    assert resources_per_worker([head, large], 4, EngineOptions(device="cpu"), False) == WorkerResources(
+        4, 0, 400
+    )
+    assert resources_per_worker([head, large], 4, EngineOptions(tensor_parallel=2), False) == WorkerResources(
+        4, 2, None
+    )
     with pytest.raises(Refused, match="needs 10 GPUs, and Ray finds 8"):
-        share_of([head, large], 5, EngineOptions(tensor_parallel=2), False)
-    assert share_of([head], 5, EngineOptions(device="cuda"), True) == Share(4, 1, None)
+        resources_per_worker([head, large], 5, EngineOptions(tensor_parallel=2), False)
+    assert resources_per_worker([head], 5, EngineOptions(device="cuda"), True) == WorkerResources(4, 1, None)

@@ -13,15 +13,12 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from mortal import dies_once
-from ray._private import ray_constants
-from ray._private import utils as ray_utils
-from ray.exceptions import RayTaskError
 
 from batchgen.core.errors import Refused, Stopped
 from batchgen.core.options import ScaleOptions
 from batchgen.job import pipeline
 from batchgen.job.distributed import ray_cluster
-from batchgen.job.distributed.ray_local import _hold, private_ray
+from batchgen.job.distributed.ray_local import _serve, joining_on_loopback, private_ray
 from job_helpers import (
     Watch,
     assert_complete,
@@ -40,8 +37,7 @@ from job_helpers import (
 
 @pytest.fixture(scope="module")
 def address():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)  # or joining looks for an outward address
+    with pytest.MonkeyPatch.context() as patch, joining_on_loopback():
         patch.setenv("OMP_NUM_THREADS", "1")
         with private_ray() as address:
             yield address
@@ -86,7 +82,7 @@ def test_workers_give_the_same_tokens(workers, address, job, expected):
 def test_so_do_two_of_which_one_is_killed(address, job, expected, capsys):
     watch = Watch()
     pipeline.run(**job, workers=2, ray_address=address, make_engine=dies_once, observer=watch)
-    assert watch.said("and is replaced; 11 rows are dealt again"), watch.notices
+    assert watch.said("and is replaced; 11 rows run again"), watch.notices
     assert not capsys.readouterr().out
     assert tokens_of() == expected
 
@@ -127,7 +123,7 @@ def test_an_impossible_address_is_refused(address):
 
 def test_sigterm_while_ray_is_joined_is_an_interruption(monkeypatch):
     def init(*arguments, **options):
-        ray_utils.set_sigterm_handler(lambda number, frame: sys.exit(number))  # as `ray.init` begins
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(number))  # as `ray.init` begins
         signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr("ray.init", init)
@@ -136,10 +132,10 @@ def test_sigterm_while_ray_is_joined_is_an_interruption(monkeypatch):
 
 def test_a_workers_fault_keeps_its_traceback_for_whoever_asks():
     failed = Future()
-    error = RayTaskError("load", 'File "weights.py", line 7', Refused("no weights"))
+    error = ray_cluster.RayTaskError("load", 'File "weights.py", line 7', Refused("no weights"))
     failed.set_exception(error.as_instanceof_cause())
     method = SimpleNamespace(remote=lambda: SimpleNamespace(future=lambda: failed))
-    fault = ray_cluster._Remote(SimpleNamespace(load=method)).call("load").exception(1)
+    fault = ray_cluster._RayHandle(SimpleNamespace(load=method)).call("load").exception(1)
     assert str(fault) == "no weights"
     assert "weights.py" in "".join(traceback.format_exception(fault))
 
@@ -161,11 +157,10 @@ def test_a_private_ray_has_only_the_cores_that_the_command_may_use(monkeypatch):
         raise SystemExit(options.get("num_cpus"))
 
     monkeypatch.setattr("ray.init", init)
-    monkeypatch.setattr("ray._private.node.Node.start_api_server", None)  # `_hold` replaces it
-    monkeypatch.setattr("ray._private.utils.get_num_cpus", lambda: 128)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {4, 5, 6}, raising=False)
-    with pytest.raises(SystemExit, match=r"^3$"):
-        _hold()
+    monkeypatch.setattr("ray._private.node.Node.start_api_server", None)  # `_serve` replaces it
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: {4}, raising=False)
+    with pytest.raises(SystemExit, match=r"^1$"):
+        _serve()
 
 
 def is_alive(process):
