@@ -12,6 +12,7 @@ import typer
 
 from batchgen import __version__
 from batchgen.cli.flags import engine_flags, job_command
+from batchgen.cli.streams import protect_standard_streams
 from batchgen.core.errors import BatchgenError, Refused
 from batchgen.engine.protocol import EngineFactory, text_engine
 from batchgen.job.progress import ProgressDisplay, printable
@@ -87,25 +88,25 @@ def plan(
 
 @app.command()
 def show(
-    output: Path, rows: Annotated[int, typer.Option(min=0, metavar="N", help="Rows to print.")] = 3
+    output: str, rows: Annotated[int, typer.Option(min=0, metavar="N", help="Rows to print.")] = 3
 ) -> None:
     """Print a job's progress, errors and first rows.
 
-    It works while the job runs.
+    OUTPUT is the job's folder or its mirror's URL. It works while the job runs.
     """
     from batchgen.inputs.files import reading
     from batchgen.job import summary
     from batchgen.outputs.reader import Output
 
-    with reading(str(output)):
-        lines = list(summary.show(Output.read(output), rows))
+    with reading(output):
+        lines = list(summary.show(Output.read(output, salvage=True), rows))
     _print(lines)
 
 
 @app.command()
 def export(
     context: typer.Context,
-    output: Path,
+    output: str,
     file: Path,
     flat: Annotated[bool, typer.Option("--flat", help="Write a row for each completion.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="In CSV, leave formulas as they are.")] = False,
@@ -120,8 +121,8 @@ def export(
     from batchgen.job import identity, summary
     from batchgen.outputs.reader import Output
 
-    with reading(str(output)):
-        job = Output.read(output, verify=True)
+    with reading(output):
+        job = Output.read(output, verify=True, salvage=True)
     export(
         job, file, identity.token_decoder(job.manifest, context.obj), flat=flat, raw=raw, overwrite=overwrite
     )
@@ -198,11 +199,14 @@ def execute(arguments: list[str], make_engine: EngineFactory = text_engine) -> i
 
 
 def main() -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):  # a model writes any character, whatever the locale
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    stdout = protect_standard_streams()
     # By default an idle OpenMP thread spins for milliseconds, which wastes the cores of a busy machine.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     gc.set_threshold(100_000)  # importing torch makes many objects and little garbage
     status = execute(sys.argv[1:])
+    sys.stdout.flush()
+    if stdout.error and not isinstance(stdout.error, BrokenPipeError):  # as after `| head`, which is no fault
+        _print([f"error: cannot write to standard output: {stdout.error.strerror}"], stderr=True)
+        status = status or 1
     gc.freeze()  # so that the collector does not scan them all at exit
     sys.exit(status)

@@ -66,7 +66,8 @@ def _check(output: Output, target: Path, raw: bool, overwrite: bool) -> None:
     if raw and target.suffix.lower() != ".csv":
         raise Refused("--raw is only for a CSV file")
     # Either folder may be a symbolic link. If the target itself is one, it is replaced and not followed.
-    if any(target.parent.resolve().is_relative_to((output.folder / each).resolve()) for each in ("", DATA)):
+    folders = [output.folder, output.folder / DATA] if isinstance(output.folder, Path) else []
+    if any(target.parent.resolve().is_relative_to(each.resolve()) for each in folders):
         raise Refused(f"{target} would be taken for a shard: write it outside {output.folder}")
     if target.exists() and not overwrite:
         raise Refused(f"{target} exists: pass --overwrite to replace it")

@@ -1,15 +1,13 @@
 """Reads the inputs that store their own schema: Parquet, Arrow IPC, and the output of an earlier job."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.inputs.files import InputFile
 from batchgen.outputs.arrow_compat import bytes_of
-from batchgen.outputs.manifest import Manifest
-from batchgen.outputs.reader import Output
+from batchgen.outputs.reader import Output, read_manifest
 
 # Every reader ends a batch at this many rows, or at about this many bytes, whichever comes first.
 CHUNK_ROWS = 1024
@@ -20,7 +18,7 @@ KINDS = ("parquet", "arrow", "job")
 def schema_of(file: InputFile) -> pa.Schema:
     """Return the schema that is stored in the file."""
     if file.kind == "job":
-        return Manifest.read(Path(file.path)).schema
+        return read_manifest(file.path).schema
     with file.open() as stream:
         return pq.ParquetFile(stream).schema_arrow if file.kind == "parquet" else _open_arrow(stream)[0]
 
@@ -28,7 +26,7 @@ def schema_of(file: InputFile) -> pa.Schema:
 def count_rows(file: InputFile) -> int:
     """Return the number of rows in the file."""
     if file.kind == "job":
-        return Manifest.read(Path(file.path)).rows
+        return read_manifest(file.path).rows
     with file.open() as stream:
         if file.kind == "parquet":
             return int(pq.ParquetFile(stream).metadata.num_rows)
@@ -38,7 +36,7 @@ def count_rows(file: InputFile) -> int:
 def batches(file: InputFile, columns: list[str], skip: int) -> Iterator[pa.RecordBatch]:
     """Yield the given columns in small batches, leaving out the first `skip` rows."""
     if file.kind == "job":
-        tables = Output.read(Path(file.path)).in_order()
+        tables = Output.read(file.path).in_order()
         yield from _rebatch((part for table in tables for part in table.to_batches()), columns, skip)
         return
     with file.open() as stream:

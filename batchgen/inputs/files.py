@@ -99,7 +99,7 @@ def find(names: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFile]:
 
 def inspect(path: str) -> InputFile:
     """Return a file's format, size, fingerprint and compression. A folder is taken for a job's output."""
-    if os.path.isdir(path):
+    if os.path.isdir(path) or (is_url(path) and path.endswith("/") and not path.startswith("http")):
         return InputFile(path, "job")
     with reading(path):
         if not is_url(path) and not os.path.isfile(path):
@@ -118,6 +118,7 @@ def inspect(path: str) -> InputFile:
 def _expand(name: str, outputs: Sequence[str]) -> list[str]:
     """Return the paths of the files that one path, folder, glob or URL refers to."""
     fs, path = _file_system(name)
+    fs.invalidate_cache()  # another machine may have added files since this process last looked
     is_pattern = glob.has_magic(path) and not name.startswith("http") and not fs.exists(path)
     if is_pattern:
         matches = [each for each in sorted(fs.glob(path)) if not posixpath.basename(each).startswith(".")]
@@ -167,10 +168,7 @@ def _list_folder(fs: Any, folder: str, remote: bool, top: bool = True) -> list[s
     entries = {posixpath.basename(each["name"].rstrip("/")): each for each in fs.ls(folder, detail=True)}
     if MANIFEST in entries or LOCK in entries:
         # A job's output is an input only when it is named directly. A nested one may be this job's own.
-        if not top:
-            return []
-        if not remote:
-            return [folder]
+        return [] if not top else [f"{folder}/" if remote else folder]
     if "dataset_dict.json" in entries:
         splits = json.loads(fs.cat_file(f"{folder}/dataset_dict.json"))["splits"]
         if len(splits) > 1:

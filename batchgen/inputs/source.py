@@ -7,7 +7,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
 import pyarrow as pa
@@ -32,7 +31,7 @@ def identify(inputs: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFi
     found = files.find(inputs, outputs)
     for index, file in enumerate(found):
         if file.kind == "job":
-            output = Output.read(Path(file.path), verify=True)
+            output = Output.read(file.path, verify=True)
             if output.missing:
                 raise Refused(f"the job in {file.path} lacks {output.missing:,} rows: finish it first")
             found[index] = replace(file, fingerprint=output.shard_index.fingerprint())

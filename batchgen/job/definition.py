@@ -36,9 +36,7 @@ _FILE_OPTIONS: dict[str, Callable[[str], bool]] = {
     "tools": are_inline_tools,
     "chat_template": lambda value: is_jinja(value) or is_template_name(value),
 }
-# The input is cut into fixed ranges of rows, and no shard spans two. `export` holds one range at a time.
-MAX_RANGE_ROWS = 16_384
-_MAX_RANGE_TOKENS = 1 << 25
+MAX_RANGE_ROWS = 16_384  # the input is cut into fixed ranges of rows, and no shard spans two
 
 
 def parse_arguments(inputs: Inputs, given: Mapping[str, Any]) -> tuple[list[str], Options]:
@@ -128,7 +126,6 @@ class Job:
     def manifest(self, model: ModelInfo) -> Manifest:
         """Return the manifest that this job would have if it began now."""
         settings = identity.resolved_settings(self.options, self.prompt_format.column, model)
-        tokens_per_row = settings["n"] * min(settings["max_tokens"], model.max_length)
         return Manifest(
             rows=self.rows,
             settings=settings,
@@ -138,7 +135,7 @@ class Job:
             today=model.today.isoformat(),
             shape=self.prompt_format.kind,
             inputs=self.source.scanned,
-            range_rows=max(1, min(MAX_RANGE_ROWS, _MAX_RANGE_TOKENS // tokens_per_row)),
+            range_rows=MAX_RANGE_ROWS,
             input_schema=self.source.stored_schema,
             schema=self._shard_schema(self.prompt_format.result_schema(settings, model.has_reasoning)),
         )

@@ -15,10 +15,10 @@ _MAX_VALUE_WIDTH = 80
 
 def format_settings(settings: Mapping[str, Any]) -> str:
     """Return `name=value` for the main settings, the decoding method's, and any not at their default."""
-    if settings["beam"] > 1:
+    if settings.get("beam", 1) > 1:
         method: tuple[str, ...] = ("beam", *BEAMS_ONLY)
     else:
-        method = (*SAMPLING_ONLY, "seed") if settings["temperature"] else ("temperature",)
+        method = (*SAMPLING_ONLY, "seed") if settings.get("temperature") else ("temperature",)
     defaults = {name: default_of(group, name) for group in GROUPS for name in declared(group)}
     changed = [name for name, value in settings.items() if value not in (None, [], {}, defaults.get(name))]
     shown = [name for name in dict.fromkeys([*_ALWAYS_SHOWN, *method, *changed]) if name in settings]

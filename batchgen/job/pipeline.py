@@ -15,7 +15,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
-from batchgen.core.errors import Refused, Stopped
+from batchgen.core.errors import Refused
 from batchgen.core.option_parsing import flag
 from batchgen.core.options import Options
 from batchgen.engine.protocol import EngineFactory, text_engine
@@ -77,8 +77,6 @@ def run(
     with writing(folder), ExitStack() as stack:
         store = stack.enter_context(closing(_open_store(folder, parsed, observer)))
         stored = store.find([file.path for file in found if not is_url(file.path)], parsed.job.overwrite)
-        if (parsed.scale.part or parsed.scale.workers) and not disk.has_links(disk.nearest(folder)):
-            raise Refused(f"--workers and --part need hard links, which the file system of {folder} lacks")
         if stored:
             identity.check_input(found, stored, folder)
         notices = Notices(observer.notice)
@@ -101,6 +99,9 @@ def run(
                 crashes.clear(of_all_parts=not parsed.scale.part)
                 store.finish()
                 return Finished(folder, store.shard_index.stats())
+        store.check_writable()
+        if (parsed.scale.part or parsed.scale.workers) and not disk.has_links(disk.nearest(folder)):
+            raise Refused(f"--workers and --part need hard links, which the file system of {folder} lacks")
         executor, manifest = prepare()
         observer.notice(f"{job.rows:,} rows, with prompts from {job.prompt_format.description}")
         if parsed.scale.part:
@@ -121,8 +122,7 @@ def run(
                     _generate(executor, store, span, guard, stop, observer, {**manifest.settings, **shown})
             finally:
                 store.finish()
-        if missing := store.shard_index.count_missing(span):
-            raise Stopped(f"the job ended with {len(span) - missing:,} of its {len(span):,} rows written")
+        store.check_complete(span)
         crashes.clear(of_all_parts=not parsed.scale.part)
         return Finished(folder, store.shard_index.stats())
 

@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from batchgen.job.formatting import format_duration, format_settings
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SECONDS_BETWEEN_REDRAWS = 0.2
 _SECONDS_BEFORE_FIRST_LINE = 2.0
+_WRITE_ERRORS = (OSError, ValueError)  # of a stderr that is full, a broken pipe or closed; the job goes on
 
 
 @dataclass(slots=True)
@@ -53,6 +55,18 @@ class Observer:
         """Called after `begin`, however the run ends."""
 
 
+class _Bar(tqdm):
+    """A bar that ignores a failed write. tqdm would raise it, and keep a lock that all bars share."""
+
+    def display(self, *arguments: Any, **keywords: Any) -> Any:
+        with suppress(*_WRITE_ERRORS):
+            return super().display(*arguments, **keywords)
+
+    def close(self) -> None:
+        with suppress(*_WRITE_ERRORS):
+            super().close()
+
+
 class ProgressDisplay(Observer):
     """Shows a job on stderr, either as a tqdm bar or as occasional lines that suit a log file."""
 
@@ -61,7 +75,8 @@ class ProgressDisplay(Observer):
         self._bar: tqdm | None = None
 
     def notice(self, text: str) -> None:
-        tqdm.write(printable(text), sys.stderr)
+        with suppress(*_WRITE_ERRORS):
+            tqdm.write(printable(text), sys.stderr)
 
     def begin(self, settings: Mapping[str, Any], total: int, finished: int, failed: int) -> None:
         self.notice(f"settings: {format_settings(settings)}")
@@ -72,8 +87,9 @@ class ProgressDisplay(Observer):
         if self._wants_bar:
             # A terminal may report a size of zero, as in some containers. tqdm then hides the bar unless it
             # is given `nrows`, and drops the line's last character.
-            layout = "|{bar:20}| {desc} "
-            self._bar = tqdm(desc=self._status(0), total=total, initial=finished, bar_format=layout, nrows=20)
+            layout, status = "|{bar:20}| {desc} ", self._status(0)
+            with suppress(*_WRITE_ERRORS):
+                self._bar = _Bar(desc=status, total=total, initial=finished, bar_format=layout, nrows=20)
 
     def advance(self, progress: Progress) -> None:
         self._finished += progress.rows

@@ -43,11 +43,15 @@ def summary(output: Output) -> Iterator[str]:
 
 
 def gaps(output: Output) -> Iterator[str]:
-    """Yield a line for the missing rows, if there are any, and one for each damaged shard."""
+    """Yield a line for the missing rows, if there are any, and one for each file that cannot be used."""
+    if output.manifest_error:
+        yield f"{output.manifest_error}, so only the shards are read, and the job may have had more rows"
     if output.missing > 0:
         yield f"{output.missing:,} rows are missing: {_missing_spans(output)}"
     for name, cause in output.shard_index.damaged.items():
         yield f"the shard {name} is damaged ({cause}); running the job again replaces it"
+    for name in sorted(output.shard_index.foreign):
+        yield f"the shard {name} belongs to another job, and is left out"
 
 
 def _missing_spans(output: Output) -> str:
@@ -68,7 +72,8 @@ def _missing_spans(output: Output) -> str:
 def show(output: Output, rows: int) -> Iterator[str]:
     """Yield the summary, the settings, and the first `rows` rows of the output."""
     yield from summary(output)
-    yield f"settings: {format_settings(output.manifest.settings)}"
+    if output.manifest.settings:
+        yield f"settings: {format_settings(output.manifest.settings)}"
     names = output.manifest.schema.names
     inputs = input_names(output.manifest.schema)
     # The prompt's column goes first, so that the limit on columns cannot hide it.

@@ -2,6 +2,9 @@
 
 A file is written under a hidden temporary name, synced, and only then given its real name. After a crash it
 is therefore either complete or absent.
+
+Each writer makes every change through a scratch folder of its own. Taking that folder away fences the writer
+off: whatever it tries afterwards fails, even on a file system that has no locks.
 """
 
 import errno
@@ -14,12 +17,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from batchgen.core.errors import Refused
+from batchgen.core.errors import Refused, Stopped
 
 LOCK = ".lock"
 _UNFINISHED = ".unfinished-"  # hidden, so that readers of Arrow and Parquet folders skip these files
 _UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL)
 _NO_LINKS = (errno.EPERM, *_UNSUPPORTED)
+
+
+class Revoked(Stopped):
+    """A writer's scratch folder is gone, so it can no longer change the output."""
 
 
 def describe(error: BaseException) -> str:
@@ -44,32 +51,49 @@ def unfinished(folder: Path) -> Iterator[Path]:
             os.unlink(path)
 
 
+@contextmanager
+def _fenced(scratch: Path) -> Iterator[None]:
+    """Raise Revoked in place of an OSError, if the scratch folder is gone."""
+    try:
+        yield
+    except OSError:
+        if os.path.isdir(scratch):
+            raise
+        raise Revoked("another command has taken over the output folder, or it has been deleted") from None
+
+
 def publish(path: Path, content: bytes, scratch: Path) -> None:
     """Create a file atomically, or raise FileExistsError if it exists.
 
     If two writers publish the same name, exactly one succeeds. The temporary file is written in the folder
     `scratch`, which must be on the same file system.
     """
-    with unfinished(scratch) as temporary:
+    with _fenced(scratch), unfinished(scratch) as temporary:
         _write(temporary, content)
         try:
             os.link(temporary, path)
         except OSError as error:
             if error.errno not in _NO_LINKS:
                 raise
-            # Without hard links (exFAT, mounted buckets), only the job's lock prevents a race here.
+            # Without hard links (exFAT, mounted buckets), a job has one writer, so nothing races here.
             if path.exists():
                 raise FileExistsError(path) from None
             os.replace(temporary, path)
     sync(path.parent)
 
 
-def replace(path: Path, content: bytes) -> None:
+def replace(path: Path, content: bytes, scratch: Path) -> None:
     """Create or overwrite a file atomically."""
-    with unfinished(path.parent) as temporary:
+    with _fenced(scratch), unfinished(scratch) as temporary:
         _write(temporary, content)
         os.replace(temporary, path)
     sync(path.parent)
+
+
+def delete(path: Path, scratch: Path) -> None:
+    """Delete a file if it exists. It is moved into `scratch` first, which a revoked writer cannot do."""
+    with suppress(FileNotFoundError), _fenced(scratch), unfinished(scratch) as temporary:
+        os.replace(path, temporary)
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -109,25 +133,32 @@ def has_links(folder: Path) -> bool:
 
 
 def make_scratch(folder: Path) -> Path:
-    """Create a hidden folder for one writer's temporary files. See `revoke`."""
+    """Create a scratch folder for one writer. Inside another scratch folder, it is revoked with that one."""
     scratch = _temporary_name(folder)
-    scratch.mkdir()
+    with _fenced(folder):
+        scratch.mkdir()
     return scratch
 
 
 def revoke(scratch: Path) -> None:
-    """Delete a writer's scratch folder, after which that writer can no longer publish anything."""
-    # The rename is atomic. Deleting the folder in place would race with a writer that is still running.
-    shutil.rmtree(scratch.rename(_temporary_name(scratch.parent)), ignore_errors=True)
+    """Delete a writer's scratch folder, after which that writer can no longer change anything."""
+    # The rename is atomic. Deleting the folder in place races with a writer that is still running.
+    try:
+        renamed = scratch.rename(_temporary_name(scratch.parent))
+    except FileNotFoundError:
+        return
+    except OSError:  # a mounted bucket may not rename folders, and a full disk has no room for the new name
+        shutil.rmtree(scratch)
+    else:
+        shutil.rmtree(renamed, ignore_errors=True)
 
 
-def sweep(folder: Path) -> None:
-    """Delete the temporary files of earlier writers, and revoke their scratch folders.
-
-    The caller must hold the job's lock exclusively.
-    """
-    for path in list(folder.glob(f"{_UNFINISHED}*")):
-        revoke(path) if path.is_dir() else os.unlink(path)
+def sweep(folder: Path, own_scratch: Path) -> None:
+    """Revoke every other writer of a folder, and delete the temporary files that they left."""
+    for name in os.listdir(folder):
+        if name.startswith(_UNFINISHED) and name != own_scratch.name:
+            path = folder / name
+            revoke(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -161,7 +192,7 @@ def _try_lock(descriptor: int, kind: int) -> bool:
     except BlockingIOError:
         return False
     except OSError as error:
-        # Some cluster file systems have no locks. `publish` still keeps a row from being written twice.
+        # Some cluster file systems have no locks. There, `sweep` stops the earlier of two runs.
         if error.errno not in (errno.ENOLCK, *_UNSUPPORTED):
             raise
     return True

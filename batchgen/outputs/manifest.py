@@ -6,8 +6,11 @@ names are part of the stored format, and their annotations become schemas/manife
 
 import base64
 import json
-from dataclasses import MISSING, asdict, dataclass, field, fields
+import typing
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from datetime import date
 from pathlib import Path
+from types import UnionType
 from typing import Annotated, Any, Literal, Self
 
 import pyarrow as pa
@@ -17,7 +20,31 @@ from batchgen.outputs import disk
 
 MANIFEST = "_job.json"
 FORMAT_VERSION = 1
+RECOVERY = "restore it, or save the rows with `batchgen export` and start again with --overwrite"
 State = Literal["running", "stopped", "finished"]
+_MAX_RANGE_ROWS = 1 << 24  # far above what any version writes; the index has a byte for each row of a range
+# The settings that are read back for their value. The others are only compared and shown.
+_SETTING_TYPES = {
+    "dtype": str,
+    "format": Literal["arrow", "parquet"],
+    "column": str | None,
+    "explode": str | None,
+    "beam": int,
+    "temperature": float,
+}
+
+
+class Unreadable(Refused):
+    """The manifest is missing or damaged. `cause` says which, without any advice."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause
+
+    @classmethod
+    def missing(cls, folder: object) -> Self:
+        message = f"{folder} is not the output of a job: it has no {MANIFEST}"
+        return cls(message, f"{folder}/{MANIFEST} is missing")
 
 
 @dataclass(frozen=True)
@@ -58,7 +85,7 @@ class Manifest:
     ]
     given: Annotated[dict[str, Any], "The same options, as the user gave them."]
     model: Annotated[ModelIdentity, "The model that the job began with."]
-    created: Annotated[float, "When the job began, in seconds since 1970."]
+    created: Annotated[float, "When the job began, in seconds since 1970. It is also the job's id."]
     today: Annotated[str, "The date that the chat template sees."]
     shape: Annotated[str, "How a row becomes a prompt: column, template, turns, alpaca or openai."]
     inputs: Annotated[list[ScannedFile], "The input files, in order."]
@@ -72,7 +99,7 @@ class Manifest:
         try:
             return cls.decode((folder / MANIFEST).read_bytes(), str(folder / MANIFEST))
         except (FileNotFoundError, NotADirectoryError):
-            raise Refused(f"{folder} is not the output of a job: it has no {MANIFEST}") from None
+            raise Unreadable.missing(folder) from None
         except OSError as error:
             raise Refused(f"cannot read {folder / MANIFEST}: {disk.describe(error)}") from None
 
@@ -81,38 +108,61 @@ class Manifest:
         """Parse a manifest's bytes. `where` names the file in error messages."""
         try:
             stored = json.loads(content)
-            version = stored["format_version"]
+            version = _decode(int, stored["format_version"], "format_version")
             if version == FORMAT_VERSION:
-                stored["model"] = _build(ModelIdentity, stored["model"])
-                stored["inputs"] = [_build(ScannedFile, each) for each in stored["inputs"]]
-                for name in ("input_schema", "schema"):
-                    stored[name] = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored[name])))
-                manifest: Self = _build(cls, stored)
+                manifest: Self = _decode(cls, stored, "the file")
+                manifest._check_values()
                 return manifest
-        except (ValueError, KeyError, TypeError, OSError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else disk.describe(error)
-            raise Refused(
-                f"{where} is damaged ({cause}): restore it, or start again with --overwrite"
-            ) from None
+        except (ValueError, KeyError, TypeError, OSError, RecursionError, pa.ArrowException) as error:
+            detail = f"it lacks {error}" if isinstance(error, KeyError) else disk.describe(error)
+            cause = f"{where} is damaged ({detail})"
+            raise Unreadable(f"{cause}: {RECOVERY}", cause) from None
         raise Refused(f"{where} has format version {version!r}, which needs a newer batchgen")
+
+    def _check_values(self) -> None:
+        """Raise ValueError or KeyError for a value of the right type that no job can have."""
+        for name, kind in _SETTING_TYPES.items():
+            if name in self.settings or name == "dtype":
+                _decode(kind, self.settings[name], name)
+        date.fromisoformat(self.today)
+        if not 0 <= self.rows <= sum(each.rows for each in self.inputs):
+            raise ValueError(f"its inputs cannot make {self.rows} rows")
+        if not 0 < self.range_rows <= _MAX_RANGE_ROWS:
+            raise ValueError(f"range_rows is {self.range_rows}")
+        if "row_index" not in self.schema.names:
+            raise ValueError("its schema is not that of a shard")
 
     def encode(self) -> bytes:
         stored = {each.name: getattr(self, each.name) for each in fields(self)}
         return json.dumps(stored, indent=2, default=_encode).encode() + b"\n"
-
-    def write(self, folder: Path) -> None:
-        disk.replace(folder / MANIFEST, self.encode())
 
 
 def _encode(value: Any) -> Any:
     return base64.b64encode(value.serialize()).decode() if isinstance(value, pa.Schema) else asdict(value)
 
 
-def _build(record: Any, stored: dict[str, Any]) -> Any:
-    """Build the dataclass `record` from stored JSON.
+def _decode(kind: Any, value: Any, key: str) -> Any:
+    """Return a JSON value as the annotated type `kind`, or raise an error that names its `key`.
 
     Unknown keys, which a later release may add, are ignored. Missing keys get their defaults, if any.
     """
-    needed = [each.name for each in fields(record) if each.default is MISSING is each.default_factory]
-    optional = [each.name for each in fields(record) if each.name in stored]
-    return record(**{name: stored[name] for name in (*needed, *optional)})
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:
+        return _decode(arguments[0], value, key)
+    if origin is UnionType:  # always `X | None`
+        return None if value is None else _decode(arguments[0], value, key)
+    if origin is list and isinstance(value, list):
+        return [_decode(arguments[0], each, key) for each in value]
+    if origin is dict and isinstance(value, dict):
+        return {name: _decode(arguments[1], each, name) for name, each in value.items()}
+    if kind is pa.Schema and isinstance(value, str):
+        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(value)))
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        required = [each for each in fields(kind) if each.default is MISSING is each.default_factory]
+        wanted = [each for each in fields(kind) if each.name in value or each in required]
+        return kind(**{each.name: _decode(each.type, value[each.name], each.name) for each in wanted})
+    if kind in (Any, type(value)) or (kind is float and type(value) is int):
+        return value
+    if origin is Literal and value in arguments:
+        return value
+    raise TypeError(f"{key} cannot be {json.dumps(value):.40}")

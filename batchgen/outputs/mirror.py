@@ -5,206 +5,228 @@ A background thread uploads each new shard. A job on a new machine resumes by do
 
 import mmap
 import os
-import posixpath
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from batchgen.core.errors import BatchgenError, Refused, Stopped
-from batchgen.outputs import shards
+from batchgen.core.errors import Refused, Stopped
+from batchgen.outputs import remote, shards
 from batchgen.outputs.disk import describe
-from batchgen.outputs.manifest import MANIFEST, Manifest
+from batchgen.outputs.manifest import MANIFEST, Manifest, Unreadable
+from batchgen.outputs.remote import RemoteError, RemoteFolder
 from batchgen.outputs.shard_index import ShardIndex, check_shards_belong
+from batchgen.outputs.shards import Shard
 
 RETRY_SECONDS = 0.25  # the wait after a first failure, which doubles with each further one
 _MAX_RETRY_SECONDS = 60.0
 _FINAL_ATTEMPTS = 5  # at the end of a run, give up after this many attempts without progress
+COMMIT_SECONDS = 300.0  # between commits to the hub, which limits their rate
+_MAX_UPLOAD_BYTES = 256 << 20  # a commit's files are held in memory
 
 
 class Mirror:
     """The remote copy of one output folder."""
 
     def __init__(self, url: str, folder: Path, notify: Callable[[str], None]) -> None:
-        import fsspec
-
-        self.url, self._folder, self._notify = url, folder, notify
-        with self._remote_errors():
-            self._fs, root = fsspec.core.url_to_fs(url)
-        self._root = root.rstrip("/")
-        if "file" in self._fs.protocol and Path(root).resolve().is_relative_to(folder.resolve()):
+        self._remote = RemoteFolder(url, notify)
+        self.url, self._folder, self._notify = self._remote.url, folder, notify
+        if (path := self._remote.local_path) and path.resolve().is_relative_to(folder.resolve()):
             raise Refused("--mirror must lie outside the output folder")
-        self._copied: set[str] = set()  # the files that the mirror is known to have
-        self._changed, self._closing = threading.Event(), threading.Event()
+        self._wanted: tuple[Manifest, list[Shard]] | None = None  # what the mirror should come to hold
+        self._copied: dict[str, Shard] = {}  # the shards that it is known to have
+        self._copied_manifest: Manifest | None = None
+        self._changed, self._finishing = threading.Event(), threading.Event()
+        self._is_closed = False
         self._thread: threading.Thread | None = None
 
-    @contextmanager
-    def _remote_errors(self) -> Iterator[None]:
-        """Convert any exception from the remote file system into a refusal that names the mirror."""
-        try:
-            yield
-        except BatchgenError:
-            raise
-        except Exception as error:  # each fsspec back end has exceptions of its own
-            raise Refused(f"cannot use the mirror {self.url}: {describe(error)}") from error
-
-    def _path(self, name: str) -> str:
-        return f"{self._root}/{name}" if name == MANIFEST else f"{self._root}/{shards.DATA}/{name}"
-
     def manifest(self) -> Manifest | None:
-        """Return the mirror's manifest, or None if it has none."""
-        with self._remote_errors(), suppress(FileNotFoundError):
-            return Manifest.decode(self._fs.cat_file(self._path(MANIFEST)), f"{self.url}/{MANIFEST}")
+        """Return the mirror's manifest, or None if it is missing or damaged."""
+        with suppress(Unreadable):
+            return self._remote.manifest()
         return None
 
-    def sizes(self) -> dict[str, int]:
-        """Return the size in bytes of each shard in the mirror, by name."""
-        with self._remote_errors(), suppress(FileNotFoundError):
-            self._fs.invalidate_cache()
-            entries = self._fs.ls(f"{self._root}/{shards.DATA}", detail=True)
-            found = {posixpath.basename(each["name"]): each["size"] for each in entries}
-            return {name: size for name, size in sorted(found.items()) if shards.NAME.fullmatch(name)}
-        return {}
+    def accepts(self, manifest: Manifest | None) -> bool:
+        """Return whether a mirror without a readable manifest is empty, or has shards of this job."""
+        sizes = self._remote.sizes()
+        for name in sorted(sizes, key=sizes.__getitem__) if manifest else ():
+            with suppress(shards.Damaged):
+                shard, _ = shards.decode(name, self._remote.read(name, sizes[name]))
+                return manifest is not None and shard.job == manifest.created
+        return not sizes
 
-    def check_shards_belong(self, manifest: Manifest | None) -> None:
-        """Refuse if a file in the mirror is named like a shard but does not belong to the job."""
-        sizes = self.sizes()
+    def check(self, manifest: Manifest | None) -> None:
+        """Refuse a bucket that does not exist, or a file that is named like a shard but is not the job's."""
+        sizes = self._remote.sizes()
+        if not sizes:
+            self._remote.check_bucket_exists()
 
         def footer_of(name: str) -> bytes:
-            with self._remote_errors():
-                return bytes(
-                    self._fs.cat_file(self._path(name), start=max(0, sizes[name] - shards.FOOTER_BYTES))
-                )
+            start = max(0, sizes[name] - shards.FOOTER_BYTES)
+            return self._remote.read(name, sizes[name] - start, start) if sizes[name] else b""
 
-        check_shards_belong(sizes, manifest, footer_of, self.url.rstrip("/"))
+        check_shards_belong(sizes, manifest, footer_of, self.url)
 
     def restore(self, shard_index: ShardIndex) -> None:
         """Download the shards that only the mirror has, and delete its damaged or outdated ones.
 
         If both sides have a row, a successful result replaces a failed one. Otherwise the local row is kept.
         """
-        sizes, fetched = self.sizes(), 0
+        self._remote.sweep()
+        sizes, fetched = self._remote.sizes(), 0
         self._copied = self._equal_to_local(shard_index, sizes)
         for name in [name for name in sizes if name not in self._copied]:
-            with self._remote_errors():
-                content = self._fs.cat_file(self._path(name))
+            content = self._remote.read(name, sizes[name])
             try:
                 shard, rows = shards.decode(name, content)
+                if not shard_index.is_own(shard):
+                    raise Refused(
+                        f"the shard {name} of {self.url} belongs to another job: move it, or choose "
+                        "another --mirror"
+                    )
                 superseded = shard_index.superseded(shard, rows)
             except shards.Damaged as damage:
                 self._notify(f"the mirror's shard {name} is not used: {damage}")
                 self.remove([name])
                 continue
             if superseded:
-                self.remove(self._copied.intersection(superseded))
+                self.remove(self._copied.keys() & superseded)
                 shard_index.remove(superseded)
             if shard_index.adopt(shard, rows, content):
-                self._copied.add(name)
+                self._copied[name] = shard
                 fetched += 1
             else:
                 self.remove([name])
         if fetched:
             self._notify(f"fetched {fetched:,} shards from {self.url}")
 
-    def _equal_to_local(self, shard_index: ShardIndex, sizes: dict[str, int]) -> set[str]:
-        """Return the names of the shards that are the same locally and in the mirror.
+    def _equal_to_local(self, shard_index: ShardIndex, sizes: dict[str, int]) -> dict[str, Shard]:
+        """Return the shards that are the same locally and in the mirror.
 
         Two machines that resumed from one mirror can give the same name to different shards, so the checksums
         are compared. Only the bytes of each checksum are downloaded.
         """
-        names = [
-            name for name in shard_index.shards if sizes.get(name) == os.path.getsize(shard_index.path(name))
-        ]
-        if not names:
-            return set()
-        checksums = [shard_index.shards[name].checksum for name in names]
-        starts = []
-        for name, checksum in zip(names, checksums, strict=True):
-            with (
-                open(shard_index.path(name), "rb") as file,
-                mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as view,
-            ):
-                starts.append(view.rfind(checksum))
-        ends = [start + len(checksum) for start, checksum in zip(starts, checksums, strict=True)]
-        with self._remote_errors():
-            remote = self._fs.cat_ranges([self._path(name) for name in names], starts, ends, on_error="raise")
-        return {name for name, local, other in zip(names, checksums, remote, strict=True) if local == other}
+        candidates, ranges = [], []
+        for name, shard in shard_index.shards.items():
+            if sizes.get(name) == os.path.getsize(path := shard_index.path(name)):
+                with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as view:
+                    start = view.rfind(shard.checksum)
+                candidates.append(shard)
+                ranges.append((name, start, start + len(shard.checksum)))
+        checksums = zip(candidates, self._remote.read_ranges(ranges), strict=True)
+        return {shard.name: shard for shard, checksum in checksums if shard.checksum == checksum}
 
     def remove(self, names: Iterable[str]) -> None:
+        names = list(names)
+        self._remote.remove(names)
         for name in names:
-            with self._remote_errors(), suppress(FileNotFoundError):
-                self._fs.rm_file(self._path(name))
-            self._copied.discard(name)
+            self._copied.pop(name, None)
 
     def clear(self) -> None:
         """Delete the job from the mirror. The manifest goes last, because it identifies the shards."""
-        self.remove([*self.sizes(), MANIFEST])
+        self._remote.sweep()
+        self.remove([*self._remote.sizes(), MANIFEST])
 
-    def start(self, shard_index: ShardIndex) -> None:
-        """Start the upload thread. During an outage the job goes on, and shards wait on the local disk."""
-        self._thread = threading.Thread(
-            target=self._upload_loop, args=(shard_index,), name="mirror", daemon=True
-        )
-        self._thread.start()
-        self.wake()
-
-    def wake(self) -> None:
-        """Tell the upload thread that there is something new to copy."""
+    def update(self, manifest: Manifest, local_shards: Iterable[Shard]) -> None:
+        """Tell the upload thread what the output folder holds now."""
+        self._wanted = manifest, list(local_shards)
         self._changed.set()
 
-    def _upload_loop(self, shard_index: ShardIndex) -> None:
+    def start(self) -> None:
+        """Start the upload thread. During an outage the job goes on, and shards wait on the local disk."""
+        self._thread = threading.Thread(target=self._upload_loop, name="mirror", daemon=True)
+        self._thread.start()
+
+    def _upload_loop(self) -> None:
         failures = 0
-        while self._changed.wait() and not self._closing.is_set():
+        while self._changed.wait() and not self._finishing.is_set():
             self._changed.clear()
             try:
-                self._copy(shard_index)
-                failures = 0
+                self._copy()
+                failures, pause = 0, COMMIT_SECONDS if self._remote.has_commits else 0.0
             except Exception as error:
-                failures += 1
-                if failures == 3:
-                    self._notify(f"copying to {self.url} fails, and is being retried: {describe(error)}")
-                self._closing.wait(min(RETRY_SECONDS * 2 ** min(failures - 1, 16), _MAX_RETRY_SECONDS))
+                if not failures:
+                    self._notify(f"copying to {self.url} fails, and is being retried: {_cause(error)}")
+                failures, pause = (
+                    failures + 1,
+                    min(RETRY_SECONDS * 2 ** min(failures, 16), _MAX_RETRY_SECONDS),
+                )
                 self._changed.set()
-            if self._closing.is_set():
+            if self._finishing.wait(pause):
                 return
 
-    def finish(self, shard_index: ShardIndex) -> None:
-        """Stop the upload thread and copy the remaining shards. Raise Stopped if that keeps failing."""
-        self._closing.set()
-        self.wake()
+    def finish(self) -> None:
+        """Stop the upload thread and copy the last update. Raise Stopped if that keeps failing."""
+        self._finishing.set()
+        self._changed.set()
         if self._thread:
             self._thread.join()
-        failures = 0
+        failures, progressed_at = 0, time.monotonic()
         while True:
             copied = len(self._copied)
             try:
-                return self._copy(shard_index)
+                self._forget_deleted()
+                return self._copy()
             except Exception as error:
-                failures = 1 if len(self._copied) > copied else failures + 1
-                if failures == _FINAL_ATTEMPTS:
+                if len(self._copied) > copied:
+                    failures, progressed_at = 0, time.monotonic()
+                failures += 1
+                if failures == _FINAL_ATTEMPTS or time.monotonic() - progressed_at >= remote.TIMEOUT_SECONDS:
                     raise Stopped(
-                        f"cannot copy to the mirror {self.url}: {describe(error)}; the rows are safe in "
+                        f"cannot copy to the mirror {self.url}: {_cause(error)}; the rows are safe in "
                         f"{self._folder}, and the same command copies them"
                     ) from error
                 time.sleep(RETRY_SECONDS * 2 ** (failures - 1))
 
-    def _copy(self, shard_index: ShardIndex) -> None:
-        """Upload the shards that the mirror lacks, and then the current manifest."""
-        if MANIFEST not in self._copied:  # first, so that the mirror never has shards of an unknown job
-            self._fs.makedirs(f"{self._root}/{shards.DATA}", exist_ok=True)
-            self._put(MANIFEST, self._folder / MANIFEST)
-        for name in list(shard_index.shards):
-            if name not in self._copied:
-                self._put(name, shard_index.path(name))
-        self._put(MANIFEST, self._folder / MANIFEST)
+    def close(self) -> None:
+        """Have the upload thread end after its current request, without waiting for it."""
+        self._is_closed = True
+        self._finishing.set()
+        self._changed.set()
 
-    def _put(self, name: str, local: Path) -> None:
-        """Upload one file so that it never appears incomplete under its real name."""
-        if self._fs.async_impl or "hf" in self._fs.protocol:  # uploads to object stores are atomic
-            self._fs.pipe_file(self._path(name), local.read_bytes())
-        else:
-            temporary = f"{self._root}/.unfinished"
-            self._fs.pipe_file(temporary, local.read_bytes())
-            self._fs.mv(temporary, self._path(name))
-        self._copied.add(name)
+    def _forget_deleted(self) -> None:
+        """Arrange for files that were deleted from the mirror during the run to be uploaded again."""
+        present = self._remote.sizes()
+        self._copied = {name: shard for name, shard in self._copied.items() if name in present}
+        self._copied_manifest = None
+
+    def _copy(self) -> None:
+        """Upload the shards that the mirror lacks, and then the manifest."""
+        assert self._wanted
+        manifest, local_shards = self._wanted
+        if not self._copied and self._copied_manifest is None:
+            # The manifest also goes first, so that a new machine can resume from the first shard on.
+            self._upload({}, replace(manifest, state="running"))
+        batch: dict[Shard, bytes] = {}
+        for shard in local_shards:
+            if self._copied.get(shard.name) != shard and (content := self._content_of(shard)):
+                is_full = sum(map(len, batch.values())) + len(content) > _MAX_UPLOAD_BYTES
+                if batch and (is_full or len(batch) == self._remote.files_per_upload):
+                    self._upload(batch, None)
+                    batch = {}
+                batch[shard] = content
+        if batch or manifest != self._copied_manifest:
+            self._upload(batch, manifest)
+
+    def _upload(self, batch: dict[Shard, bytes], manifest: Manifest | None) -> None:
+        """Upload some shards, and then the manifest if one is given."""
+        if self._is_closed:
+            return
+        files = {shard.name: content for shard, content in batch.items()}
+        self._remote.upload(files | ({MANIFEST: manifest.encode()} if manifest else {}))
+        self._copied.update((shard.name, shard) for shard in batch)
+        self._copied_manifest = manifest or self._copied_manifest
+
+    def _content_of(self, shard: Shard) -> bytes | None:
+        """Return a local shard's bytes, or None if it has been deleted or changed since it was written."""
+        with suppress(FileNotFoundError):
+            content = (self._folder / shards.DATA / shard.name).read_bytes()
+            if shards.is_intact(shard, content):
+                return content
+        return None
+
+
+def _cause(error: Exception) -> str:
+    return error.cause if isinstance(error, RemoteError) else describe(error)

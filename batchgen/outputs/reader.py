@@ -1,9 +1,11 @@
-"""Reads a job's output folder. This is safe while the job is running."""
+"""Reads a job's output, from a folder or a URL. This is safe while the job is running."""
 
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import groupby
+import tempfile
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -12,10 +14,12 @@ import pyarrow as pa
 
 from batchgen.outputs import disk, shards
 from batchgen.outputs.arrow_compat import bytes_of
-from batchgen.outputs.manifest import Manifest
+from batchgen.outputs.manifest import Manifest, ModelIdentity, Unreadable
+from batchgen.outputs.remote import RemoteFolder, RemoteShardIndex
 from batchgen.outputs.shard_index import ShardIndex
 
 _WINDOW_BYTES = 4 << 20
+_MAX_HELD_BYTES = 128 << 20  # of decoded or downloaded shards; any more wait in temporary files
 
 
 class ErrorCount(NamedTuple):
@@ -27,21 +31,46 @@ class ErrorCount(NamedTuple):
     message: str  # the error message of `first_row`
 
 
+@dataclass
+class _OpenShard:
+    """The rows of a shard that `Output.in_order` has not yielded yet."""
+
+    table: pa.Table
+    indices: np.ndarray  # the table's `row_index`, which is sorted
+    window_rows: int  # how many such rows fill a window
+    held_bytes: int  # 0 if the table is mapped from a file
+
+    def take_before(self, stop: int) -> pa.Table:
+        count = np.searchsorted(self.indices, stop)
+        taken, self.table, self.indices = self.table[:count], self.table[count:], self.indices[count:]
+        return taken
+
+
 @dataclass(frozen=True)
 class Output:
-    """A snapshot of an output folder: its manifest, and the shards that existed when it was read."""
+    """A snapshot of a job's output: its manifest, and the shards that existed when it was read."""
 
-    folder: Path
+    folder: Path | str  # a string is a URL
     manifest: Manifest
     shard_index: ShardIndex
+    manifest_error: str | None = None  # if set, `manifest` has only what the shards tell
 
     @classmethod
-    def read(cls, folder: Path, verify: bool = False) -> Self:
-        """Read a folder's manifest and index its shards. With `verify`, check their checksums too."""
-        manifest = Manifest.read(folder)
-        shard_index = ShardIndex(folder, manifest)
+    def read(cls, location: Path | str, verify: bool = False, salvage: bool = False) -> Self:
+        """Read a job's manifest and index its shards.
+
+        With `verify`, check their checksums too. With `salvage`, do without a lost or damaged manifest.
+        """
+        folder, read_manifest, new_index = _locate(location)
+        try:
+            manifest, manifest_error = read_manifest(), None
+        except Unreadable as error:
+            if not salvage or (inferred := _infer_manifest(new_index(_BLANK_MANIFEST), verify)) is None:
+                raise
+            manifest, manifest_error = inferred, error.cause
+        shard_index = new_index(manifest)
         shard_index.read(verify)
-        return cls(folder, manifest, shard_index)
+        return cls(folder, manifest, shard_index, manifest_error)
 
     @property
     def missing(self) -> int:
@@ -51,27 +80,45 @@ class Output:
     @property
     def state(self) -> str:
         """The job's state, worked out from the shards and the lock, since the manifest's copy can lag."""
-        return "finished" if self.missing <= 0 else "running" if disk.is_locked(self.folder) else "stopped"
+        if self.manifest_error:
+            return "state unknown"
+        if self.missing <= 0:
+            return "finished"
+        if isinstance(self.folder, str):
+            return "unfinished"
+        return "running" if disk.is_locked(self.folder) else "stopped"
 
     def _load(self, shard: shards.Shard) -> pa.Table:
-        return shards.load(self.shard_index.path(shard.name), self.manifest.schema)
+        return self.shard_index.load(shard.name, self.manifest.schema)
 
     def in_order(self) -> Iterator[pa.Table]:
-        """Yield the rows in input order, in small tables. The shards of one range are open at a time."""
-        nonempty = (shard for shard in self.shard_index.shards.values() if shard.stats["rows"])
-        for _, group in groupby(sorted(nonempty, key=lambda shard: shard.range), lambda shard: shard.range):
-            tables = [self._load(shard) for shard in group]
-            indices = [table["row_index"].to_numpy() for table in tables]
-            order = np.sort(np.concatenate(indices))
-            step = max(1, _WINDOW_BYTES * len(order) // sum(map(bytes_of, tables)))
-            for at in range(0, len(order), step):
-                window = order[at : at + step]
-                # Each shard is sorted by row index, so its rows in this window are one slice.
-                bounds = [np.searchsorted(each, [window[0], window[-1] + 1]) for each in indices]
-                parts = [
-                    table[low:high] for table, (low, high) in zip(tables, bounds, strict=True) if low < high
-                ]
-                yield by_row_index(parts)
+        """Yield the rows in input order, in small tables.
+
+        Each shard is sorted, so this is a merge. A shard is open only from its first row to its last.
+        """
+        nonempty = (shard for shard in self.shard_index.shards.values() if shard.rows)
+        waiting = deque(sorted(nonempty, key=lambda shard: shard.rows.start))
+        opened: list[_OpenShard] = []
+        while opened or waiting:
+            opened = opened or [self._open(waiting.popleft(), 0)]
+            start = min(int(each.indices[0]) for each in opened)
+            stop = start + min(each.window_rows for each in opened)
+            while waiting and waiting[0].rows.start < stop:
+                opened.append(self._open(waiting.popleft(), sum(each.held_bytes for each in opened)))
+                start = min(start, int(opened[-1].indices[0]))
+                stop = start + min(each.window_rows for each in opened)
+            yield by_row_index([each.take_before(stop) for each in opened if each.indices[0] < stop])
+            opened = [each for each in opened if len(each.indices)]
+
+    def _open(self, shard: shards.Shard, held_bytes: int) -> _OpenShard:
+        """Load a shard, given how many bytes the shards that are already open hold in memory."""
+        table = self._load(shard)
+        size = bytes_of(table)
+        is_mapped = isinstance(self.folder, Path) and shard.name.endswith(".arrow")
+        if not is_mapped and held_bytes + size > _MAX_HELD_BYTES:
+            table, is_mapped = _spill(table), True
+        window_rows = max(1, _WINDOW_BYTES * len(table) // size)
+        return _OpenShard(table, table["row_index"].to_numpy(), window_rows, 0 if is_mapped else size)
 
     def causes(self) -> list[ErrorCount]:
         """Return the failed rows' counts by error code, with the most common code first."""
@@ -84,6 +131,67 @@ class Output:
                     counts[code] += 1
                     first[code] = min(first.get(code, (row, message)), (row, message))
         return [ErrorCount(code, rows, *first[code]) for code, rows in counts.most_common()]
+
+
+def read_manifest(location: Path | str) -> Manifest:
+    """Return the manifest of the job in a folder or at a URL."""
+    return _locate(location)[1]()
+
+
+def _locate(
+    location: Path | str,
+) -> tuple[Path | str, Callable[[], Manifest], Callable[[Manifest], ShardIndex]]:
+    """Return the folder or the URL, a function that reads its manifest, and one that makes its index."""
+    if isinstance(location, str) and "://" in location:
+        remote = RemoteFolder(location)
+        return remote.url, remote.manifest, partial(RemoteShardIndex, remote)
+    folder = Path(location)
+    return folder, partial(Manifest.read, folder), partial(ShardIndex, folder)
+
+
+_BLANK_MANIFEST = Manifest(
+    rows=0,
+    settings={},
+    given={},
+    model=ModelIdentity("", None, ""),
+    created=0.0,
+    today="",
+    shape="column",
+    inputs=[],
+    range_rows=1,
+    input_schema=pa.schema([]),
+    schema=pa.schema([]),
+)
+
+
+def _infer_manifest(files: ShardIndex, verify: bool) -> Manifest | None:
+    """Return as much of a manifest as reading the rows needs, or None if no shard has any rows."""
+    found = []
+    for name in files.names():
+        with suppress(shards.Damaged, FileNotFoundError):
+            found.append(files.inspect(name, verify)[0])
+    if not (found := [shard for shard in found if shard.rows]):
+        return None
+    [(job, _)] = Counter(shard.job for shard in found).most_common(1)
+    job = job or next((shard.job for shard in found if shard.job), None)  # a job may have begun under 0.1
+    found = [shard for shard in found if shard.job in (None, job)]
+    return replace(
+        _BLANK_MANIFEST,
+        rows=max(shard.rows.stop for shard in found),
+        created=job or 0.0,
+        # This is the smallest size at which every shard lies within the range that its name gives.
+        range_rows=max(-(-shard.rows.stop // (shard.range + 1)) for shard in found),
+        schema=files.load(found[0].name, None).schema,
+    )
+
+
+def _spill(table: pa.Table) -> pa.Table:
+    """Return a table mapped from a temporary file, which takes up disk space until the table is freed."""
+    with tempfile.NamedTemporaryFile(prefix="batchgen-") as file:
+        with pa.ipc.new_stream(file.name, table.schema) as writer:
+            writer.write_table(table)
+        with pa.memory_map(file.name) as mapped:
+            return pa.ipc.open_stream(mapped).read_all()
 
 
 def by_row_index(tables: list[pa.Table]) -> pa.Table:

@@ -35,7 +35,7 @@ def shard_names(folder: Path) -> list[str]:
     """Return the sorted names of the files in an output folder that are named like shards."""
     try:
         return sorted(name for name in os.listdir(folder / DATA) if shards.NAME.fullmatch(name))
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
 
 
@@ -71,14 +71,16 @@ class ShardIndex:
     name exists. A writer therefore succeeds only if it has seen every finished row of the range, so no row is
     written twice, however many writers there are.
 
-    Removing a shard frees its number and would break this rule for other writers. Only a process that holds
-    the job's lock exclusively may remove shards.
+    Removing a shard frees its number and would break this rule for other writers. Only a run that has the job
+    to itself may remove shards.
     """
 
     def __init__(self, folder: Path, manifest: Manifest, scratch: Path | None = None) -> None:
         self.folder, self._scratch = folder, scratch or folder
         self.shards: dict[str, Shard] = {}
         self.damaged: dict[str, str] = {}  # maps a damaged shard's name to the cause
+        self.foreign: set[str] = set()  # the shards with rows of another job
+        self._job = manifest.created
         self._schema, self._range_rows = manifest.schema, manifest.range_rows
         self._format = manifest.settings.get("format", "arrow")
         self._totals: Counter[str] = Counter()
@@ -87,12 +89,26 @@ class ShardIndex:
         # Finished ranges share one array, and so do untouched ones, to keep a large job's index small.
         self._all, self._none = np.ones(self._range_rows, bool), np.zeros(self._range_rows, bool)
 
+    # These three are all that reads the files, and `remote.RemoteShardIndex` overrides them.
+
+    def names(self) -> list[str]:
+        """Return the sorted names of the files that are named like shards, indexed or not."""
+        return shard_names(self.folder)
+
+    def inspect(self, name: str, verify: bool = False) -> tuple[Shard, np.ndarray]:
+        """Return a shard's metadata and row indices."""
+        return shards.inspect(self.path(name), verify)
+
+    def load(self, name: str, schema: pa.Schema | None) -> pa.Table:
+        """Return a shard's rows."""
+        return shards.load(self.path(name), schema)
+
     def read(self, verify: bool = True, only: Container[int] | None = None) -> None:
         """Index the shards that have appeared since the last call.
 
         `only` limits this to some ranges. With `verify`, each new shard's checksum is checked.
         """
-        for name in shard_names(self.folder):
+        for name in self.names():
             if name in self.shards:
                 continue
             listed = Shard(name, {}, b"")
@@ -103,18 +119,29 @@ class ShardIndex:
                 self._index_shard(name, verify)
 
     def _index_shard(self, name: str, verify: bool) -> bool:
-        """Index one shard or record it as damaged, and return whether the file exists.
+        """Index one shard or record it as damaged or foreign, and return whether the file exists.
 
         Even a listed shard may be gone, because a running job removes shards to retry their rows.
         """
         try:
-            self._add(*shards.inspect(self.path(name), verify))
+            shard, rows = self.inspect(name, verify)
+            if self.is_own(shard):
+                self._add(shard, rows)
+            elif len(rows):
+                self.foreign.add(name)
+                self._reserve_number(shard)
+            else:  # a job that is killed before it writes its manifest leaves this
+                raise Damaged("it is another job's empty shard")
         except FileNotFoundError:
             return False
         except Damaged as damage:
             self.damaged[name] = str(damage)
             self._reserve_number(Shard(name, {}, b""))
         return True
+
+    def is_own(self, shard: Shard) -> bool:
+        """Return False if the shard says that it belongs to another job."""
+        return shard.job in (None, self._job)
 
     def ranges_of(self, span: range) -> range:
         """Return the numbers of the ranges that overlap a span of rows."""
@@ -165,7 +192,7 @@ class ShardIndex:
 
     def count_failed(self, span: range) -> int:
         failed = (each for each in self.shards.values() if each.failed and each.range in self.ranges_of(span))
-        indices = (shards.inspect(self.path(shard.name), verify=False)[1] for shard in failed)
+        indices = (self.inspect(shard.name)[1] for shard in failed)
         return sum(int(((span.start <= rows) & (rows < span.stop)).sum()) for rows in indices)
 
     def extent(self) -> int:
@@ -193,7 +220,7 @@ class ShardIndex:
                 return None
             if not fresh.all():
                 table, rows = table.filter(fresh), rows[fresh]
-            shard, content = shards.encode(name, table, {**work, **shards.stats_of(table)})
+            shard, content = shards.encode(name, table, {**work, **shards.stats_of(table)}, self._job)
             try:
                 disk.publish(self.path(name), content, self._scratch)
             except FileExistsError:
@@ -218,7 +245,7 @@ class ShardIndex:
         if not self._overlaps_done(shard, rows) or shard.failed:
             return []
         failed = (each.name for each in self.shards.values() if each.failed and each.range == shard.range)
-        return [name for name in failed if np.isin(shards.inspect(self.path(name), False)[1], rows).any()]
+        return [name for name in failed if np.isin(self.inspect(name)[1], rows).any()]
 
     def adopt(self, shard: Shard, rows: np.ndarray, content: bytes) -> bool:
         """Add a shard from a mirror, and return whether it was copied unchanged.
@@ -243,12 +270,12 @@ class ShardIndex:
         """Delete shards, so that their rows count as missing and are generated again."""
         for name in list(names):
             if name in self.shards:
-                shard, rows = shards.inspect(self.path(name), verify=False)
+                shard, rows = self.inspect(name)
                 self._done[shard.range] = self._done[shard.range].copy()
                 self._done[shard.range][rows - shard.range * self._range_rows] = False
                 self._totals.subtract(self.shards.pop(name).stats)
             self.damaged.pop(name, None)
-            os.unlink(self.path(name))
+            disk.delete(self.path(name), self._scratch)
         disk.sync(self.folder / DATA)
 
     def stats(self) -> dict[str, float]:

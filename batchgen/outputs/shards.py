@@ -1,7 +1,7 @@
 """The file format of a shard: an Arrow IPC or Parquet file that holds finished rows.
 
-A shard is named `RANGE-SEQUENCE.FORMAT`. Its metadata holds its stats and a CRC-32 of the file itself, so it
-can be verified and counted without any other file.
+A shard is named `RANGE-SEQUENCE.FORMAT`. Its metadata holds its job's id, its stats and a CRC-32 of the file
+itself, so it can be verified and counted without any other file.
 """
 
 import json
@@ -9,7 +9,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,7 @@ from batchgen.outputs.disk import describe
 
 DATA = "data"
 NAME = re.compile(r"(\d{6,})-(\d{5,})\.(arrow|parquet)")
-_STATS_KEY, _CHECKSUM_KEY = b"batchgen.figures", b"batchgen.checksum"
+_JOB_KEY, _STATS_KEY, _CHECKSUM_KEY = b"batchgen.job", b"batchgen.figures", b"batchgen.checksum"
 # The checksum is computed over the file with this placeholder in it, and then replaces the placeholder.
 _PLACEHOLDER = b"batchgen-crc32:________"
 FOOTER_BYTES = 16 << 20  # an upper bound on the size of a shard's footer
@@ -36,8 +36,10 @@ class Shard:
     """The name and metadata of one shard."""
 
     name: str
-    stats: Mapping[str, float]  # counts and totals, which add up over shards to the job's stats
+    stats: Mapping[str, float] = field(compare=False)  # counts and totals, which add up to the job's stats
     checksum: bytes
+    job: float | None = None  # the manifest's `created`; shards of version 0.1 do not have it
+    rows: range = range(0)  # from the first row to the last, not all of which need be in this shard
 
     @property
     def range(self) -> int:
@@ -72,9 +74,13 @@ def stats_of(table: pa.Table) -> Counter[str]:
     )
 
 
-def encode(name: str, table: pa.Table, stats: Mapping[str, float]) -> tuple[Shard, bytes]:
+def encode(name: str, table: pa.Table, stats: Mapping[str, float], job: float = 0.0) -> tuple[Shard, bytes]:
     """Serialize a table in the format that `name` ends in, and return the shard and its bytes."""
-    metadata = {_STATS_KEY: json.dumps(stats).encode(), _CHECKSUM_KEY: _PLACEHOLDER}
+    metadata = {
+        _JOB_KEY: json.dumps(job).encode(),
+        _STATS_KEY: json.dumps(stats).encode(),
+        _CHECKSUM_KEY: _PLACEHOLDER,
+    }
     sink = pa.BufferOutputStream()
     if name.endswith(".parquet"):
         with pq.ParquetWriter(sink, table.schema, compression="zstd") as writer:
@@ -87,7 +93,12 @@ def encode(name: str, table: pa.Table, stats: Mapping[str, float]) -> tuple[Shar
     content = sink.getvalue().to_pybytes()
     checksum = _checksum(content)
     # Only the last placeholder, in the footer, is replaced. The user's data could contain the same text.
-    return Shard(name, stats, checksum), checksum.join(content.rsplit(_PLACEHOLDER, 1))
+    content = checksum.join(content.rsplit(_PLACEHOLDER, 1))
+    return Shard(name, stats, checksum, job, _bounds(table["row_index"].to_numpy())), content
+
+
+def _bounds(rows: np.ndarray) -> range:
+    return range(rows[0], rows[-1] + 1) if len(rows) else range(0)
 
 
 def _checksum(content: bytes) -> bytes:
@@ -109,12 +120,25 @@ def inspect(path: Path, verify: bool) -> tuple[Shard, np.ndarray]:
 
 def decode(name: str, content: bytes) -> tuple[Shard, np.ndarray]:
     """Verify a shard's bytes, and return its metadata and row indices. Raise Damaged if they are corrupt."""
-    # The checksum comes first, because parsing corrupt bytes can allocate any amount of memory.
+    _verify(content)  # first, because parsing corrupt bytes can allocate any amount of memory
+    return _inspect(name, pa.BufferReader(content))
+
+
+def is_intact(shard: Shard, content: bytes) -> bool:
+    """Return whether these are the undamaged bytes of this very shard."""
+    try:
+        return _verify(content) == shard.checksum
+    except Damaged:
+        return False
+
+
+def _verify(content: bytes) -> bytes:
+    """Return the checksum that a shard states, or raise Damaged if it is wrong."""
     at = content.rfind(_PLACEHOLDER[:-8])
     stated = content[at : at + len(_PLACEHOLDER)]
     if at < 0 or stated != _checksum(content[:at] + _PLACEHOLDER + content[at + len(_PLACEHOLDER) :]):
         raise Damaged("it is cut short" if at < 0 else "its checksum is wrong")
-    return _inspect(name, pa.BufferReader(content))
+    return stated
 
 
 def _inspect(name: str, stream: pa.NativeFile) -> tuple[Shard, np.ndarray]:
@@ -125,25 +149,29 @@ def _inspect(name: str, stream: pa.NativeFile) -> tuple[Shard, np.ndarray]:
         else:
             table = pa.ipc.open_file(stream).read_all()
             metadata = table.schema.metadata
-        shard = Shard(name, json.loads(metadata[_STATS_KEY]), metadata[_CHECKSUM_KEY])
-        return shard, table["row_index"].to_numpy().copy()
+        rows = table["row_index"].to_numpy().copy()
+        stats, job = json.loads(metadata[_STATS_KEY]), json.loads(metadata.get(_JOB_KEY, b"null"))
+        return Shard(name, stats, metadata[_CHECKSUM_KEY], job, _bounds(rows)), rows
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise Damaged(describe(error)) from error
 
 
-def load(path: Path, schema: pa.Schema) -> pa.Table:
+def load(path: Path, schema: pa.Schema | None) -> pa.Table:
     """Return the rows of a shard on disk."""
     with pa.memory_map(str(path)) as mapped:
         return read(path.name, mapped, schema)
 
 
-def read(name: str, stream: pa.NativeFile, schema: pa.Schema) -> pa.Table:
-    """Return the rows of a shard from an open stream, with the job's schema."""
+def read(name: str, stream: pa.NativeFile, schema: pa.Schema | None) -> pa.Table:
+    """Return the rows of a shard from an open stream, with the job's schema if that is known."""
     if not name.endswith(".parquet"):
         return pa.ipc.open_file(stream).read_all().replace_schema_metadata()
+    table = pq.ParquetFile(stream, pre_buffer=False).read(use_threads=False)
+    if schema is None:
+        return table.replace_schema_metadata()
     # Parquet lacks some Arrow types, such as timestamps in seconds, so the columns are cast back.
     columns = [
         pa.chunked_array([cast(chunk, kind) for chunk in column.chunks], kind)
-        for column, kind in zip(pq.ParquetFile(stream).read().columns, schema.types, strict=True)
+        for column, kind in zip(table.columns, schema.types, strict=True)
     ]
     return pa.Table.from_arrays(columns, schema=schema)

@@ -3,16 +3,19 @@
 The steps of each change are ordered so that a crash between any two of them leaves a job that resumes.
 """
 
+import errno
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from batchgen.core.errors import Refused, Stopped
+from batchgen.core.errors import BatchgenError, Refused, Stopped
 from batchgen.outputs import disk, shards
-from batchgen.outputs.manifest import MANIFEST, Manifest, State
+from batchgen.outputs.manifest import MANIFEST, RECOVERY, Manifest, State, Unreadable
 from batchgen.outputs.mirror import Mirror
+from batchgen.outputs.reader import Output
+from batchgen.outputs.remote import RemoteError
 from batchgen.outputs.shard_index import ShardIndex, check_shards_belong, shard_names
 
 
@@ -26,9 +29,13 @@ def writing(folder: Path) -> Iterator[None]:
 
 
 def _if_readable(read: Callable[[], Manifest | None]) -> Manifest | None:
-    with suppress(Refused):
+    """Return a manifest, or None if it is lost, damaged or too new. A store that fails is still an error."""
+    try:
         return read()
-    return None
+    except RemoteError:
+        raise
+    except Refused:
+        return None
 
 
 class Store:
@@ -36,6 +43,9 @@ class Store:
 
     A run calls `find`, then `create` or `resume`, then `start_run`. It publishes rows through `shard_index`
     and calls `save` as it goes. It ends with `finish` and `close`.
+
+    The lock turns a second run away. Where the file system has no locks, the second run revokes the first
+    one's scratch folder instead, and the first stops at its next write.
     """
 
     manifest: Manifest  # this and `shard_index` are set by `create` or `resume`
@@ -45,7 +55,11 @@ class Store:
     def __init__(self, folder: Path, mirror: str | None, notify: Callable[[str], None]) -> None:
         self.folder, self._notify = folder, notify
         self._mirror = Mirror(mirror, folder, notify) if mirror else None
-        self._lock: ExitStack | None = None
+        self.scratch = folder  # until `_claim` makes one
+        self._resources = ExitStack()
+        self._has_lock = self._has_started = False
+        # A finished job needs no writing, so this is raised only once there is something to write.
+        self._write_error: BatchgenError | None = None
 
     def find(self, inputs: Sequence[str], overwrite: bool) -> Manifest | None:
         """Return the manifest of the job to resume, from the folder or the mirror, or None for a new job.
@@ -54,36 +68,53 @@ class Store:
         input paths, which must lie outside the folder.
         """
         self._check_location(inputs)
+        if overwrite or not (self.folder / MANIFEST).exists():
+            self.check_writable()
         if (self.folder / MANIFEST).exists() or (self.folder / disk.LOCK).exists():
-            self._take_lock()
+            with self._write_error_deferred():
+                self._take_lock()
         if overwrite:
+            self.check_writable()
             self._check_shards_belong(_if_readable(lambda: Manifest.read(self.folder)))
             if self._mirror:
-                self._mirror.check_shards_belong(_if_readable(self._mirror.manifest))
+                self._mirror.check(_if_readable(self._mirror.manifest))
             return None
         is_vacant = self._is_vacant()  # checked first, since a --part run may create the job at any moment
-        local = Manifest.read(self.folder) if (self.folder / MANIFEST).exists() else None
-        if local is None and not is_vacant:
-            raise Refused(
-                f"{self.folder} has other files in it: choose another --output, or pass --overwrite"
-            )
+        local = self._read_manifest() if (self.folder / MANIFEST).exists() or not is_vacant else None
         self._check_shards_belong(local)
         if self._mirror is None:
             return local
         remote = self._mirror.manifest()
-        self._mirror.check_shards_belong(remote)
         if remote:
             is_other_job = local is not None and local.created != remote.created
         else:
-            is_other_job = bool(self._mirror.sizes())  # a job copies its manifest before any shard
+            is_other_job = not self._mirror.accepts(local)
+        self._mirror.check(remote or (None if is_other_job else local))
+        if is_other_job and not local:
+            raise Refused(f"{self._mirror.url}/{MANIFEST} is missing or damaged: {RECOVERY}")
         if is_other_job:
             raise Refused(
                 f"{self._mirror.url} holds another job: choose another --mirror, or pass --overwrite"
             )
         return local or remote
 
+    def _read_manifest(self) -> Manifest:
+        """Return the folder's manifest. If that is lost or damaged, the mirror's copy can stand in for it."""
+        try:
+            return Manifest.read(self.folder)
+        except Unreadable as error:
+            unreadable = error
+        salvaged = _if_readable(lambda: Output.read(self.folder, salvage=True).manifest)
+        if salvaged or (self.folder / MANIFEST).exists():
+            copy = self._mirror.manifest() if self._mirror else None
+            if copy and (salvaged is None or salvaged.created == copy.created):
+                self._notify(f"{unreadable.cause}, so the mirror's copy is used")
+                return copy
+            raise Refused(f"{unreadable.cause}: {RECOVERY}")
+        raise Refused(f"{self.folder} has other files in it: choose another --output, or pass --overwrite")
+
     def _check_location(self, inputs: Sequence[str]) -> None:
-        """Refuse an output folder that contains an input or cannot be written to."""
+        """Refuse a folder that contains an input or cannot be made, and note one that is read-only."""
         folder = self.folder.resolve()
         for path in inputs:
             if Path(path).resolve().is_relative_to(folder):
@@ -92,7 +123,23 @@ class Store:
         if not nearest.is_dir():
             raise Refused(f"cannot make the output folder {self.folder}: {nearest} is a file")
         if not os.access(nearest, os.W_OK):
-            raise Refused(f"cannot write to {self.folder}: {nearest} is read-only")
+            self._write_error = Refused(f"cannot write to {self.folder}: {nearest} is read-only")
+
+    def check_writable(self) -> None:
+        """Raise the error that an earlier attempt to write has met, if there was one."""
+        if self._write_error:
+            raise self._write_error
+
+    @contextmanager
+    def _write_error_deferred(self) -> Iterator[None]:
+        """Keep the error of a read-only or full disk for `check_writable`."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOSPC, errno.EDQUOT):
+                raise
+            kind = Stopped if error.errno in (errno.ENOSPC, errno.EDQUOT) else Refused
+            self._write_error = kind(f"cannot write to {self.folder}: {disk.describe(error)}")
 
     def _check_shards_belong(self, manifest: Manifest | None) -> None:
         def footer_of(name: str) -> bytes:
@@ -112,22 +159,49 @@ class Store:
         return found <= {self.folder / name for name in (shards.DATA, "lost+found", *first)}
 
     def _take_lock(self) -> None:
-        if self._lock is None:
+        if not (self._has_lock or self._write_error):
             self.folder.mkdir(parents=True, exist_ok=True)
-            lock = ExitStack()
-            lock.enter_context(disk.locked(self.folder, self.shares_lock))
-            self._lock = lock
+            self._resources.enter_context(disk.locked(self.folder, self.shares_lock))
+            self._has_lock = True
+
+    def _claim(self) -> None:
+        """Make this run's scratch folder, and revoke those of other runs unless the job is shared.
+
+        The folder is made first. Of two runs that do this at the same time, at least one then sees the other.
+        """
+        self._take_lock()
+        if self.scratch == self.folder and not self._write_error:
+            self.scratch = disk.make_scratch(self.folder)
+            self._resources.callback(self._remove_scratch)
+            if not self.shares_lock:
+                disk.sweep(self.folder, self.scratch)
+
+    def _remove_scratch(self) -> None:
+        with suppress(OSError):  # the next run sweeps it away
+            disk.revoke(self.scratch)
+
+    def _check_same_job(self, manifest: Manifest) -> None:
+        """Refuse if another job has replaced this one since `find`, which only a lack of locks allows."""
+        on_disk = _if_readable(lambda: Manifest.read(self.folder))
+        if on_disk and on_disk.created != manifest.created:
+            raise Refused(f"another process has just begun a job in {self.folder}")
+
+    def _open(self, manifest: Manifest) -> None:
+        """Take on a manifest, with an index that has read no shard yet."""
+        self.manifest, self.shard_index = manifest, ShardIndex(self.folder, manifest, self.scratch)
 
     def create(self, manifest: Manifest, overwrite: bool) -> Manifest:
         """Start a new job in the folder, deleting any earlier one, and return the manifest to use."""
+        self.check_writable()
         self._take_lock()
         if not overwrite and (self.folder / MANIFEST).exists():
             raise Refused(f"another process has just begun a job in {self.folder}")
+        self._claim()
         if self._mirror and overwrite:
             self._mirror.clear()
         self._clear()
         # The empty shard is written first, because without one `datasets` loads the manifest as data.
-        self.manifest, self.shard_index = manifest, ShardIndex(self.folder, manifest)
+        self._open(manifest)
         self.shard_index.start()
         self.save()
         disk.sync(self.folder.resolve().parent)
@@ -136,24 +210,39 @@ class Store:
     def _clear(self) -> None:
         """Delete the files that batchgen wrote. The manifest goes last, because it identifies the shards."""
         for name in reversed(shard_names(self.folder)):
-            os.unlink(self.folder / shards.DATA / name)
+            disk.delete(self.folder / shards.DATA / name, self.scratch)
         if (self.folder / shards.DATA).is_dir():
             disk.sync(self.folder / shards.DATA)
-        (self.folder / MANIFEST).unlink(missing_ok=True)
-        disk.sweep(self.folder)
+        disk.delete(self.folder / MANIFEST, self.scratch)
+
+    def _claim_and_open(self, manifest: Manifest) -> None:
+        self._check_same_job(manifest)  # so that a run which will be refused does not stop another
+        with self._write_error_deferred():
+            self._claim()
+        self._check_same_job(manifest)  # from here on, a new job revokes this run
+        self._open(manifest)
+
+    def _check_no_foreign_shard(self) -> None:
+        """Refuse shards of another job. They are not deleted, since they may be the only copy of its rows."""
+        for name in sorted(self.shard_index.foreign):
+            raise Refused(
+                f"the shard {self.shard_index.path(name)} belongs to another job than {MANIFEST} does: "
+                "move it, or start again with --overwrite"
+            )
 
     def resume(self, manifest: Manifest) -> None:
         """Index the existing shards, delete the damaged ones, and download those that only the mirror has."""
-        self._take_lock()
-        self.manifest, self.shard_index = manifest, ShardIndex(self.folder, manifest)
-        disk.sweep(self.folder)
-        (self.folder / shards.DATA).mkdir(exist_ok=True)
-        if not (self.folder / MANIFEST).exists():
-            manifest.write(self.folder)
+        self._claim_and_open(manifest)
         self.shard_index.read()
-        for name, cause in self.shard_index.damaged.items():
-            self._notify(f"the shard {self.shard_index.path(name)} is damaged ({cause}), and is replaced")
-        self.shard_index.remove(self.shard_index.damaged)
+        self._check_no_foreign_shard()
+        (self.folder / shards.DATA).mkdir(exist_ok=True)
+        if _if_readable(lambda: Manifest.read(self.folder)) is None:  # it has come from the mirror
+            self._write_manifest()
+        if self.shard_index.damaged:
+            self.check_writable()
+            for name, cause in self.shard_index.damaged.items():
+                self._notify(f"the shard {self.shard_index.path(name)} is damaged ({cause}), and is replaced")
+            self.shard_index.remove(self.shard_index.damaged)
         if self._mirror:
             self._mirror.restore(self.shard_index)
         self.shard_index.start()
@@ -163,8 +252,8 @@ class Store:
 
         The manifest can differ from the stored one by a higher `--limit` or by the settings of a retry.
         """
-        self.manifest = manifest
-        self.save()
+        self.manifest, self._has_started = manifest, True
+        self._save("running")
         if retry_errors:
             failed = [name for name, shard in self.shard_index.shards.items() if shard.failed]
             if self._mirror:  # the mirror goes first, or a resume after a crash would download them again
@@ -172,30 +261,70 @@ class Store:
             self.shard_index.remove(failed)
             self.save()
         if self._mirror:
-            self._mirror.start(self.shard_index)
+            self._mirror.start()
 
-    def save(self, ending: bool = False) -> None:
-        """Write the manifest with the current state and stats. `ending` says that this run is over."""
-        unfinished: State = "stopped" if ending else "running"
-        state: State = "finished" if self.shard_index.rows >= self.manifest.rows else unfinished
+    def save(self) -> None:
+        """Write the manifest with the current stats, and have the mirror catch up."""
+        self._save("running")
+
+    def _save(self, state: State) -> None:
         self.manifest = replace(self.manifest, state=state, stats=self.shard_index.stats())
-        self.manifest.write(self.folder)
+        self._write_manifest()
+        self._update_mirror()
+
+    def _write_manifest(self) -> None:
+        self.check_writable()
+        disk.replace(self.folder / MANIFEST, self.manifest.encode(), self.scratch)
+
+    def _update_mirror(self) -> None:
         if self._mirror:
-            self._mirror.wake()
+            self._mirror.update(self.manifest, self.shard_index.shards.values())
 
     def finish(self) -> None:
         """Save the final state and complete the mirror, whether or not all rows are done."""
         try:
-            if self.manifest.stats != self.shard_index.stats() or self.manifest.state != "finished":
-                self.save(ending=True)
+            if self._has_started:
+                self._recount()
+            is_current = (self.manifest.state, self.manifest.stats) == ("finished", self.shard_index.stats())
+            if not (is_current or self._write_error):
+                self._save_final_state()
         finally:
-            if self._mirror:
-                self._mirror.finish(self.shard_index)
+            if self._mirror and self.scratch.is_dir():  # or the folder and the mirror are another run's now
+                self._update_mirror()  # even if the disk is too full for the manifest
+                self._mirror.finish()
+
+    def _recount(self) -> None:
+        """Index the shards afresh, because some may have been deleted or changed since they were written."""
+        written, found = self.shard_index.shards, ShardIndex(self.folder, self.manifest, self.scratch)
+        found.read(verify=False)
+        self.shard_index = found
+        if (lost := sorted(written.keys() - found.shards.keys())) and self.scratch.is_dir():
+            others = f" and {len(lost) - 1:,} more" if len(lost) > 1 else ""
+            self._notify(f"deleted or damaged during the run: {self.shard_index.path(lost[0])}{others}")
+
+    def _save_final_state(self) -> None:
+        index = self.shard_index
+        is_finished = index.rows >= self.manifest.rows and not (index.damaged or index.foreign)
+        self._save("finished" if is_finished else "stopped")
+
+    def check_complete(self, span: range) -> None:
+        """After `finish`, raise Stopped unless the folder holds each row of `span` exactly once."""
+        index = self.shard_index
+        if missing := index.count_missing(span):
+            raise Stopped(
+                f"the job ended with {len(span) - missing:,} of its {len(span):,} rows written; "
+                "the same command generates the rest"
+            )
+        causes = {**index.damaged, **dict.fromkeys(index.foreign, "it belongs to another job")}
+        for name, cause in causes.items():
+            if shards.Shard(name, {}, b"").range in index.ranges_of(span):
+                raise Stopped(f"the shard {index.path(name)} cannot be used: {cause}")
 
     def close(self) -> None:
-        """Release the job's lock."""
-        if self._lock:
-            self._lock.close()
+        """Stop the mirror, delete the scratch folder and release the job's lock."""
+        if self._mirror:
+            self._mirror.close()
+        self._resources.close()
 
 
 class PartStore(Store):
@@ -217,17 +346,17 @@ class PartStore(Store):
 
     def create(self, manifest: Manifest, overwrite: bool) -> Manifest:
         """Start the job or join it. If several parts start together, the first manifest to appear is used."""
-        self._take_lock()
+        self.check_writable()
+        self._claim()
         with suppress(FileExistsError):
-            disk.publish(self.folder / MANIFEST, manifest.encode(), self.folder)
+            disk.publish(self.folder / MANIFEST, manifest.encode(), self.scratch)
         disk.sync(self.folder.resolve().parent)
         self.resume(Manifest.read(self.folder))
         return self.manifest
 
     def resume(self, manifest: Manifest) -> None:
         """Index the existing shards, verifying only those of this part. Refuse if one of them is damaged."""
-        self._take_lock()
-        self.manifest, self.shard_index = manifest, ShardIndex(self.folder, manifest)
+        self._claim_and_open(manifest)
         self.shard_index.read(only=self.shard_index.ranges_of(self._span(manifest.rows)))
         for name, cause in self.shard_index.damaged.items():
             raise Refused(
@@ -235,20 +364,17 @@ class PartStore(Store):
                 "a run without --part replaces it"
             )
         self.shard_index.read(verify=False)
+        self._check_no_foreign_shard()
         self.shard_index.start()
 
-    def start_run(self, manifest: Manifest, retry_errors: bool) -> None:
-        self.manifest = manifest
-        super().save()
+    def save(self) -> None:
+        """Leave the manifest until the end of the run, since correct stats need every part's shards."""
 
-    def save(self, ending: bool = False) -> None:
-        """Write the manifest only at the end of the run, since correct stats need every part's shards."""
-        written = None
+    def _save_final_state(self) -> None:
         # Another part may publish or save meanwhile. Reading again after each write makes sure that the last
         # manifest to be written counts every shard.
-        while ending:
-            self.shard_index.read(verify=False)
-            if written == len(self.shard_index.shards):
-                return
-            super().save(ending)
+        written = None
+        while written != len(self.shard_index.shards):
             written = len(self.shard_index.shards)
+            super()._save_final_state()
+            self.shard_index.read(verify=False)

@@ -187,7 +187,7 @@ def test_a_listing_that_misses_a_shard_causes_no_duplicate(small_shards, monkeyp
 
 @pytest.mark.parametrize("kind", ["parquet", "jsonl"])
 def test_rows_are_found_far_into_the_input(kind, small_shards, monkeypatch):
-    monkeypatch.setattr(reader, "_FAR_ROWS", 20)
+    monkeypatch.setattr(reader, "_MIN_ROWS_TO_SEEK", 20)
     monkeypatch.setattr(arrow_reader, "CHUNK_ROWS", 7)
     prompts = numbered(330)
     if kind == "jsonl":

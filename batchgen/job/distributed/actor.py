@@ -22,6 +22,7 @@ from batchgen.job.worker import Worker
 from batchgen.job.writer import Destination
 from batchgen.outputs import disk
 from batchgen.outputs.manifest import Manifest
+from batchgen.outputs.reader import read_manifest
 from batchgen.outputs.shard_index import ShardIndex
 
 REPORT_SECONDS = 0.25
@@ -90,7 +91,7 @@ class Actor:
         try:
             for file in job.source.files:
                 if file.kind == "job":
-                    Manifest.read(Path(file.path))
+                    read_manifest(file.path)
                 elif files.inspect(file.path).fingerprint != file.fingerprint:
                     raise Refused(f"its {file.path} is another file")
             if not marker.exists() or self._config.folder.resolve() != folder:
@@ -112,7 +113,7 @@ class Actor:
 
     def begin(self, manifest: Manifest, scratch: Path) -> None:
         """Get ready to write shards. Their drafts go in `scratch`, which the coordinator may take away."""
-        self.check(scratch.parent, scratch)  # A replacement may be on a machine that was never checked.
+        self.check(scratch.parents[1], scratch)  # A replacement may be on a machine that was never checked.
         shard_index = ShardIndex(self._config.folder, manifest, scratch)
         self._destination = Destination(manifest, shard_index, self._note_flush, self._config.workers)
 

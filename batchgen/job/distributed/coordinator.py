@@ -264,7 +264,7 @@ class _Run:
             slot.ask("exchange", partitions, self._partitioner.unassigned > 0 and not slot.trial, False)
 
     def _begin(self, slot: _Slot) -> None:
-        slot.state, slot.scratch = "running", disk.make_scratch(self._store.folder.resolve())
+        slot.state, slot.scratch = "running", disk.make_scratch(self._store.scratch.resolve())
         slot.ask("begin", self._store.manifest, slot.scratch)
 
     def _start_trial(self, slot: _Slot) -> None:
