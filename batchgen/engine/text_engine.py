@@ -74,7 +74,7 @@ class TextEngine:
             dtype=str(self._device_config.precision.dtype).removeprefix("torch."),
             device=self.device,
             max_length=spec.max_length,
-            has_reasoning=self._constraints.reasoning is not None,
+            has_reasoning=self._constraints.reasoning(options.prompting) is not None,
             today=self._today,
             weight_bytes=self._device_config.precision.weight_bytes(spec),
             kv_bytes_per_token=self._device_config.precision.token_bytes(spec),

@@ -7,6 +7,7 @@ Given the wrong form, they raise an error, leave text out or print a Python dict
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import product
 from typing import Any, Literal, NamedTuple
@@ -92,16 +93,22 @@ class Probe:
         self.tools = None
         if shape.tools:
             schema = {"type": "object", "properties": {"probe": {"type": "string", "description": "a"}}}
-            tool = {"name": self._marker("the tools"), "description": "a", "parameters": schema}
+            name, description = self._marker("the tools"), self._marker("the tools")
+            tool = {"name": name, "description": description, "parameters": schema}
             self.tools = [_nested(tool) if shape.tools == "nested" else tool]
 
     def is_misprinted(self, rendered: str) -> bool:
         return bool(_MISPRINT.search(rendered))
 
     def missing(self, rendered: str) -> list[str]:
-        """Return the names of what the template has left out."""
+        """Return what each marker that the template has left out stands for."""
         found = set(_MARKER.findall(rendered))
         return [name for marker, name in self._required.items() if marker not in found]
+
+    def first_omitted(self, missing: list[str]) -> str | None:
+        """Return the first thing of which every marker is missing."""
+        written = Counter(self._required.values()) - Counter(missing)
+        return next((name for name in missing if name not in written), None)
 
     def _marker(self, name: str | None) -> str:
         self._count += 1
@@ -111,7 +118,7 @@ class Probe:
         return marker
 
     def _message(self, shape: MessageShape, number: int) -> Message:
-        message: Message = {"role": shape.role}
+        message: Message = {"role": shape.role} | ({"name": "f"} if shape.role == "tool" else {})
         if shape.content == "blank":
             message["content"] = ""
         elif shape.content != "absent":
@@ -121,11 +128,13 @@ class Probe:
             message["content"] = forms[shape.content]
         call_id = "a" * shape.id_length
         if shape.calls:
-            message["tool_calls"] = [
-                {"type": "function", "function": {"name": "f", "arguments": {"probe": marker}}}
-                | ({"id": call_id} if call_id else {})
-                for marker in (self._marker(f"a tool call of message {number}") for _ in range(shape.calls))
+            what = f"the tool calls of message {number}"
+            functions = [
+                {"name": self._marker(what), "arguments": {"probe": self._marker(what)}}
+                for _ in range(shape.calls)
             ]
+            common = {"type": "function", "id": call_id} if call_id else {"type": "function"}
+            message["tool_calls"] = [common | {"function": each} for each in functions]
         elif call_id:
             message["tool_call_id"] = call_id
         return message

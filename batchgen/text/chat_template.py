@@ -167,7 +167,7 @@ class ChatTemplate:
         if not outcomes:
             return Dialect(), None
         dialect, missing = min(outcomes, key=lambda outcome: len(outcome[1]))
-        return dialect, missing[0]
+        return dialect, probe.first_omitted(missing)
 
     def _apply(self, messages: list[Message], tools: list[Tool] | None, arguments: Mapping[str, Any]) -> str:
         return str(

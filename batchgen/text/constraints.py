@@ -11,9 +11,10 @@ import numpy as np
 from batchgen.core.errors import Refused
 from batchgen.core.matcher import Matcher
 from batchgen.core.option_files import Entries
-from batchgen.core.options import Decoding
+from batchgen.core.options import Decoding, Prompting
 from batchgen.text.chat_template import ChatTemplate
 from batchgen.text.reasoning import ReasoningParser
+from batchgen.text.reasoning_markers import Spelling, find_markers, mentioned_in
 from batchgen.text.tokenizer import Tokenizer
 from batchgen.text.trie import TokenTrie
 
@@ -32,7 +33,12 @@ class Constraints:
         self._eos = sorted(token for token in eos if 0 <= token < vocab)
         self._trie = lru_cache(2)(self._build_trie)
         self._end = lru_cache(2)(self._find_end)
-        self.reasoning = ReasoningParser.of(tokenizer, vocab, self._eos)
+        self._reasoning = lru_cache(4)(self._build_reasoning)
+
+    def reasoning(self, prompting: Prompting) -> ReasoningParser | None:
+        """Return the parser of the model's reasoning, or None if nothing shows that the model reasons."""
+        templates = (*self._tokenizer.chat_templates.sources.values(), prompting.chat_template or "")
+        return self._reasoning(mentioned_in(*templates, prompting.prefill or ""))
 
     def matcher(self, decoding: Decoding, template: ChatTemplate | None) -> Matcher | None:
         """Return the matcher for the start of a constrained answer, or None if there is no constraint.
@@ -73,6 +79,10 @@ class Constraints:
         from batchgen.text.grammars import GrammarCompiler
 
         return GrammarCompiler(self._tokenizer, self._vocab, self._eos)
+
+    def _build_reasoning(self, mentioned: tuple[Spelling, ...]) -> ReasoningParser | None:
+        markers = find_markers(self._tokenizer, self._vocab, mentioned)
+        return markers and ReasoningParser(self._tokenizer, markers, self._vocab, self._eos)
 
     def _build_trie(self, entries: Entries, end: int) -> TokenTrie:
         encoded = self.encode_choices(entries.texts, "--choices-file")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchgen.core.records import Completion, SequenceOutput, TopLogprobs
-from batchgen.text.reasoning import ReasoningParser
+from batchgen.text.reasoning import ReasoningParser, Split
 from batchgen.text.stops import StopStrings
 from batchgen.text.tokenizer import CONTEXT_TOKENS, Tokenizer
 
@@ -37,30 +37,25 @@ class Detokenizer:
             phase = self._reasoning.phase_after(prompt)
             splits = [self._reasoning.split(phase, body) for body in bodies]
         else:
-            splits = [(None, 0)] * len(bodies)
+            splits = [Split()] * len(bodies)
         without_reasoning = [
-            body
-            for body, (reasoning_tokens, _) in zip(bodies, splits, strict=True)
-            if reasoning_tokens is None
+            body for body, split in zip(bodies, splits, strict=True) if split.reasoning is None
         ]
         texts = iter(tokenizer.decode_after(context, without_reasoning))
 
         completions = []
-        for sequence, body, (reasoning_tokens, start) in zip(sequences, bodies, splits, strict=True):
-            before, answer, reasoning, stop = context, body[start:], None, None
-            if reasoning_tokens is None:
+        for sequence, body, split in zip(sequences, bodies, splits, strict=True):
+            before, answer, stop = context, body[split.answer_start :], None
+            if split.reasoning is None:
                 text = next(texts)
             else:
-                reasoning = tokenizer.strip_special_tokens(
-                    tokenizer.decode(reasoning_tokens), reasoning_tokens
-                ).strip()
-                before = tokenizer.skip_partial_character(body[:start][-CONTEXT_TOKENS:])
+                before = tokenizer.skip_partial_character(body[: split.answer_start][-CONTEXT_TOKENS:])
                 [text] = tokenizer.decode_after(before, [answer])
             if stops and sequence.ended_by == "matcher" and (match := stops.find(before, answer)):
                 text, stop = match
             completions.append(
                 Completion(
-                    tokenizer.strip_special_tokens(text, answer),
+                    split.answer_head + tokenizer.strip_special_tokens(text, answer),
                     sequence.tokens,
                     sequence.logprob,
                     "length" if sequence.ended_by == "length" else "stop",
@@ -69,7 +64,7 @@ class Detokenizer:
                     token_logprobs=_token_logprobs(sequence),
                     top_logprobs=self._top_logprobs(sequence),
                     turn=turn,
-                    reasoning=reasoning,
+                    reasoning=split.reasoning,
                 )
             )
         return completions

@@ -86,7 +86,7 @@ class Processor:
             room = max(map(len, labels.tokens))
             if components.reasoning and prompting.truncate:
                 # Leave room for one token of reasoning, `</think>` and the line breaks after it.
-                room += 2 + len(components.reasoning.separator)
+                room += 1 + len(components.reasoning.closing)
             item = PromptInput(prompt, prompting, max_tokens if components.reasoning else room, room)
             return ChoiceState(row.index, settings, components, labels), item
         generation = GenerationState(row.index, settings, components, None)

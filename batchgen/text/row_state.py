@@ -22,6 +22,7 @@ from batchgen.text.reasoning import (
     AfterReasoningMatcher,
     ReasoningParser,
     ReasoningPhase,
+    ReasoningState,
     UntilReasoningEndsMatcher,
 )
 from batchgen.text.settings import RowSettings
@@ -68,6 +69,12 @@ class RowState(ABC):
             return Result.failed(self.index, self.error, self.prompt_tokens)
         completions = tuple(self.completions[key] for key in sorted(self.completions))
         return Result(self.index, self.prompt_tokens, completions, choices=self.choices)
+
+    def _first_phase(self, reasoning: ReasoningParser, prompt: np.ndarray) -> ReasoningPhase:
+        """Return the phase in which generation starts. After a prefill, it is too late to start thinking."""
+        phase = reasoning.phase_after(prompt)
+        has_begun = phase is ReasoningPhase.UNDECIDED and self.settings.prompting.prefill
+        return ReasoningPhase.READY if has_begun else phase
 
     def _scoring_request(self, prompt: np.ndarray, given: tuple[np.ndarray, ...]) -> Request:
         plain = Decoding(logprobs=self.settings.decoding.logprobs)
@@ -136,14 +143,16 @@ class GenerationState(RowState):
             matcher = settings.stops.matcher(prompt, settings.decoding.min_tokens)
         if matcher is None or reasoning is None:
             return matcher
-        phase = reasoning.phase_after(prompt)
+        phase = self._first_phase(reasoning, prompt)
         # A beam search over --choices-file skips reasoning if it can. Otherwise the beams would differ in
         # their reasoning, when they should differ in their entries.
         if phase is ReasoningPhase.READY or (
             phase is ReasoningPhase.UNDECIDED and self._beam_searches_choices
         ):
             return matcher
-        return AfterReasoningMatcher(reasoning, phase, matcher, must_answer=settings.constraint is not None)
+        return AfterReasoningMatcher(
+            reasoning, ReasoningState(phase), matcher, must_answer=settings.constraint is not None
+        )
 
     def _next_turn(self, turn: int, samples: range) -> list[Request]:
         prompting, max_tokens = self.settings.prompting, self.settings.decoding.max_tokens
@@ -189,15 +198,15 @@ class ChoiceState(RowState):
 
     def start(self, prompt: np.ndarray) -> Request:
         self.prompt_tokens, reasoning = len(prompt), self.components.reasoning
-        if reasoning is None or (phase := reasoning.phase_after(prompt)) is ReasoningPhase.READY:
+        if reasoning is None or (phase := self._first_phase(reasoning, prompt)) is ReasoningPhase.READY:
             return self._scoring_request(prompt, self.labels.tokens)
         decoding = self.settings.decoding
         # The reasoning must leave room for `</think>`, the line breaks after it and the longest label.
         room = self.components.encoder.max_length - len(prompt) - max(map(len, self.labels.tokens))
         decoding = replace(
-            decoding, max_tokens=max(1, min(decoding.max_tokens, room - 1 - len(reasoning.separator)))
+            decoding, max_tokens=max(1, min(decoding.max_tokens, room - len(reasoning.closing)))
         )
-        matcher = UntilReasoningEndsMatcher(reasoning, phase)
+        matcher = UntilReasoningEndsMatcher(reasoning, ReasoningState(phase))
         return Request(self.index, prompt, decoding, matcher, continued=True, context=self)
 
     def process_output(self, output: RequestOutput) -> list[Request]:
@@ -229,13 +238,11 @@ class ChoiceState(RowState):
         """Return the request that scores the labels, closing the reasoning first if it was cut off."""
         reasoning = self.components.reasoning
         assert reasoning is not None
-        if reasoning.split(reasoning.phase_after(prompt), generated.tokens)[0] is None:
+        split = reasoning.split(reasoning.phase_after(prompt), generated.tokens)
+        if split.reasoning is None:
             return self._scoring_request(prompt, self.labels.tokens)
         self.reasoning_output = generated
-        closing = (
-            reasoning.separator
-            if generated.ended_by == "matcher"
-            else [reasoning.end_token, *reasoning.separator]
-        )
+        closings = {ReasoningPhase.THINKING: reasoning.closing, ReasoningPhase.AFTER_END: reasoning.separator}
+        closing = np.array(closings.get(split.phase, []), np.int32)
         given = tuple(np.concatenate([closing, each], dtype=np.int32) for each in self.labels.tokens)
         return self._scoring_request(np.concatenate([prompt, generated.tokens], dtype=np.int32), given)

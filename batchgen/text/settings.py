@@ -61,7 +61,7 @@ class JobSettings:
         given: Mapping[str, Any],
     ) -> None:
         self._tokenizer, self._model_defaults, self._given = tokenizer, model_defaults, given
-        self._constraints, self.reasoning = constraints, constraints.reasoning
+        self._constraints, self.reasoning = constraints, constraints.reasoning(prompting)
         self._stops = lru_cache(256)(lambda strings: StopStrings(tokenizer, strings) if strings else None)
         self._overridden = lru_cache(4096)(self._override)
         if "tools" in prompting.chat_option:

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import transformers
 from llguidance import LLMatcher
-from test_text import sentencepiece_style
 from tokenizers import Regex, decoders, models, pre_tokenizers, trainers
 from tokenizers import Tokenizer as Backend
 
@@ -19,6 +18,7 @@ from batchgen.text.grammars import GrammarCompiler
 from batchgen.text.llmatcher_cache import LLMatcherCache
 from batchgen.text.stops import StopStrings
 from batchgen.text.tokenizer import Tokenizer
+from text_layer import sentencepiece_style
 
 SEEDS = int(os.environ.get("BATCHGEN_TEST_SEEDS", "8"))  # raise it for a longer search
 WORDS = ["a", "b", "ab", "ba", "abc", " ", ".", "é", "한국", "🙂", '"', "\\", "\n", "\x01", "1", ", ", "}"]
