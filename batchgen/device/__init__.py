@@ -1,1 +1,1 @@
-"""Runs steps on a CPU or a GPU: the cache, the forward pass and the sampler."""
+"""Runs steps on a CPU or a GPU. It holds the KV cache, the forward pass and the sampler."""

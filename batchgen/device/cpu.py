@@ -1,4 +1,4 @@
-"""The CPU as a device, within the limits of the container that it may be in."""
+"""The CPU platform. In a container, it keeps to the container's limits on cores and memory."""
 
 import ctypes
 import mmap
@@ -17,7 +17,8 @@ class CpuPlatform:
     def __init__(self) -> None:
         self.device = torch.device("cpu")
         self.max_seqs = 512
-        self.token_budget = 512  # products gain nothing from more, and later steps can copy from earlier ones
+        # Matrix products gain nothing from more, and a later step can reuse the prefixes of an earlier one.
+        self.token_budget = 512
         # In float32 this is under 32 MiB, above which glibc maps fresh pages for every allocation.
         self.max_logits = 8_000_000
         self.optimizations = Optimizations(trim_last_layer=True, copy_partial_blocks=True, split_kv=True)
@@ -27,7 +28,7 @@ class CpuPlatform:
         return torch.get_num_threads()
 
     def kernels(self) -> Kernels:
-        """They run on torch's threads. Any more of those than cores would wait for each other's turns."""
+        """Return the CPU kernels. They run on torch's threads, which are capped at the usable cores."""
         from batchgen_kernels import cpu
 
         if "OMP_NUM_THREADS" not in os.environ and (cores := usable_cores()) < torch.get_num_threads():
@@ -47,18 +48,18 @@ class CpuPlatform:
         return available_memory()
 
     def kv_cache_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
-        """A laptop has other things to do."""
+        """Take only a quarter of the free memory, since other programs need it too."""
         return available_memory() // 4
 
     def swap_bytes(self, asked_to_swap: bool) -> int:
-        """Swap space is the same memory as the pool's, and does more good there."""
+        """Swap only if asked to. It would take the same memory as the KV cache, which uses it better."""
         return available_memory() // 8 if asked_to_swap else 0
 
     def prepare(self, runner: ModelRunner) -> None:
         from batchgen_kernels.cpu.graphs import CpuGraphs
 
         runner.cpu_graphs = CpuGraphs()
-        # Huge pages for the pool: far fewer faults as it fills, and fewer TLB misses between blocks.
+        # Huge pages give the KV cache far fewer page faults as it fills, and fewer TLB misses.
         if hasattr(mmap, "MADV_HUGEPAGE"):
             pool = runner.cache.layers[0].keys.untyped_storage()
             start, size = pool.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, pool.nbytes()

@@ -1,4 +1,4 @@
-"""An NVIDIA GPU as a device."""
+"""The platform for an NVIDIA GPU, which adds a self-check and CUDA graphs to the loading of a model."""
 
 import atexit
 import gc
@@ -57,11 +57,11 @@ class CudaPlatform:
         return gpu
 
     def run_self_check(self, kernels: Kernels, inputs: CheckInputs) -> SelfCheck:
-        """Settle which kernels a model of these shapes may use. `prepare` goes on to check its graphs."""
+        """Find out which kernels work for a model of these shapes. `prepare` later checks its graphs."""
         before = self._unreserved_bytes()
         self._self_check = SelfCheck(kernels, inputs, store_for(inputs))
         self._self_check.check_kernels()
-        # What stays taken is cuBLAS's and the compiled kernels', which the pool must not pay for twice.
+        # cuBLAS and the compiled kernels have now taken their memory, so the slack need not cover it.
         after = self.free_bytes() if self._self_check.replaced else self._unreserved_bytes()
         self._slack = SLACK - min(max(before - after, 0), SLACK // 2)
         return self._self_check
@@ -70,7 +70,7 @@ class CudaPlatform:
         return torch.cuda.get_device_capability(self.device) >= MIN_CAPABILITY.get(dtype, (0, 0))
 
     def free_bytes(self) -> int:
-        gc.collect()  # a generator that was dropped unclosed may still hold the whole card
+        gc.collect()  # A generator that was dropped without being closed may still hold the whole GPU.
         return self._unreserved_bytes()
 
     def _unreserved_bytes(self) -> int:
@@ -78,7 +78,7 @@ class CudaPlatform:
         return torch.cuda.mem_get_info(self.device)[0]
 
     def kv_cache_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
-        """All that is free, but for the largest step's activations and its logits."""
+        """Take all the free memory, apart from what the largest step's activations and logits need."""
         # Twice a layer's tensors, since the allocator cannot always reuse the last layer's at once.
         activations = 2 * self.token_budget * spec.activation_elements * dtype.itemsize
         partial = self.max_seqs * max(each.heads * each.head_dim for each in spec.attentions) * 4

@@ -1,4 +1,4 @@
-"""One CUDA graph for each of some token counts. A step is padded up to the next."""
+"""Captures a CUDA graph for each of some token counts. A step is padded to the next count and replayed."""
 
 import bisect
 import gc
@@ -11,7 +11,10 @@ Forward = Callable[[int], None]  # runs the model on so many tokens, from and to
 
 
 def bucket_sizes(most: int) -> list[int]:
-    """Padding wastes at most a sixteenth or so of a large step, and a small one is bound by memory anyway."""
+    """Return the token counts that get a graph.
+
+    Padding wastes about a sixteenth of a large step at most. A small step is bound by memory anyway.
+    """
     sizes = [8, 16, 32, 64, 96, *range(128, 1024, 64), *range(1024, 4096, 128), *range(4096, most, 256)]
     return [size for size in sizes if size < most] + [most]
 
@@ -27,7 +30,7 @@ class CudaGraphs:
         replays: dict[int, Callable[[], None]] = {}
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream), _gc_disabled():
-            # What a capture cannot do: compile the kernels, make cuBLAS's workspace, or fail cleanly.
+            # Run eagerly first, since a capture cannot compile, allocate cuBLAS's workspace or fail cleanly.
             forward(sizes[-1])
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
@@ -52,7 +55,7 @@ class CudaGraphs:
 
 @contextmanager
 def _gc_disabled() -> Iterator[None]:
-    """Collecting some earlier model's graph would spoil the capture in progress."""
+    """Pause the garbage collector, since freeing an earlier model's graph would spoil a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""What the start-up needs to know of a device, whichever kind it is."""
+"""The interface that the CPU and CUDA platforms share, through which the loader sizes and prepares a run."""
 
 import time
 from collections.abc import Callable
@@ -16,48 +16,52 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Optimizations:
-    """Savings that also cost something. A kind of device has those on that were measured to pay there."""
+    """Optional optimizations. Each has a cost too, so a platform enables those that pay off there."""
 
-    trim_last_layer: bool = False  # finish it only for tokens that yield logits, outside any graph
-    copy_partial_blocks: bool = False  # copy the part of a block that prompts share, with work on the host
-    split_kv: bool = False  # cut a long sequence's keys into pieces, whose results must then be merged
-    overlap_scheduling: bool = (
-        False  # plan a step while the one before runs, at a token for each sequence that ends
-    )
+    # Finish the last layer only for the tokens that yield logits. That part then runs outside the graph.
+    trim_last_layer: bool = False
+    # Reuse even the part of a KV block that two prompts have in common. It takes host work and a copy.
+    copy_partial_blocks: bool = False
+    # Attend to pieces of a long sequence's keys in parallel. Their results must then be merged.
+    split_kv: bool = False
+    # Schedule a step while the one before it runs. Each sequence that ends then computes one token too many.
+    overlap_scheduling: bool = False
 
 
 class Platform(Protocol):
+    """A kind of device, with its limits and its kernels."""
+
     device: torch.device
-    max_seqs: int
-    token_budget: int  # in a step
-    max_logits: int  # at a time
+    max_seqs: int  # the most sequences that run at once
+    token_budget: int  # the most tokens in a step
+    max_logits: int  # the most logits that are held at once, as rows times the vocabulary
     optimizations: Optimizations
 
     @property
     def parallel_spans(self) -> int:
-        """Spans of one KV head that it attends to at once."""
+        """The number of (span, KV head) pairs that the device works on at once."""
 
     def kernels(self) -> Kernels: ...
 
     def computes(self, dtype: torch.dtype) -> bool:
-        """Whether the hardware has this type."""
+        """Return whether the hardware has arithmetic for this dtype."""
 
     def free_bytes(self) -> int: ...
 
     def kv_cache_bytes(self, spec: Spec, dtype: torch.dtype) -> int:
-        """What to give the KV cache, once the weights are loaded."""
+        """Return the size of the KV cache if the user named none. The weights are already loaded."""
 
     def swap_bytes(self, asked_to_swap: bool) -> int:
-        """What to give the swap space, if the user named no size."""
+        """Return the size of the swap space if the user named none."""
 
     def prepare(self, runner: "ModelRunner") -> None:
-        """Whatever must be done once before the first step."""
+        """Do what must be done once before the first step, such as capturing graphs."""
 
     def synchronize(self) -> None: ...
 
 
 def fastest(work: Callable[[], object], platform: Platform, rounds: int = 5) -> float:
-    """The seconds that `work` takes at best. Its first round may compile something."""
+    """Return the seconds of the fastest round of `work`. The first round may include compiling."""
     times = []
     for _ in range(rounds):
         platform.synchronize()

@@ -1,4 +1,4 @@
-"""The types that a model runs in. Quantizing is applied from outside: the decoder does not know of it."""
+"""Chooses a model's dtypes. Quantization swaps the kernels, and leaves the decoder as it is."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,29 +17,31 @@ from batchgen_kernels.reference import fp8, int8
 from batchgen_kernels.reference.fake_quant import fake_quantized
 from batchgen_kernels.reference.fp8 import FP8, round_slots
 
-# Of a product's weights, and of its inputs.
+# How each quantized dtype rounds a linear layer's weights, and how it rounds its inputs.
 ROUNDINGS = {FP8: (fp8.rounded_rows, fp8.rounded_rows), torch.int8: (int8.rounded_rows, int8.rounded_groups)}
 
 
 @dataclass(frozen=True)
 class Precision:
+    """The dtypes of a model's activations, weights and KV cache on one device."""
+
     dtype: torch.dtype  # of activations, and of whatever is not quantized
-    quant_dtype: torch.dtype | None = None  # in the layers; never the head's
+    quant_dtype: torch.dtype | None = None  # of the linear layers, apart from the head
     fp8_cache: bool = False
-    imitated: bool = False  # the hardware lacks the quant_dtype' type, and only rounds as that would
-    has_fp8: bool = False
+    imitated: bool = False  # The hardware lacks `quant_dtype`, so only its rounding is imitated.
+    has_fp8: bool = False  # The hardware has FP8.
     notice: str | None = None  # what the user should know of `dtype` before the job begins
 
     @classmethod
     def choose(
         cls, spec: Spec, stored: torch.dtype, platform: Platform, options: EngineOptions
     ) -> "Precision":
-        """The types for these options. A type that is named is never changed: a resumed job names its own."""
+        """Return the dtypes for these options. A named dtype is never changed, as a resumed job needs."""
         dtype, computes = options.dtype, platform.computes
         native = stored if stored in (torch.bfloat16, torch.float16) and computes(stored) else torch.float32
         on_card = platform.device.type == "cuda"
         # Before sm_80, only float16 gets tensor cores, and float32 would double the weights. The risk is an
-        # overflow, which fails its row with an error that names the cure. A CPU gains too little to take it.
+        # overflow, which fails its row with an error that says what to do. A CPU would gain too little.
         if on_card and stored == torch.bfloat16 and not computes(stored) and not spec.overflows_float16:
             native = torch.float16
         quant_dtype = {"fp8": FP8, "int8": torch.int8, None: None}[options.quantize]
@@ -77,6 +79,7 @@ class Precision:
         return spec.kv_elements * self.cache_dtype.itemsize
 
     def layer_linear(self, kernels: Kernels) -> Callable[[Tensor, Tensor | None], Linear]:
+        """Return the function that makes a linear layer, quantized if that was asked for."""
         if self.quant_dtype is None:
             return kernels.linear
         if self.imitated:
@@ -104,7 +107,7 @@ class Precision:
 def _notice(
     spec: Spec, stored: torch.dtype, chosen: torch.dtype, auto: bool, platform: Platform
 ) -> str | None:
-    """One line for a type that will surprise the user of a GPU: a slow one, or not the stored one."""
+    """Return a notice if a GPU will run in a dtype that is slow, or that is not the checkpoint's."""
     has_bfloat16 = platform.computes(torch.bfloat16)
     lacks = f"{platform.device} has no bfloat16 arithmetic"
     if chosen == torch.bfloat16 and not has_bfloat16:

@@ -1,4 +1,4 @@
-"""The processes that hold the other shares of a split model, and the sums between them."""
+"""The processes of a tensor-parallel model's other ranks, and the all-reduce between the ranks."""
 
 import os
 import socket
@@ -22,7 +22,7 @@ INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 class AllReduce:
-    """NCCL between GPUs, and gloo on loopback between CPU processes. torch's default group is left alone."""
+    """Sums a tensor over the ranks, with NCCL on GPUs and gloo on CPUs. torch's default group is unused."""
 
     def __init__(self, rendezvous: Path, rank: int, ranks: int, device: torch.device) -> None:
         store = distributed.FileStore(str(rendezvous), ranks)
@@ -44,7 +44,7 @@ class AllReduce:
         return x
 
     def abort(self) -> None:
-        """A GPU would otherwise wait for a dead rank for ever."""
+        """End any all-reduce in progress. A GPU would otherwise wait for a dead rank for ever."""
 
         def abort() -> None:
             with suppress(RuntimeError):
@@ -57,7 +57,7 @@ class AllReduce:
 
 
 def _gloo_on_loopback(gloo: Any, store: distributed.Store, rank: int, ranks: int) -> Any:
-    """A gloo group that listens on loopback only. By default it would take the address of the host's name."""
+    """Return a gloo group that listens only on loopback. By default it would use the host's address."""
     try:
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname="127.0.0.1")]
@@ -76,7 +76,7 @@ def _gloo_on_loopback(gloo: Any, store: distributed.Store, rank: int, ranks: int
 
 
 class FollowerProcess:
-    """Another rank, as the first sees it. It ends with its connection, not at SIGINT or SIGTERM."""
+    """The leader's handle on another rank. That process ends with its connection, and ignores signals."""
 
     def __init__(self, rank: int, threads: int) -> None:
         self.rank = rank

@@ -1,4 +1,4 @@
-"""A step's draws as the columns that the sampling kernels read. batchgen_kernels.interface describes each."""
+"""Turns a step's draws into the arrays that the sampling kernels read. interface.py describes each one."""
 
 import numpy as np
 from torch import float32, int32, int64

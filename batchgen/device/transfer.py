@@ -1,4 +1,4 @@
-"""Moves arrays to the device and back without waiting for it, many in one copy."""
+"""Packs several arrays into one buffer, so that one asynchronous copy takes them to or from the device."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ NUMPY_TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.f
 
 
 class BufferLayout:
-    """Where some named arrays lie in one buffer of bytes."""
+    """The offsets of some named arrays in one buffer of bytes."""
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
         self._places, self._size = [], 0
@@ -29,7 +29,7 @@ class BufferLayout:
         return torch.empty(self._size, dtype=torch.uint8, device=device)
 
     def staging(self, device: torch.device) -> Tensor:
-        """A new host buffer to copy to `device`. Torch reuses pinned memory only after its copy."""
+        """Return a new host buffer to copy to `device`. torch reuses pinned memory only after its copy."""
         return torch.empty(self._size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
 
     def tensors(self, buffer: Tensor) -> dict[str, Tensor]:
@@ -40,14 +40,14 @@ class BufferLayout:
         }
 
     def arrays(self, buffer: Tensor) -> dict[str, np.ndarray]:
-        """The views of a buffer in host memory."""
+        """Return NumPy views of the arrays in a host buffer."""
         memory = buffer.numpy()
         typed = {dtype: memory.view(numpy_type) for dtype, numpy_type in NUMPY_TYPES.items()}
         return {name: typed[dtype][at].reshape(shape) for name, dtype, shape, at in self._places}
 
 
 def upload(columns: Columns, device: torch.device) -> dict[str, Tensor]:
-    """Snapshots of the arrays on the device, sent in one copy."""
+    """Return copies of the arrays on the device. They are sent together."""
     layout = BufferLayout({name: (dtype, values.shape) for name, (dtype, values) in columns.items()})
     staged = layout.staging(device)
     for name, array in layout.arrays(staged).items():

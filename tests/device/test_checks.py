@@ -323,14 +323,14 @@ def test_only_a_lasting_trouble_is_stored(error, outcome, tmp_path):
 @pytest.mark.parametrize(
     "contents", [b"", b"\xff\xfe{", b"[1]", b"null", b'{"outcome": "fine"}', b'{"outcome": "passed", "x": 1}']
 )
-def test_a_corrupt_verdict_is_no_verdict(contents, tmp_path):
+def test_a_corrupt_result_is_no_result(contents, tmp_path):
     (tmp_path / "sample.json").write_bytes(contents)
     store = ResultStore(tmp_path)
     assert store.read("sample") is None
     assert store.write("sample", CheckResult("passed")) and store.read("sample") == CheckResult("passed")
 
 
-def test_workers_may_store_verdicts_at_once(tmp_path):
+def test_workers_may_store_results_at_once(tmp_path):
     folder, result, seen = tmp_path / "new", CheckResult("failed", "x" * 20_000), []
 
     def work():

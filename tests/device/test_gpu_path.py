@@ -160,7 +160,7 @@ def test_narrow_types_stay_close_to_transformers(options, start, tmp_path):
     assert is_fp8 == ("quantize" in options)
 
 
-def test_a_step_waits_once_and_every_kernel_was_compiled_in_a_rehearsal(simulated_cuda, start, monkeypatch):
+def test_a_step_waits_once_and_every_kernel_was_precompiled(simulated_cuda, start, monkeypatch):
     kinds = set()
     compile_kernel = triton.JITFunction._do_compile
 

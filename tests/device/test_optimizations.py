@@ -1,4 +1,4 @@
-"""Each saving that a device may have on or off leaves the results alone."""
+"""Each optimization takes effect exactly when it is enabled, and leaves the results alone."""
 
 import gc
 import weakref
@@ -12,13 +12,24 @@ import oracle
 import tiny
 from batchgen.device.config import find_platform
 from batchgen.device.platform import Optimizations
+from batchgen.device.runner import ModelRunner
+from batchgen.model.decoder import Decoder
+from batchgen.schedule.scheduler import Scheduler
+from batchgen_kernels.interface import SPAN_FIELDS
 
 NAMES = [each.name for each in fields(Optimizations)]
 
 
+def spy(monkeypatch, owner, method):
+    """Return a list that gets the first argument of each call."""
+    calls, original = [], getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda self, *given: calls.append(given[0]) or original(self, *given))
+    return calls
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("names", [[], *([name] for name in NAMES), NAMES], ids="+".join)
-def test_any_optimizations_give_the_scores_of_transformers(names, device, tmp_path, monkeypatch):
+def test_optimizations_take_effect_and_give_the_scores_of_transformers(names, device, tmp_path, monkeypatch):
     model = tiny.build("llama", max_position_embeddings=2048)
     platform = find_platform(device)
     platform.optimizations, platform.max_seqs, platform.token_budget = (
@@ -31,7 +42,21 @@ def test_any_optimizations_give_the_scores_of_transformers(names, device, tmp_pa
     prompts = [long, *([*long[:22], 3 + row, 9] for row in range(6))]
     kinds = [{}, {"n": 3, "temperature": 0.3}, {"beam": 2}, {"repetition_penalty": 1.3}, {}, {}, {}]
     with batchgen.Generator(tiny.save(model, tmp_path), dtype="float32", kv_cache="8MiB") as generator:
+        generator.generate([long[:40]], max_tokens=1)  # The short prompts share 1 block and 6 tokens of it.
+        steps, finished = (
+            spy(monkeypatch, ModelRunner, "forward"),
+            spy(monkeypatch, Decoder, "finish_last_layer"),
+        )
+        scheduled_ahead = spy(monkeypatch, Scheduler, "complete")
         results = generator.generate(prompts, row_options=kinds, max_tokens=12, logprobs=0)
+    positions = np.concatenate([step.positions for step in steps])
+    in_effect = {
+        "trim_last_layer": 0 < sum(map(len, finished)) < len(positions),  # A CUDA graph makes no calls.
+        "copy_partial_blocks": 20 not in positions,
+        "split_kv": any(spans[:, SPAN_FIELDS.index("more")].any() for step in steps for spans in step.spans),
+        "overlap_scheduling": bool(scheduled_ahead),
+    }
+    assert in_effect == {name: name in names for name in NAMES}
     assert results[0].completions[0].token_ids == oracle.greedy(model, long, tiny.EOS, 12)
     for prompt, result in zip(prompts, results, strict=True):
         for each in result.completions:
@@ -52,15 +77,15 @@ def test_a_prompt_of_32000_tokens(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("variant", "taped"), [("llama", True), ("qwen3", True), ("gpt2", True), ("mixtral", False)]
+    ("variant", "captured"), [("llama", True), ("qwen3", True), ("gpt2", True), ("mixtral", False)]
 )
-def test_dense_layers_are_played_from_tapes(variant, taped, tmp_path):
+def test_dense_layers_are_replayed_from_cpu_graphs(variant, captured, tmp_path):
     from batchgen_kernels.cpu.gemm_float import PackedLinear
 
     generator = batchgen.Generator(tiny.save(variant, tmp_path), device="cpu", dtype="float32")
     generator.generate([[5, 6]], max_tokens=2)
     runner = generator._engine._runner
-    assert runner.cpu_graphs.capturable == (taped and isinstance(runner.decoder.head, PackedLinear))
+    assert runner.cpu_graphs.capturable == (captured and isinstance(runner.decoder.head, PackedLinear))
 
 
 def test_a_dropped_generator_frees_its_model_without_a_collection(tiny_model):

@@ -275,7 +275,7 @@ def inputs_on_the_card(model, **options):
     return ModelLoader(spec, DeviceConfig.choose(spec, torch.bfloat16, platform, given)).check_inputs()
 
 
-def test_verdicts_are_kept_apart_by_shapes_types_versions_and_source(card, model, monkeypatch, tmp_path):
+def test_results_are_kept_apart_by_shapes_types_versions_and_source(card, model, monkeypatch, tmp_path):
     def folder(**options):
         return self_check.store_for(inputs_on_the_card(model, **options)).folder
 

@@ -1,1 +1,1 @@
-"""The self-check: each kernel, and a graph's replay, held against the reference before a job trusts it."""
+"""The self-check, which compares each kernel and a graph's replay with the reference before a job runs."""

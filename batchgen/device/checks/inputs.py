@@ -1,4 +1,4 @@
-"""Small random inputs in a model's own shapes, and how a kernel's result on them is judged."""
+"""Makes small random inputs in a model's own shapes, and measures a kernel's error on them."""
 
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from batchgen.device.precision import Precision
 from batchgen.model.spec import Spec
 from batchgen_kernels.interface import Norm
 
-# What a result that is rounded once may be off by. A wrong kernel is typically off by 0.3 or more.
+# The error that is allowed in a result that was rounded once. A wrong kernel is typically off by 0.3 or more.
 TOLERANCE = {torch.float32: 2.5e-4, torch.float16: 1.5e-3, torch.bfloat16: 1e-2, torch.float8_e4m3fn: 8e-2}
 
 
@@ -23,9 +23,9 @@ class Comparison(NamedTuple):
     tolerance: float = 0.0
 
     def error(self) -> float:
-        """The largest difference, relative to the expected value plus the root mean square of its row.
+        """Return the largest difference, relative to the expected value plus its row's root mean square.
 
-        A value that is not finite must be matched exactly, and any other mismatch of kind is infinite.
+        A value that is not finite must be matched exactly, or the error is infinite.
         """
         if self.actual.shape != self.expected.shape:
             return float("inf")
@@ -38,7 +38,7 @@ class Comparison(NamedTuple):
 
 @dataclass(frozen=True)
 class CheckInputs:
-    """All that decides which variants of the kernels a job compiles, and a source of random tensors.
+    """The shapes and dtypes that decide which kernels a job compiles, and a source of random tensors.
 
     Tensors are made on the CPU from a generator of its own, so the user's random state is left alone.
     """
@@ -57,7 +57,7 @@ class CheckInputs:
         return TOLERANCE[self.precision.dtype]
 
     def randn(self, *shape: int, scale: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
-        """Normal noise on the CPU, by default in the model's type."""
+        """Return normal noise on the CPU, by default in the model's dtype."""
         noise = torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")
         return (noise * scale).to(dtype or self.precision.dtype)
 
@@ -65,7 +65,7 @@ class CheckInputs:
         return torch.randperm(count, generator=self.generator, dtype=torch.int32, device="cpu")
 
     def weight(self, outputs: int, inputs: int) -> Tensor:
-        """[outputs, inputs] on the device. Its rows are windows on one vector, which is quick to make."""
+        """Return a weight on the device. Its rows are overlapping slices of one vector, which is quick."""
         noise = self.place(self.randn(outputs + inputs, scale=inputs**-0.5))
         sizes = self.place(self.randn(outputs, 1).sigmoid() + 0.5)  # so that quantized rows differ in scale
         return (noise.as_strided((outputs, inputs), (1, 1)) * sizes).contiguous()
@@ -76,7 +76,7 @@ class CheckInputs:
         return Norm(weight + 1, self.spec.eps, bias if is_layer_norm else None, centered=is_layer_norm)
 
     def place(self, value: Any) -> Any:
-        """A copy on the device of a tensor, or of a tuple or a dataclass that holds tensors."""
+        """Copy a tensor to the device, or the tensors in a tuple or a dataclass."""
         if isinstance(value, Tensor):
             return value.to(self.device, copy=True)
         if isinstance(value, tuple):

@@ -1,4 +1,4 @@
-"""The check of a CUDA graph or a CPU tape: one step, replayed and then run eagerly."""
+"""Checks a CUDA graph or a CPU graph, by replaying one step and then running it eagerly."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ TOLERANCE = 0.25
 def replay(runner: ModelRunner) -> Iterator[Comparison]:
     """The replay comes first, so that it cannot pass on what the eager run has left in memory.
 
-    In a split model every rank must call this at once, since the steps sum over the ranks.
+    Under tensor parallelism every rank must call this at once, since the steps sum over the ranks.
     """
     step, recorded = _prompt(runner), (runner.graphs, runner.cpu_graphs)
     replayed = _hidden_states(runner, step)
@@ -37,7 +37,7 @@ def _hidden_states(runner: ModelRunner, step: Step) -> Tensor:
 
 
 def _prompt(runner: ModelRunner) -> Step:
-    """A step of one short prompt in the first blocks. Its tokens take turns in the last two launches."""
+    """Return a step with one short prompt. Its tokens alternate between the last two launches."""
     config = runner.config
     count = min(TOKENS, config.token_budget, config.max_length, config.table_width * config.block_size)
     positions, places = np.arange(count), np.arange(-(-count // config.block_size))

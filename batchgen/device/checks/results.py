@@ -1,4 +1,4 @@
-"""What came of a check, and the files that keep it for later jobs."""
+"""Runs one check, and stores its result for later jobs."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import torch
 from batchgen.core.errors import Stopped
 from batchgen.device.checks.inputs import Comparison
 
-# `unchecked` is a trouble that may pass, such as a lack of memory. `faulted` has left the GPU unusable.
+# `unchecked` means a passing trouble, such as a lack of memory. `faulted` means that the GPU is now unusable.
 Outcome = Literal["passed", "unused", "failed", "faulted", "unchecked"]
 STORED = ("passed", "unused", "failed", "faulted")
 TRANSIENT_ERRORS = ("out of memory", "alloc_failed", "cannot allocate", "can't allocate", "no space left")
@@ -50,7 +50,7 @@ def run_check(check: Callable[[], Iterable[Comparison]], device: torch.device) -
 
 
 def result_of_error(error: Exception, device: torch.device) -> CheckResult:
-    """The result on a check that raised this."""
+    """Return the result of a check that raised this error."""
     detail = summary(error)
     if device_error(device):
         return CheckResult("faulted", detail)
@@ -58,7 +58,7 @@ def result_of_error(error: Exception, device: torch.device) -> CheckResult:
 
 
 def summary(error: BaseException) -> str:
-    """One line. Triton puts the source first and the reason last, and CUDA puts advice after the reason."""
+    """Return an error's reason in one line, without Triton's source code or CUDA's advice."""
     while error.__cause__ is not None:
         error = error.__cause__
     lines = str(getattr(error, "error_message", None) or error).strip().splitlines()
@@ -66,7 +66,7 @@ def summary(error: BaseException) -> str:
 
 
 def _is_transient(error: BaseException | None) -> bool:
-    """Whether the machine is at fault: no memory or disk, a compiler that was killed, or a dead rank."""
+    """Return whether the machine is at fault: no memory or disk, a killed compiler, or a dead rank."""
     if error is None:
         return False
     return (
@@ -78,7 +78,7 @@ def _is_transient(error: BaseException | None) -> bool:
 
 
 def device_error(device: torch.device) -> str | None:
-    """Why torch cannot compute on this GPU, if it cannot. An error that CUDA survives is raised only once."""
+    """Return why torch cannot compute on this GPU, or None. It tries twice, as some errors do not last."""
     trouble = None
     for _ in range(2 if device.type == "cuda" else 0):
         try:
@@ -91,7 +91,7 @@ def device_error(device: torch.device) -> str | None:
 
 
 class ResultStore:
-    """A file for each check, replaced whole, so workers that start together need no lock.
+    """Stores each check's result in a file. A file is replaced whole, so workers need no lock.
 
     It only saves time: a file that cannot be read or written means that the check runs again.
     """

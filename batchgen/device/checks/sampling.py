@@ -1,4 +1,4 @@
-"""Checks of the operations that choose tokens from logits."""
+"""Checks the kernels that choose tokens from logits."""
 
 from collections.abc import Iterator
 
@@ -28,7 +28,7 @@ DRAWS_OF_EACH = 4
 
 
 def _raw(inputs: CheckInputs, dtype: torch.dtype | None = None) -> Tensor:
-    """[3, vocab]: a row whose best token is the last, a row with -inf and a tie, and a row with a NaN."""
+    """Return three rows of logits: one that peaks at its end, one with -inf and a tie, and one with NaN."""
     logits = inputs.randn(3, inputs.spec.vocab, scale=2, dtype=dtype)
     logits[0, -1] = logits[0].max() + 1
     logits[1, : inputs.spec.vocab // 4] = -torch.inf
@@ -48,7 +48,7 @@ def _floats(values: list[float]) -> Tensor:
 
 
 def process_logits(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
-    """A draw with all the penalties, a beam's, one with a mask, and one with a forced token."""
+    """Check four draws: one with every penalty, a beam's, one with a mask, and one with a forced token."""
     vocab, size = inputs.spec.vocab, inputs.block_size
     length = min(HISTORY, inputs.table_width * size)
     blocks = -(-length // size)

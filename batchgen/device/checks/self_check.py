@@ -1,4 +1,4 @@
-"""Runs the checks on a GPU that has no stored results, and takes what fails out of the job."""
+"""Runs the checks that a GPU has no stored results for, and replaces the kernels that fail."""
 
 import hashlib
 import logging
@@ -23,7 +23,7 @@ from batchgen.model.overrides import override
 from batchgen_kernels import reference
 from batchgen_kernels.interface import Kernels
 
-# By the name of an operation of `Kernels`, but for `quantized_linear`, which is `Precision.layer_linear`.
+# The keys are operations of `Kernels`, apart from `quantized_linear`, which is `Precision.layer_linear`.
 CHECKS: dict[str, Callable[[Kernels, CheckInputs], Iterator[Comparison]]] = {
     "linear": layers.linear,
     "quantized_linear": layers.quantized_linear,
@@ -42,11 +42,11 @@ GRAPHS = "graphs"
 CHECKED_WITH = {"span_shape": "attend"}  # operations that are checked and replaced along with another
 UNCAPTURABLE = ("attend", "experts")  # their references read the device from the host
 
-AllRanks = Callable[[bool], bool]  # whether something is true on every rank of a split model
+AllRanks = Callable[[bool], bool]  # whether something is true on every rank of a tensor-parallel model
 
 
 class CudaContextLost(Stopped):
-    """A check has left the CUDA context unusable, which only a new process mends."""
+    """A check has left the CUDA context unusable, so the process must be started again."""
 
 
 def check_kernel(name: str, kernels: Kernels, inputs: CheckInputs) -> CheckResult:
@@ -63,14 +63,14 @@ class SelfCheck:
     ) -> None:
         self.results: dict[str, CheckResult] = {}
         self.store, self.store_failed = store, False
-        self._kernels, self._inputs, self._device, self._afresh = kernels, inputs, inputs.device, recheck
+        self._kernels, self._inputs, self._device, self._recheck = kernels, inputs, inputs.device, recheck
 
     def check_kernels(self) -> None:
-        """Settle the result on each kernel, and warn of those that are replaced."""
+        """Get a result for each kernel, and warn about those that are replaced."""
         from batchgen_kernels.gpu.precompile import run_compiled
 
         stored = {name: result for name in CHECKS if (result := self.store.read(name))}
-        if not self._afresh:
+        if not self._recheck:
             # Nothing can stand in for cuBLAS, so a stored failure of it would refuse every later job.
             self.results = {name: each for name, each in stored.items() if each.is_good or name != "linear"}
         # A kernel that has faulted before goes last, since no check can follow a fault.
@@ -102,7 +102,7 @@ class SelfCheck:
 
     @property
     def precision(self) -> Precision:
-        """The job's types. The reference of a quantized product imitates its rounding."""
+        """The job's dtypes. If the quantized linear layer failed, its rounding is imitated instead."""
         precision = self._inputs.precision
         return replace(precision, imitated=True) if "quantized_linear" in self.replaced else precision
 
@@ -113,7 +113,7 @@ class SelfCheck:
 
         Graphs are captured anew at each start, so only a failure is taken from the store.
         """
-        stored = None if self._afresh else self.store.read(GRAPHS)
+        stored = None if self._recheck else self.store.read(GRAPHS)
         if stored and not stored.is_good:
             self.results[GRAPHS] = stored
         if all_ranks(GRAPHS not in self.results and not set(UNCAPTURABLE) & set(self.replaced)):
@@ -134,13 +134,13 @@ class SelfCheck:
 
     def _run(self, name: str) -> CheckResult:
         result = check_kernel(name, self._kernels, self._inputs)
-        if result.outcome == "faulted":  # even in a rehearsal, which launches the kernels that it has
+        if result.outcome == "faulted":  # Even a precompile pass launches the kernels that are ready.
             self._record(name, result)
         return result
 
     def _record(self, name: str, result: CheckResult) -> None:
         self.results[name] = result
-        # What became of the graphs beside a stand-in for this job alone says nothing of later jobs.
+        # If a kernel is replaced for this job only, the graphs' result says nothing about later jobs.
         if name == GRAPHS and any(each.outcome == "unchecked" for each in self.results.values()):
             is_stored = False
         else:
@@ -159,7 +159,7 @@ class SelfCheck:
         happened, advice = "failed its check", "`batchgen doctor` with this job's engine options checks again"
         if result.outcome == "unchecked":
             happened, advice = "could not be checked", "the next job tries again"
-        if not self._afresh:  # the doctor's report says it all
+        if not self._recheck:  # the doctor's report says it all
             logging.getLogger("batchgen").warning(
                 f"{_subject(name)} {happened} on {self._device} ({result.detail}), so {consequence}; {advice}"
             )
@@ -170,7 +170,7 @@ def _subject(name: str) -> str:
 
 
 def store_for(inputs: CheckInputs) -> ResultStore:
-    """The store for this very card, these libraries, our source, and this model's shapes and types."""
+    """Return the store for this GPU, these libraries, this source code, and this model and its dtypes."""
     import triton
 
     card, spec = torch.cuda.get_device_properties(inputs.device), inputs.spec

@@ -1,4 +1,4 @@
-"""A runner with random weights and a model's own layers, on which the doctor checks a replay."""
+"""Builds a small copy of a model with random weights, on which `batchgen doctor` checks a replay."""
 
 from dataclasses import replace
 
@@ -36,7 +36,7 @@ class RandomWeights:
 
 
 def small_spec(spec: Spec) -> Spec:
-    """The model with one layer of each kind, but at least two: a tape holds only a part of the last."""
+    """Return the spec with one layer of each kind, but at least two: a CPU graph omits most of the last."""
     # The scale of the scores is not part of a layer's kind, since in GPT-2 every layer may have its own.
     layers = tuple(dict.fromkeys(spec.with_attention(lambda _, each: {"scale": each.head_dim**-0.5}).layers))
     return replace(spec, vocab=VOCAB, layers=layers * 2 if len(layers) == 1 else layers)
