@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from batchgen.core.options import Options
 from batchgen.inputs import column_names
-from batchgen.inputs.template import MessagesTemplate, Template, columns_in_braces, unfilled_places
+from batchgen.inputs.template import MessagesTemplate, Template, columns_in_braces, foreign_places
 
 # Columns that look like part of a prompt, each with the way to use it. `{}` stands for its name in braces.
 _PROMPT_PARTS = {
@@ -26,9 +26,9 @@ def find(
         if advice and field.name not in used and field.type != pa.null():
             yield f"column {field.name!r} is not part of the prompt: {advice.format(f'{{{field.name}}}')}"
     for template in templates:
-        for literal in template.literals:
-            for place, column in unfilled_places(literal, schema.names):
-                yield f"{place:.80} in the template is sent as it is; to insert a value, write {{{column}}}"
+        for source in template.sources:
+            for place, column in foreign_places(source, schema.names):
+                yield f"{place:.80} in the template does not give the plain value; write {{{column}}}"
     for column in columns_in_braces(options.prompting.system or "", schema.names):
         yield (
             f"{{{column}}} in --system is sent as it is; to insert the column, put the system message "

@@ -106,7 +106,7 @@ class Template:
             at = found.end()
         self._parts.append(text[at:])
         self.references = [part for part in self._parts if isinstance(part, Reference)]
-        self.literals = [part for part in self._parts if isinstance(part, str)]
+        self.sources = [text]
 
     def fill(self, row: Mapping[str, Any]) -> str:
         """Return the text for one row. Raise RowError if a value that it needs is null."""
@@ -120,14 +120,14 @@ class MessagesTemplate:
         self._messages = messages
         self._templates = {text: Template(text, schema) for each in messages for text in texts_of(each)}
         self.references = [each for template in self._templates.values() for each in template.references]
-        self.literals = [each for template in self._templates.values() for each in template.literals]
+        self.sources = list(self._templates)
 
     def fill(self, row: Mapping[str, Any]) -> list[Message]:
         """Return the chat for one row. Raise RowError if a value that it needs is null."""
         return [with_texts(each, lambda text: self._templates[text].fill(row)) for each in self._messages]
 
 
-def unfilled_places(text: str, columns: list[str]) -> list[tuple[str, str]]:
+def foreign_places(text: str, columns: list[str]) -> list[tuple[str, str]]:
     """Return each place that names a column in Jinja's or Python's syntax, with that column."""
     return [
         (found[0], column)

@@ -141,13 +141,12 @@ class Probe:
 
 
 def _shape_of(message: Message) -> MessageShape:
-    content: Any = "object" if "content" in message else "absent"
-    if texts := texts_of(message):
-        is_blank = all(not text or text.isspace() for text in texts)
-        content = "blank" if is_blank else "text" if isinstance(message["content"], str) else "parts"
+    content = message.get("content")
+    kinds: dict[type, Any] = {type(None): "absent", list: "parts", dict: "object"}
+    kind = kinds.get(type(content)) or ("text" if content and not content.isspace() else "blank")
     calls = message.get("tool_calls", ())
     call_id = calls[0].get("id", "") if calls else message.get("tool_call_id", "")
-    return MessageShape(message["role"], content, len(calls), min(len(str(call_id)), 10))
+    return MessageShape(message["role"], kind, len(calls), min(len(str(call_id)), 10))
 
 
 def _with_short_ids(messages: list[Message]) -> list[Message]:

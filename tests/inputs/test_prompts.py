@@ -187,3 +187,46 @@ def test_what_an_openai_file_cannot_be_combined_with():
     for options in ({"drop": "custom_id"}, {"row_options": "body"}):
         with pytest.raises(Refused, match="OpenAI"):
             run(jsonl(REQUESTS), **options)
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "words"),
+    [
+        ({"messages": chat("user", "a"), "system": "s"}, {}, "column 'system' is not part of the prompt"),
+        ({"question": "a", "Context": "b"}, {}, "put {Context} in --template"),
+        ({"prompt": "a", "images": ["b"]}, {}, "column 'images' is not part"),
+        ({"prompt": "a", "tools": [{"name": "f"}]}, {"chat": False}, "column 'tools' is not part"),
+        ({"prompt": "a", "tools": ["saw"]}, {}, "not a JSON list of tools"),
+        ({"a": "x", "name": "y"}, {"template": "{a} {{ name | upper }}"}, "write {name}"),
+        (
+            {"a": "x", "share": 0.5},
+            {"template": chat("user", "{a} {share:.2}")},
+            "{share:.2} in the template",
+        ),
+        ({"a": "x", "name": "y"}, {"template": "{a} {{ name }}"}, "{{ name }} in the template"),
+        ({"a": "x", "name": "y"}, {"template": "{a} {{name}}"}, "{{name}} in the template"),
+        ({"prompt": "x", "name": "y"}, {"system": "You are {name}."}, "{name} in --system"),
+        ({"prompt": json.dumps(chat("user", "a"))}, {}, "a column named 'messages'"),
+        (
+            {"completion": "a", "completions": [{"text": "a"}]},
+            {"explode": "completions", "template": "{completion}"},
+            "{completions.text} is the row's own",
+        ),
+    ],
+)
+def test_a_likely_mistake_is_said_once(row, options, words):
+    assert sum(words in notice for notice in run(jsonl([row] * 3), **options).notices) == 1
+
+
+def test_a_job_with_no_such_mistake_gets_no_notice():
+    row = {"text": "a", "context": "b", "system": None, "tools": [{"name": "f"}]}
+    template = '{context} {text} {{other}} {{ other }} {other:.2} {"text": 1}'
+    watch = run(jsonl([row]), template=template, system='As {"text": 1} or {other}')
+    assert watch.notices == ["1 rows, with prompts from the template"]
+
+
+@pytest.mark.parametrize("row", [{"text": "a"}, {"prompt": "a"}, {"prompt": "a", "id": 1}])
+def test_the_scored_column_is_never_detected_as_the_prompt(row):
+    with pytest.raises(Refused, match="prompt"):
+        run(jsonl([row]), continuation=next(iter(row)))
+    assert run(jsonl([{**row, "question": "b"}]), continuation=next(iter(row))).prompts == ["b"]
