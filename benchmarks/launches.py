@@ -122,7 +122,7 @@ def step_of(job: Job) -> tuple[Step, Masks | None]:
     lengths, pairs, never = np.full(DRAWS, LENGTH), np.ones((DRAWS // 16, 2), int), np.zeros(DRAWS, bool)
     draws = SamplingBatch(seqs, seqs, lengths, lengths // 2, seqs, never, np.full(DRAWS, -1), params)
     spans = tuple(np.zeros((count, 8), int) for count in (16, 256, DRAWS))
-    step = Step((Move("copy", pairs),), pairs, seqs, lengths, never, seqs, spans, draws)
+    step = Step((Move("copy", pairs),), pairs, seqs, lengths, never, seqs[None], spans, draws)
     if not job.masks:
         return step, None
     bits = np.full((job.masks, SHAPE["vocab_size"] // 32), -1, np.int32)

@@ -36,7 +36,7 @@ def main() -> None:
     )
     starts = np.linspace(0, len(tokens) - LENGTH, options.passages).astype(int)
     requests = [
-        Request(row, tokens[at : at + 1], Decoding(), given=(tokens[at + 1 : at + LENGTH],))
+        Request(row, tokens[at : at + 1], Decoding(), continuations=(tokens[at + 1 : at + LENGTH],))
         for row, at in enumerate(starts)
     ]
 

@@ -1,4 +1,7 @@
-"""What the layers hand each other: a Row becomes a Request, whose Answer becomes a Result."""
+"""The records that the packages hand each other.
+
+A Row is tokenized into a Request. The engine returns a RequestOutput, which is decoded into a Result.
+"""
 
 from __future__ import annotations
 
@@ -114,10 +117,10 @@ class Request:
     prompt: np.ndarray  # [tokens] int32
     decoding: Decoding
     matcher: Matcher | None = None
-    turn: int = 0
-    first_sample: int = 0  # the samples of a conversation go on separately, each with its own noise
+    turn: int = 0  # of a conversation
+    first_sample: int = 0  # the number of its first sample; a conversation's samples go on separately
     continued: bool = False  # a later request will start with this one's prompt and answer
-    given: tuple[np.ndarray, ...] = ()  # continuations to score, in place of generating
+    continuations: tuple[np.ndarray, ...] = ()  # token ids to score, in place of generating
     context: Any = None  # the caller's own, which the engine hands back untouched
 
 
@@ -145,7 +148,7 @@ class SequenceOutput:
     ended_by: Literal["eos", "matcher", "length"]
     score: float | None = None
     details: Logprobs | None = None
-    is_greedy: bool | None = None  # of a given continuation: each token was the likeliest
+    is_greedy: bool | None = None  # for a scored continuation, whether each of its tokens was the likeliest
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,14 +162,14 @@ class RequestOutput:
 
 @dataclass(slots=True)
 class Counters:
-    """The engine's work so far. Every field is a sum, so the figures of two runs add up."""
+    """The engine's work so far. Every field but the last is a sum, so the figures of two runs add up."""
 
     steps: int = 0
     prompt_tokens_computed: int = 0
     tokens_generated: int = 0  # on every sequence, so dead beams count too
     tokens_recomputed: int = 0  # computed again after a preemption
-    drafts: int = 0  # tokens that were guessed,
-    drafts_accepted: int = 0  # and those that were right
+    drafts: int = 0  # the draft tokens of speculative decoding
+    drafts_accepted: int = 0
     preemptions: int = 0
     blocks_swapped: int = 0
     # Summed over steps:
@@ -175,12 +178,14 @@ class Counters:
     blocks_allocated: int = 0
     blocks_unshared: int = 0  # what the same sequences would need with no sharing
 
+    kv_peak_bytes: int = 0  # the most memory that blocks and recurrent states held at once
+
     def as_dict(self) -> dict[str, int]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
 
 def kv_figures(counters: Mapping[str, float]) -> dict[str, float]:
-    """The two ratios that describe the KV cache, from the sums in `Counters`."""
+    """Return the two ratios that describe the KV cache, from the sums in `Counters`."""
     slots, unshared = counters.get("slots_allocated"), counters.get("blocks_unshared")
     return {
         "kv_utilization": counters["slots_filled"] / slots if slots else 0.0,

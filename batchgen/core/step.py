@@ -67,6 +67,9 @@ class SchedulerConfig:
     saved_states: int = 0  # the slots for the states of shared prefixes
     swap_states: int = 0  # the slots of swap space for states in host memory
 
+    block_bytes: int = 0  # the memory of one block
+    state_bytes: int = 0  # the memory of one slot for a recurrent state
+
     @property
     def groups(self) -> int:
         """The number of KV cache groups."""

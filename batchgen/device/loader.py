@@ -131,6 +131,7 @@ class ModelLoader:
             overlap_scheduling=platform.optimizations.overlap_scheduling,
             pieces=pieces if platform.optimizations.split_kv else 0,
             short_length=spec.short_length,
+            block_bytes=self._block_bytes,
         )
 
     def _checked_kernels(self) -> tuple[Kernels, Precision]:

@@ -78,7 +78,7 @@ class ModelRunner:
         inputs["tokens"][:count] = step.tokens
         inputs["positions"][:count] = step.positions
         inputs["angle_rows"][:count] = step.positions + step.is_long * self.config.max_length
-        inputs["slots"][:count] = inputs["long_slots"][:count] = step.slots
+        inputs["slots"][:count] = inputs["long_slots"][:count] = step.slots[0]
         inputs["span_counts"][:, 0] = [len(spans) for spans in step.spans]
         self._input_buffer.copy_(staged, non_blocking=True)
         for launch, spans in zip(self._launches, step.spans, strict=True):

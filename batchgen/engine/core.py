@@ -1,4 +1,4 @@
-"""Token ids in, token ids out: the loop that joins the scheduler to the device."""
+"""The engine's loop, which joins the scheduler to the device. It takes token ids and returns token ids."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,7 +8,7 @@ from batchgen.schedule.scheduler import Scheduler
 
 
 class EngineCore:
-    """Answers requests in whatever order finishes all of them soonest."""
+    """Runs requests in whatever order finishes all of them soonest."""
 
     def __init__(
         self, runner: Runner, *, prefix_sharing: bool = True, counters: Counters | None = None
@@ -18,43 +18,46 @@ class EngineCore:
 
     @property
     def waiting(self) -> int:
-        """Requests, or parts of one, that are not running."""
+        """The number of sequence groups that wait to be admitted."""
         return len(self.scheduler.admission.waiting)
 
     @property
     def waiting_tokens(self) -> int:
+        """The prompt tokens of the requests that have not started."""
         return self.scheduler.admission.waiting.tokens
 
     @property
     def kv_used(self) -> float:
-        pool = self.scheduler.running.pool
+        """The fraction of the KV cache's blocks that are in use."""
+        pool = self.scheduler.running.cache.pool
         return pool.used / pool.size
 
     def submit(self, request: Request) -> None:
         self.scheduler.submit(request)
 
     def steps(self) -> Iterator[list[RequestOutput]]:
-        """Run until nothing is left, and yield the finished answers once a step.
+        """Run until no request is left, and yield the finished ones once in each step.
 
-        The caller's turn comes while the device is busy, so submitting requests and handing off
-        answers cost no time. An engine that is left in mid-run cannot be used again; its runner can.
+        It yields while the device is busy, so the caller can submit requests and take outputs at no cost.
+        An engine whose run was abandoned cannot be used again, but its runner can.
         """
         scheduler, runner = self.scheduler, self.runner
         while step := scheduler.schedule():
             runner.forward(step)
+            # This loop repeats for as long as each step can be scheduled before the last one's result.
             while step:
                 runner.sample(step.draws, scheduler.masks())
                 yield scheduler.take_outputs()
                 scheduler.admit()
                 step = scheduler.schedule_ahead()
                 result = runner.wait()
-                if step:  # the device goes on at once, and the books are kept meanwhile
+                if step:  # The device goes on at once, and the scheduler updates its state meanwhile.
                     runner.forward(scheduler.complete(step, result))
                 scheduler.update(result)
         yield scheduler.take_outputs()
 
     def run(self, requests: Iterable[Request]) -> list[RequestOutput]:
-        """Answer all of these, in order of finishing."""
+        """Return the outputs of all these requests, in the order in which they finish."""
         for request in requests:
             self.submit(request)
-        return [answer for answers in self.steps() for answer in answers]
+        return [output for outputs in self.steps() for output in outputs]

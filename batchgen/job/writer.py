@@ -132,6 +132,7 @@ class Writer:
             for range_ in np.unique(ranges[selected]):
                 totals = self._totals()
                 unrecorded = {name: value - self._recorded[name] for name, value in totals.items()}
+                unrecorded["kv_peak_bytes"] = totals["kv_peak_bytes"]  # It is a maximum, and not a sum.
                 if self._destination.shard_index.publish(
                     table.take(np.flatnonzero(selected & (ranges == range_))), unrecorded
                 ):

@@ -279,8 +279,13 @@ class ShardIndex:
         disk.sync(self.folder / DATA)
 
     def stats(self) -> dict[str, float]:
-        """Return the sums of the shards' stats, and the KV cache ratios that follow from them."""
+        """Return the sums of the shards' stats, their peak of KV cache, and the ratios that follow."""
         sums = {name: self._totals[name] for name in (*_BASE_STATS, *Counters().as_dict(), *self._totals)}
+        sums["kv_peak_bytes"] = max(
+            (each.stats.get("kv_peak_bytes", 0) for each in self.shards.values()), default=0
+        )
+        if self.shards and not sums["kv_peak_bytes"]:  # Version 0.1 did not record it.
+            del sums["kv_peak_bytes"]
         return {**sums, **kv_figures(sums)}
 
     @property

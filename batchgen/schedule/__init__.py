@@ -1,1 +1,4 @@
-"""Decides what each step computes, and which blocks hold the result. NumPy only: no torch, no text."""
+"""Decides what each step computes, and which blocks of the KV cache hold the result.
+
+Start at scheduler.py, and then read kv_cache_manager.py. The package uses only NumPy: no torch and no text.
+"""

@@ -1,20 +1,20 @@
-"""Ragged arrays without a loop."""
+"""Small NumPy functions, mostly for working on runs of different lengths without a Python loop."""
 
 import numpy as np
 
 
 def starts(counts: np.ndarray) -> np.ndarray:
-    """[2, 3, 1] -> [0, 2, 5]"""
+    """Return where each run starts: [2, 3, 1] gives [0, 2, 5]."""
     return counts.cumsum() - counts
 
 
 def ranks(counts: np.ndarray) -> np.ndarray:
-    """[2, 3, 1] -> [0, 1, 0, 1, 2, 0]"""
+    """Return each element's index in its run: [2, 3, 1] gives [0, 1, 0, 1, 2, 0]."""
     return np.arange(counts.sum()) - starts(counts).repeat(counts)
 
 
 def columns(*values: np.ndarray | int) -> np.ndarray:
-    """An int32 table with these columns, of which the first is an array and the others may be numbers."""
+    """Return an int32 table with these columns. The first is an array, and the others may be numbers."""
     table = np.empty((np.size(values[0]), len(values)), np.int32)
     for place, column in enumerate(values):
         table[:, place] = column
@@ -22,7 +22,7 @@ def columns(*values: np.ndarray | int) -> np.ndarray:
 
 
 def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    """[1, 2, 3], [1, 2, 4, 5] -> 2"""
+    """Return the length of the common prefix: [1, 2, 3] and [1, 2, 4, 5] give 2."""
     length = min(len(first), len(second))
     return int(np.append(first[:length] != second[:length], True).argmax())
 

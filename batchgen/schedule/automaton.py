@@ -1,4 +1,8 @@
-"""The matchers that a job has met, numbered, with their answers in NumPy tables: a lazily built automaton."""
+"""A lazily built automaton over all matchers that a job has met.
+
+Each matcher gets a number, and its transitions and its mask are kept in NumPy tables. A step then advances
+all sequences with a few lookups, and calls Python code only for what has not been seen before.
+"""
 
 from collections.abc import Callable
 from typing import Self
@@ -7,7 +11,7 @@ import numpy as np
 
 from batchgen.core.matcher import Matcher, masks_of
 
-SPARE = 1024  # room for shared states and masks, however few the sequences
+SPARE = 1024  # the states and masks that are kept beyond those of the running sequences
 NO_STATE = 0
 # A state's mask is one of these, a number from `FIRST_MASK` on, or ~token if only that token is allowed.
 UNKNOWN, UNMASKED, FIRST_MASK = 0, 1, 2
@@ -36,7 +40,7 @@ class PairCache:
 
 
 class Automaton:
-    """It calls a matcher only for what it has not seen before. It grows until it is replaced by `trimmed`."""
+    """The numbered states and their tables. It grows until its owner replaces it by `trimmed`."""
 
     def __init__(self, seqs: int) -> None:
         self._seqs = seqs
@@ -125,7 +129,7 @@ class Automaton:
         return self._number_bits(mask.tobytes())
 
     def _number_bits(self, bits: bytes) -> int:
-        """Different states often have equal masks, which the device then gets once."""
+        """Return the number of a mask. Different states often have equal masks, which are uploaded once."""
         number = self._mask_numbers.setdefault(bits, FIRST_MASK + len(self._masks))
         if number == FIRST_MASK + len(self._masks):
             self._masks.append(bits)

@@ -1,4 +1,4 @@
-"""The pool of KV blocks, with reference counts."""
+"""The pool of KV blocks, with their reference counts."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from batchgen.schedule.prefix_cache import PrefixCache
 
 
 class FreeList:
-    """A stack of ids. The last one freed is used first, so untouched memory stays untouched."""
+    """A stack of free ids. The last one freed is taken first, so unused memory stays untouched."""
 
     def __init__(self, ids: range) -> None:
         self._ids = np.array(ids[::-1], np.intp)
@@ -26,29 +26,35 @@ class FreeList:
 
 
 class BlockPool:
-    """A block is used (some table names it), idle (unused, but still in the prefix index) or free."""
+    """Hands out block ids, and counts the block tables that refer to each.
 
-    def __init__(self, blocks: int, block_size: int, prefix_sharing: bool) -> None:
+    A block that no table refers to is free, unless it is in the prefix cache. Then it keeps its contents
+    until the free blocks run out, and the least recently used ones are evicted.
+    """
+
+    def __init__(self, blocks: int, prefixes: PrefixCache) -> None:
         self.size = blocks
-        self.used = 0
+        self.used = 0  # the blocks that have a reference
         self.refs = np.zeros(blocks + 1, np.intp)
-        self.prefixes = PrefixCache(blocks + 1, block_size, prefix_sharing)
+        self._prefixes = prefixes
         self._free = FreeList(range(1, blocks + 1))
         self._released_at = np.zeros(blocks + 1, np.int64)
         self._clock = 0
 
     @property
     def available(self) -> int:
+        """The number of blocks that are free or can be evicted."""
         return self.size - self.used
 
-    def count_idle(self, blocks: np.ndarray | list[int]) -> int:
-        """Return how many distinct blocks among these no table names."""
+    def count_unused(self, blocks: np.ndarray | list[int]) -> int:
+        """Return how many distinct blocks among these have no reference."""
         if not len(blocks):
             return 0
         blocks = np.asarray(blocks)
         return len(set(blocks[self.refs[blocks] == 0].tolist()))
 
     def take(self, count: int) -> np.ndarray:
+        """Return `count` blocks, each with one reference."""
         if count > len(self._free):
             self._evict(count - len(self._free))
         blocks = self._free.take(count)
@@ -57,25 +63,25 @@ class BlockPool:
         return blocks
 
     def share(self, blocks: np.ndarray) -> None:
-        """Add a reference for each mention of a used or idle block."""
-        self.used += self.count_idle(blocks)
+        """Add a reference for each mention of a block that is in use or in the prefix cache."""
+        self.used += self.count_unused(blocks)
         np.add.at(self.refs, blocks, 1)
 
     def release(self, blocks: np.ndarray) -> None:
-        """Drop a reference for each mention."""
+        """Drop a reference for each mention of a block."""
         np.subtract.at(self.refs, blocks, 1)
         unused = np.unique(blocks[self.refs[blocks] == 0])
         self.used -= len(unused)
         self._clock += 1
         self._released_at[unused] = self._clock
-        self._free.give(unused[~self.prefixes.holds(unused)])
+        self._free.give(unused[~self._prefixes.holds(unused)])
 
     def _evict(self, count: int) -> None:
-        """Free the idle blocks that were released longest ago, the ends of sequences first."""
-        idle = np.flatnonzero((self.refs == 0) & self.prefixes.holds(slice(None)))
-        # Finding them is a pass over the pool, so a large pool gives up a few more than were asked for.
-        count = min(max(count, self.size // 256), len(idle))
-        rank = (self._released_at[idle] << 24) - self.prefixes.depth[idle]
-        evicted = idle[np.argpartition(rank, count - 1)[:count]]
-        self.prefixes.forget(evicted)
+        """Free the cached blocks that were released longest ago, the ends of sequences first."""
+        unused = np.flatnonzero((self.refs == 0) & self._prefixes.holds(slice(None)))
+        # Finding them takes a pass over the pool, so a large pool evicts a few more than were asked for.
+        count = min(max(count, self.size // 256), len(unused))
+        rank = (self._released_at[unused] << 24) - self._prefixes.depth[unused]
+        evicted = unused[np.argpartition(rank, count - 1)[:count]]
+        self._prefixes.remove(evicted)
         self._free.give(evicted)

@@ -1,69 +1,116 @@
-"""Block tables: for each sequence, the blocks that hold its keys and values, in order."""
-
-from typing import Literal
+"""Block tables: for each sequence, the ids of the blocks that hold its keys and values, in order."""
 
 import numpy as np
 
-from batchgen.core.step import Move, SchedulerConfig
+from batchgen.core.step import SchedulerConfig
 from batchgen.schedule.arrays import columns, ranks
 from batchgen.schedule.block_pool import BlockPool
+from batchgen.schedule.moves import Moves
 
 
 class BlockTables:
-    """Every entry holds one reference in the pool. Changes and copies are noted for the device."""
+    """All block tables, as the rows of one array. Every entry holds one reference in the pool.
 
-    def __init__(self, config: SchedulerConfig, pool: BlockPool) -> None:
-        self.pool = pool
-        self.block_size = config.block_size
-        self.blocks = np.zeros((config.max_seqs, config.table_width), np.int32)  # 0 past a sequence's count
-        self.count = np.zeros(config.max_seqs, np.intp)
-        self._changed: list[np.ndarray] = []  # places in the flattened table
-        self._moves: list[Move] = []
+    Row i is the table of sequence i. A model with sliding windows has `max_seqs` more rows for each further
+    KV cache group, and a method that takes sequences acts on all of their rows.
+    """
 
-    def of(self, seq: int) -> np.ndarray:
-        return self.blocks[seq, : self.count[seq]]
+    def __init__(self, config: SchedulerConfig, pool: BlockPool, moves: Moves) -> None:
+        rows = config.groups * config.max_seqs
+        self.pool, self.block_size = pool, config.block_size
+        self.blocks = np.zeros((rows, config.table_width), np.int32)  # 0 outside a row's [start, count)
+        self.count = np.zeros(rows, np.intp)
+        self.start = np.zeros(rows, np.intp)  # the entries that a sliding window has left behind
+        self._groups, self._first_rows = config.groups, np.arange(0, rows, config.max_seqs)
+        self._moves = moves
+        self._changed: list[np.ndarray] = []  # indices into the flattened array, for the device
+
+    def of(self, row: int) -> np.ndarray:
+        return self.blocks[row, : self.count[row]]
+
+    def rows(self, seqs: np.ndarray) -> np.ndarray:
+        """Return the rows of some sequences, [sequences * groups]. Those of one sequence are adjacent."""
+        return seqs if self._groups == 1 else (seqs[:, None] + self._first_rows).ravel()
+
+    def slots(self, seqs: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Return the slot of each position of each sequence, [groups, positions]."""
+        index, offset = np.divmod(positions, self.block_size)
+        return self.blocks[self._first_rows[:, None] + seqs, index] * self.block_size + offset
 
     def assign(self, seqs: np.ndarray, tables: list[list[int]]) -> None:
         """Fill the empty tables of some sequences. The caller has taken the references."""
-        self.count[seqs] = counts = np.array([len(table) for table in tables])
-        owners, places = seqs.repeat(counts), ranks(counts)
-        self.blocks[owners, places] = [block for table in tables for block in table]
-        self._note(owners, places)
+        rows = self.rows(seqs)
+        self.count[rows] = counts = np.array([len(table) for table in tables])
+        if self._groups > 1:
+            self.start[rows] = [table.count(0) for table in tables]
+        self.write(rows.repeat(counts), ranks(counts), [block for table in tables for block in table])
+
+    def make_writable(self, seqs: np.ndarray, first: np.ndarray, end: np.ndarray) -> bool:
+        """Give each sequence blocks of its own for positions [first, end), or return False and do nothing."""
+        rows, first, end = self.rows(seqs), first.repeat(self._groups), end.repeat(self._groups)
+        count = self.count[rows]
+        missing = np.maximum(-(-end // self.block_size) - count, 0)
+
+        # This is copy-on-write. Only a sequence's last, partly filled block can be both shared and written
+        # to, and then all sequences that share it are in `seqs`. The first keeps it, and the others copy it.
+        index = first // self.block_size
+        partial = np.flatnonzero(index < count)
+        held = self.blocks[rows[partial], index[partial]]
+        copying = self.pool.refs[held] > 1
+        if copying.any():
+            copying[np.unique(held, return_index=True)[1]] = False
+        sources, copiers = held[copying], partial[copying]
+
+        needed = len(copiers) + int(missing.sum())
+        if needed > self.pool.available:
+            return False
+        new = self.pool.take(needed)
+        self.pool.release(sources)
+        self._moves.add("copy", sources, new[: len(sources)], first[copiers] % self.block_size)
+        self.write(
+            np.concatenate([rows[copiers], rows.repeat(missing)]),
+            np.concatenate([index[copiers], count.repeat(missing) + ranks(missing)]),
+            new,
+        )
+        self.count[rows] += missing
+        return True
 
     def fork(self, parents: np.ndarray, children: np.ndarray) -> None:
-        """Make each child's table its parent's. Nothing is copied until one of them writes."""
+        """Make each child's table a copy of its parent's. The blocks themselves are shared."""
+        parents, children = self.rows(parents), self.rows(children)
         width = max(self.count[parents].max(), self.count[children].max())
         new, old = self.blocks[parents, :width], self.blocks[children, :width]
-        child, place = np.nonzero(new != old)
-        gained, lost = new[child, place], old[child, place]
+        child, index = np.nonzero(new != old)
+        gained, lost = new[child, index], old[child, index]
         self.pool.share(gained[gained > 0])
         self.pool.release(lost[lost > 0])
-        self.blocks[children[child], place] = gained
-        self.count[children] = self.count[parents]
-        self._note(children[child], place)
+        self.write(children[child], index, gained)
+        self.count[children], self.start[children] = self.count[parents], self.start[parents]
 
     def fork_in_place(
         self, parents: np.ndarray, children: np.ndarray, first: np.ndarray, end: np.ndarray
     ) -> None:
-        """Give each child its parent's keys at positions [first, end), and leave it its own last block.
+        """Give each child its parent's keys at positions [first, end), but leave it its own last block.
 
-        That block is the one that position `end` will be written to. The parent's filled slots are copied
-        into it, and the full blocks are shared.
+        That block is the one to which position `end` will be written. The parent's filled slots are copied
+        into it, and the full blocks before it are shared.
         """
+        parents, children = self.rows(parents), self.rows(children)
+        first, end = first.repeat(self._groups), end.repeat(self._groups)
         width, start, last = self.blocks.shape[1], first // self.block_size, end // self.block_size
         flat, counts = self.blocks.ravel(), last - start
         offsets = ranks(counts)
-        places = (children * width + start).repeat(counts) + offsets
-        gained, lost = flat[(parents * width + start).repeat(counts) + offsets], flat[places]
+        entries = (children * width + start).repeat(counts) + offsets
+        gained, lost = flat[(parents * width + start).repeat(counts) + offsets], flat[entries]
         differs = np.flatnonzero(gained != lost)
         self.pool.share(gained[differs])
         self.pool.release(lost[differs])
-        flat[places[differs]] = gained[differs]
-        self._changed.append(places[differs])
+        flat[entries[differs]] = gained[differs]
+        self._changed.append(entries[differs])
 
         filled = end - last * self.block_size
         parents, children, last, filled = (each[filled > 0] for each in (parents, children, last, filled))
-        self.move("copy", flat[parents * width + last], flat[children * width + last], filled)
+        self._moves.add("copy", flat[parents * width + last], flat[children * width + last], filled)
 
     def common_blocks(
         self, left: np.ndarray, right: np.ndarray, low: np.ndarray, high: np.ndarray
@@ -79,59 +126,28 @@ class BlockTables:
         return low
 
     def clear(self, seqs: np.ndarray) -> None:
-        counts = self.count[seqs]
-        entries = seqs.repeat(counts), ranks(counts)
-        self.pool.release(self.blocks[entries])
-        self.blocks[entries] = 0
-        self.count[seqs] = 0
+        """Release all blocks of some sequences."""
+        rows = self.rows(seqs)
+        self.release_before(rows, self.count[rows])
+        self.start[rows] = self.count[rows] = 0
 
-    def make_writable(self, seqs: np.ndarray, first: np.ndarray, end: np.ndarray) -> bool:
-        """Give each sequence blocks of its own for positions [first, end), or do nothing if there are too few."""
-        count = self.count[seqs]
-        missing = np.maximum(-(-end // self.block_size) - count, 0)
+    def release_before(self, rows: np.ndarray, end: np.ndarray) -> None:
+        """Release the entries of each row that lie before its index in `end`."""
+        counts = end - self.start[rows]
+        owners, indices = rows.repeat(counts), self.start[rows].repeat(counts) + ranks(counts)
+        self.pool.release(self.blocks[owners, indices])
+        self.start[rows] = end
+        if self._groups > 1:  # A kernel may load a few masked keys before a window, so the device is told.
+            self.write(owners, indices, 0)
+        else:
+            self.blocks[owners, indices] = 0
 
-        # Copy on write. Only a sequence's partly filled block can be both shared and written to, and then
-        # all of its holders are here. The first keeps it.
-        place = first // self.block_size
-        partial = np.flatnonzero(place < count)
-        held = self.blocks[seqs[partial], place[partial]]
-        copying = self.pool.refs[held] > 1
-        if copying.any():
-            copying[np.unique(held, return_index=True)[1]] = False
-        sources, copiers = held[copying], partial[copying]
+    def write(self, rows: np.ndarray, indices: np.ndarray, blocks: np.ndarray | list[int] | int) -> None:
+        """Set some entries, and note them for the device. The caller sees to the references."""
+        self.blocks[rows, indices] = blocks
+        self._changed.append(rows * self.blocks.shape[1] + indices)
 
-        needed = len(copiers) + int(missing.sum())
-        if needed > self.pool.available:
-            return False
-        fresh = self.pool.take(needed)
-        self.pool.release(sources)
-        self.move("copy", sources, fresh[: len(sources)], first[copiers] % self.block_size)
-        owners = np.concatenate([seqs[copiers], seqs.repeat(missing)])
-        places = np.concatenate([place[copiers], count.repeat(missing) + ranks(missing)])
-        self.blocks[owners, places] = fresh
-        self.count[seqs] += missing
-        self._note(owners, places)
-        return True
-
-    def slots(self, seqs: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        place, offset = np.divmod(positions, self.block_size)
-        return self.blocks[seqs, place] * self.block_size + offset
-
-    def move(
-        self,
-        kind: Literal["copy", "out", "in"],
-        sources: np.ndarray,
-        targets: np.ndarray,
-        filled: np.ndarray | None = None,
-    ) -> None:
-        if len(sources):
-            self._moves.append(Move(kind, columns(sources, targets), filled))
-
-    def flush(self) -> tuple[tuple[Move, ...], np.ndarray]:
-        """The moves and the changed entries since the last call."""
-        places = np.concatenate([np.zeros(0, np.intp), *self._changed])
-        moves, self._moves, self._changed = tuple(self._moves), [], []
-        return moves, columns(places, self.blocks.ravel()[places])
-
-    def _note(self, seqs: np.ndarray, places: np.ndarray) -> None:
-        self._changed.append(seqs * self.blocks.shape[1] + places)
+    def flush(self) -> np.ndarray:
+        """Return the entries that were written since the last call, as `Step.table_changes`."""
+        entries, self._changed = np.concatenate([np.zeros(0, np.intp), *self._changed]), []
+        return columns(entries, self.blocks.ravel()[entries])

@@ -1,4 +1,4 @@
-"""A request's sequences, as the groups that are admitted and preempted together."""
+"""Requests as the scheduler holds them, and the groups of sequences that are admitted together."""
 
 from __future__ import annotations
 
@@ -11,23 +11,25 @@ import numpy as np
 from batchgen.core.errors import RowError
 from batchgen.core.records import Request, RequestOutput, SequenceOutput
 
+NOT_HELD = -1
+
 
 @dataclass(eq=False)
 class RequestState:
-    """A request from its arrival to its answer."""
+    """A request, from its arrival until its output is ready."""
 
     request: Request
-    limit: int  # most tokens in a completion, within the model's length
-    pending: int  # samples, continuations or beams that have not ended
+    max_tokens: int  # the request's own, cut down to what the model's length leaves
+    unfinished: int  # the samples, continuations or beams that have not ended
     sequences: dict[int, SequenceOutput] = field(default_factory=dict)  # by sample number or rank
     error: RowError | None = None
 
     @property
     def earliest_end(self) -> int:
-        """The tokens that each sequence is sure to make before it is free to end."""
+        """The number of tokens that each sequence is sure to generate before it can end."""
         request = self.request
-        may_stop = request.matcher is not None or not (request.decoding.ignore_eos or request.given)
-        return min(request.decoding.min_tokens, self.limit) if may_stop else self.limit
+        may_stop = request.matcher is not None or not (request.decoding.ignore_eos or request.continuations)
+        return min(request.decoding.min_tokens, self.max_tokens) if may_stop else self.max_tokens
 
     def output(self) -> RequestOutput:
         if self.error:
@@ -36,30 +38,38 @@ class RequestState:
 
 
 @dataclass(frozen=True)
+class SwappedSequence:
+    """Where a sequence is in the swap space."""
+
+    tables: np.ndarray  # [groups, blocks]; the entries before a sliding window are NOT_HELD
+    state: int | None  # the slot of its recurrent state
+
+
+@dataclass(frozen=True)
 class SavedSequence:
     """All that a preempted sequence needs to go on."""
 
     sample: int
-    tokens: np.ndarray  # generated so far
+    tokens: np.ndarray  # those that it has generated
     logprob: float
     score: float
     is_greedy: bool
     matcher: Any  # the state that `Matchers.save` gave
-    entries: np.ndarray | None  # of the `LogprobStore`
-    host_blocks: np.ndarray | None = None  # its table while it is swapped out
+    entries: np.ndarray | None  # its log-probabilities, as the `LogprobStore` keeps them
+    swapped: SwappedSequence | None = None  # None if it has to be recomputed
 
 
 @dataclass(eq=False)
 class SequenceGroup:
-    """A beam set, or a wave of a request's samples. It has all of its sequences or none."""
+    """The sequences of a request that run together: its beams, or its samples, or as many of those as fit."""
 
     state: RequestState
-    samples: Many[int]  # the sample numbers that it began with, or the beams' places
+    samples: Many[int]  # the numbers of its samples or beams
     saved: list[SavedSequence] = field(default_factory=list)  # empty if it is to start from the prompt
     seqs: list[int] = field(default_factory=list)  # while it runs
-    filling: list[int] = field(default_factory=list)  # sequences with tokens to compute first, in order
+    prefilling: list[int] = field(default_factory=list)  # those of `seqs` that have a prefill, in order
     decoding: bool = False  # all of its tokens but the last are in the cache
-    reached: int = 0  # the furthest position that was computed before a preemption
+    computed_before: int = 0  # the most tokens that one of its sequences had computed when it was preempted
     hypotheses: list[SequenceOutput] = field(default_factory=list)  # finished beams, best first
 
     @property
@@ -75,12 +85,14 @@ class SequenceGroup:
         return self.seqs[self.samples.index(sample)]
 
     def is_longer_than(self, short_length: int) -> bool:
-        """Whether a waiting group is past the point where LongRoPE changes. Given tokens count at once."""
-        own = self.state.limit if self.request.given else len(self.saved[0].tokens) if self.saved else 0
+        """Return whether a waiting group is past LongRoPE's threshold. Tokens to score count at once."""
+        generated = len(self.saved[0].tokens) if self.saved else 0
+        own = self.state.max_tokens if self.request.continuations else generated
         return 0 < short_length < len(self.request.prompt) + own
 
     def split(self, count: int) -> SequenceGroup:
         """Keep the first `count` samples of a waiting group, and return the others as a new one."""
-        rest = SequenceGroup(self.state, self.samples[count:], self.saved[count:], reached=self.reached)
+        rest = SequenceGroup(self.state, self.samples[count:], self.saved[count:])
+        rest.computed_before = self.computed_before
         self.samples, self.saved = self.samples[:count], self.saved[:count]
         return rest

@@ -1,19 +1,20 @@
-"""Learns how long completions run."""
+"""Predicts how long completions will be, from those of the job so far. Admission's forecast uses it."""
 
 import numpy as np
 
 BANDS_PER_DOUBLING = 4
-# Before any evidence, half of the sequences at age t are taken to last another t + PRIOR_LENGTH tokens.
+# A sequence's age is the number of tokens that it has generated. Before there is any evidence, half of the
+# sequences of age t are assumed to go on for another t + PRIOR_LENGTH tokens.
 PRIOR_LENGTH = 256
-PRIOR_SEQS = 4  # the weight of that guess
-MEMORY = 4000  # ends, after which older evidence has faded by a factor of e
+PRIOR_SEQS = 4  # That assumption has the weight of this many sequences.
+MEMORY = 4000  # After this many sequences have ended, older evidence has faded by a factor of e.
 
 
 class LengthPredictor:
-    """The hazard of ending at each age: ends there, over steps taken there.
+    """Estimates the hazard of ending at each age: the ends at that age, divided by the steps taken at it.
 
     Sequences count while they still run, so the short ones, which finish first, do not bias the estimate.
-    A sequence that reaches its limit is not an end: it says nothing of how long it would have gone on.
+    A sequence that reaches `max_tokens` does not count as an end, since it might have gone on.
     """
 
     def __init__(self, max_length: int) -> None:
@@ -24,14 +25,14 @@ class LengthPredictor:
         self._band = np.searchsorted(self._edges, np.arange(max_length + 1), side="right") - 1
 
     def observe(self, ages: np.ndarray, ended: np.ndarray) -> None:
-        """Sequences of these ages took a step in which they were free to end, and those in `ended` did."""
+        """Record that sequences of these ages took a step in which they could end, and which of them did."""
         bands = self._band[ages]
         fade = np.exp(-np.count_nonzero(ended) / MEMORY)
         self._steps = self._steps * fade + np.bincount(bands, minlength=len(self._steps))
         self._ends = self._ends * fade + np.bincount(bands[ended], minlength=len(self._ends))
 
     def survival(self, ages: np.ndarray, later: np.ndarray) -> np.ndarray:
-        """The chance that a sequence of each age is still running at each `later` age."""
+        """Return the chance that a sequence of each age is still running at each `later` age."""
         prior_steps = PRIOR_SEQS * self._sizes
         prior_ends = prior_steps / (self._edges[1:] + PRIOR_LENGTH)
         hazard = (self._ends + prior_ends) / (self._steps + prior_steps)

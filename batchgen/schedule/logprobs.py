@@ -45,7 +45,7 @@ class LogprobStore:
         self._recent[children], self._pages[children] = self._recent[parents], self._pages[parents]
 
     def entries(self, seq: int, count: int, top: int, last: np.ndarray | None = None) -> np.ndarray:
-        """Return the entries of a sequence's `count` tokens and then `last`, each with `top` likeliest tokens."""
+        """Return the entries of a sequence's `count` tokens and then `last`, with `top` alternatives."""
         width, parts, page = 1 + 2 * top, [], self._pages[seq]
         if last is not None:
             self._reserve(last.shape[1])

@@ -11,16 +11,16 @@ class Matchers:
     """Each sequence's matcher is the number of a state, so a step's tokens are looked up all at once."""
 
     def __init__(self, seqs: int) -> None:
-        self.watched = np.zeros(seqs, bool)
+        self.active = np.zeros(seqs, bool)  # the sequences that have a matcher
         self._states = np.full(seqs, NO_STATE)
         self._automaton = Automaton(seqs)
 
     def open(self, seqs: np.ndarray, matcher: Matcher, starting: np.ndarray) -> None:
-        """Watch these sequences. Those in `starting` begin now, and the others are restored or forked later."""
-        self.watched[seqs], self._states[starting] = True, self._automaton.number(matcher)
+        """Give sequences a matcher. Those in `starting` begin now, and the others are restored or forked."""
+        self.active[seqs], self._states[starting] = True, self._automaton.number(matcher)
 
     def close(self, seqs: np.ndarray) -> None:
-        self.watched[seqs], self._states[seqs] = False, NO_STATE
+        self.active[seqs], self._states[seqs] = False, NO_STATE
 
     def save(self, seq: int) -> Matcher | None:
         """Return what `restore` needs to go on after a preemption."""
@@ -30,12 +30,12 @@ class Matchers:
         self._states[seq] = NO_STATE if saved is None else self._automaton.number(saved)
 
     def push(self, seqs: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        """Give each of some watched sequences its next token, and return which of them end with it."""
+        """Give each sequence's matcher its next token, and return which of them end with it."""
         self._states[seqs], ended = self._automaton.advance(self._states[seqs], tokens)
         return ended
 
     def masks(self, seqs: np.ndarray, draws: np.ndarray) -> Masks | None:
-        """Return the masks of some watched sequences' next tokens. `draws` has the draw of each.
+        """Return the masks of some sequences' next tokens. `draws` has the draw of each.
 
         It may renumber the states, so it must not come between `branch` and `adopt`.
         """
@@ -50,8 +50,8 @@ class Matchers:
         rows[has_bits] = is_used.cumsum()[rows[has_bits]] - 1
         return Masks(draws[masked], rows, self._automaton.bits(np.flatnonzero(is_used)))
 
-    def is_free(self, seqs: np.ndarray) -> np.ndarray:
-        """Return which of some watched sequences may take any token next."""
+    def is_unmasked(self, seqs: np.ndarray) -> np.ndarray:
+        """Return which of some sequences may take any token next."""
         return self._automaton.masks(self._states[seqs]) == UNMASKED
 
     def branch(
@@ -59,8 +59,8 @@ class Matchers:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Try the candidates of some beam searches. All arrays are [searches, candidates], best first.
 
-        Only candidates in `asked` are tried, and at least until `width` of them go on. Returns which ones
-        a matcher ends, and the states of the others for `adopt`.
+        Only candidates in `asked` are tried, and at least until `width` of them go on. It returns which
+        ones a matcher ends, and the states of the others for `adopt`.
         """
         stopped, states = np.zeros(tokens.shape, bool), np.full(tokens.shape, NO_STATE)
 

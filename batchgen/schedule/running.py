@@ -1,13 +1,12 @@
-"""The groups that hold sequences and blocks, and the ways in which they give them up."""
+"""The running sequence groups, and the two ways in which they stop: by finishing or by preemption."""
 
 import numpy as np
 
 from batchgen.core.errors import RowError
-from batchgen.core.records import RequestOutput
+from batchgen.core.records import Counters, RequestOutput
 from batchgen.core.step import SchedulerConfig
-from batchgen.schedule.block_pool import BlockPool
-from batchgen.schedule.block_tables import BlockTables
 from batchgen.schedule.groups import RequestState, SequenceGroup
+from batchgen.schedule.kv_cache_manager import KVCacheManager
 from batchgen.schedule.length_predictor import LengthPredictor
 from batchgen.schedule.sequences import Sequences
 
@@ -16,55 +15,73 @@ NO_TOKEN = RowError("no_token", "the constraint and the other options left no to
 
 
 class Running:
-    """The state that admission, preemption and the two kinds of decoding all work on."""
+    """The state that the scheduler, admission, sampling and beam search all work on."""
 
-    def __init__(self, config: SchedulerConfig, prefix_sharing: bool) -> None:
+    def __init__(self, config: SchedulerConfig, prefix_sharing: bool, counters: Counters) -> None:
         self.config = config
-        self.pool = BlockPool(config.blocks, config.block_size, prefix_sharing)
-        self.tables = BlockTables(config, self.pool)
+        self.cache = KVCacheManager(config, prefix_sharing)
         self.seqs = Sequences(config)
         self.lengths = LengthPredictor(config.max_length)
         self.groups: dict[SequenceGroup, None] = {}  # an ordered set, oldest first
-        self.filling: dict[SequenceGroup, None] = {}  # those that do not decode yet, oldest first
+        self.prefilling: dict[SequenceGroup, None] = {}  # those of them that do not decode yet
         self.outputs: list[RequestOutput] = []
+        self._counters = counters
 
     def is_eos(self, tokens: np.ndarray) -> np.ndarray:
         return (tokens[..., None] == np.array(self.config.eos, np.intp)).any(-1)
 
-    def keep_for_later(self, seq: int) -> None:
-        """List a sequence's computed blocks in the prefix index, where they stay until the space is needed."""
-        computed = self.seqs.sequence(seq)[: self.seqs.computed[seq]]
-        self.pool.prefixes.add(computed, self.tables.of(seq).tolist(), self.seqs.is_long[seq])
+    def live(self, group: SequenceGroup) -> list[int]:
+        """Return the group's sequences that hold blocks. The others are dead beams, or have yet to fork."""
+        return [seq for seq in group.seqs if self.cache.tables.count[seq]]
+
+    def cache_blocks(self, seq: int) -> None:
+        """Add a sequence's computed blocks to the prefix cache, where they stay until the space is needed."""
+        seqs = self.seqs
+        self.cache.cache_blocks(seq, seqs.all_tokens(seq)[: seqs.num_computed[seq]], seqs.is_long[seq])
 
     def copy_partial_block(self, seq: int) -> None:
-        """Common beginnings seldom end with a block. A copy of another's next block has the rest."""
-        seqs, table = self.seqs, self.tables.of(seq)
-        place, offset = divmod(int(seqs.computed[seq]), self.config.block_size)
-        if offset or seqs.made[seq] or seqs.unfilled(seq) < 2:
-            return
-        rest = seqs.sequence(seq)[seqs.computed[seq] : -1]  # the last token has to yield logits
-        block, count = self.pool.prefixes.nearest(table[:place], rest, seqs.is_long[seq])
-        if count:
-            self.tables.move("copy", np.array([block]), table[place : place + 1], np.array([count]))
-            seqs.computed[seq] += count
+        """Skip those of a prompt's next tokens with which a cached block begins, by copying their slots."""
+        seqs, first = self.seqs, int(self.seqs.num_computed[seq])
+        if not (first % self.config.block_size or seqs.num_generated[seq] or seqs.num_to_prefill(seq) < 2):
+            rest = seqs.all_tokens(seq)[first:-1]  # The last token has to be computed, for its logits.
+            seqs.num_computed[seq] += self.cache.copy_partial_block(seq, first, rest, seqs.is_long[seq])
 
-    def note_computed(self, seq: int, first: int) -> None:
-        """The sequence's tokens from `first` on are in a step, so later steps can copy them."""
-        size = self.config.block_size
-        self.pool.prefixes.note_computed(self.tables.of(seq)[first // size : self.seqs.computed[seq] // size])
+    def finish(self, state: RequestState, count: int = 1) -> None:
+        """Record that `count` of a request's sequences have ended. After the last, its output is ready."""
+        state.unfinished -= count
+        if not state.unfinished:
+            self.outputs.append(state.output())
 
-    def release(self, seqs: np.ndarray) -> None:
-        """Free sequences and their blocks. A group that has none left no longer runs."""
+    def free(self, seqs: np.ndarray) -> None:
+        """Free some sequences and their blocks. A group stops running when it has none left."""
         for seq, group in zip(seqs.tolist(), self.seqs.group[seqs], strict=True):
             group.seqs.remove(seq)
             if not group.seqs:
                 del self.groups[group]
-                self.filling.pop(group, None)
-        self.tables.clear(seqs)
+                self.prefilling.pop(group, None)
+        self.cache.free(seqs)
         self.seqs.close(seqs)
 
-    def settle(self, state: RequestState, count: int = 1) -> None:
-        """So many of a request's sequences have ended. After the last, it is answered."""
-        state.pending -= count
-        if not state.pending:
-            self.outputs.append(state.output())
+    def preempt(self, group: SequenceGroup, may_swap: bool) -> None:
+        """Free a group's sequences and blocks, and save what it needs to be swapped in or recomputed later.
+
+        The group must be decoding or be the youngest, so that no other waits for blocks that it computes.
+        """
+        seqs, cache, live = self.seqs, self.cache, self.live(group)
+        swapped = {}
+        # A group that overflows the pool by itself is about to be split, and would be swapped in vain.
+        if group.decoding and may_swap and len(self.groups) > 1:
+            swapped = cache.swap_space.swap_out(live, seqs.num_computed[live], self._counters)
+        for seq in live:
+            if group.decoding:
+                self.cache_blocks(seq)
+            else:
+                cache.abandon_prefill(seq, int(seqs.num_computed[seq]))
+
+        group.saved = [seqs.save(seq, swapped.get(seq)) for seq in live if seqs.num_generated[seq]]
+        if not group.is_beam:
+            group.samples = seqs.sample[group.seqs].tolist()
+        group.computed_before = max(group.computed_before, int(seqs.num_computed[live].max()))
+        group.decoding, group.prefilling = False, []
+        self.free(np.array(group.seqs))
+        self._counters.preemptions += 1

@@ -1,4 +1,7 @@
-"""Cuts a step's attention into spans, so that keys which sequences have in common are read once."""
+"""Cuts a step's attention into spans, so that the keys of a shared prefix are read once for many sequences.
+
+This is cascade attention. batchgen_kernels.interface describes what a span is.
+"""
 
 import numpy as np
 
@@ -6,7 +9,7 @@ from batchgen.core.step import SchedulerConfig
 from batchgen.schedule.arrays import columns, ranks, starts
 from batchgen.schedule.block_tables import BlockTables
 
-LEVELS = 2  # say, the job's instructions, and then a prompt under its samples
+LEVELS = 2  # of shared prefixes: for example, the job's instructions, and then the prompt of several samples
 NONE = -1
 NO_SPANS = np.zeros((0, 8), np.int32)
 
@@ -16,9 +19,9 @@ def find_shared(
 ) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
     """Order sequences that compute one token each, so that those with common keys sit side by side.
 
-    Returns the order, the spans of each level, and how many keys those cover for each sequence (in the new
-    order). Nothing is remembered between steps: sequences have common keys exactly where their tables name
-    the same block.
+    It returns the order, the spans of each level, and how many keys those cover for each sequence in the new
+    order. Nothing is remembered between steps, since sequences have common keys exactly where their tables
+    name the same block.
     """
     least = -(-config.min_shared // config.block_size)
     order = np.arange(len(seqs))
@@ -49,12 +52,20 @@ def find_shared(
         size = np.diff(first, append=len(seqs))
         end = np.where(size > 1, np.minimum.reduceat(reach, first), covered[first])
         runs = size > 1
-        found.append((first[runs], size[runs], seqs[first[runs]], covered[first[runs]], end[runs]))
+        table = _oldest_windows(tables, seqs, first, config) if config.window_groups else seqs[first]
+        found.append((first[runs], size[runs], table[runs], covered[first[runs]], end[runs]))
         covered, family = end.repeat(size), np.arange(len(first)).repeat(size)
 
     levels = [_shared_spans(*runs, config) for runs in found]
     levels += [NO_SPANS] * (LEVELS - len(levels))
     return order, levels, covered * config.block_size
+
+
+def _oldest_windows(
+    tables: BlockTables, seqs: np.ndarray, first: np.ndarray, config: SchedulerConfig
+) -> np.ndarray:
+    """Return the sequence of each run whose window starts first, since it has all the keys they see."""
+    return np.minimum.reduceat(tables.start[config.max_seqs + seqs] << 32 | seqs, first) & 0xFFFFFFFF
 
 
 def _shared_spans(
@@ -72,7 +83,7 @@ def _shared_spans(
 
 
 def _tiles(sizes: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Cut runs into pieces: each piece's run, its offset in the run, and its size."""
+    """Cut runs into pieces of at most `most`, and return each piece's run, offset in the run, and size."""
     pieces = -(-sizes // most)
     run, offset = np.arange(len(sizes)).repeat(pieces), ranks(pieces) * most
     return run, offset, np.minimum(sizes[run] - offset, most)
@@ -86,7 +97,7 @@ def all_spans(
     covered: np.ndarray,
     config: SchedulerConfig,
 ) -> tuple[np.ndarray, ...]:
-    """The spans of each launch, for sequences that compute `counts` tokens from position `first` on.
+    """Return the spans of each launch, for sequences that compute `counts` tokens from position `first` on.
 
     The first sequences are those of `find_shared`, and go on from what it covered.
     """
@@ -106,9 +117,10 @@ def all_spans(
 
 
 def _split_kv(spans: np.ndarray, single: np.ndarray, config: SchedulerConfig) -> np.ndarray:
-    """A span with much of the step's keys would run on alone. Its pieces run side by side, a launch earlier.
+    """Cut up the spans that hold many of the step's keys, and return the pieces. This is split-KV.
 
-    Returns the pieces, and leaves the span to merge them. They take in its shared keys too, if those are few.
+    Such a span would still be running after the others had finished. Its pieces run side by side, one launch
+    earlier, and the span itself is changed to merge them. They cover its shared keys too, if those are few.
     """
     query, _, table, start, end, *_ = spans[single].T
     is_own = end >= 2 * start
@@ -116,7 +128,7 @@ def _split_kv(spans: np.ndarray, single: np.ndarray, config: SchedulerConfig) ->
     parts = is_own * keys // max(config.min_piece, -(-int(keys.sum()) // config.pieces))
     cut = parts > 1
     query, table, end, parts = query[cut], table[cut], end[cut], parts[cut]
-    rows = config.max_seqs + starts(parts)  # those below are for shared keys
+    rows = config.max_seqs + starts(parts)  # The partial rows below these are for shared keys.
     spans[single[cut]] = columns(query, 1, table, end, end, rows, NONE, parts - 1)
 
     part, query, table, end, parts = (
@@ -128,6 +140,6 @@ def _split_kv(spans: np.ndarray, single: np.ndarray, config: SchedulerConfig) ->
 
 
 def _longest_first(spans: np.ndarray) -> np.ndarray:
-    """So that no worker begins a long span when the others are about to finish."""
+    """Return the spans sorted, so that no worker begins a long one when the others are about to finish."""
     coarse = np.minimum((spans[:, 4] - spans[:, 3]) >> 4, 2**15 - 1).astype(np.int16)  # sorts in linear time
     return spans.take(np.argsort(-coarse, kind="stable"), axis=0)

@@ -1,65 +1,100 @@
-"""The order in which waiting groups are admitted."""
+"""The waiting queue, which decides the order in which groups are admitted."""
 
-import heapq
+import bisect
 import itertools
 from collections import deque
+from collections.abc import Iterator
 
+from batchgen.schedule.arrays import common_length
 from batchgen.schedule.groups import SequenceGroup
 
-SORTED_TOKENS = 8192  # of a prompt; rows that agree so far are as good as adjacent
-LEAST_JOINERS = 1024
+SORTED_TOKENS = 8192  # Prompts are sorted by this many first tokens.
+MIN_JOINERS = 1024  # A sweep takes at least this many groups that arrive while it runs.
+MAX_SKIPPED = 128  # Admission looks past at most this many groups in one step.
 
 
 class WaitingQueue:
-    """Groups that have begun go first. New ones go in sweeps, each sorted by prompt.
+    """Groups that have already started go first. New ones go in sweeps, each of which is sorted by prompt.
 
-    Sorting puts rows with a common beginning side by side, so a prefix is computed once a sweep, however
-    the rows lie in the file. A row that arrives ahead of the sweep joins it. A sweep takes only so many
-    joiners, so it ends, and no row waits for ever. The caller bounds the number of rows that wait.
+    Sorting puts prompts with a common prefix side by side, so a prefix is computed once in a sweep, however
+    the rows lie in the file. A group that arrives during a sweep joins it, if the sweep has not passed its
+    place. A sweep takes only so many of those, so it ends, and no group waits for ever.
 
-    Where rows have limits of their own, the much longer ones go first, so as not to run alone at the end.
+    Groups with a much larger `max_tokens` go before the others, so that they do not run alone at the end.
+    The caller limits the number of groups that wait.
     """
 
     def __init__(self, by_prefix: bool) -> None:
         self.tokens = 0  # in the prompts of the new groups
         self._sorted_tokens = SORTED_TOKENS if by_prefix else 0
-        self._begun: deque[SequenceGroup] = deque()
-        self._sweep: list[tuple[bytes, int, SequenceGroup]] = []
+        self._started: deque[SequenceGroup] = deque()
+        self._sweep: list[tuple[bytes, int, SequenceGroup]] = []  # sorted
         self._next_sweep: list[tuple[bytes, int, SequenceGroup]] = []
-        self._passed = b""
+        self._last_key = b""
         self._joiners_left = 0
+        self._skipped = 0
         self._arrivals = itertools.count()
 
     def __len__(self) -> int:
-        return len(self._begun) + len(self._sweep) + len(self._next_sweep)
+        return len(self._started) + len(self._sweep) + len(self._next_sweep)
 
     def add(self, group: SequenceGroup) -> None:
-        prompt = group.request.prompt
-        self.tokens += len(prompt)
-        size_class = min(group.request.decoding.max_tokens.bit_length() // 2, 255)
-        key = bytes([255 - size_class]) + prompt[: self._sorted_tokens].tobytes()
-        joins = bool(self._sweep) and self._joiners_left > 0 and key >= self._passed
-        self._joiners_left -= joins
-        heapq.heappush(self._sweep if joins else self._next_sweep, (key, next(self._arrivals), group))
+        """Add a new group."""
+        self.tokens += len(group.request.prompt)
+        entry = self._key(group), next(self._arrivals), group
+        if self._sweep and self._joiners_left and entry[0] >= self._last_key:
+            self._joiners_left -= 1
+            bisect.insort(self._sweep, entry)
+        else:
+            self._next_sweep.append(entry)
 
     def add_first(self, group: SequenceGroup) -> None:
-        self._begun.appendleft(group)
+        """Add a group ahead of all others."""
+        self._started.appendleft(group)
 
-    def add_begun(self, group: SequenceGroup) -> None:
-        self._begun.append(group)
+    def add_started(self, group: SequenceGroup) -> None:
+        """Add a group ahead of all new ones."""
+        self._started.append(group)
 
-    def first(self) -> SequenceGroup:
-        if self._begun:
-            return self._begun[0]
+    def first(self) -> SequenceGroup | None:
+        """Return the next group that has not been skipped, if there is one."""
+        if self._started:
+            return self._started[0]
         if not self._sweep:
-            self._sweep, self._next_sweep, self._passed = self._next_sweep, [], b""
-            self._joiners_left = max(len(self._sweep), LEAST_JOINERS)
-        return self._sweep[0][2]
+            self._sweep, self._next_sweep, self._last_key = sorted(self._next_sweep), [], b""
+            self._joiners_left = max(len(self._sweep), MIN_JOINERS)
+        return self._sweep[self._skipped][2] if self._skipped < len(self._sweep) else None
 
     def pop(self) -> SequenceGroup:
-        group = self.first()
-        if self._begun:
-            return self._begun.popleft()
-        self._passed = heapq.heappop(self._sweep)[0]
+        """Remove and return the group that `first` returns."""
+        if self._started:
+            return self._started.popleft()
+        self.first()
+        self._last_key, _, group = self._sweep.pop(self._skipped)
         self.tokens -= len(group.request.prompt)
         return group
+
+    def skip(self) -> bool:
+        """Look past the first group until `rewind` is called, and return whether that was possible."""
+        can_skip = not self._started and self._skipped < MAX_SKIPPED
+        self._skipped += can_skip
+        return can_skip
+
+    def rewind(self) -> None:
+        self._skipped = 0
+
+    def common_lengths(self, group: SequenceGroup) -> Iterator[int]:
+        """Yield the lengths of the prefixes that a group shares with later ones, longest first."""
+        prompt, key, place = group.request.prompt, self._key(group), self._skipped
+        while self._sorted_tokens and place < len(self._sweep):
+            other = self._sweep[place][2].request.prompt
+            if not (length := common_length(prompt, other[:-1])):
+                return
+            yield length
+            # No token id is all ones, so this sorts after every prompt that has so much in common.
+            bound = key[: 1 + length * prompt.itemsize] + b"\xff" * prompt.itemsize
+            prompt, place = prompt[: length - 1], bisect.bisect(self._sweep, (bound,), place + 1)
+
+    def _key(self, group: SequenceGroup) -> bytes:
+        size_class = min(group.request.decoding.max_tokens.bit_length() // 2, 255)
+        return bytes([255 - size_class]) + group.request.prompt[: self._sorted_tokens].tobytes()

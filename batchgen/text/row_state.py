@@ -78,7 +78,7 @@ class RowState(ABC):
 
     def _scoring_request(self, prompt: np.ndarray, given: tuple[np.ndarray, ...]) -> Request:
         plain = Decoding(logprobs=self.settings.decoding.logprobs)
-        return Request(self.index, prompt, plain, given=given, context=self)
+        return Request(self.index, prompt, plain, continuations=given, context=self)
 
 
 @dataclass
@@ -210,7 +210,7 @@ class ChoiceState(RowState):
         return Request(self.index, prompt, decoding, matcher, continued=True, context=self)
 
     def process_output(self, output: RequestOutput) -> list[Request]:
-        if not output.request.given:
+        if not output.request.continuations:
             # Later turns are scheduled ahead of new rows, so this one runs while its blocks are still cached.
             return [replace(self._score_after_reasoning(output.request.prompt, output.sequences[0]), turn=1)]
         logprobs = [each.logprob for each in output.sequences]

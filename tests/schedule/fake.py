@@ -1,19 +1,20 @@
 """A runner with no model, whose logits are a hash of the history as it reads it from its own cache.
 
-It has two layers. Each stores a number for every token, and "attends" by summing hashes of the stored
-numbers along the step's spans. A wrong block, table entry, copy, swap or span changes the output.
+An attention layer stores a number for every token, and "attends" by summing hashes of the stored numbers
+along the step's spans. There are two with full attention, and one for each sliding-window group. A recurrent
+layer keeps the same sum as its state. A wrong block, table, state, copy, swap or span changes the output.
 `expected` works out the same answers from whole sequences, with no cache and no scheduler.
 """
 
 import numpy as np
 
-from batchgen.core.step import WIDE_LAUNCHES, Ranking, SchedulerConfig, StepResult
+from batchgen.core.step import CONTINUED, WIDE_LAUNCHES, ZERO_STATE, Ranking, SchedulerConfig, StepResult
 from batchgen.schedule.sequences import row_noise
 
 VOCAB = 12
 POISON = VOCAB  # a prompt token that makes the logits NaN
 EOS = (0, 1)
-LAYERS = 2
+PLANES = 2  # A block has room for this many layers.
 PRIME = 100_003
 LOGITS = np.random.default_rng(0).normal(size=(PRIME, VOCAB)) - np.isin(np.arange(VOCAB), EOS)
 LOGPROBS = (LOGITS - np.logaddexp.reduce(LOGITS, 1, keepdims=True)).astype(np.float32)
@@ -38,10 +39,18 @@ def embed(tokens, is_long):
     )
 
 
-def state_of(sequence, is_long):
+def layers_of(config):
+    """The (KV cache group, plane) of each layer, or None for a recurrent one."""
+    windows = [(group, group % PLANES) for group in range(1, config.groups)]
+    return [(0, 0), *windows, *[None] * config.recurrent, (0, 1)]
+
+
+def state_of(sequence, is_long, config):
     values = embed(sequence, is_long)
-    for _ in range(LAYERS):
+    for layer in layers_of(config):
         values = scramble(values, np.arange(len(values))).cumsum()
+        if layer and layer[0]:
+            values[config.window :] -= values[: -config.window].copy()
     return int(values[-1])
 
 
@@ -67,23 +76,27 @@ class FakeRunner:
     def __init__(self, config):
         self.config = config
         rng = np.random.default_rng(0)  # what was never written is garbage
-        self.cache = rng.integers(2**60, size=(config.blocks + 1, config.block_size, LAYERS), dtype=np.uint64)
-        self.host = rng.integers(2**60, size=(config.swap_blocks, config.block_size, LAYERS), dtype=np.uint64)
-        self.tables = np.zeros((config.max_seqs, config.table_width), int)
+        self.cache = rng.integers(2**60, size=(config.blocks + 1, config.block_size, PLANES), dtype=np.uint64)
+        self.host = rng.integers(2**60, size=(config.swap_blocks, config.block_size, PLANES), dtype=np.uint64)
+        self.recurrent = rng.integers(2**60, size=(config.max_seqs + config.saved_states, 1), dtype=np.uint64)
+        self.host_recurrent = rng.integers(2**60, size=(config.swap_states, 1), dtype=np.uint64)
+        self.tables = np.zeros((config.groups, config.max_seqs, config.table_width), int)
         self.steps = []
 
     def forward(self, step):
         config, count = self.config, len(step.tokens)
         self.steps.append(step)
         assert 0 < count <= config.token_budget
-        assert len(set(step.slots.tolist())) == count
+        assert len(np.unique(step.slots)) == count * config.groups
         assert step.slots.min() >= config.block_size
         for move in step.moves:
             origins, places = move.pairs.T
             assert len(set(places)) == len(places)
             assert move.kind != "copy" or not set(origins) & set(places)
-            source = self.host if move.kind == "in" else self.cache
-            target = self.host if move.kind == "out" else self.cache
+            device, host = (
+                (self.recurrent, self.host_recurrent) if move.of_states else (self.cache, self.host)
+            )
+            source, target = host if move.kind == "in" else device, host if move.kind == "out" else device
             filled = np.full(len(places), config.block_size) if move.filled is None else move.filled
             for origin, place, slots in zip(origins, places, filled, strict=True):
                 target[place, :slots] = source[origin, :slots]
@@ -91,11 +104,27 @@ class FakeRunner:
         assert (self.tables.take(step.table_changes[:, 0]) == step.table_changes[:, 1]).all()  # in any order
 
         self.states = embed(step.tokens, step.is_long)
-        for layer in range(LAYERS):
-            self.cache[(*np.divmod(step.slots, config.block_size), layer)] = self.states
-            self.states = self._attend(step, layer)
+        for layer in layers_of(config):
+            self.states = self._attend(step, *layer) if layer else self._recur(step)
 
-    def _attend(self, step, layer):
+    def _recur(self, step):
+        runs, inputs, output = step.state_runs.tolist(), scramble(self.states, step.positions).tolist(), {}
+        assert len(runs) <= self.config.max_state_runs
+        assert len({target for *_, target in runs}) == len(runs)
+        for index, (query, count, source, target) in enumerate(runs):
+            if source == CONTINUED:
+                assert query == sum(runs[index - 1][:2])
+            else:
+                assert count
+                state = 0 if source == ZERO_STATE else int(self.recurrent[source, 0])
+            for token in range(query, query + count):
+                assert token not in output
+                output[token] = state = (state + inputs[token]) % 2**64
+            self.recurrent[target] = state
+        return np.array([output[token] for token in range(len(step.tokens))], np.uint64)
+
+    def _attend(self, step, group, plane):
+        self.cache[(*np.divmod(step.slots[group], self.config.block_size), plane)] = self.states
         config, partial, output = self.config, {}, {}
         for spans, wide in zip(step.spans, WIDE_LAUNCHES, strict=True):
             before = dict(partial)  # a launch sees only what earlier ones left
@@ -104,12 +133,16 @@ class FakeRunner:
                 assert target + count <= config.max_seqs + config.pieces or target < 0
                 assert not more or (count == 1 and not wide)
                 keys = np.arange(start, end)
-                stored = self.cache[
-                    self.tables[table, keys // config.block_size], keys % config.block_size, layer
+                blocks = self.tables[group, table, keys // config.block_size]
+                sums = [
+                    0,
+                    *scramble(self.cache[blocks, keys % config.block_size, plane], keys).cumsum().tolist(),
                 ]
-                sums = scramble(stored, keys).cumsum().tolist()
                 for row in range(count):
-                    total = sums[min(step.positions[query + row], end - 1) - start] if sums else 0
+                    stop = step.positions[query + row] + 1
+                    seen = (stop - config.window if group else 0, stop)
+                    first, last = (min(max(each, start), end) - start for each in seen)
+                    total = sums[last] - sums[first]
                     total += (
                         sum(before[source + row + part] for part in range(1 + more)) if source >= 0 else 0
                     )
@@ -157,8 +190,8 @@ def expected(request, config):
     limit = min(options.max_tokens, config.max_length - len(prompt))
 
     def look(tokens, matcher):
-        length = len(prompt) + max(map(len, request.given), default=len(tokens))
-        logprobs = logprobs_of(state_of(prompt + tokens, 0 < config.short_length < length))
+        length = len(prompt) + max(map(len, request.continuations), default=len(tokens))
+        logprobs = logprobs_of(state_of(prompt + tokens, 0 < config.short_length < length, config))
         return logprobs, allowed(logprobs, len(tokens) < options.min_tokens, matcher and matcher.mask())
 
     def ending(tokens, matcher):
@@ -211,6 +244,6 @@ def expected(request, config):
     def score(given):
         return given, [look(given[:at], None)[0][token] for at, token in enumerate(given)], "length"
 
-    if request.given:
-        return [score(each.tolist()) for each in request.given]
+    if request.continuations:
+        return [score(each.tolist()) for each in request.continuations]
     return search(options.beam) if options.beam > 1 else [sample(number) for number in range(options.n)]

@@ -10,7 +10,7 @@ from batchgen.core.options import Decoding
 from batchgen.core.records import Request
 from batchgen.engine.core import EngineCore
 from batchgen.schedule.groups import RequestState, SequenceGroup
-from batchgen.schedule.waiting import LEAST_JOINERS, WaitingQueue
+from batchgen.schedule.waiting import MIN_JOINERS, WaitingQueue
 from benchmarks.simulation import simulate
 from benchmarks.standins import NoDevice
 from benchmarks.workloads import build
@@ -156,7 +156,7 @@ def test_a_preempted_group_moves_or_recomputes_its_shared_blocks_once(
     swap_blocks, swap_cost, swaps, options, monkeypatch
 ):
     monkeypatch.setattr("batchgen.schedule.forecast.Forecast.add", lambda *_: True)
-    monkeypatch.setattr("batchgen.schedule.admission.Admission._wave_width", lambda *_: 3)
+    monkeypatch.setattr("batchgen.schedule.admission.Admission._samples_at_once", lambda *_: 3)
     requests = [request(row, [2 + row] * 40, max_tokens=12, **options) for row in range(2)]
     counters, steps = run(requests, sharing=False, blocks=27, swap_blocks=swap_blocks, swap_cost=swap_cost)
     moved = {
@@ -183,7 +183,7 @@ def test_a_row_is_not_overtaken_for_ever_by_rows_that_sort_before_it():
     waiting.pop()
     add("behind", 2), add("ahead", 9)
     order = []
-    for row in range(2, 2 * LEAST_JOINERS):
+    for row in range(2, 2 * MIN_JOINERS):
         add(row, 5)
         order.append(waiting.pop().request.row)
     assert {"behind", "ahead"} <= set(order)

@@ -41,7 +41,9 @@ def random_request(row, rng, prefixes, kinds):
     kind = rng.choice(list(kinds), p=list(kinds.values()))
     if kind == "scores":
         continuations = [rng.integers(0, fake.VOCAB, rng.integers(1, 14)) for _ in range(rng.integers(1, 5))]
-        return Request(row, prompt, Decoding(logprobs=options["logprobs"]), given=tuple(continuations))
+        return Request(
+            row, prompt, Decoding(logprobs=options["logprobs"]), continuations=tuple(continuations)
+        )
     if kind == "samples":
         options |= {"n": int(rng.choice([1, 2, 3, 4, 11])), "temperature": 1.0}
     if kind == "beams":
@@ -61,16 +63,16 @@ def random_request(row, rng, prefixes, kinds):
 def may_not_fit(request, config):
     """Whether one sequence, or a beam set that shares nothing but its prompt, can outgrow the pool."""
     size, length = config.block_size, len(request.prompt)
-    longest = max(map(len, request.given), default=request.decoding.max_tokens)
+    longest = max(map(len, request.continuations), default=request.decoding.max_tokens)
     own = -(-(length % size + longest - 1) // size)
-    return length // size + own * request.decoding.beam > config.blocks
+    return (length // size + own * request.decoding.beam) * config.groups > config.blocks
 
 
 def check(answer, config):
     request = answer.request
     if answer.error and answer.error.code == "too_long":
         room = config.max_length - len(request.prompt)
-        assert may_not_fit(request, config) or room < max(map(len, request.given), default=1)
+        assert may_not_fit(request, config) or room < max(map(len, request.continuations), default=1)
     elif fake.POISON in request.prompt:
         assert answer.error.code == "not_finite"
     else:
@@ -90,8 +92,8 @@ def check_top(request, sequence, config):
     details, prompt, count = sequence.details, request.prompt.tolist(), request.decoding.logprobs
     assert details.top_tokens.shape == details.top_logprobs.shape == (len(sequence.tokens), count)
     for place in range(len(sequence.tokens) if count else 0):
-        length = len(prompt) + max(map(len, request.given), default=place)
-        state = fake.state_of(prompt + sequence.tokens[:place], 0 < config.short_length < length)
+        length = len(prompt) + max(map(len, request.continuations), default=place)
+        state = fake.state_of(prompt + sequence.tokens[:place], 0 < config.short_length < length, config)
         logprobs = fake.logprobs_of(state)
         best = np.argsort(-logprobs)[:count]
         assert details.top_tokens[place].tolist() == best.tolist()
@@ -110,16 +112,16 @@ def run(seed, config, sharing, kinds=KINDS):
         [],
         0,
     )
-    running = engine.scheduler.running
+    running, cache = engine.scheduler.running, engine.scheduler.running.cache
     while pending:
         engine.submit(pending.pop())
         for finished in engine.steps():
             answers += finished
             while pending and rng.random() < 0.7:
                 engine.submit(pending.pop())
-            mentions = np.bincount(running.tables.blocks.ravel(), minlength=config.blocks + 1)
-            assert (mentions[1:] == running.pool.refs[1:]).all()
-            assert running.pool.used == np.count_nonzero(mentions[1:])
+            mentions = np.bincount(cache.tables.blocks.ravel(), minlength=config.blocks + 1)
+            assert (mentions[1:] == cache.pool.refs[1:]).all()
+            assert cache.pool.used == np.count_nonzero(mentions[1:])
             steps += 1
             assert steps < 5000, "stalled"
     answers += engine.run([])
@@ -128,8 +130,13 @@ def run(seed, config, sharing, kinds=KINDS):
     for answer in answers:
         check(answer, config)
     assert len(running.seqs.free) == config.max_seqs
-    assert len(engine.scheduler.preemption.host) == config.swap_blocks
-    assert len(set(running.pool.take(config.blocks).tolist())) == config.blocks
+    assert len(cache.swap_space.free_blocks) == config.swap_blocks
+    assert len(cache.swap_space.free_states) == config.swap_states
+    if cache.states:  # no slot is still reserved
+        assert (
+            len({cache.states.reserve() for _ in range(config.saved_states)} - {None}) == config.saved_states
+        )
+    assert len(set(cache.pool.take(config.blocks).tolist())) == config.blocks
     return engine.scheduler.counters
 
 
@@ -153,6 +160,33 @@ def machines(draw):
         min_piece=draw(st.sampled_from([1, 6])),
         swap_cost=draw(st.sampled_from([0, 0.6 * block_size])),
     )
+
+
+@st.composite
+def hybrid_machines(draw):
+    config = draw(machines())
+    window_groups, recurrent = draw(
+        st.sampled_from([(1, False), (3, False), (0, True), (0, True), (2, True)])
+    )
+    return replace(
+        config,
+        blocks=config.blocks * draw(st.integers(1, 1 + window_groups)),
+        window_groups=window_groups,
+        window=draw(st.sampled_from([1, 3, 5, 9, 17])) if window_groups else 0,
+        recurrent=recurrent,
+        saved_states=draw(st.sampled_from([1, 4, 12])) * recurrent,
+        swap_states=draw(st.sampled_from([0, 3, 50])) * recurrent,
+    )
+
+
+@pytest.mark.parametrize("reckless", [False, True])
+@settings(max_examples=40)
+@given(seed=st.integers(0, 2**32), config=hybrid_machines(), sharing=st.sampled_from([True, True, False]))
+def test_any_job_on_a_hybrid_model(reckless, seed, config, sharing):
+    with pytest.MonkeyPatch.context() as patch:
+        if reckless:
+            patch.setattr("batchgen.schedule.forecast.CAUTION", -1000)
+        run(seed, config, sharing)
 
 
 @pytest.mark.parametrize("reckless", [False, True])
@@ -191,8 +225,8 @@ def test_those_jobs_have_drafts_both_right_and_wrong():
 @pytest.mark.parametrize("block_size", [1, 4])
 def test_beams_are_planned_early_and_copy_only_filled_slots(block_size, monkeypatch):
     config = fake.config(block_size=block_size, blocks=500, overlap_scheduling=True, min_shared=1)
-    engine, plan, late = EngineCore(fake.FakeRunner(config)), Scheduler.plan, []
-    monkeypatch.setattr(Scheduler, "plan", lambda self: late.append(self) or plan(self))
+    engine, plan, late = EngineCore(fake.FakeRunner(config)), Scheduler.schedule, []
+    monkeypatch.setattr(Scheduler, "schedule", lambda self: late.append(self) or plan(self))
     decoding = Decoding(beam=4, n=4, max_tokens=20, ignore_eos=True, logprobs=2)
     for answer in engine.run(
         Request(row, np.arange(2, 8 + row, dtype=np.int32), decoding) for row in range(3)

@@ -117,7 +117,7 @@ def test_the_text_is_what_the_tokens_add_to_the_prompt(text, prompt, answer):
 def test_a_continuation_gains_no_space_and_loses_none(text, answer):
     [request] = text.processor(Prompting(chat=False)).process_inputs([Row(0, "so:", continuations=answer)])
     assert (
-        text.wrapper.decode([*request.prompt, *request.given[0]], skip_special_tokens=True) == f"so:{answer}"
+        text.wrapper.decode([*request.prompt, *request.continuations[0]], skip_special_tokens=True) == f"so:{answer}"
     )
 
 

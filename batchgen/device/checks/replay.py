@@ -49,7 +49,7 @@ def _prompt(runner: ModelRunner) -> Step:
         tokens=(7 * positions + 11) % runner.decoder.spec.vocab,
         positions=positions,
         is_long=zeros > 0,
-        slots=positions + config.block_size,
+        slots=positions[None] + config.block_size,
         spans=(spans[:0], spans[::2], spans[1::2]),
         draws=SamplingBatch(
             positions,
