@@ -163,10 +163,9 @@ class PromptFormat:
         # A sentence in place of a name is more likely the first row of a file with no header.
         if len(self._schema) == 1 and self._schema.names[0].isidentifier():
             return str(self._schema.names[0])
-        possible = [
-            each.name for each in self._schema if is_text(each.type) or is_list(each.type) or is_json(each)
-        ]
-        candidates = column_names.listed(list(usual.values()) or possible or self._schema.names)
+        others = [each for each in self._schema if not self._scored or each.name != self._scored.column]
+        possible = [each for each in others if is_text(each.type) or is_list(each.type) or is_json(each)]
+        candidates = column_names.listed(list(usual.values()) or [each.name for each in possible or others])
         raise Refused(
             f"cannot tell which column has the prompts: pass --template, or --column with one of {candidates}"
         )

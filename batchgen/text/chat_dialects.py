@@ -17,6 +17,7 @@ from batchgen.core.chats import Message, Tool, texts_of
 _MARKER = re.compile("@@[0-9]+@@")
 # Marks of a part that was printed whole, and of an object that was printed by Python and not as JSON.
 _MISPRINT = re.compile(r"""["']text["']: ?["']@@[0-9]|\{'probe': """)
+_KINDS: dict[type, Any] = {type(None): "absent", list: "parts", dict: "object"}
 
 
 class MessageShape(NamedTuple):
@@ -48,7 +49,7 @@ class Dialect(NamedTuple):
     nested_tools: bool = False
 
     def messages(self, messages: list[Message]) -> list[Message]:
-        if self == Dialect():
+        if self == UNCHANGED:
             return messages
         rewritten = [self._message(each) for each in messages]
         return _with_short_ids(rewritten) if self.short_ids else rewritten
@@ -72,6 +73,9 @@ class Dialect(NamedTuple):
                 for call in message["tool_calls"]
             ]
         return message
+
+
+UNCHANGED = Dialect()
 
 
 def dialects(shape: ChatShape) -> Iterator[Dialect]:
@@ -142,8 +146,7 @@ class Probe:
 
 def _shape_of(message: Message) -> MessageShape:
     content = message.get("content")
-    kinds: dict[type, Any] = {type(None): "absent", list: "parts", dict: "object"}
-    kind = kinds.get(type(content)) or ("text" if content and not content.isspace() else "blank")
+    kind = _KINDS.get(type(content)) or ("text" if content and not content.isspace() else "blank")
     calls = message.get("tool_calls", ())
     call_id = calls[0].get("id", "") if calls else message.get("tool_call_id", "")
     return MessageShape(message["role"], kind, len(calls), min(len(str(call_id)), 10))

@@ -16,7 +16,7 @@ from batchgen.core.errors import Refused, RowError
 from batchgen.core.option_files import read_text
 from batchgen.core.options import Prompting
 from batchgen.core.prompt_files import is_jinja, template_in_json
-from batchgen.text.chat_dialects import ChatShape, Dialect, MessageShape, Probe, dialects
+from batchgen.text.chat_dialects import UNCHANGED, ChatShape, Dialect, MessageShape, Probe, dialects
 from batchgen.text.control_tokens import ESCAPE_MARK, ControlTokens
 
 # This macro takes the place of transformers' `strftime_now`. DATE maps each directive to its text.
@@ -165,7 +165,7 @@ class ChatTemplate:
                     return dialect, None
                 outcomes.append((dialect, missing))
         if not outcomes:
-            return Dialect(), None
+            return UNCHANGED, None
         dialect, missing = min(outcomes, key=lambda outcome: len(outcome[1]))
         return dialect, probe.first_omitted(missing)
 
