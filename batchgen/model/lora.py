@@ -1,4 +1,4 @@
-"""A LoRA adapter in PEFT's format, added to the base model's weights as they are loaded."""
+"""Merges a LoRA adapter in PEFT's format into the base model's weights as they are loaded."""
 
 import math
 import re
@@ -11,32 +11,49 @@ from batchgen.core.errors import Refused
 from batchgen.model.spec import Spec
 from batchgen.model.weights import Shape, StoredWeights, Weights
 
-# Kinds of LoRA that are more than weight + scale * B @ A, or that need the base weights changed first.
-UNSUPPORTED = (
-    "use_dora",
-    "use_qalora",
-    "lora_bias",
-    "layer_replication",
-    "alora_invocation_tokens",
-    "trainable_token_indices",
-    "target_parameters",
-    "arrow_config",
-)
+# With these settings of adapter_config.json, an adapter is `weight + scale * B @ A` on the base as published.
+# PEFT keeps gaining variants that are not, so any other setting that is switched on is refused.
+PLAIN_SETTINGS = {
+    *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
+    # `MergedWeights` reads these.
+    *("lora_alpha", "alpha_pattern", "use_rslora"),
+    # These show in the names and shapes of the adapter's tensors.
+    *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "bias", "fan_in_fan_out", "ensure_weight_tying"),
+    # These matter only in training. The last four come from early PEFT and from ms-swift.
+    *("inference_mode", "lora_dropout", "runtime_config", "megatron_config", "megatron_core"),
+    *("merge_weights", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
+    # These have an effect only together with a setting that is checked.
+    *("qalora_group_size", "eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
+}
+# Other values of `init_lora_weights`, such as PiSSA's, change the base weights before training begins.
+PLAIN_INITIALIZATIONS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+# Stored tensors are known by their names without these beginnings, but PEFT matches patterns to whole names.
+_NAME_PREFIXES = ("", "model.", "transformer.", "model.language_model.", "language_model.model.")
 
 
 def check_adapter(config: Mapping[str, Any]) -> None:
+    """Raise Refused unless `config`, the contents of an adapter_config.json, is that of a plain LoRA."""
     if config.get("peft_type") != "LORA":
         raise Refused(f"it is an adapter of type {config.get('peft_type')}, and only LORA is supported")
     if not config.get("base_model_name_or_path"):
         raise Refused("its adapter_config.json names no base model")
-    used = [name for name in UNSUPPORTED if config.get(name)]
-    if re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights"))):
-        used.append("init_lora_weights")
-    if used:
-        raise Refused(f"the adapter's {used[0]} is not supported; merge it with PEFT first")
+    for name, value in config.items():
+        if name == "init_lora_weights":
+            is_plain = str(value).lower() in PLAIN_INITIALIZATIONS
+        else:
+            # An empty object may switch a variant on, with its default settings.
+            is_plain = name in PLAIN_SETTINGS or (not value and value != {})
+        if not is_plain:
+            raise Refused(
+                f"the adapter has {name}={value!r:.40}, which is not known to be plain LoRA; "
+                "merge it into its base with PEFT first"
+            )
 
 
 class MergedWeights:
+    """The base model's `Weights`, with the adapter's change added to each tensor as it is taken."""
+
     def __init__(self, base: Weights, adapter: StoredWeights, config: Mapping[str, Any], spec: Spec) -> None:
         self._base, self._adapter, self._config, self._names = base, adapter, config, spec.names
         self._embedding, self._head = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
@@ -55,7 +72,7 @@ class MergedWeights:
         if self._unties and name == self._embedding:
             self._tied = weight
         module, _, kind = name.rpartition(".")
-        for replacement in (name, f"{module}.base_layer.{kind}"):  # trained whole
+        for replacement in (name, f"{module}.base_layer.{kind}"):  # The adapter may hold the whole tensor.
             if replacement in self._adapter:
                 weight = self._adapter.take(replacement, shape)
         if kind == "weight" and f"{module}.lora_A.weight" in self._adapter:
@@ -70,11 +87,11 @@ class MergedWeights:
         self._adapter.refuse_unused(ignored)
 
     def _merged(self, weight: Tensor, module: str, parts: tuple[str, str], transposed: bool) -> Tensor:
+        """Return the weight plus its change, in float32. `parts` are the names of A and B."""
         outputs, inputs = weight.shape[::-1] if transposed else weight.shape
         down = self._adapter.take(f"{module}.{parts[0]}", (None, inputs)).float()
         up = self._adapter.take(f"{module}.{parts[1]}", (outputs, len(down))).float()
-        # PEFT matches patterns against whole names, of which ours lack the beginning.
-        spellings = [module, f"model.{module}", f"transformer.{module}"]
+        spellings = [prefix + module for prefix in _NAME_PREFIXES]
         patterns = (self._config.get("alpha_pattern") or {}).items()
         alphas = [
             alpha

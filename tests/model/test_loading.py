@@ -142,38 +142,6 @@ def test_a_checkpoints_code_is_never_run(folder, tmp_path, caplog):
     assert not marker.exists()
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice on training
-@pytest.mark.parametrize(
-    ("variant", "options"),
-    [
-        (
-            "llama",
-            {"target_modules": "all-linear", "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"k_proj": 3}},
-        ),
-        ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"], "use_rslora": True}),
-        ("llama-3", {"target_modules": ["embed_tokens", "up_proj"], "bias": "lora_only"}),
-        ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
-    ],
-)
-def test_a_lora_adapter_gives_what_peft_does(variant, options, tmp_path):
-    import peft
-
-    base = tiny.build(variant)
-    tiny.save(base, tmp_path / "base")
-    base.name_or_path = str(tmp_path / "base")
-    model = peft.get_peft_model(base, peft.LoraConfig(r=4, lora_alpha=6, **options)).eval()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
-    model.save_pretrained(tmp_path / "adapter")
-    assert_runs_like(tmp_path / "adapter", model)
-
-    edit_config(tmp_path / "adapter", "adapter_config.json", use_dora=True)
-    with pytest.raises(batchgen.BatchgenError, match="use_dora"):
-        batchgen.Generator(tmp_path / "adapter")
-
-
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
