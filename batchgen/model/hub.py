@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import tqdm
 
 from batchgen.core.errors import Refused
@@ -28,12 +29,13 @@ SMALL_FILES = [
     "chat_template.*",
     "*.index.json",
 ]
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"  # not in SMALL_FILES, which decide stored fingerprints
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 SAMPLES, SAMPLE_BYTES = 64, 4096
 
 
 class ModelFiles:
-    """The small files are fetched at once, and the weights only when they are asked for."""
+    """A model's files. The small ones are fetched at once, and the weights only when they are asked for."""
 
     def __init__(self, model: str, revision: str | None) -> None:
         self.name = model
@@ -48,11 +50,7 @@ class ModelFiles:
             raise Refused(f"there is no model folder {model}")
         else:
             with self._hub_errors(revision):
-                self.folder = Path(
-                    snapshot_download(
-                        model, revision=revision, allow_patterns=SMALL_FILES, tqdm_class=_SilentProgress
-                    )
-                )
+                self.folder = _download_small_files(model, revision)
             self.revision = self.folder.name
 
     def read_json(self, name: str) -> dict[str, Any] | None:
@@ -68,20 +66,22 @@ class ModelFiles:
         return content
 
     def weights(self, names: tuple[str, ...] = WEIGHT_FILES) -> list[Path]:
-        for name in names:
-            if file := self._fetch(name):
-                return [file]
-            if index := self.read_json(f"{name}.index.json"):
-                shards = {
-                    shard: self._fetch(shard) for shard in sorted(set(index.get("weight_map", {}).values()))
-                }
-                if missing := [shard for shard, file in shards.items() if file is None]:
-                    raise Refused(f"{self.name} lacks {missing[0]}, which {name}.index.json lists")
-                return [file for file in shards.values() if file]
+        """Return the files of the first of these formats that the model has, downloading them if need be."""
+        try:
+            for name in names:
+                if files := self._fetch_format(name):
+                    return files
+        except Refused:
+            # Without the hub there is no telling which formats exist, but a later one may be in the cache.
+            for name in names if self.revision else ():
+                cached = [self.folder / each for each in self._shard_names(name) or [name]]
+                if all(file.is_file() for file in cached):
+                    return cached
+            raise
         raise Refused(f"{self.name} has no weights: expected {' or '.join(names)}")
 
     def fingerprint(self) -> str:
-        """Tells models apart by their contents, wherever they lie."""
+        """Return a hash that identifies the model by its contents: its commit, or samples of its files."""
         if self.revision:
             return self.revision
         digest = hashlib.sha256()
@@ -97,7 +97,21 @@ class ModelFiles:
                     digest.update(content.read(SAMPLE_BYTES))
         return digest.hexdigest()[:40]
 
+    def _shard_names(self, name: str) -> list[str]:
+        """Return the files into which a format is split, or none if it has no index."""
+        return sorted(set((self.read_json(f"{name}.index.json") or {}).get("weight_map", {}).values()))
+
+    def _fetch_format(self, name: str) -> list[Path]:
+        """Return the one file or the shards of a format, or none if the model lacks that format."""
+        if file := self._fetch(name):
+            return [file]
+        shards = {shard: self._fetch(shard) for shard in self._shard_names(name)}
+        if missing := [shard for shard, file in shards.items() if file is None]:
+            raise Refused(f"{self.name} lacks {missing[0]}, which {name}.index.json lists")
+        return [file for file in shards.values() if file]
+
     def _fetch(self, name: str) -> Path | None:
+        """Return a file of the model, or None if it has no such file."""
         file = self.folder / name
         if file.is_file() or not self.revision:
             return file if file.is_file() else None
@@ -111,6 +125,7 @@ class ModelFiles:
 
     @contextmanager
     def _hub_errors(self, revision: str | None) -> Iterator[None]:
+        """Turn the hub client's exceptions into refusals that say what to do."""
         name, log_in = self.name, "run `hf auth login` or set HF_TOKEN"
         try:
             yield
@@ -135,14 +150,30 @@ class ModelFiles:
                 f"{name} is not in the cache, and the hub cannot be reached: check the network and "
                 "HF_HUB_OFFLINE, or give --model a folder"
             ) from None
-        except (
-            Exception
-        ) as error:  # a broken transfer or a full disk, in the words of whichever client is in use
+        except Exception as error:  # such as a broken transfer or a full disk
             raise Refused(f"{name} could not be downloaded: {error}") from None
 
 
+def _download_small_files(model: str, revision: str | None) -> Path:
+    """Return the model's folder in the hub's cache. Without the hub, it has only what was cached before."""
+    patterns = [*SMALL_FILES, _NAMED_TEMPLATES]
+    try:
+        return Path(
+            snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=_SilentProgress)
+        )
+    except errors.LocalEntryNotFoundError as error:
+        # A cache that transformers filled has only the files that it read, which may be fewer than these.
+        for name in ("config.json", "adapter_config.json"):
+            if isinstance(cached := try_to_load_from_cache(model, name, revision=revision), str):
+                logging.getLogger("batchgen").warning(
+                    f"running {model} with the files that are cached: {error}"
+                )
+                return Path(cached).parent
+        raise
+
+
 def find_in_background(model: str, revision: str | None) -> Future[ModelFiles]:
-    """On a daemon thread, so that a hub which does not answer cannot hold up an interrupt."""
+    """Find a model on a daemon thread, so that a hub which does not answer cannot delay an interrupt."""
     found: Future[ModelFiles] = Future()
 
     def find() -> None:

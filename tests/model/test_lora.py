@@ -48,7 +48,10 @@ def assert_runs_like(folder, model):
         ),
         ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"], "use_rslora": True}),
         ("llama", {"layers_to_transform": [1], "alpha_pattern": {r"^model\.layers\.1\.mlp.*": 20}}),
-        *(("llama", {"init_lora_weights": each}) for each in (False, "gaussian", "orthogonal", "mica", "nora")),
+        *(
+            ("llama", {"init_lora_weights": each})
+            for each in (False, "gaussian", "orthogonal", "mica", "nora")
+        ),
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
         # These have tied embeddings.
         ("llama-3", {"target_modules": ["embed_tokens", "up_proj"], "bias": "lora_only"}),
@@ -79,7 +82,10 @@ def test_one_that_changed_its_base_runs_only_after_pefts_conversion(initializati
 @pytest.mark.parametrize(
     "change",
     [
-        *({"init_lora_weights": each} for each in ("lora_ga", "astra", "corda", "loftq", "pissa_niter_4", "new")),
+        *(
+            {"init_lora_weights": each}
+            for each in ("lora_ga", "astra", "corda", "loftq", "pissa_niter_4", "new")
+        ),
         {"use_dora": True},
         {"lora_bias": True},
         {"kasa_config": {}},
