@@ -36,6 +36,10 @@ with ExitStack() as _settings:
 _CONNECT_SECONDS = 20
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"  # how every gRPC connection begins
 _HTTP2_SETTINGS = b"\0\0\0\4\0\0\0\0\0"
+_TOKEN_ADVICE = (
+    "put the output of the head's `ray get-auth-token` in ~/.ray/auth_token, "
+    "and set RAY_AUTH_MODE as it is set there"
+)
 _CORES_PER_GPU = 4  # for the engine's loop, reading, tokenizing and writing
 
 
@@ -63,11 +67,12 @@ def connected(address: str | None) -> Iterator[None]:
                 ray.init(address, job_config=_SameImports(), log_to_driver=False, logging_level=logging.ERROR)
         except AuthenticationError as error:
             raise Refused(
-                f"cannot authenticate with the Ray cluster at {address}: put the output of the head's "
-                "`ray get-auth-token` in ~/.ray/auth_token, and set RAY_AUTH_MODE as it is set there"
+                f"cannot authenticate with the Ray cluster at {address}: {_TOKEN_ADVICE}"
             ) from error
         except Exception as error:
-            raise Refused(f"cannot join the Ray cluster at {address}: {describe(error)}") from error
+            # Earlier versions of Ray report a wrong token as a failure to connect.
+            advice = f"; if it is running, {_TOKEN_ADVICE}" if isinstance(error, ConnectionError) else ""
+            raise Refused(f"cannot join the Ray cluster at {address}: {describe(error)}{advice}") from error
         yield
 
 

@@ -55,7 +55,7 @@ def test_the_recipe_works_and_a_wrong_token_is_explained(port, monkeypatch):
                     said = refused.communicate()[1]
             assert refused.returncode == 2
             line = said.splitlines()[-1]  # Ray logs a line of its own before it.
-            assert "cannot authenticate" in line and "ray get-auth-token" in line
+            assert line.startswith("error: ") and "ray get-auth-token" in line
             with spawn(*job) as running:
                 said = running.communicate()[1]
             assert running.returncode == 0, said
