@@ -21,6 +21,7 @@ class Entries:
 
     def __init__(self, texts: Iterable[str]) -> None:
         self.texts = tuple(sorted(set(texts)))
+        self.longest = max(map(len, self.texts), default=0)
         self._digest = hashlib.sha256(json.dumps(self.texts).encode()).hexdigest()[:32]
 
     def __eq__(self, other: object) -> bool:

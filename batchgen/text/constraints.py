@@ -21,6 +21,8 @@ from batchgen.text.trie import TokenTrie
 if TYPE_CHECKING:
     from batchgen.text.grammars import GrammarCompiler
 
+_BATCH = 1024
+
 
 class Constraints:
     """`Constraints` compiles and caches the constraints for one model.
@@ -62,7 +64,9 @@ class Constraints:
         """Return the token ids of candidate answers. Refuse any that the model cannot write as plain text."""
         if broken := next(filter(re.compile("[\ud800-\udfff]").search, texts), None):
             raise Refused(f"{flag} has {broken!r:.80}, with half of a surrogate pair")
-        encoded = self._tokenizer.encode_following(texts)
+        # The tokenizer needs far more memory than its results do, so a long list goes in batches.
+        batches = (texts[start : start + _BATCH] for start in range(0, len(texts), _BATCH))
+        encoded = [tokens for batch in batches for tokens in self._tokenizer.encode_following(batch)]
         reserved = {*self._eos, *self._tokenizer.special_tokens}
         for text, tokens in zip(texts, encoded, strict=True):
             ids = tokens.tolist()

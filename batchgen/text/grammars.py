@@ -17,6 +17,7 @@ from llguidance import LLMatcher, LLTokenizer
 from batchgen.core.errors import Refused
 from batchgen.core.matcher import Matcher
 from batchgen.text.control_tokens import ALIAS_MARK
+from batchgen.text.grammar_trial import GrammarTrials
 from batchgen.text.json_position import JsonPosition, plain_length
 from batchgen.text.llmatcher_cache import LLMatcherCache, TokenHistory
 from batchgen.text.masks import mask_of
@@ -76,6 +77,7 @@ class GuidanceBackend:
         # Every row may have its own schema, so waiting rows hold only the grammar's text, and only a few
         # compiled grammars are kept.
         self._start = lru_cache(64)(self._compile)
+        self._trials = GrammarTrials()
         self._ll_matchers = LLMatcherCache(self._start, size)
         # Only one EOS is allowed. Otherwise a search would return beams that differ only in their EOS.
         self._allowed = ~mask_of([each for each in eos if each != end], vocab)
@@ -83,6 +85,8 @@ class GuidanceBackend:
 
     def check(self, grammar: str, flag: str) -> None:
         """Raise `Refused`, naming the flag, if llguidance has an error or a warning for the grammar."""
+        if excess := self._trials.problem(grammar):  # This must come before any compiling in this process.
+            raise Refused(f"{flag} is not supported: {excess}")
         ll_matcher = self._start(grammar)
         if problem := ll_matcher.get_error() or "; ".join(ll_matcher.get_grammar_warnings()):
             raise Refused(f"{flag} is not supported: {_reason(problem)}")

@@ -25,10 +25,13 @@ class Labels:
                 raise Refused(f"--choice {texts[other]!r} and {texts[index]!r} are the same to this model")
         # A label's parent is the longest other label that is a prefix of it.
         self._parents: dict[int, int] = {}
-        for ids, index in indices.items():
-            for length in range(1, len(ids)):
-                if ids[:length] in indices:
-                    self._parents[index] = indices[ids[:length]]
+        prefixes: list[tuple[int, ...]] = []  # of the previous label; in sorted order, a parent comes first
+        for ids in sorted(indices):
+            while prefixes and ids[: len(prefixes[-1])] != prefixes[-1]:
+                prefixes.pop()
+            if prefixes:
+                self._parents[indices[ids]] = indices[prefixes[-1]]
+            prefixes.append(ids)
 
     def total_probability(self, logprobs: Sequence[float]) -> float:
         """Return the probability that the answer begins with any of the labels."""

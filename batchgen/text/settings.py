@@ -24,6 +24,7 @@ from batchgen.core.records import Row
 from batchgen.text.chat_template import ChatTemplate
 from batchgen.text.constraints import Constraints
 from batchgen.text.labels import Labels
+from batchgen.text.limits import check_row_options, check_sizes
 from batchgen.text.stops import StopStrings
 from batchgen.text.tokenizer import Tokenizer
 
@@ -79,6 +80,7 @@ class JobSettings:
             try:
                 if not isinstance(options, str):
                     options = json.dumps(options, default=_to_json_value)
+                check_row_options(options)
                 settings = self._overridden(options, tools)
             except (ValueError, TypeError, RecursionError) as reason:
                 raise RowError("bad_options", f"the row's options cannot be used: {reason}") from None
@@ -165,6 +167,7 @@ class JobSettings:
         except Refused as reason:
             raise Refused(f"the model's generation_config.json needs overriding: {reason}") from None
         decoding = Decoding.resolve(given, defaults)
+        check_sizes(decoding)
         return RowSettings(
             replace(prompting, chat=template is not None),
             decoding,
