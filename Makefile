@@ -24,7 +24,7 @@ PIP_INSTALL = .venv/bin/python -m pip install --quiet --prefer-binary --constrai
 TWO_PROCESSES = $(shell $(RUN) -c 'import xdist' 2>/dev/null && echo --numprocesses 2 --dist loadfile)
 
 .PHONY: help install run test test-gpu test-simulated test-cards test-lowest test-newest check-wheels
-.PHONY: fuzz lint schemas bench bench-gpu bench-host bench-cpu bench-paper
+.PHONY: fuzz soak lint schemas bench bench-gpu bench-host bench-cpu bench-paper
 .DEFAULT_GOAL := help
 
 help: ## list these targets
@@ -66,6 +66,9 @@ test-newest: $(INSTALLED_DEV) ## the same on the newest
 
 fuzz: $(INSTALLED_DEV) ## fuzz each parser for ten minutes; ARGS='csv --seconds 60' chooses
 	$(RUN) tests/fuzz/fuzzing.py $(ARGS)
+
+soak: $(INSTALLED_DEV) ## 1,000 kills and I/O faults, checking every row after each; ARGS='--seed 1'
+	$(RUN) -m tests.soak $(ARGS)
 
 check-wheels: $(INSTALLED_DEV) ## resolve against published wheels for every platform, installing none
 	$(RUN) -m scripts.check_wheels $(ARGS)

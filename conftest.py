@@ -3,6 +3,7 @@
 import pytest
 
 OPTIONAL = {"datasets", "hatchling", "hypothesis", "jsonschema", "llguidance", "matplotlib", "pandas", "peft"}
+OPTIONAL |= {"boto3", "flask", "moto", "s3fs"}
 OPTIONAL |= {"polars", "pydantic", "ray", "scipy"}
 
 

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import socket
 import sys
 
 # The models are tiny, and the tests run side by side. A test of threads asks for them itself.
@@ -81,6 +82,18 @@ def small_shards(monkeypatch):
     monkeypatch.setattr("batchgen.job.writer.CONVERT_ROWS", 8)
     monkeypatch.setattr("batchgen.job.writer.FLUSH_ROWS", 40)
     monkeypatch.setattr("batchgen.job.writer.FLUSH_SECONDS", (60, 60))
+
+
+@pytest.fixture
+def loopback_only(monkeypatch):
+    """Keep a client that ignores the test's own server from reaching any other host."""
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *arguments, **keywords):
+        assert host == "127.0.0.1", f"a request was about to go to {host}"
+        return look_up(host, *arguments, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
 
 
 @pytest.fixture

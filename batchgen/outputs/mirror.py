@@ -106,8 +106,13 @@ class Mirror:
         """Return the shards that are the same locally and in the mirror.
 
         Two machines that resumed from one mirror can give the same name to different shards, so the checksums
-        are compared. Only the bytes of each checksum are downloaded.
+        are compared. Only the bytes of each checksum are downloaded, since a store guards its own objects
+        against decay. A plain disk does not, so there each shard is verified.
         """
+        if self._remote.local_path:
+            both = [shard for name, shard in shard_index.shards.items() if name in sizes]
+            contents = ((shard, self._remote.read(shard.name, sizes[shard.name])) for shard in both)
+            return {shard.name: shard for shard, content in contents if shards.is_intact(shard, content)}
         candidates, ranges = [], []
         for name, shard in shard_index.shards.items():
             if sizes.get(name) == os.path.getsize(path := shard_index.path(name)):

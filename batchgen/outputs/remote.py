@@ -122,12 +122,12 @@ class RemoteFolder:
         bucket = self._root if is_hub else self._root.partition("/")[0]
         look_up = self._fs.resolve_path if is_hub else self._fs.info
         try:
-            self._request(lambda: look_up(bucket), passes=(OSError,))
+            self._request(lambda: look_up(bucket), passes=(FileNotFoundError,))
         except FileNotFoundError:
             raise self._error(
                 "there is no such repository" if is_hub else "there is no such bucket"
             ) from None
-        except OSError:
+        except RemoteError:
             pass  # credentials for one prefix may not ask about the bucket
 
     def read(self, name: str, size: int, start: int | None = None) -> bytes:

@@ -79,6 +79,14 @@ def test_a_shard_deleted_from_the_mirror_during_the_run_is_copied_again():
     assert_complete(PROMPTS, "mirror")
 
 
+def test_a_flipped_bit_in_a_mirror_on_a_disk_is_mended():
+    run("in.parquet", mirror="mirror")
+    content = shards_of("mirror")[1].read_bytes()
+    shards_of("mirror")[1].write_bytes(bytes([*content[:900], content[900] ^ 1, *content[901:]]))
+    assert run("in.parquet", mirror="mirror").said("its checksum is wrong")
+    assert shards_of("mirror")[1].read_bytes() == content
+
+
 @pytest.fixture(params=[errno.ENOLCK, errno.ENOSYS])
 def no_locks(request, monkeypatch):
     def unsupported(*arguments):
