@@ -63,6 +63,9 @@ class StandIn:
     def text_of(self, tokens):
         return f"<user>{bytes(tokens).decode()}"
 
+    def bytes_of(self, token):
+        return bytes([token])
+
     def load(self):
         self.loaded = True
 

@@ -114,7 +114,7 @@ def export(
 ) -> None:
     """Write a job's rows as one file, in input order.
 
-    FILE ends in .parquet, .jsonl, .csv or .arrow. For an OpenAI batch file, .jsonl gives its results file.
+    FILE ends in .parquet, .jsonl, .csv or .arrow. For a batch file, .jsonl gives OpenAI's results file.
     """
     from batchgen.cli.export import export
     from batchgen.inputs.files import reading
@@ -123,9 +123,7 @@ def export(
 
     with reading(output):
         job = Output.read(output, verify=True, salvage=True)
-    export(
-        job, file, identity.token_decoder(job.manifest, context.obj), flat=flat, raw=raw, overwrite=overwrite
-    )
+    export(job, file, identity.Vocabulary(job.manifest, context.obj), flat=flat, raw=raw, overwrite=overwrite)
     _print(
         [*summary.gaps(job), f"{file}: {job.shard_index.rows:,} of {job.manifest.rows:,} rows"], stderr=True
     )

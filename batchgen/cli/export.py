@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from batchgen.cli.openai_results import RESULT_COLUMNS, OpenAIResults
 from batchgen.core.errors import Refused, Stopped
-from batchgen.inputs import column_names, openai_batch
+from batchgen.inputs import column_names
 from batchgen.inputs.batch import RowBatch, explode_lists
+from batchgen.inputs.batch_files import PROVIDERS
 from batchgen.inputs.column_types import json_default
+from batchgen.job.identity import Vocabulary
 from batchgen.outputs import disk
 from batchgen.outputs.columns import empty_batch, input_names, output_schema
+from batchgen.outputs.manifest import Manifest
 from batchgen.outputs.reader import Output
 from batchgen.outputs.shards import DATA
 
@@ -31,12 +35,12 @@ _ROWS_AS_OBJECTS = 256  # Python's objects take many times the room of Arrow's
 def export(
     output: Output,
     target: Path,
-    token_text: Callable[[int], str],
+    vocabulary: Vocabulary,
     flat: bool = False,
     raw: bool = False,
     overwrite: bool = False,
 ) -> None:
-    """Write `target`, which appears whole or not at all. `token_text` is for OpenAI's log-probabilities."""
+    """Write `target`, which appears whole or not at all. `vocabulary` is for OpenAI's log-probabilities."""
     suffix = target.suffix.lower()
     _check(output, target, raw, overwrite)
     schema = output.manifest.schema
@@ -50,8 +54,8 @@ def export(
                 _write_csv(draft, schema, batches, raw)
             elif suffix != ".jsonl":
                 _write_table(draft, suffix, schema, batches)
-            elif output.manifest.shape == "openai" and not flat:
-                _write_lines(draft, _openai_results(output, batches, token_text))
+            elif output.manifest.shape in PROVIDERS and not flat:
+                _write_lines(draft, _openai_results(output.manifest, batches, vocabulary))
             else:
                 _write_lines(draft, _objects(batches))
             disk.sync(draft)
@@ -116,13 +120,18 @@ def _objects(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
 
 
 def _openai_results(
-    output: Output, batches: Iterable[pa.RecordBatch], token_text: Callable[[int], str]
+    manifest: Manifest, batches: Iterable[pa.RecordBatch], vocabulary: Vocabulary
 ) -> Iterator[dict[str, Any]]:
-    manifest = output.manifest
-    kept = {name: column_names.require(name, manifest.schema.names, "export") for name in openai_batch.ECHOED}
-    for row in _objects(batch.select([*kept.values(), *openai_batch.RESULT_COLUMNS]) for batch in batches):
-        row |= {name: row[found] for name, found in kept.items()}
-        yield openai_batch.result(row, manifest.model.name, int(manifest.created), token_text)
+    """Yield the results of a batch file. If its lines have no ids, their positions are used."""
+    provider, names = PROVIDERS[manifest.shape], input_names(manifest.schema)
+    id_column, url, body = (column_names.match(each, names) for each in (provider.id_column, "url", "body"))
+    if manifest.shape != "openai":
+        url = body = None
+    results = OpenAIResults(manifest.model.name, int(manifest.created), vocabulary)
+    needed = [*filter(None, (id_column, url, body)), *RESULT_COLUMNS]
+    for row in _objects(batch.select(needed) for batch in batches):
+        request_id = row[id_column] if id_column else str(row["row_index"])
+        yield results.line(row, request_id, url and row[url], body and row[body])
 
 
 def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:

@@ -36,6 +36,7 @@ _NULLABLE = (
     "top_logprobs",
     "reasoning",
     "choices",
+    "tool_calls",
 )
 
 

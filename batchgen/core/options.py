@@ -53,6 +53,21 @@ class Prompting:
         in_job_file=("string", "array"),
         metavar="FILE",
     )
+    tool_choice: str = option(
+        "auto",
+        "With auto the model may call tools, and with none it is not shown them. "
+        "With required it must call one, and with a tool's name it must call that one.",
+        metavar="MODE|NAME",
+    )
+
+    @property
+    def offered_tools(self) -> str | None:
+        """The tools that the model is shown."""
+        return None if self.tool_choice == "none" else self.tools
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
 
 
 SAMPLING_ONLY = ("temperature", "top_p", "top_k", "min_p")
@@ -411,6 +426,13 @@ def check_scoring(decoding: Mapping[str, Any]) -> None:
         raise Refused(f"{flag(unused[0])} cannot be used in scoring, which generates nothing")
 
 
+def check_forced_call(decoding: Mapping[str, Any]) -> None:
+    """Refuse the options that conflict with a `--tool-choice` that forces a call."""
+    for name in (*CONSTRAINTS, *ENDINGS):
+        if decoding.get(name):
+            raise Refused(f"{flag(name)} cannot be used with a --tool-choice that forces a call")
+
+
 GROUPS = (JobOptions, Prompting, Decoding, EngineOptions, ScaleOptions)
 
 
@@ -427,6 +449,7 @@ class Options:
     decoding: Mapping[str, Any] = field(default_factory=dict)
     engine: EngineOptions = field(default_factory=EngineOptions)
     scale: ScaleOptions = field(default_factory=ScaleOptions)
+    parse_calls: bool = True  # if not, tool calls stay in the text, as the output has no field for them
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -436,6 +459,10 @@ class Options:
             check_scoring(decoding)
         if Decoding.resolve(decoding).choice and "turns" in job:
             raise Refused("--choice cannot be used with --turns")
+        if Prompting(**prompting).forces_call:
+            check_forced_call(decoding)
+            if "continuation" in job:
+                raise Refused("--tool-choice cannot force a call in scoring, which generates nothing")
         return cls(
             JobOptions(**job),
             Prompting(**prompting),

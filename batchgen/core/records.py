@@ -63,6 +63,14 @@ class TopLogprobs(Many[list[TokenLogprob]]):
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call that the model made in its answer."""
+
+    name: str
+    arguments: str  # a JSON object, as text
+
+
+@dataclass(frozen=True, slots=True)
 class Completion:
     """One generated text. A field that the job did not ask for is None."""
 
@@ -77,6 +85,7 @@ class Completion:
     turn: int | None = None
     reasoning: str | None = None
     is_greedy: bool | None = None
+    tool_calls: list[ToolCall] | None = None
 
 
 @dataclass(frozen=True, slots=True)

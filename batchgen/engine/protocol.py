@@ -57,6 +57,9 @@ class Engine(Protocol):
     def text_of(self, tokens: list[int]) -> str:
         """Decode token ids, keeping special tokens."""
 
+    def bytes_of(self, token: int) -> bytes:
+        """Return the bytes that a token adds in the middle of a text. A special token adds none."""
+
     def load(self) -> None:
         """Load the weights and allocate the KV cache, unless that is already done."""
 

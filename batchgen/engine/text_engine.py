@@ -94,6 +94,9 @@ class TextEngine:
     def text_of(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens)
 
+    def bytes_of(self, token: int) -> bytes:
+        return b"" if token in self._tokenizer.special_tokens else self._tokenizer.token_bytes(token)
+
     def load(self) -> None:
         if self._runner is None:
             self._runner = load_runner(self._checkpoint, self._eos, self._device_config)
@@ -150,7 +153,14 @@ class TextEngine:
 
     def _settings(self, options: Options) -> JobSettings:
         defaults = self._checkpoint.decoding_defaults
-        return JobSettings(self._tokenizer, self._constraints, defaults, options.prompting, options.decoding)
+        return JobSettings(
+            self._tokenizer,
+            self._constraints,
+            defaults,
+            options.prompting,
+            options.decoding,
+            options.parse_calls,
+        )
 
     def _processor(self, options: Options) -> Processor:
         spec = self._checkpoint.spec

@@ -11,7 +11,7 @@ from batchgen.core.chats import is_chat, read_messages, with_system
 from batchgen.core.errors import Refused, RowError
 from batchgen.core.options import JobOptions, Options
 from batchgen.core.records import Row
-from batchgen.inputs import column_names, openai_batch, prompt_notices
+from batchgen.inputs import batch_files, column_names, prompt_notices
 from batchgen.inputs.batch import RowBatch
 from batchgen.inputs.column_types import is_json, is_list, is_text
 from batchgen.inputs.template import MessagesTemplate, Reference, Template
@@ -28,12 +28,13 @@ class PromptFormat:
     """Turns the rows of one job's input into prompts.
 
     The format is chosen once, from the options and the input's schema. `kind` is "column", "template",
-    "turns", "alpaca" or "openai", and `description` says the same in words for the user.
+    "turns", "alpaca" or a key of `batch_files.PROVIDERS`, and `description` says the same in words.
     """
 
     def __init__(self, schema: pa.Schema, all_options: Options, notify: Callable[[str], None]) -> None:
         options, prompting = all_options.job, all_options.prompting
-        self._schema, self._notify = schema, notify
+        self._schema, self._options, self._notify = schema, all_options, notify
+        self.provider: batch_files.Provider | None = None  # set if the input is a batch file
         self._named: dict[str, str] = {}  # maps a standard column name to the input's spelling of it
         self._notified: set[str] = set()
         self._templates: list[Template | MessagesTemplate] = []
@@ -45,14 +46,14 @@ class PromptFormat:
             self._scored = Reference.parse(options.continuation, schema, "--continuation")
         self.kind, self.description = self._choose(options)
         if self._scored:
-            if self.kind == "openai":
-                raise Refused("--continuation cannot be used with an OpenAI batch file")
+            if self.provider:
+                raise Refused(f"--continuation cannot be used with {self.provider.name} batch requests")
             self.columns.append(self._scored.column)
         self._options_column = None
         if options.row_options is not None:
-            if self.kind == "openai":
+            if self.provider:
                 raise Refused(
-                    "--row-options cannot be used with an OpenAI batch file, whose lines have their own"
+                    f"--row-options cannot be used with {self.provider.name} requests, which have their own"
                 )
             self._options_column = column_names.require(options.row_options, schema.names, "--row-options")
             self.columns.append(self._options_column)
@@ -61,9 +62,11 @@ class PromptFormat:
             self._prefill = Template(prompting.prefill, schema, "--prefill")
             self._use_template(self._prefill)
         self.tools_column = None
-        if self.kind != "openai" and prompting.chat is not False:
+        if not self.provider and prompting.chat is not False:
             self.tools_column = self._find_tools()
             self.columns += filter(None, [self.tools_column])
+        if prompting.forces_call and not (self._may_have_tools() or "tools" in prompting.chat_option):
+            raise Refused("--tool-choice needs tools: pass --tools, or give the input a column 'tools'")
         for notice in prompt_notices.find(schema, all_options, self.columns, self._templates):
             self.notify(notice)
 
@@ -78,22 +81,29 @@ class PromptFormat:
 
         It is fixed before any row is read, so it includes every field that a row's own options could need.
         """
-        by_row = self.kind == "openai" or self._options_column is not None
+        by_row = self.provider is not None or self._options_column is not None
         features = {
             "beam": decoding.get("beam", 1) > 1 or by_row,
             "logprobs": decoding.get("logprobs") is not None or by_row,
             "turns": self.kind == "turns",
-            "choices": bool(decoding.get("choice")) or self._rows_may_choose(),
+            "choices": bool(decoding.get("choice")) or self._rows_may_set("choice"),
             "reasoning": thinks and not self._scored,
             "scores": self._scored is not None,
+            "tools": self._may_have_tools() and not self._scored,
         }
         return result_schema([name for name, is_on in features.items() if is_on])
 
-    def _rows_may_choose(self) -> bool:
+    def _rows_may_set(self, option: str) -> bool:
         if self._options_column is None:
             return False
         kind = self._schema.field(self._options_column).type
-        return not pa.types.is_struct(kind) or kind.get_field_index("choice") >= 0
+        return not pa.types.is_struct(kind) or kind.get_field_index(option) >= 0
+
+    def _may_have_tools(self) -> bool:
+        in_requests = self.provider is not None and batch_files.may_have_tools(self._body)
+        return bool(
+            self._options.prompting.tools or self.tools_column or in_requests or self._rows_may_set("tools")
+        )
 
     def _choose(self, options: JobOptions) -> tuple[str, str]:
         """Set up the function that builds a row's prompt, and return the format's kind and description."""
@@ -111,9 +121,15 @@ class PromptFormat:
             self._reference = Reference.parse(options.turns, self._schema, "--turns")
             self._prompt, self.columns = self._turns, [self._reference.column]
             return "turns", f"the turns in column {str(self._reference)!r}"
-        if options.column is None and all(self._has(name) for name in openai_batch.COLUMNS):
-            self._use(*openai_batch.COLUMNS, "method")
-            return "openai", "OpenAI batch requests, each with its own options (but not its own model)"
+        if options.column is None and (detected := batch_files.detect(self._schema)):
+            kind, self._body = detected
+            self.provider = batch_files.PROVIDERS[kind]
+            self._use(*self.provider.other_columns)
+            self.columns.append(self._body.name)
+            return (
+                kind,
+                f"{self.provider.name} batch requests, each with its own options (but not its own model)",
+            )
         column = options.column or self._detect()
         if column is None:
             self._use("instruction", "input", "system", "history")
@@ -189,11 +205,8 @@ class PromptFormat:
 
     def _row(self, index: int, values: Values) -> Row:
         prefill = self._prefill.fill(values) if self._prefill else None
-        if self.kind == "openai":
-            line = self._by_usual_name(values)
-            return Row(
-                index, *openai_batch.request({**line, "body": _from_cell(line["body"])}), prefill=prefill
-            )
+        if self.provider:
+            return Row(index, *self._request(self.provider, values), prefill=prefill)
         prompt, tools = self._prompt(values), self._tools(values)
         if self._scored:
             if (continuations := self._scored.value(values)) is None:
@@ -201,6 +214,13 @@ class PromptFormat:
             return Row(index, prompt, continuations=continuations, tools=tools, prefill=prefill)
         options = (values[self._options_column] or None) if self._options_column else None
         return Row(index, prompt, options, self.kind == "turns", tools=tools, prefill=prefill)
+
+    def _request(self, provider: batch_files.Provider, values: Values) -> tuple[Any, dict[str, Any]]:
+        """Return the prompt and the options of a line of a batch file."""
+        prompt, options = provider.read(_from_cell(values[self._body.name]), self._by_usual_name(values))
+        for notice in prompt_notices.for_request({**self._options.decoding, **options}):
+            self.notify(notice)
+        return prompt, options
 
     def _tools(self, values: Values) -> Any:
         """Return the row's tools. A column may have this name and hold words, such as "hammer, saw"."""

@@ -1,10 +1,11 @@
 """Finds the signs, in a job's options and columns, that the model will not see what the user meant."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 
-from batchgen.core.options import Options
+from batchgen.core.options import Decoding, Options
 from batchgen.inputs import column_names
 from batchgen.inputs.template import MessagesTemplate, Template, columns_in_braces, foreign_places
 
@@ -39,4 +40,18 @@ def find(
         yield (
             "with --explode completions, {completion} is the first sample in every row; "
             "{completions.text} is the row's own"
+        )
+
+
+def for_request(options: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the notices for a request of a batch file, given its options together with the job's."""
+    if "temperature" not in options and options.get("beam", 1) == 1:
+        yield (
+            "some requests set no temperature: the provider would sample at 1, but here the model's default "
+            "applies, which may be greedy; pass --temperature 1 to do the same"
+        )
+    if "max_tokens" not in options:
+        yield (
+            f"some requests set no token limit, so their answers are cut off at {Decoding.max_tokens} "
+            "tokens, which the provider would not do; pass --max-tokens to change that"
         )

@@ -17,13 +17,13 @@ from batchgen.core.option_parsing import parse
 from batchgen.core.options import GROUPS, Options
 from batchgen.core.prompt_files import are_inline_tools, is_jinja, is_template_name
 from batchgen.engine.protocol import ModelInfo
-from batchgen.inputs import column_names, files, openai_batch
+from batchgen.inputs import column_names, files
 from batchgen.inputs.files import InputFile
 from batchgen.inputs.prompt_formats import PromptFormat
 from batchgen.inputs.source import Source, identify
 from batchgen.job import identity
 from batchgen.outputs import shards
-from batchgen.outputs.columns import empty_batch, output_schema
+from batchgen.outputs.columns import empty_batch, has_tool_calls, output_schema
 from batchgen.outputs.disk import describe
 from batchgen.outputs.manifest import Manifest, ModelIdentity
 
@@ -108,13 +108,17 @@ class Job:
             source = Source.scan(found, explode, notify)
         prompt_format = PromptFormat(source.schema, options, notify)
         kept = kept_columns(source.schema.names, options.job.keep, options.job.drop)
-        if prompt_format.kind == "openai":
-            needed = [column_names.require(name, source.schema.names, "") for name in openai_batch.ECHOED]
+        if provider := prompt_format.provider:
+            needed = list(
+                filter(None, (column_names.match(name, source.schema.names) for name in provider.echoed))
+            )
             if any(column_names.match(name, options.job.drop) for name in needed):
                 raise Refused(
-                    f"--drop: the results of an OpenAI batch file need {column_names.listed(needed)}"
+                    f"--drop: the results of {provider.name} requests need {column_names.listed(needed)}"
                 )
             kept = [name for name in source.schema.names if name in (*kept, *needed)]
+        if stored and not has_tool_calls(stored.schema):  # 0.1.0 began this job, and left no room for them
+            options = replace(options, parse_calls=False)
         return cls(options, source, prompt_format, kept)
 
     @property

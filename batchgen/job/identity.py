@@ -88,11 +88,14 @@ def pinned_engine_options(options: EngineOptions, stored: Manifest) -> EngineOpt
     return options
 
 
-def token_decoder(stored: Manifest, make_engine: EngineFactory) -> Callable[[int], str]:
-    """Return a function from a token id to its text in a job's model. It loads the tokenizer on first use."""
-    options = EngineOptions(stored.model.name, stored.model.revision, device="cpu")
-    engine = cache(lambda: make_engine(options))
-    return cache(lambda token: engine().text_of([token]))
+class Vocabulary:
+    """The tokens of a stored job's model. The tokenizer is loaded when the first one is asked for."""
+
+    def __init__(self, stored: Manifest, make_engine: EngineFactory) -> None:
+        options = EngineOptions(stored.model.name, stored.model.revision, device="cpu")
+        engine = cache(lambda: make_engine(options))
+        self.text: Callable[[int], str] = cache(lambda token: engine().text_of([token]))
+        self.bytes: Callable[[int], bytes] = cache(lambda token: engine().bytes_of(token))
 
 
 def is_same_request(options: Options, stored: Manifest) -> bool:

@@ -26,6 +26,7 @@ COMPLETION_FIELDS: dict[str, tuple[pa.DataType, str | None]] = {
     "turn": (pa.int32(), "turns"),
     "reasoning": (pa.string(), "reasoning"),
     "is_greedy": (pa.bool_(), "scores"),
+    "tool_calls": (pa.list_(pa.struct({"name": pa.string(), "arguments": pa.string()})), "tools"),
 }
 
 
@@ -45,6 +46,11 @@ def result_schema(features: Collection[str]) -> pa.Schema:
             "error_code": pa.string(),
         }
     )
+
+
+def has_tool_calls(schema: pa.Schema) -> bool:
+    """Return whether the completions of an output have the field `tool_calls`."""
+    return bool(schema.field("completions").type.value_type.get_field_index("tool_calls") >= 0)
 
 
 def output_schema(kept: Sequence[pa.Field], result_columns: pa.Schema) -> pa.Schema:

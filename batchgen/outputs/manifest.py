@@ -87,7 +87,7 @@ class Manifest:
     model: Annotated[ModelIdentity, "The model that the job began with."]
     created: Annotated[float, "When the job began, in seconds since 1970. It is also the job's id."]
     today: Annotated[str, "The date that the chat template sees."]
-    shape: Annotated[str, "How a row becomes a prompt: column, template, turns, alpaca or openai."]
+    shape: Annotated[str, "How a row becomes a prompt: column, template, turns, alpaca or a provider's name."]
     inputs: Annotated[list[ScannedFile], "The input files, in order."]
     range_rows: Annotated[int, "The number of rows in a range. Each shard holds rows of only one range."]
     input_schema: Annotated[pa.Schema, "The input's Arrow schema, serialized, in base64."]

@@ -43,7 +43,7 @@ class ChatTemplates:
         """Return the template that the options ask for, or the model's default, or None if it has none."""
         name = prompting.chat_option.get("chat_template", prompting.chat_template)
         if name is None:
-            name = "tool_use" if prompting.tools and "tool_use" in self.sources else "default"
+            name = "tool_use" if prompting.offered_tools and "tool_use" in self.sources else "default"
             if name not in self.sources:
                 return None
         if isinstance(name, str) and (name in self.sources or is_jinja(name)):

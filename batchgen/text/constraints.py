@@ -1,4 +1,4 @@
-"""This module builds the matchers for `--json-schema`, `--regex` and `--choices-file`."""
+"""This module builds the matchers for `--json-schema`, `--regex`, `--choices-file` and `--tool-choice`."""
 
 import re
 from collections.abc import Collection
@@ -16,9 +16,11 @@ from batchgen.text.chat_template import ChatTemplate
 from batchgen.text.reasoning import ReasoningParser
 from batchgen.text.reasoning_markers import Spelling, find_markers, mentioned_in
 from batchgen.text.tokenizer import Tokenizer
+from batchgen.text.tool_grammars import CallRule
 from batchgen.text.trie import TokenTrie
 
 if TYPE_CHECKING:
+    from batchgen.text.answer_checks import AnswerChecks
     from batchgen.text.grammars import GrammarCompiler
 
 _BATCH = 1024
@@ -42,23 +44,29 @@ class Constraints:
         templates = (*self._tokenizer.chat_templates.sources.values(), prompting.chat_template or "")
         return self._reasoning(mentioned_in(*templates, prompting.prefill or ""))
 
-    def matcher(self, decoding: Decoding, template: ChatTemplate | None) -> Matcher | None:
-        """Return the matcher for the start of a constrained answer, or None if there is no constraint.
+    def compile(
+        self, decoding: Decoding, template: ChatTemplate | None, calls: CallRule | None = None
+    ) -> "tuple[Matcher | None, AnswerChecks | None]":
+        """Return the matcher for the start of a constrained answer, and the checks for the finished answer.
 
-        `template` is None outside a chat. Matchers are immutable, so all rows can share this one.
+        Either is None if there is no need for it. `template` is None outside a chat. Matchers are immutable,
+        so all rows can share this one.
         """
+        if calls is not None:
+            end = self._end(template)
+            return self._grammars.for_calls(calls, end)
         if decoding.json_schema is not None:
             end = self._end(template)
             return self._grammars.for_schema(decoding.json_schema, end)
         if decoding.regex is not None:
             end = self._end(template)
-            return self._grammars.for_regex(decoding.regex, end)
+            return self._grammars.for_regex(decoding.regex, end), None
         if decoding.choices_file is None:
-            return None
+            return None, None
         trie = self._trie(decoding.choices_file, self._end(template))
         if trie.longest > decoding.max_tokens:
             raise Refused(f"the longest entry of --choices-file needs --max-tokens {trie.longest}")
-        return trie.matcher()
+        return trie.matcher(), None
 
     def encode_choices(self, texts: tuple[str, ...], flag: str) -> list[np.ndarray]:
         """Return the token ids of candidate answers. Refuse any that the model cannot write as plain text."""
@@ -78,7 +86,8 @@ class Constraints:
     def _grammars(self) -> "GrammarCompiler":
         if find_spec("llguidance") is None:
             raise Refused(
-                "--json-schema and --regex need llguidance: run `pip install --prefer-binary 'llguidance<2'`"
+                "--json-schema, --regex and --tool-choice need llguidance: "
+                "run `pip install --prefer-binary 'llguidance<2'`"
             )
         from batchgen.text.grammars import GrammarCompiler
 

@@ -1,6 +1,7 @@
 """This module turns the token ids of finished sequences into completions."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -8,10 +9,11 @@ from batchgen.core.records import Completion, SequenceOutput, TopLogprobs
 from batchgen.text.reasoning import ReasoningParser, Split
 from batchgen.text.stops import StopStrings
 from batchgen.text.tokenizer import CONTEXT_TOKENS, Tokenizer
+from batchgen.text.tool_calls import ToolCallParser
 
 
 class Detokenizer:
-    """The `Detokenizer` decodes sequences, separates reasoning from answers and cuts at stop strings."""
+    """The `Detokenizer` decodes sequences, cuts them at stop strings, and separates reasoning and calls."""
 
     def __init__(self, tokenizer: Tokenizer, reasoning: ReasoningParser | None) -> None:
         self._tokenizer, self._reasoning = tokenizer, reasoning
@@ -25,6 +27,7 @@ class Detokenizer:
         sequences: Sequence[SequenceOutput],
         stops: StopStrings | None,
         turn: int | None,
+        calls: ToolCallParser | None = None,
     ) -> list[Completion]:
         """Return a completion for each generated sequence.
 
@@ -53,18 +56,22 @@ class Detokenizer:
                 [text] = tokenizer.decode_after(before, [answer])
             if stops and sequence.ended_by == "matcher" and (match := stops.find(before, answer)):
                 text, stop = match
+            text, clean = split.answer_head + text, partial(tokenizer.strip_special_tokens, tokens=answer)
+            is_cut_off = sequence.ended_by == "length"
+            text, tool_calls = calls.split(text, is_cut_off, clean) if calls else (clean(text), None)
             completions.append(
                 Completion(
-                    split.answer_head + tokenizer.strip_special_tokens(text, answer),
+                    text,
                     sequence.tokens,
                     sequence.logprob,
-                    "length" if sequence.ended_by == "length" else "stop",
+                    "length" if is_cut_off else "stop",
                     stop=stop,
                     score=sequence.score,
                     token_logprobs=_token_logprobs(sequence),
                     top_logprobs=self._top_logprobs(sequence),
                     turn=turn,
                     reasoning=split.reasoning,
+                    tool_calls=tool_calls,
                 )
             )
         return completions

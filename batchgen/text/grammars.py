@@ -1,15 +1,15 @@
-"""This module enforces JSON Schemas and regular expressions through llguidance.
+"""This module enforces JSON Schemas, regular expressions and tool calls through llguidance.
 
 It is imported only when a job has such a constraint.
 """
 
 import json
-import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
-from typing import Any, Self
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -21,8 +21,15 @@ from batchgen.text.grammar_trial import GrammarTrials
 from batchgen.text.json_position import JsonPosition, plain_length
 from batchgen.text.llmatcher_cache import LLMatcherCache, TokenHistory
 from batchgen.text.masks import mask_of
-from batchgen.text.schema_graph import SchemaGraph
+from batchgen.text.schema_graph import Schema, SchemaGraph
+from batchgen.text.schema_rewrites import Rewritten, rewrite
 from batchgen.text.tokenizer import Tokenizer
+from batchgen.text.tool_grammars import CallRule, write_grammar
+
+if TYPE_CHECKING:
+    from batchgen.text.answer_checks import AnswerChecks
+
+Compiled = tuple["GrammarMatcher", "AnswerChecks | None"]
 
 # If white space is left free, a model may write nothing else until it runs out of tokens.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -45,22 +52,63 @@ class GrammarCompiler:
         # Rows with equal constraints get one matcher, and so share all the states that follow it.
         self.for_schema = lru_cache(1024)(self._for_schema)
         self.for_regex = lru_cache(1024)(self._for_regex)
+        self.for_calls = lru_cache(1024)(self._for_calls)
+        self._token_id = tokenizer.token_id
 
-    def _for_schema(self, schema: str, end: int) -> "GrammarMatcher":
-        try:
-            grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_ONE_LINE, overrides=_EXACT)
-        except ValueError as error:
-            raise Refused(f"--json-schema is not supported: {_reason(str(error))}") from None
-        self._backend(end).check(grammar, "--json-schema")
-        parsed = json.loads(schema, object_hook=_check_exact)
+    def _for_schema(self, text: str, end: int) -> Compiled:
+        rewritten = self._rewrite(text, "--json-schema", end)
+        schema = rewritten.schema
         # These options may change the punctuation, and then the text need not be JSON.
-        is_json = not (isinstance(parsed, dict) and "x-guidance" in parsed)
-        return Grammar(self._backend(end), schema if is_json else None).matcher(grammar)
+        grammar = Grammar(self._backend(end), None if "x-guidance" in schema else json.dumps(schema))
+        return grammar.matcher(_grammar_of(schema)), _checks({None: (text, rewritten)})
 
     def _for_regex(self, pattern: str, end: int) -> "GrammarMatcher":
-        grammar = LLMatcher.grammar_from_regex(pattern)
-        self._backend(end).check(grammar, "--regex")
-        return Grammar(self._backend(end), None).matcher(grammar)
+        return self._checked(LLMatcher.grammar_from_regex(pattern), "--regex", end)
+
+    def _for_calls(self, rule: CallRule, end: int) -> Compiled:
+        texts: dict[str | None, str] = {name: json.dumps(each) for name, each in rule.parameters().items()}
+        texts |= {} if rule.answer_schema is None else {None: rule.answer_schema}
+        schemas = {
+            name: (text, self._rewrite(text, f"the tool {name!r:.60}" if name else "--json-schema", end))
+            for name, text in texts.items()
+        }
+        parameters = {name: each.schema for name, (_, each) in schemas.items() if name is not None}
+        answer = schemas[None][1].schema if None in schemas else None
+        write = partial(write_grammar, rule, parameters, answer, json_options=_ONE_LINE | _EXACT)
+        with _naming("--tool-choice"):
+            # The trial has no vocabulary, so it is given a grammar whose markers are spelled out.
+            self._backend(end).check_cost(LLMatcher.grammar_from_lark(write(lambda _marker: None)))
+        grammar = LLMatcher.grammar_from_lark(write(self._token_id))
+        return self._checked(grammar, "--tool-choice", end), _checks(schemas)
+
+    def _rewrite(self, text: str, what: str, end: int) -> Rewritten:
+        backend = self._backend(end)
+
+        def find_problem(schema: Schema) -> str | None:
+            try:
+                grammar = _grammar_of(schema)
+            except ValueError as error:
+                return _reason(str(error))
+            return backend.find_problem(grammar)
+
+        with _naming(what):
+            return rewrite(text, find_problem)
+
+    def _checked(self, grammar: str, flag: str, end: int) -> "GrammarMatcher":
+        backend = self._backend(end)
+        with _naming(flag):
+            if problem := backend.find_problem(grammar):
+                raise Refused(problem)
+        return Grammar(backend, None).matcher(grammar)
+
+
+@contextmanager
+def _naming(what: str) -> Iterator[None]:
+    """Put the name of an option before the reason why its grammar is refused."""
+    try:
+        yield
+    except Refused as reason:
+        raise Refused(f"{what} is not supported: {reason}") from None
 
 
 class GuidanceBackend:
@@ -83,13 +131,17 @@ class GuidanceBackend:
         self._allowed = ~mask_of([each for each in eos if each != end], vocab)
         self.plain_tokens: dict[int, int] = {}  # one example token for each class of `classify`
 
-    def check(self, grammar: str, flag: str) -> None:
-        """Raise `Refused`, naming the flag, if llguidance has an error or a warning for the grammar."""
-        if excess := self._trials.problem(grammar):  # This must come before any compiling in this process.
-            raise Refused(f"{flag} is not supported: {excess}")
+    def check_cost(self, grammar: str) -> None:
+        """Raise Refused if a grammar is too costly. This must come before any compiling in this process."""
+        if excess := self._trials.problem(grammar):
+            raise Refused(excess)
+
+    def find_problem(self, grammar: str) -> str | None:
+        """Return llguidance's error or warning for a grammar, or None if it has neither."""
+        self.check_cost(grammar)
         ll_matcher = self._start(grammar)
-        if problem := ll_matcher.get_error() or "; ".join(ll_matcher.get_grammar_warnings()):
-            raise Refused(f"{flag} is not supported: {_reason(problem)}")
+        problem = ll_matcher.get_error() or "; ".join(ll_matcher.get_grammar_warnings())
+        return _reason(problem) if problem else None
 
     def classify(self, token: int) -> int:
         """Return the token's class: its length in characters if it is plain text in a JSON string, or 0."""
@@ -181,38 +233,18 @@ class GrammarMatcher(Matcher):
         return [masks[each.history] for each in matchers]
 
 
-def _check_exact(schema: dict[str, Any]) -> dict[str, Any]:
-    """Refuse keywords that llguidance accepts but does not enforce exactly.
-
-    This is an `object_hook`, so it sees every object in the schema and returns it unchanged.
-    """
-
-    def number(*names: str, default: float) -> float:
-        return next((each for name in names if isinstance(each := schema.get(name), int | float)), default)
-
-    low = number("exclusiveMinimum", "minimum", default=-math.inf)
-    high = number("exclusiveMaximum", "maximum", default=math.inf)
-    required = schema.get("required")
-    if huge := _huge_integer([schema.get("const"), schema.get("enum"), low, high]):
-        reason = f"{huge} would be rounded, as would any whole number beyond 2**53; use a string"
-    elif "exclusiveMinimum" in schema and low >= 0 and low % 1 == 0 and high < low + 1:
-        reason = f"exclusiveMinimum {low} fails in a range this narrow; use a minimum just above it"
-    elif "exclusiveMaximum" in schema and high <= 0 and high % 1 == 0 and low > high - 1:
-        reason = f"exclusiveMaximum {high} fails in a range this narrow; use a maximum just below it"
-    elif number("minProperties", default=0) > 1 + (len(required) if isinstance(required, list) else 0):
-        reason = "minProperties could be met by repeating a key; list the keys in required"
-    else:
-        return schema
-    raise Refused(f"--json-schema is not supported: {reason}")
+def _grammar_of(schema: Schema) -> str:
+    return LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_ONE_LINE, overrides=_EXACT)
 
 
-def _huge_integer(value: Any) -> int | None:
-    """Return an integer nested anywhere in `value` that is too large for a float to hold exactly, or None."""
-    if isinstance(value, list | dict):
-        return next(
-            filter(None, map(_huge_integer, value.values() if isinstance(value, dict) else value)), None
-        )
-    return value if isinstance(value, int) and abs(value) > 2**53 else None
+def _checks(schemas: Mapping[str | None, tuple[str, Rewritten]]) -> "AnswerChecks | None":
+    """Return the checks for those schemas that the grammar does not enforce in full, if there are any."""
+    inexact = {key: pair for key, pair in schemas.items() if pair[1].relaxed or pair[1].unknown_formats}
+    if not inexact:
+        return None
+    from batchgen.text.answer_checks import AnswerChecks
+
+    return AnswerChecks(inexact)
 
 
 def _literal_tokenizer(tokenizer: str) -> str:
@@ -252,5 +284,4 @@ def _reason(message: str) -> str:
     """Return llguidance's error message without the dump of the grammar and parser state that follows it."""
     if message.startswith("NoExtensionBias"):
         return "no text can match it"
-    message = message.replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf")
     return " ".join(re.split(r"\n\s*(?:\d+ \||<state>)", message)[0].split())[:300]

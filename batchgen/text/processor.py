@@ -69,6 +69,12 @@ class Processor:
             raise row.error
         settings, components = self._settings.for_row(row), self._components
         prompting, max_tokens = settings.prompting, settings.decoding.max_tokens
+        if prompting.forces_call and not prompting.tools:
+            raise RowError(
+                "bad_options", f"--tool-choice is {prompting.tool_choice!r:.60}, and the row has no tools"
+            )
+        for notice in settings.checks.notices if settings.checks else ():
+            components.notify(notice)
         if row.is_conversation:
             if settings.labels:
                 raise RowError("bad_options", "--choice cannot be used with --turns")

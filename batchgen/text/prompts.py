@@ -38,7 +38,7 @@ class _Chat:
         if prefill := self.prompting.prefill:
             messages = [*messages, {"role": "assistant", "content": prefill}]
             variables = {**variables, "add_generation_prompt": False, "continue_final_message": True}
-        text = self.template.render(messages, self.prompting.tools, variables)
+        text = self.template.render(messages, self.prompting.offered_tools, variables)
         return checked_text(text, "the chat in its template")  # a template can write any field or variable
 
 

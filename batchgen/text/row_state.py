@@ -6,11 +6,11 @@ continuations, or choosing among labels.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 
-from batchgen.core.chats import Message
+from batchgen.core.chats import Message, read_messages
 from batchgen.core.errors import RowError
 from batchgen.core.matcher import Matcher
 from batchgen.core.options import Decoding
@@ -96,7 +96,8 @@ class GenerationState(RowState):
         messages = [{"role": "user", "content": self.turns[0]}]
         for earlier in range(turn):
             answer = (self.settings.prompting.prefill or "") + self.completions[earlier, sample].text
-            messages.append({"role": "assistant", "content": answer})
+            calls = [asdict(each) for each in self.completions[earlier, sample].tool_calls or ()]
+            messages += read_messages([{"role": "assistant", "content": answer, "tool_calls": calls}])
             messages.append({"role": "user", "content": self.turns[earlier + 1]})
         return messages
 
@@ -117,7 +118,11 @@ class GenerationState(RowState):
     def process_output(self, output: RequestOutput) -> list[Request]:
         request, turn = output.request, output.request.turn
         completions = self.components.detokenizer.decode(
-            request.prompt, output.sequences, self.settings.stops, turn if self.turns else None
+            request.prompt,
+            output.sequences,
+            self.settings.stops,
+            turn if self.turns else None,
+            self.settings.calls,
         )
         if isinstance(constraint := self.settings.constraint, TrieMatcher):
             originals = constraint.trie.originals
@@ -126,10 +131,12 @@ class GenerationState(RowState):
             # If the template opens a reasoning block, several beams may reach one entry. Keep the best.
             best: dict[str, Completion] = {}
             completions = [each for each in completions if best.setdefault(each.text, each) is each]
+        if checks := self.settings.checks:
+            self.error = checks.first_error(completions)
         samples = range(request.first_sample, request.first_sample + len(completions))
         for sample, completion in zip(samples, completions, strict=True):
             self.completions[turn, sample] = completion
-        return self._next_turn(turn + 1, samples) if request.continued else []
+        return self._next_turn(turn + 1, samples) if request.continued and not self.error else []
 
     @property
     def _beam_searches_choices(self) -> bool:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchgen.core.errors import Refused, RowError
 from batchgen.core.matcher import Matcher
@@ -18,6 +18,7 @@ from batchgen.core.options import (
     SAMPLING_ONLY,
     Decoding,
     Prompting,
+    check_forced_call,
 )
 from batchgen.core.prompt_files import are_inline_tools, tools_as_text
 from batchgen.core.records import Row
@@ -27,10 +28,16 @@ from batchgen.text.labels import Labels
 from batchgen.text.limits import check_row_options, check_sizes
 from batchgen.text.stops import StopStrings
 from batchgen.text.tokenizer import Tokenizer
+from batchgen.text.tool_calls import ToolCallParser
+from batchgen.text.tool_grammars import CallRule, call_form
+
+if TYPE_CHECKING:
+    from batchgen.text.answer_checks import AnswerChecks
 
 # --chat-option may not set these. They control `apply_chat_template` itself, and are not template variables.
 RESERVED_CHAT_OPTIONS = {"tokenize", "conversation", "messages"}
-ROW_PROMPTING = ("chat", "chat_option", "tools", "prefill")  # the options of `Prompting` that a row may set
+# The options of `Prompting` that a row may set.
+ROW_PROMPTING = ("chat", "chat_option", "tools", "tool_choice", "prefill")
 _CHAT_ONLY = ("system", "chat_option", "chat_template", "tools")
 
 
@@ -44,6 +51,8 @@ class RowSettings:
     constraint: Matcher | None
     labels: Labels | None
     template: ChatTemplate | None  # None if text prompts are sent as they are
+    checks: "AnswerChecks | None"  # for the rules of a schema that the constraint does not enforce
+    calls: ToolCallParser | None  # None if the row has no tools
 
 
 class JobSettings:
@@ -60,11 +69,14 @@ class JobSettings:
         model_defaults: Mapping[str, Any],
         prompting: Prompting,
         given: Mapping[str, Any],
+        parse_calls: bool = True,
     ) -> None:
         self._tokenizer, self._model_defaults, self._given = tokenizer, model_defaults, given
         self._constraints, self.reasoning = constraints, constraints.reasoning(prompting)
         self._stops = lru_cache(256)(lambda strings: StopStrings(tokenizer, strings) if strings else None)
         self._overridden = lru_cache(4096)(self._override)
+        # Programs that pass tools as a variable of the template look for the calls in the text.
+        self._parse_calls = parse_calls and "tools" not in prompting.chat_option
         if "tools" in prompting.chat_option:
             variables = dict(prompting.chat_option)
             [tools] = parse({"tools": variables.pop("tools")}, Prompting)
@@ -103,15 +115,17 @@ class JobSettings:
                 name == "choices_file" or (name == "json_schema" and not is_inline(value))
             ):
                 raise Refused(f"{flag(name)} cannot name a file in a row")
+        if not isinstance(parallel := options.pop("parallel_tool_calls", None), bool | None):
+            raise Refused("parallel_tool_calls must be true or false")
         [own] = parse(options, Decoding)
 
         # A row does not inherit options that conflict with its own, such as sampling options under beams.
         beam = own.get("beam", self._given.get("beam", 1))
         conflicting: tuple[str, ...] = SAMPLING_ONLY if beam > 1 else BEAMS_ONLY
-        if any(own.get(name) for name in CONSTRAINTS):
+        if prompting.forces_call or any(own.get(name) for name in CONSTRAINTS):
             conflicting += (*CONSTRAINTS, *ENDINGS)
         inherited = {name: value for name, value in self._given.items() if name not in conflicting}
-        return self._resolve(prompting, inherited | own)
+        return self._resolve(prompting, inherited | own, parallel is not False)
 
     def _row_prompting(self, options: dict[str, Any], tools: str | None) -> Prompting:
         if options["tools"] is None:
@@ -123,7 +137,9 @@ class JobSettings:
             raise Refused(f"a row cannot pass {min(barred)} as a variable of the chat template")
         prompting = self.job.prompting
         if own.get("chat") is False:
-            prompting = replace(prompting, system=None, chat_option={}, chat_template=None, tools=None)
+            prompting = replace(
+                prompting, system=None, chat_option={}, chat_template=None, tools=None, tool_choice="auto"
+            )
         own["chat_option"] = {**prompting.chat_option, **own.get("chat_option", {})}
         return replace(prompting, **own)
 
@@ -151,13 +167,15 @@ class JobSettings:
         """Refuse options with which the template would fail every row."""
         if prompting.chat_template:
             template.check_syntax()
-        if prompting.tools:
+        if prompting.offered_tools:
             try:
                 template.render([{"role": "user", "content": "a"}], prompting.tools, prompting.chat_option)
             except RowError as error:
                 raise Refused(f"--tools cannot be used: {error}") from None
 
-    def _resolve(self, prompting: Prompting, given: Mapping[str, Any]) -> RowSettings:
+    def _resolve(
+        self, prompting: Prompting, given: Mapping[str, Any], parallel_calls: bool = True
+    ) -> RowSettings:
         """Check the options against the model, fill in its defaults and compile what they need."""
         template = self._chat_template(prompting)
         try:
@@ -168,13 +186,23 @@ class JobSettings:
             raise Refused(f"the model's generation_config.json needs overriding: {reason}") from None
         decoding = Decoding.resolve(given, defaults)
         check_sizes(decoding)
+        tools, rule = prompting.offered_tools, None
+        if prompting.forces_call:
+            check_forced_call(given)
+        if tools and template and (prompting.forces_call or (decoding.json_schema and self._parse_calls)):
+            name = None if prompting.tool_choice in ("auto", "required") else prompting.tool_choice
+            form = call_form(template.source)
+            rule = CallRule(tools, name, parallel_calls and name is None, form, decoding.json_schema)
+        constraint, checks = self._constraints.compile(decoding, template, rule)
         return RowSettings(
             replace(prompting, chat=template is not None),
             decoding,
             self._stops(decoding.stop),
-            self._constraints.matcher(decoding, template),
+            constraint,
             self._labels(decoding.choice, given) if decoding.choice else None,
             template,
+            checks,
+            ToolCallParser(self._tokenizer, tools, parallel_calls) if tools and self._parse_calls else None,
         )
 
     def _labels(self, texts: tuple[str, ...], given: Mapping[str, Any]) -> Labels:

@@ -86,6 +86,12 @@ class Tokenizer:
             for text, ids in zip(texts, joint, strict=True)
         ]
 
+    def response_parser(self, tools: list[Any]) -> Any:
+        """Return transformers' parser for one answer, or None if the tokenizer has no response template."""
+        if getattr(self._hf_tokenizer, "response_template", None) is None:
+            return None
+        return self._hf_tokenizer.get_response_parser(prefix="", tools=tools)
+
     def token_id(self, spelling: str) -> int | None:
         return self._backend.token_to_id(spelling)
 

@@ -36,6 +36,9 @@ def enter_folder_of_inputs(folder, monkeypatch):
     Path("jobs").symlink_to(ROOT / "jobs")
     pq.write_table(pa.table({"prompt": ["one", "two"]}), "prompts.parquet")
     jsonl([{"question": "one"}], "questions.jsonl")
+    jsonl(
+        [{"custom_id": "a", "params": {"messages": [{"role": "user", "content": "one"}]}}], "requests.jsonl"
+    )
     jsonl([{"question": "one", "answer": "two"}], "pairs.jsonl")
     jsonl([{"title": "one", "messages": [{"role": "user", "content": "two"}]}], "chats.jsonl")
     Path("reviews/b.jsonl.gz").write_bytes(

@@ -150,7 +150,7 @@ def test_openai_lines_have_their_own_options():
         (request("a", "/v1/completions", prompt=["a", "b"]), "several prompts"),
         (request("a", "/v1/completions"), "needs 'prompt'"),
         ({**request("a"), "method": "GET"}, "POST"),
-        ({**request("a"), "body": 5}, "needs 'messages'"),
+        ({**request("a"), "body": 5}, "must be an object"),
     ],
 )
 def test_a_request_that_cannot_be_honoured_is_an_error_row(line, words):
@@ -179,7 +179,7 @@ def test_export_writes_the_openai_results_file():
     likeliest = {"token": "A", "logprob": -0.5, "bytes": [65]}
     assert many["choices"][1]["logprobs"]["content"][0] == {**likeliest, "top_logprobs": [likeliest]}
     assert (text["object"], text["choices"][0]["text"]) == ("text_completion", rows_of()[2]["completion"])
-    assert text["choices"][0]["logprobs"]["tokens"] == ["<user>A", "<user>Z"]
+    assert text["choices"][0]["logprobs"]["tokens"] == ["A", "Z"]
     assert (lines[4]["response"], lines[4]["error"]["code"]) == (None, "unsupported")
 
 

@@ -82,11 +82,8 @@ def test_logprob_is_the_models_own_and_a_cut_answer_says_so(generator, reference
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--json-schema", '{"type": "array", "uniqueItems": true}'], "uniqueItems"),
-        (
-            ["--json-schema", '{"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}}'],
-            "unique",
-        ),
+        (["--json-schema", '{"$dynamicRef": "#a"}'], "dynamicRef"),
+        (["--json-schema", '{"$dynamicRef": "#a", "x-guidance": {"lenient": true}}'], "dynamicRef"),
         (["--json-schema", '{"type": "integer", "minimum": 3, "maximum": 2}'], "not supported"),
         (["--json-schema", '{"$ref": "#/nowhere"}'], "nowhere"),
         (["--json-schema", "absent.json"], "absent.json cannot be read"),
@@ -139,7 +136,7 @@ def test_each_openai_request_has_its_own_format(tiny_model):
         return {"type": "json_schema", "json_schema": {"name": "it", "strict": True, "schema": schema}}
 
     formats = [named(NESTED), named({"const": None}), {"type": "json_object"}, {"type": "text"}]
-    formats += [named({"uniqueItems": True}), named("in.jsonl")]
+    formats += [named({"$ref": "#/nowhere"}), named("in.jsonl")]
     body = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 120}
     requests = [
         {"custom_id": str(place), "url": "/v1/chat/completions", "body": body | {"response_format": each}}

@@ -216,14 +216,16 @@ def walk(tokenizer, starts, seed, steps=30, seqs=16):
 
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
 def test_masks_under_a_schema_equal_those_of_llguidance(tokenizer, grammars, schema):
-    walk(tokenizer, [grammars.for_schema(json.dumps(schema), tokenizer.eos)], 0, steps=3 * SEEDS)
+    walk(tokenizer, [grammars.for_schema(json.dumps(schema), tokenizer.eos)[0]], 0, steps=3 * SEEDS)
 
 
 def test_masks_under_random_schemas_equal_those_of_llguidance(tokenizer, grammars):
     compared = 0
     for seed in range(SEEDS):
         try:
-            start = grammars.for_schema(json.dumps(random_schema(np.random.default_rng(seed))), tokenizer.eos)
+            start = grammars.for_schema(
+                json.dumps(random_schema(np.random.default_rng(seed))), tokenizer.eos
+            )[0]
         except Refused:
             continue
         compared += walk(tokenizer, [start], seed)
@@ -236,7 +238,9 @@ def test_masks_of_mixed_grammars_equal_those_of_llguidance(tokenizer, grammars, 
         monkeypatch.setattr(Automaton, "is_full", True)
     starts = [grammars.for_regex(pattern, tokenizer.eos) for pattern in PATTERNS]
     walk(
-        tokenizer, starts + [grammars.for_schema(json.dumps(each), tokenizer.eos) for each in SCHEMAS[:3]], 0
+        tokenizer,
+        starts + [grammars.for_schema(json.dumps(each), tokenizer.eos)[0] for each in SCHEMAS[:3]],
+        0,
     )
 
 
@@ -246,7 +250,7 @@ def test_few_masks_are_computed_for_sequences_that_differ_in_their_strings(token
         LLMatcherCache, "masks", lambda self, some: computed.extend(some) or masks(self, some)
     )
     schema = json.dumps(closed(a={"type": "string"}, b=array({"type": "string", "minLength": 3})))
-    start = GrammarCompiler(tokenizer, tokenizer.size, [tokenizer.eos]).for_schema(schema, tokenizer.eos)
+    start = GrammarCompiler(tokenizer, tokenizer.size, [tokenizer.eos]).for_schema(schema, tokenizer.eos)[0]
     compared = walk(tokenizer, [start], 0, steps=150, seqs=24)
     assert 0 < len(computed) < compared / 8
 
@@ -273,7 +277,7 @@ def test_memory_is_bounded_when_every_row_has_a_grammar_of_its_own(tokenizer, mo
 
 def test_sequences_may_nest_deeper_than_python_recurses(tokenizer, grammars):
     """The two matchers are built separately, so comparing them cannot take the shortcut of identity."""
-    start = grammars.for_schema(json.dumps(array({"$ref": "#"})), tokenizer.eos)
+    start = grammars.for_schema(json.dumps(array({"$ref": "#"})), tokenizer.eos)[0]
     [[bracket]] = tokenizer.encode_following(["["])
     first = second = start
     for _ in range(12000):
@@ -284,7 +288,7 @@ def test_sequences_may_nest_deeper_than_python_recurses(tokenizer, grammars):
 
 def test_masks_stay_exact_after_a_position_has_grown_too_large(tokenizer, grammars, monkeypatch):
     monkeypatch.setattr("batchgen.text.json_position.MAX_TEXT", 5)
-    walk(tokenizer, [grammars.for_schema(json.dumps(each), tokenizer.eos) for each in SCHEMAS[:4]], 0)
+    walk(tokenizer, [grammars.for_schema(json.dumps(each), tokenizer.eos)[0] for each in SCHEMAS[:4]], 0)
 
 
 def test_the_bytes_of_tokens_add_up_to_their_text(tokenizer):

@@ -117,7 +117,8 @@ def test_the_text_is_what_the_tokens_add_to_the_prompt(text, prompt, answer):
 def test_a_continuation_gains_no_space_and_loses_none(text, answer):
     [request] = text.processor(Prompting(chat=False)).process_inputs([Row(0, "so:", continuations=answer)])
     assert (
-        text.wrapper.decode([*request.prompt, *request.continuations[0]], skip_special_tokens=True) == f"so:{answer}"
+        text.wrapper.decode([*request.prompt, *request.continuations[0]], skip_special_tokens=True)
+        == f"so:{answer}"
     )
 
 
@@ -139,7 +140,7 @@ def test_a_constrained_answer_may_only_end_with_the_templates_eos(tmp_path):
     tokenizer = TextLayer(wrapper, tmp_path).tokenizer
     constraints = Constraints(tokenizer, 400, [tiny.BOS, tiny.EOS])
     for template, end in [(tokenizer.chat_templates.find(Prompting()), tiny.EOS), (None, tiny.BOS)]:
-        matcher = constraints.matcher(Decoding(regex="x"), template).after(*wrapper.encode("x"))
+        matcher = constraints.compile(Decoding(regex="x"), template)[0].after(*wrapper.encode("x"))
         assert matcher.mask().tolist() == [1 << end] + [0] * 12
 
 
@@ -284,10 +285,6 @@ def test_an_entry_comes_back_as_it_was_written(normalizing_text):
     [
         ({"properties": {"id": {"enum": [1, 2**53 + 1]}}}, "rounded"),
         ({"type": "integer", "minimum": 2**53 + 1, "maximum": 2**53 + 3}, "rounded"),
-        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "minimum just above"),
-        ({"type": "number", "minimum": -1.5, "exclusiveMaximum": -1}, "maximum just below"),
-        ({"type": "object", "minProperties": 2}, "repeating a key"),
-        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "Use anyOf"),
         ({"$ref": "#"}, "no text can match"),
     ],
 )
