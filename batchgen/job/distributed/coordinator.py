@@ -309,11 +309,10 @@ class _Run:
             raise Stopped(f"worker {slot.number} died {MAX_DEATHS} times while no row was finished: {cause}")
         slot.actor = self._spawn()
         count = sum(len(each.rows) for each in lost)
-        is_suspect = any(each.deaths >= SUSPECT_AFTER_DEATHS for each in lost)
-        purpose = ", in groups, to see whether one is the cause" if is_suspect else ""
-        self._notify(
-            f"worker {slot.number} died ({cause}), and is replaced; {count:,} rows run again{purpose}"
-        )
+        again = "1 row runs again" if count == 1 else f"{count:,} rows run again"
+        if any(each.deaths >= SUSPECT_AFTER_DEATHS for each in lost):
+            again += " by itself" if count == 1 else " in groups, to see whether one is the cause"
+        self._notify(f"worker {slot.number} died ({cause}), and is replaced; {again}")
         slot.ask("load", self._store.manifest)
 
     def _read_shards(self) -> None:
