@@ -107,7 +107,7 @@ def show(
 def export(
     context: typer.Context,
     output: str,
-    file: Path,
+    file: str,
     flat: Annotated[bool, typer.Option("--flat", help="Write a row for each completion.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="In CSV, leave formulas as they are.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
@@ -121,9 +121,12 @@ def export(
     from batchgen.job import identity, summary
     from batchgen.outputs.reader import Output
 
+    if "://" in file:
+        raise Refused(f"export writes a local file, and {file} is a URL")
     with reading(output):
         job = Output.read(output, verify=True, salvage=True)
-    export(job, file, identity.Vocabulary(job.manifest, context.obj), flat=flat, raw=raw, overwrite=overwrite)
+    vocabulary = identity.Vocabulary(job.manifest, context.obj)
+    export(job, Path(file), vocabulary, flat=flat, raw=raw, overwrite=overwrite)
     _print(
         [*summary.gaps(job), f"{file}: {job.shard_index.rows:,} of {job.manifest.rows:,} rows"], stderr=True
     )

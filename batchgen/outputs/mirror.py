@@ -13,12 +13,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchgen.core.errors import Refused, Stopped
-from batchgen.outputs import remote, shards
+from batchgen.outputs import shards, time_limits
 from batchgen.outputs.disk import describe
 from batchgen.outputs.manifest import MANIFEST, Manifest, Unreadable
-from batchgen.outputs.remote import RemoteError, RemoteFolder
+from batchgen.outputs.remote import RemoteFolder
 from batchgen.outputs.shard_index import ShardIndex, check_shards_belong
 from batchgen.outputs.shards import Shard
+from batchgen.outputs.time_limits import RemoteError
 
 RETRY_SECONDS = 0.25  # the wait after a first failure, which doubles with each further one
 _MAX_RETRY_SECONDS = 60.0
@@ -178,7 +179,10 @@ class Mirror:
                 if len(self._copied) > copied:
                     failures, progressed_at = 0, time.monotonic()
                 failures += 1
-                if failures == _FINAL_ATTEMPTS or time.monotonic() - progressed_at >= remote.TIMEOUT_SECONDS:
+                if (
+                    failures == _FINAL_ATTEMPTS
+                    or time.monotonic() - progressed_at >= time_limits.TIMEOUT_SECONDS
+                ):
                     raise Stopped(
                         f"cannot copy to the mirror {self.url}: {_cause(error)}; the rows are safe in "
                         f"{self._folder}, and the same command copies them"

@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from batchgen.core.errors import Stopped
 from batchgen.outputs import disk, shards
 from batchgen.outputs.arrow_compat import bytes_of
 from batchgen.outputs.manifest import Manifest, ModelIdentity, Unreadable
@@ -89,7 +90,15 @@ class Output:
         return "running" if disk.is_locked(self.folder) else "stopped"
 
     def _load(self, shard: shards.Shard) -> pa.Table:
-        return self.shard_index.load(shard.name, self.manifest.schema)
+        """Return a shard's rows, or raise Stopped if it is no longer the shard that was indexed."""
+        with suppress(FileNotFoundError, pa.ArrowInvalid):
+            table = self.shard_index.load(shard.name, self.manifest.schema)
+            rows = table["row_index"].to_numpy()
+            if (len(rows), shards.bounds(rows)) == (shard.stats["rows"], shard.rows):
+                return table
+        raise Stopped(
+            f"the shard {shard.name} of {self.folder} was deleted or changed while it was being read"
+        )
 
     def in_order(self) -> Iterator[pa.Table]:
         """Yield the rows in input order, in small tables.
@@ -187,11 +196,17 @@ def _infer_manifest(files: ShardIndex, verify: bool) -> Manifest | None:
 
 def _spill(table: pa.Table) -> pa.Table:
     """Return a table mapped from a temporary file, which takes up disk space until the table is freed."""
-    with tempfile.NamedTemporaryFile(prefix="batchgen-") as file:
-        with pa.ipc.new_stream(file.name, table.schema) as writer:
-            writer.write_table(table)
-        with pa.memory_map(file.name) as mapped:
-            return pa.ipc.open_stream(mapped).read_all()
+    try:
+        with tempfile.NamedTemporaryFile(prefix="batchgen-") as file:
+            with pa.ipc.new_stream(file.name, table.schema) as writer:
+                writer.write_table(table)
+            with pa.memory_map(file.name) as mapped:
+                return pa.ipc.open_stream(mapped).read_all()
+    except OSError as error:
+        cause = disk.describe(error)
+        raise Stopped(
+            f"cannot write to {tempfile.gettempdir()}: {cause}; TMPDIR chooses another folder"
+        ) from error
 
 
 def by_row_index(tables: list[pa.Table]) -> pa.Table:

@@ -1,56 +1,41 @@
 """A job's output at an fsspec URL, such as a mirror in a bucket.
 
-All requests to the store are made here. Each has a time limit, because a client library with its own
-retries can stay silent for many minutes, and none relies on a cached listing.
+All requests to the store are made here. Each has a time limit, and none relies on a cached listing.
 """
 
-import logging
 import posixpath
-import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from batchgen.core.errors import Refused
 from batchgen.outputs import shards
-from batchgen.outputs.disk import describe
 from batchgen.outputs.manifest import MANIFEST, Manifest, Unreadable
 from batchgen.outputs.shard_index import ShardIndex
+from batchgen.outputs.time_limits import RemoteError, Requests
 
-T = TypeVar("T")
-_log = logging.getLogger("batchgen")
-SLOW_SECONDS = 3.0  # a request that takes longer is reported
-TIMEOUT_SECONDS = 60.0
-_SLOW_RATE, _TIMEOUT_RATE = 1e6, 1e5  # a transfer gets extra time at these bytes per second
 _RANGES_PER_REQUEST = 32
 _FILES_PER_COMMIT = 100
 _UNFINISHED = ".unfinished"
 
 
-class RemoteError(Refused):
-    """A request to a store failed or timed out. `cause` is the reason, without the URL."""
-
-    def __init__(self, message: str, cause: str = "") -> None:
-        super().__init__(message)
-        self.cause = cause
-
-
 class RemoteFolder:
     """The manifest and the shards at a URL. A file is known by its bare name."""
 
-    def __init__(self, url: str, notify: Callable[[str], None] = _log.warning) -> None:
+    def __init__(self, url: str, notify: Callable[[str], None] | None = None) -> None:
         import fsspec
 
-        self.url, self._notify = url.rstrip("/"), notify
-        self._has_reported_wait = False
-        self._fs, root = self._request(lambda: fsspec.core.url_to_fs(url))  # some back ends connect at once
+        self.url = url.rstrip("/")
+        self._requests = Requests(self.url, notify)
+        self._fs, root = self._requests.run(
+            lambda: fsspec.core.url_to_fs(url)
+        )  # some back ends connect at once
         self._root = root.rstrip("/")
         protocols = {self._fs.protocol} if isinstance(self._fs.protocol, str) else set(self._fs.protocol)
         self.local_path = Path(root) if "file" in protocols else None
@@ -59,35 +44,6 @@ class RemoteFolder:
         self._is_object_store = "hf" in protocols or (self._fs.async_impl and "sftp" not in protocols)
         self.files_per_upload = _FILES_PER_COMMIT if self.has_commits else 1
 
-    def _request(self, call: Callable[[], T], size: int = 0, passes: tuple[type[OSError], ...] = ()) -> T:
-        """Return `call()`, which moves about `size` bytes. Raise RemoteError for any error but `passes`.
-
-        The call runs on a daemon thread, since a blocked client can only be abandoned and not interrupted.
-        """
-        future: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(call())
-            except Exception as error:  # each fsspec back end has exceptions of its own
-                future.set_exception(error)
-
-        threading.Thread(target=run, name="store request", daemon=True).start()
-        slow, limit = SLOW_SECONDS + size / _SLOW_RATE, TIMEOUT_SECONDS + size / _TIMEOUT_RATE
-        if wait([future], slow).not_done and not self._has_reported_wait:
-            self._has_reported_wait = True
-            self._notify(f"{self.url} is slow or failing; waiting up to {limit:.0f} s for its answer")
-        if wait([future], limit - slow).not_done:
-            raise self._error(f"a request did not succeed within {limit:.0f} s")
-        error = future.exception()
-        if error is None or isinstance(error, passes):
-            return future.result()
-        # s3fs keeps the server's message in `strerror`, beside an errno that only resembles it.
-        raise self._error(getattr(error, "strerror", None) or describe(error)) from error
-
-    def _error(self, cause: str) -> RemoteError:
-        return RemoteError(f"cannot use {self.url}: {cause}", cause)
-
     def _path(self, name: str) -> str:
         return f"{self._root}/{shards.DATA}/{name}" if shards.NAME.fullmatch(name) else f"{self._root}/{name}"
 
@@ -95,7 +51,9 @@ class RemoteFolder:
         """Return the size in bytes of each entry of a folder, by name."""
         self._fs.invalidate_cache()
         try:
-            entries = self._request(lambda: self._fs.ls(folder, detail=True), passes=(FileNotFoundError,))
+            entries = self._requests.run(
+                lambda: self._fs.ls(folder, detail=True), passes=(FileNotFoundError,)
+            )
         except FileNotFoundError:
             return {}
         return {posixpath.basename(each["name"]): each["size"] or 0 for each in entries}
@@ -122,9 +80,9 @@ class RemoteFolder:
         bucket = self._root if is_hub else self._root.partition("/")[0]
         look_up = self._fs.resolve_path if is_hub else self._fs.info
         try:
-            self._request(lambda: look_up(bucket), passes=(FileNotFoundError,))
+            self._requests.run(lambda: look_up(bucket), passes=(FileNotFoundError,))
         except FileNotFoundError:
-            raise self._error(
+            raise self._requests.error(
                 "there is no such repository" if is_hub else "there is no such bucket"
             ) from None
         except RemoteError:
@@ -132,7 +90,7 @@ class RemoteFolder:
 
     def read(self, name: str, size: int, start: int | None = None) -> bytes:
         """Return a file of `size` bytes, or its end from `start` on."""
-        return bytes(self._request(lambda: self._fs.cat_file(self._path(name), start=start), size))
+        return bytes(self._requests.run(lambda: self._fs.cat_file(self._path(name), start=start), size))
 
     def read_ranges(self, ranges: Sequence[tuple[str, int, int]]) -> list[bytes]:
         """Return the bytes of each (name, start, end), fetched concurrently where the store allows."""
@@ -140,7 +98,7 @@ class RemoteFolder:
         for at in range(0, len(ranges), _RANGES_PER_REQUEST):
             names, starts, ends = map(list, zip(*ranges[at : at + _RANGES_PER_REQUEST], strict=True))
             paths = list(map(self._path, names))
-            found += self._request(partial(self._fs.cat_ranges, paths, starts, ends, on_error="raise"))
+            found += self._requests.run(partial(self._fs.cat_ranges, paths, starts, ends, on_error="raise"))
         return found
 
     def upload(self, files: Mapping[str, bytes]) -> None:
@@ -148,7 +106,7 @@ class RemoteFolder:
         if self.has_commits:
             return self._commit(files, [])
         for name, content in files.items():
-            self._request(partial(self._put, self._path(name), content), len(content))
+            self._requests.run(partial(self._put, self._path(name), content), len(content))
 
     def _put(self, path: str, content: bytes) -> None:
         if self._is_object_store:  # where `makedirs` would create the bucket, or fail for lack of rights
@@ -169,7 +127,7 @@ class RemoteFolder:
             return
         for name in names:
             with suppress(FileNotFoundError):
-                self._request(partial(self._fs.rm_file, self._path(name)), passes=(FileNotFoundError,))
+                self._requests.run(partial(self._fs.rm_file, self._path(name)), passes=(FileNotFoundError,))
 
     def sweep(self) -> None:
         """Delete the temporary files of uploads that were interrupted."""
@@ -195,7 +153,7 @@ class RemoteFolder:
                 commit_message="Update the output of a batchgen job",
             )
 
-        self._request(commit, sum(map(len, added.values())))
+        self._requests.run(commit, sum(map(len, added.values())))
 
 
 class RemoteShardIndex(ShardIndex):

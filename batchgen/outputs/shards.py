@@ -94,10 +94,11 @@ def encode(name: str, table: pa.Table, stats: Mapping[str, float], job: float = 
     checksum = _checksum(content)
     # Only the last placeholder, in the footer, is replaced. The user's data could contain the same text.
     content = checksum.join(content.rsplit(_PLACEHOLDER, 1))
-    return Shard(name, stats, checksum, job, _bounds(table["row_index"].to_numpy())), content
+    return Shard(name, stats, checksum, job, bounds(table["row_index"].to_numpy())), content
 
 
-def _bounds(rows: np.ndarray) -> range:
+def bounds(rows: np.ndarray) -> range:
+    """Return the range from the first to the last of some sorted row indices."""
     return range(rows[0], rows[-1] + 1) if len(rows) else range(0)
 
 
@@ -151,7 +152,7 @@ def _inspect(name: str, stream: pa.NativeFile) -> tuple[Shard, np.ndarray]:
             metadata = table.schema.metadata
         rows = table["row_index"].to_numpy().copy()
         stats, job = json.loads(metadata[_STATS_KEY]), json.loads(metadata.get(_JOB_KEY, b"null"))
-        return Shard(name, stats, metadata[_CHECKSUM_KEY], job, _bounds(rows)), rows
+        return Shard(name, stats, metadata[_CHECKSUM_KEY], job, bounds(rows)), rows
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise Damaged(describe(error)) from error
 

@@ -15,8 +15,8 @@ from batchgen.outputs import disk, shards
 from batchgen.outputs.manifest import MANIFEST, RECOVERY, Manifest, State, Unreadable
 from batchgen.outputs.mirror import Mirror
 from batchgen.outputs.reader import Output
-from batchgen.outputs.remote import RemoteError
 from batchgen.outputs.shard_index import ShardIndex, check_shards_belong, shard_names
+from batchgen.outputs.time_limits import RemoteError
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from batchgen.core.errors import Refused
+from batchgen.core.errors import Refused, Stopped
 from batchgen.outputs import reader
 from batchgen.outputs.reader import Output
 from job_helpers import command, numbered, parquet, rows_of, run, shards_of, table_of
@@ -46,6 +46,15 @@ def test_parquet_shards_are_not_all_decoded_at_once(window, monkeypatch):
     assert peak - before < 2_000_000  # of 8 MB
 
 
+@pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: shutil.copy(shards_of()[2], path)])
+def test_a_shard_that_changes_while_it_is_read_is_named(harm, small_shards):
+    run(parquet({"prompt": PROMPTS}))
+    output = Output.read("out")
+    harm(shards_of()[1])
+    with pytest.raises(Stopped, match=r"000000-00001\.arrow of out was deleted or changed"):
+        list(output.in_order())
+
+
 def test_a_high_limit_on_tokens_does_not_multiply_the_shards(monkeypatch):
     monkeypatch.setattr("batchgen.job.writer.FLUSH_SECONDS", (60, 60))
     run(parquet({"prompt": numbered(300)}), n=32, max_tokens=100_000, max_length=131_072)
@@ -58,6 +67,7 @@ def test_a_url_is_shown_exported_and_read_as_an_input(url, format, small_shards,
     assert command("show", url) == command("export", url, "rows.parquet") == 0
     assert f"{url}: finished, 130 of 130 rows" in capsys.readouterr().out
     assert pq.read_table("rows.parquet").to_pylist() == table_of(format=format).to_pylist()
+    assert command("export", "out", f"{url}/rows.csv") == 2
     assert run(url, output="next", limit=100).prompts == PROMPTS[:100]
     # It is the same input as the folder, so a job may move from one to the other.
     assert run("out", output="next").prompts == PROMPTS[100:]

@@ -14,7 +14,7 @@ from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 from batchgen.core.errors import Refused, Stopped
-from batchgen.outputs import remote
+from batchgen.outputs import time_limits
 from job_helpers import assert_complete, command, numbered, parquet, run, wait_for
 from stand_in import StandIn
 
@@ -129,8 +129,8 @@ def test_a_store_that_never_answers_is_reported_and_given_up(is_down_at_first, s
     released = threading.Event()
 
     def go_down():
-        monkeypatch.setattr(remote, "SLOW_SECONDS", 0.01)
-        monkeypatch.setattr(remote, "TIMEOUT_SECONDS", 0.2)
+        monkeypatch.setattr(time_limits, "SLOW_SECONDS", 0.01)
+        monkeypatch.setattr(time_limits, "TIMEOUT_SECONDS", 0.2)
         server.app.status_for = lambda request: released.wait() and "403 Forbidden"
 
     class Loading(StandIn):
