@@ -5,6 +5,8 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from batchgen.core.token_rules import EMPTY_TABLE, TokenRuleTable
+
 # The options by which a sequence's next token is chosen, as one NumPy record.
 SAMPLING_PARAMS = np.dtype(
     [
@@ -111,6 +113,8 @@ class SamplingBatch:
     no_eos: np.ndarray  # bool: the sequence may not end yet
     target: np.ndarray  # the token whose log-probability is wanted, or -1 for the sampled one
     params: np.ndarray  # SAMPLING_PARAMS
+    rules: np.ndarray | None = None  # the draw's set in `rule_table`, or None if no draw has any rules
+    rule_table: TokenRuleTable = EMPTY_TABLE  # its set 0 is empty
 
 
 @dataclass(frozen=True)

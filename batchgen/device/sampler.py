@@ -1,7 +1,7 @@
-"""From hidden states to chosen tokens, a bounded number of logits at a time.
+"""The sampler turns a step's hidden states into tokens, and holds only a chunk of the logits at a time.
 
-A step takes one upload and one download. In between, each chunk of draws takes the head's product and a
-few kernels, which write straight into the buffer that is downloaded.
+A step takes one upload and one download. In between, each chunk of draws runs the output head and a few
+kernels, which write straight into the buffer that is downloaded.
 """
 
 from dataclasses import dataclass, replace
@@ -13,19 +13,20 @@ from torch import Tensor, float32, int32
 
 from batchgen.core.step import SAMPLING_PARAMS, Masks, Ranking, SamplingBatch, StepResult
 from batchgen.device.kv_cache import KVCache
-from batchgen.device.sampling_tables import edit_columns, filter_columns, needs_edits
+from batchgen.device.sampling_tables import needs_processing, processor_columns, sampling_columns
 from batchgen.device.transfer import ALIGNMENT, BufferLayout, Field, upload
 from batchgen.model.decoder import Decoder
 from batchgen_kernels.interface import (
     Logits,
     LogitsProcessors,
     ProcessorTables,
+    RuleTables,
     SamplerOutput,
     SamplingParams,
     TopK,
 )
 
-BYTES_PER_LOGIT = 16  # the memory that a card sets aside for sampling, for each of `Platform.logits`
+BYTES_PER_LOGIT = 16  # the memory that a GPU reserves for sampling, for each of `Platform.max_logits`
 CHUNK_BYTES_PER_LOGIT = 12  # a chunk's share of it; the rest is for masks and the allocator's rounding
 RANK_BYTES = 64  # for each rank of a large top-k, which torch sorts
 
@@ -34,17 +35,18 @@ Record = TypeVar("Record", SamplingParams, LogitsProcessors, SamplerOutput, TopK
 
 @dataclass(frozen=True)
 class SamplingPlan:
-    """What the draws of a step ask for."""
+    """A summary of what a step's draws need, which decides the kernels that run."""
 
-    is_edited: np.ndarray  # [draws] bool
-    top_k: int  # the largest of each
+    is_processed: np.ndarray  # [draws] bool: a logits processor applies
+    # These three are the largest values of any draw.
+    top_k: int
     candidates: int
     top_logprobs: int
-    only_beams: bool  # they rank tokens, and draw none
+    only_beams: bool  # beams only rank tokens, so nothing needs to be sampled
 
     def outputs(self) -> BufferLayout:
-        """The fields of `SamplerOutput`, and of a `TopK` for the candidates and for the top_logprobs."""
-        count = len(self.is_edited)
+        """Return the layout of a `SamplerOutput`, and of a `TopK` each for candidates and top logprobs."""
+        count = len(self.is_processed)
         outputs: dict[str, Field] = {}
         if not self.only_beams:
             outputs |= {
@@ -60,27 +62,28 @@ class SamplingPlan:
 
 
 class Sampler:
+    """Chooses the tokens of a step. `launch` queues the work, and `wait` returns its result."""
+
     def __init__(self, decoder: Decoder, cache: KVCache, eos: tuple[int, ...], max_logits: int) -> None:
         self._decoder, self._kernels, self._cache = decoder, decoder.kernels, cache
         self._head = replace(decoder, final_norm=None).logits  # the norm is taken once for all chunks
         self._eos = upload({"eos": (int32, np.array(eos))}, cache.tables.device)["eos"]
         self._max_logits = max_logits
-        self._pending: tuple[SamplingPlan, Tensor] | None = (
-            None  # in host memory, once the device has got that far
-        )
+        # The plan and the result of the last launch. The tensor is in host memory, and valid after `_done`.
+        self._pending: tuple[SamplingPlan, Tensor] | None = None
         self._done: torch.cuda.Event | None = None
 
     def launch(self, hidden: Tensor, draws: SamplingBatch, masks: Masks | None) -> None:
         """Queue all the work. Nothing here waits for the device."""
         self._pending = self._queue(hidden, draws, masks) if len(draws.source) else None
-        if hidden.is_cuda:  # by `wait`, the caller may be on another thread, card or stream
+        if hidden.is_cuda:  # `wait` may be called on another thread, device or stream
             self._done = torch.cuda.current_stream(hidden.device).record_event()
 
     def is_done(self) -> bool:
         return self._done is None or self._done.query()
 
     def wait(self) -> StepResult:
-        """The result, whose memory no later step writes to."""
+        """Return the result of the last launch. No later step overwrites its arrays."""
         if self._done is not None:
             self._done.synchronize()
         if self._pending is None:
@@ -92,8 +95,8 @@ class Sampler:
             top_logprobs = Ranking(host["top_tokens"], host["top_logprobs"], host["top_logprobs"])
         if plan.candidates:
             tokens, logprobs = host["candidate_tokens"], host["candidate_logprobs"]
-            # A draw without edits may have been ranked by its logits, which are not normalised.
-            scores = np.where(plan.is_edited[:, None], host["candidate_scores"], logprobs)
+            # A draw with no processors may have been ranked by its logits, which are not normalized.
+            scores = np.where(plan.is_processed[:, None], host["candidate_scores"], logprobs)
             candidates = Ranking(tokens, logprobs, scores)
             if plan.only_beams:
                 return StepResult(
@@ -102,7 +105,7 @@ class Sampler:
         return StepResult(host["tokens"], host["logprobs"], host["stuck"] != 0, candidates, top_logprobs)
 
     def warm_up(self, hidden: Tensor) -> None:
-        """Use each kernel on plain and on edited logits, so that none compiles in mid-run."""
+        """Run each kernel on raw and on processed logits, so that none compiles in mid-run."""
         params, zero = np.zeros(1, SAMPLING_PARAMS), np.zeros(1, np.int64)
         params[["temperature", "top_p", "top_k", "repetition_penalty"]] = 1
         for no_eos in (False, True):
@@ -114,18 +117,18 @@ class Sampler:
         self, hidden: Tensor, draws: SamplingBatch, masks: Masks | None
     ) -> tuple[SamplingPlan, Tensor]:
         decoder, params, count = self._decoder, draws.params, len(draws.source)
-        columns = dict(filter_columns(draws, decoder.spec.vocab))
+        columns = dict(sampling_columns(draws, decoder.spec.vocab))
         plan = SamplingPlan(
-            is_edited=needs_edits(draws, masks),
+            is_processed=needs_processing(draws, masks),
             top_k=int(columns["top_k"][1].max()),
             candidates=min(int(params["candidates"].max()), decoder.spec.vocab),
             top_logprobs=min(int(params["top_logprobs"].max()), decoder.spec.vocab),
             only_beams=bool(params["candidates"].all()),
         )
-        if plan.is_edited.any():
-            columns |= edit_columns(draws, masks)
+        if plan.is_processed.any():
+            columns |= processor_columns(draws, masks)
 
-        # SamplingBatch with one source are side by side, and share a row of their chunk's logits.
+        # Draws with the same source are consecutive, and share a row of their chunk's logits.
         is_new = np.concatenate([[True], draws.source[1:] != draws.source[:-1]])
         size, rows = self._chunk_size(plan, hidden.device), is_new.cumsum() - 1
         columns["sources"] = int32, draws.source[is_new]
@@ -143,17 +146,17 @@ class Sampler:
         return plan, buffer.to("cpu", non_blocking=True)
 
     def _chunk_size(self, plan: SamplingPlan, device: torch.device) -> int:
-        """How many draws get their logits at a time."""
+        """Return how many draws get their logits at a time."""
         vocab, itemsize = self._decoder.spec.vocab, self._decoder.dtype.itemsize
         ranks = max(plan.top_k, plan.candidates, plan.top_logprobs)
-        # Edits are made in a float32 copy of the logits, and a large top-k takes a plain one.
-        copy = 4 if plan.is_edited.any() else itemsize if ranks else 0
+        # Processors work on a float32 copy of the logits, and a large top-k makes a plain copy.
+        copy = 4 if plan.is_processed.any() else itemsize if ranks else 0
         size = CHUNK_BYTES_PER_LOGIT * self._max_logits // (vocab * (itemsize + copy) + RANK_BYTES * ranks)
         if device.type == "cpu":  # a launch costs little there, and a larger allocation costs fresh pages
             size, multiple = min(size, self._max_logits // vocab), 1
         else:
             multiple = ALIGNMENT // 4  # so that every chunk of a column is aligned
-        multiple = 64 if size > 64 else multiple  # which suits the product
+        multiple = 64 if size > 64 else multiple  # the head's product is fastest at these sizes
         return max(size - size % multiple, multiple)
 
     def _choose(self, x: Tensor, tensors: dict[str, Tensor], chunk: slice, plan: SamplingPlan) -> None:
@@ -165,8 +168,10 @@ class Sampler:
         kernels, logits = self._kernels, Logits(self._head(x), tensors["rows"][chunk])
         if plan.top_logprobs:
             kernels.top_k(logits, record(TopK, "top_"))
-        if plan.is_edited[chunk].any():
-            tables = ProcessorTables(self._cache.tables, self._cache.token_ids, self._eos, tensors["bits"])
+        if plan.is_processed[chunk].any():
+            rules = RuleTables(*[tensors[name] for name in RuleTables.__dataclass_fields__])
+            cache = self._cache
+            tables = ProcessorTables(cache.tables, cache.token_ids, self._eos, tensors["bits"], rules)
             logits = kernels.process_logits(logits, record(LogitsProcessors), tables)
         if plan.candidates:
             kernels.top_k(logits, record(TopK, "candidate_"))

@@ -172,25 +172,43 @@ class LogitsProcessors:
     """The changes to each draw's logits, in the order in which they apply. All are [draws] and contiguous."""
 
     log_softmax: Tensor  # int32: if not 0, the logits are first turned into log-probabilities
-    table: Tensor  # int32: the block table of the sequence so far, whose tokens the penalties act on
+    rules: Tensor  # int32: its set in `RuleTables`; the biases are added before the penalties
+    table: Tensor  # int32: the block table of the sequence so far, which penalties and bad words look at
     length: Tensor  # int32: the number of those tokens
     prompt_length: Tensor  # int32: how many of them are the prompt; the rest were generated
     repetition_penalty: Tensor  # float32: divides a seen token's score, or multiplies it if that is negative
     presence_penalty: Tensor  # float32: is subtracted once from the score of each generated token
     frequency_penalty: Tensor  # float32: is subtracted for each time that the token was generated
-    no_eos: Tensor  # int32: if not 0, the EOS tokens get -inf
+    no_eos: Tensor  # int32: if not 0, the EOS tokens and the set's stop tokens get -inf
     mask: Tensor  # int32: tokens outside this row of `ProcessorTables.bits` get -inf; -1 for no mask
     forced: Tensor  # int32: all tokens but this one get -inf; -1 for none
 
 
 @dataclass(frozen=True)
+class RuleTables:
+    """Sets of logit biases, stop tokens and bad words. All are contiguous, and int32 but for `biases`.
+
+    A bad word is a run of tokens. Its last token gets -inf if the sequence so far ends with all the others,
+    so a word of one token always gets it.
+    """
+
+    starts: Tensor  # [sets + 1, 3]: where each set's biases, stop tokens and bad words begin
+    bias_tokens: Tensor  # [biases], strictly rising within a set
+    biases: Tensor  # [biases] float32: each is added to its token's score
+    stop_tokens: Tensor  # [stops]
+    word_starts: Tensor  # [words + 1]: where each bad word begins in `word_tokens`
+    word_tokens: Tensor
+
+
+@dataclass(frozen=True)
 class ProcessorTables:
-    """The tables that the fields of `LogitsProcessors` index. All are int32 and contiguous."""
+    """The tables that the fields of `LogitsProcessors` index. The tensors are int32 and contiguous."""
 
     tables: Tensor  # [sequences, width]: the block tables
     token_ids: Tensor  # [blocks, block_size]: the token in each slot of the KV cache
     eos: Tensor  # [count]: the EOS tokens, of which there may be none
     bits: Tensor  # [masks, words]: a bit for each allowed token, lowest first; later tokens are not allowed
+    rules: RuleTables
 
 
 @dataclass(frozen=True)
@@ -302,7 +320,7 @@ class Kernels(Protocol):
         """
 
     def process_logits(self, logits: Logits, processors: LogitsProcessors, tables: ProcessorTables) -> Logits:
-        """Apply penalties and masks to raw logits, and return them with `processed` and `lse` set."""
+        """Apply the processors to raw logits, and return them with `processed` and `lse` set."""
 
     def top_k(self, logits: Logits, out: TopK) -> None:
         """Write each draw's k tokens with the largest scores, best first."""

@@ -30,6 +30,7 @@ from batchgen_kernels.interface import (
     PagedKV,
     ProcessorTables,
     Routing,
+    RuleTables,
     SamplerOutput,
     SamplingParams,
     TopK,
@@ -119,9 +120,10 @@ def other_kernels(dtype):
     for raw in torch.zeros(2, 151936, dtype=dtype), torch.zeros(2, 50257):
         whole, real = integers(2), torch.zeros(2)
         plain, best = Logits(raw, whole), TopK(integers(2, 8), torch.zeros(2, 8), torch.zeros(2, 8))
-        edits = LogitsProcessors(*[whole] * 4, *[real] * 3, *[whole] * 3)
+        edits = LogitsProcessors(*[whole] * 5, *[real] * 3, *[whole] * 3)
+        rules = RuleTables(integers(2, 3), whole, real, whole, whole, whole)
         edited = gpu.process_logits(
-            plain, edits, ProcessorTables(integers(4, 512), integers(4, 16), whole, integers(1, 9))
+            plain, edits, ProcessorTables(integers(4, 512), integers(4, 16), whole, integers(1, 9), rules)
         )
         for logits in plain, edited:
             gpu.top_k(logits, best)

@@ -6,18 +6,24 @@ import pytest
 import torch
 from kernel_backends import Backend, ints
 from transformers import (
+    LogitsProcessorList,
+    MinLengthLogitsProcessor,
     MinPLogitsWarper,
+    NoBadWordsLogitsProcessor,
     RepetitionPenaltyLogitsProcessor,
+    SequenceBiasLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
 
+from batchgen.core.token_rules import NO_RULES, TokenRules, TokenRuleTable
 from batchgen_kernels import cpu, reference
 from batchgen_kernels.interface import (
     Logits,
     LogitsProcessors,
     ProcessorTables,
+    RuleTables,
     SamplerOutput,
     SamplingParams,
     TopK,
@@ -177,7 +183,7 @@ def edits_for(**changes):
     """For one draw, whose history is 300 tokens of prompt and 290 generated ones."""
     integers = {"log_softmax": 0, "table": 1, "length": 590, "prompt_length": 300, "no_eos": 0}
     penalties = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-    values = integers | penalties | {"mask": -1, "forced": -1} | changes
+    values = integers | penalties | {"rules": 0, "mask": -1, "forced": -1} | changes
     return LogitsProcessors(
         **{name: (torch.tensor if name in penalties else ints)([values[name]]) for name in values}
     )
@@ -188,7 +194,14 @@ def edit_tables(vocabulary, eos=(2, 40), words=None):
     token_ids = torch.randint(0, 90, (241, 5)).int() * (vocabulary // 90)
     bits = torch.randint(-(2**31), 2**31, (2, -(-vocabulary // 32) if words is None else words)).int()
     bits[:, 1:2], bits[:, 2:3] = 0, -1
-    return ProcessorTables((1 + torch.randperm(240)).int().view(2, 120), token_ids, ints(list(eos)), bits)
+    tables = (1 + torch.randperm(240)).int().view(2, 120)
+    return ProcessorTables(tables, token_ids, ints(list(eos)), bits, rule_tables())
+
+
+def rule_tables(*sets):
+    table = TokenRuleTable.of([NO_RULES, *sets])
+    arrays = vars(table).items()
+    return RuleTables(*(torch.tensor(each) if name == "biases" else ints(each) for name, each in arrays))
 
 
 def edit(backend, logits, edits, tables):
@@ -230,6 +243,40 @@ def test_the_reference_edits_as_transformers_and_the_openai_formula_do():
             expected[token] = -torch.inf
     edits = edits_for(**PENALTIES, log_softmax=1, no_eos=1, mask=1)
     torch.testing.assert_close(edit(PLAIN, logits_for(raw), edits, tables).processed[0], expected)
+
+
+@pytest.mark.parametrize("length", [1, 3, 590])
+def test_biases_bad_words_and_stop_tokens_act_as_the_processors_of_transformers(backend, length):
+    raw, tables = backend.randn(1, 900, scale=3), edit_tables(900)
+    history = tables.token_ids[tables.tables[1]].flatten()[:length].long()[None]
+    seen, sets, expected = history[0].tolist(), [], []
+    for count, beam, penalty in (1, 0, 1.3), (2, 1, 1.0), (300, 0, 1.3), (601, 1, 0.8):
+        tokens = dict.fromkeys([seen[0], *torch.randperm(900).tolist()])
+        biases = dict(zip(tokens, (torch.randn(count) * 4).tolist(), strict=False))
+        # Each word begins with the end of the history, which is then spoiled in every other one.
+        words = [[*([7, *seen][-size:] if size else []), 899 - size] for size in range(min(count, 6))]
+        words += [[*seen[-3:], token] for token in range(100, 100 + count)]
+        for at, word in enumerate(words[7::2]):
+            word[at % (len(word) - 1)] += 1
+        sets.append((TokenRules.of(biases, [count, 800], words), beam, penalty))
+        processors = LogitsProcessorList(
+            [
+                SequenceBiasLogitsProcessor({(token,): bias for token, bias in biases.items()}),
+                RepetitionPenaltyLogitsProcessor(penalty),
+                NoBadWordsLogitsProcessor(words),
+                MinLengthLogitsProcessor(1000 * beam, [2, 40, count, 800]),
+            ]
+        )
+        expected.append(processors(history, raw.float().log_softmax(1) if beam else raw.float()))
+    same = {"length": length, "prompt_length": (length + 1) // 2}
+    edits = [
+        edits_for(rules=1 + at, log_softmax=beam, no_eos=beam, repetition_penalty=penalty, **same)
+        for at, (_, beam, penalty) in enumerate(sets)
+    ]
+    tables = replace(tables, rules=rule_tables(*(rules for rules, _, _ in sets)))
+    for each in backend, PLAIN:
+        actual = edit(each, logits_for(raw, [0] * 4), joined(edits), tables).processed
+        torch.testing.assert_close(actual, torch.cat(expected))
 
 
 def test_edits_hide_no_bad_row_and_a_row_with_no_token_left_is_stuck(backend):

@@ -1,6 +1,7 @@
 """Checks the kernels that choose tokens from logits."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from batchgen_kernels.interface import (
     Logits,
     LogitsProcessors,
     ProcessorTables,
+    RuleTables,
     SamplerOutput,
     SamplingParams,
     TopK,
@@ -47,8 +49,25 @@ def _floats(values: list[float]) -> Tensor:
     return torch.tensor(values, dtype=torch.float32, device="cpu")
 
 
+def _rules(inputs: CheckInputs, history: list[int]) -> RuleTables:
+    """Return an empty set, a set with biases and bad words for this history, and one with a stop token."""
+    vocab = inputs.spec.vocab
+    biased = sorted({*history[::2], *range(0, vocab, max(vocab // HISTORY, 2))})
+    # The first three words match the history. The fourth differs in one token, and the last is too long.
+    words = [[vocab - 1], [*history[-1:], vocab - 2], [*history, vocab - 3]]
+    words += [[(history[0] + 1) % vocab, *history[1:], vocab - 4], [0, *history, vocab - 5]]
+    return RuleTables(
+        starts=integers([[0, 0, 0], [0, 0, 0], [len(biased), 1, len(words)], [len(biased), 2, len(words)]]),
+        bias_tokens=integers(biased),
+        biases=inputs.randn(len(biased), scale=3, dtype=torch.float32),
+        stop_tokens=integers([vocab - 6, vocab - 7]) % vocab,
+        word_starts=integers([0, *accumulate(map(len, words))]),
+        word_tokens=integers([token for word in words for token in word]) % vocab,
+    )
+
+
 def process_logits(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
-    """Check four draws: one with every penalty, a beam's, one with a mask, and one with a forced token."""
+    """Check four draws: one with penalties and rules, a beam's, one with a mask, one with a forced token."""
     vocab, size = inputs.spec.vocab, inputs.block_size
     length = min(HISTORY, inputs.table_width * size)
     blocks = -(-length // size)
@@ -58,6 +77,7 @@ def process_logits(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison
     bits = inputs.randn(2, max(vocab // 32 - 1, 1), dtype=torch.float32).view(torch.int32)
     edits = LogitsProcessors(
         log_softmax=integers([0, 1, 0, 0]),
+        rules=integers([1, 2, 0, 0]),
         table=integers([1, 0, 1, 0]),
         length=integers([length, length - length // 3, length, length]),
         prompt_length=integers([1 + length // 30, 1, length // 2, length]),
@@ -69,7 +89,8 @@ def process_logits(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison
         forced=integers([-1, -1, -1, vocab - 1]),
     )
     logits = Logits(_raw(inputs), integers([1, 0, 0, 0]))
-    given = logits, edits, ProcessorTables(tables, token_ids, integers(inputs.eos), bits)
+    rules = _rules(inputs, token_ids[tables[1, :blocks]].flatten()[:length].tolist())
+    given = logits, edits, ProcessorTables(tables, token_ids, integers(inputs.eos), bits, rules)
     actual, expected = kernels.process_logits(*inputs.place(given)), reference.process_logits(*given)
     assert actual.lse is not None and expected.lse is not None
     yield Comparison("an edited score", actual.scores, expected.scores, TOLERANCE)

@@ -30,7 +30,7 @@ def _logsumexp(raw, VOCAB: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def _unpenalized(raw, token, exists, shift, bits_ptr, words, mask, forced):
-    """Return some tokens' scores before the penalties. A masked token's -inf survives any penalty."""
+    """Return some tokens' scores before any bias or penalty. A masked token's -inf survives those."""
     x = tl.load(raw + token, exists, 0).to(tl.float32) - shift
     if mask >= 0:
         word = tl.load(bits_ptr + mask.to(tl.int64) * words + token // 32, exists & (token // 32 < words), 0)
@@ -44,11 +44,41 @@ def _history(blocks, token_ids_ptr, place, exists, BLOCK_SIZE: tl.constexpr):
     return tl.load(token_ids_ptr + block * BLOCK_SIZE + place % BLOCK_SIZE, exists, 0)
 
 
+@triton.jit
+def _bias_of(token, bias_tokens_ptr, biases_ptr, start, end):
+    """Find each token's bias by binary search, and return 0 for those that have none."""
+    low, count = tl.zeros(token.shape, tl.int32) + start, end - start
+    while count > 1:
+        half = count // 2
+        low = tl.where(tl.load(bias_tokens_ptr + low + half) <= token, low + half, low)
+        count -= half
+    return tl.load(biases_ptr + low, tl.load(bias_tokens_ptr + low, low < end, -1) == token, 0)
+
+
+@triton.jit
+def _ban_words(
+    row, word, exists, word_starts_ptr, word_tokens_ptr, blocks, token_ids_ptr, length,
+    BLOCK_SIZE: tl.constexpr,
+):  # fmt: skip
+    """Compare some bad words with the sequence, backwards from its end, and ban those that match."""
+    last = tl.load(word_starts_ptr + word + 1, exists, 1) - 1
+    before = last - tl.load(word_starts_ptr + word, exists, 0)  # the tokens that must match
+    matches, back = exists & (before <= length), tl.full((), 1, tl.int32)
+    while tl.max(tl.where(matches, before, 0)) >= back:
+        seen = _history(blocks, token_ids_ptr, length - back, back <= length, BLOCK_SIZE)
+        wanted = tl.load(word_tokens_ptr + last - back, matches & (back <= before), 0)
+        matches &= (back > before) | (wanted == seen)
+        back += 1
+    tl.store(row + tl.load(word_tokens_ptr + last, matches, 0), -float("inf"), matches)
+
+
 @triton.jit(do_not_specialize=["words"])
-def edit_kernel(
-    raw_ptr, rows_ptr, scores_ptr, lse_ptr, log_softmax_ptr, table_ptr, length_ptr, prompt_length_ptr,
+def process_kernel(
+    raw_ptr, rows_ptr, scores_ptr, lse_ptr,
+    log_softmax_ptr, rules_ptr, table_ptr, length_ptr, prompt_length_ptr,
     repetition_ptr, presence_ptr, frequency_ptr, no_eos_ptr, mask_ptr, forced_ptr,
     tables_ptr, token_ids_ptr, eos_ptr, bits_ptr, words,
+    starts_ptr, bias_tokens_ptr, biases_ptr, stop_tokens_ptr, word_starts_ptr, word_tokens_ptr,
     RAW_STRIDE: tl.constexpr, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     EOS: tl.constexpr, TILE: tl.constexpr, PLACES: tl.constexpr,
 ):  # fmt: skip
@@ -64,6 +94,15 @@ def edit_kernel(
         tl.store(row + tokens, scores, tokens < VOCAB)
     tl.debug_barrier()
 
+    starts = starts_ptr + 3 * tl.load(rules_ptr + draw)
+    bias_start, bias_end = tl.load(starts), tl.load(starts + 3)
+    for first in range(bias_start, bias_end, PLACES):
+        place = first + tl.arange(0, PLACES)
+        token = tl.load(bias_tokens_ptr + place, place < bias_end, 0)
+        x = _unpenalized(raw, token, place < bias_end, shift, bits_ptr, words, mask, forced)
+        tl.store(row + token, x + tl.load(biases_ptr + place, place < bias_end, 0), place < bias_end)
+    tl.debug_barrier()
+
     blocks = tables_ptr + tl.load(table_ptr + draw).to(tl.int64) * WIDTH
     length, prompt_length = tl.load(length_ptr + draw), tl.load(prompt_length_ptr + draw)
     repetition, presence = tl.load(repetition_ptr + draw), tl.load(presence_ptr + draw)
@@ -76,6 +115,7 @@ def edit_kernel(
                 place = first + tl.arange(0, PLACES)
                 token = _history(blocks, token_ids_ptr, place, place < end, BLOCK_SIZE)
                 x = _unpenalized(raw, token, place < end, shift, bits_ptr, words, mask, forced)
+                x += _bias_of(token, bias_tokens_ptr, biases_ptr, bias_start, bias_end)
                 x = tl.where(x < 0, x * repetition, tl.div_rn(x, repetition))
                 tl.store(row + token, x - generated * presence, place < end)
         tl.debug_barrier()
@@ -86,21 +126,33 @@ def edit_kernel(
             tl.atomic_add(row + token, -frequency, place < length, sem="relaxed")
     tl.debug_barrier()
 
+    words_end = tl.load(starts + 5)
+    for first in range(tl.load(starts + 2), words_end, PLACES):
+        word = first + tl.arange(0, PLACES)
+        _ban_words(
+            row, word, word < words_end, word_starts_ptr, word_tokens_ptr, blocks, token_ids_ptr, length,
+            BLOCK_SIZE,
+        )  # fmt: skip
     if tl.load(no_eos_ptr + draw) != 0:
         for at in range(EOS):
             tl.store(row + tl.load(eos_ptr + at), -float("inf"))
+        for at in range(tl.load(starts + 1), tl.load(starts + 4)):
+            tl.store(row + tl.load(stop_tokens_ptr + at), -float("inf"))
 
 
 def process_logits(logits: Logits, processors: LogitsProcessors, tables: ProcessorTables) -> Logits:
-    raw, draws = logits.raw, len(logits.rows)
+    raw, draws, rules = logits.raw, len(logits.rows), tables.rules
     scores = torch.empty(draws, raw.shape[1], dtype=torch.float32, device=raw.device)
     lse = torch.empty(draws, dtype=torch.float32, device=raw.device)
-    edit_kernel[(draws,)](
+    process_kernel[(draws,)](
         raw, logits.rows, scores, lse,
-        processors.log_softmax, processors.table, processors.length, processors.prompt_length,
+        processors.log_softmax, processors.rules,
+        processors.table, processors.length, processors.prompt_length,
         processors.repetition_penalty, processors.presence_penalty, processors.frequency_penalty,
         processors.no_eos, processors.mask, processors.forced,
         tables.tables, tables.token_ids, tables.eos, tables.bits, tables.bits.shape[1],
+        rules.starts, rules.bias_tokens, rules.biases, rules.stop_tokens,
+        rules.word_starts, rules.word_tokens,
         raw.stride(0), raw.shape[1], tables.tables.shape[1], tables.token_ids.shape[1], len(tables.eos),
         TOKENS_AT_ONCE, PLACES_AT_ONCE, num_warps=8,
     )  # fmt: skip
