@@ -79,16 +79,22 @@ class Engine(Protocol):
 
 
 class EngineFactory(Protocol):
-    """Constructs an engine. A resumed job passes the date on which it began as `today`."""
+    """Constructs an engine.
 
-    def __call__(self, options: EngineOptions, *, today: date | None = None) -> Engine: ...
+    A resumed job passes the date on which it began as `today`. It passes `legacy` if batchgen 0.1.0 began it,
+    and the checkpoint is then read as that version read it (see `Manifest.checkpoint_rules`).
+    """
+
+    def __call__(
+        self, options: EngineOptions, *, today: date | None = None, legacy: bool = False
+    ) -> Engine: ...
 
 
-def text_engine(options: EngineOptions, *, today: date | None = None) -> Engine:
+def text_engine(options: EngineOptions, *, today: date | None = None, legacy: bool = False) -> Engine:
     """Construct the real engine. The model's files are looked up while torch imports, which takes seconds."""
     from batchgen.model.hub import find_in_background
 
     files = find_in_background(options.model, options.revision)
     from batchgen.engine.text_engine import TextEngine
 
-    return TextEngine(options, today=today, files=files.result())
+    return TextEngine(options, today=today, legacy=legacy, files=files.result())

@@ -32,7 +32,12 @@ class TextEngine:
     """Reads the config and the tokenizer at once, and the weights on `load`."""
 
     def __init__(
-        self, options: EngineOptions, *, today: date | None = None, files: ModelFiles | None = None
+        self,
+        options: EngineOptions,
+        *,
+        today: date | None = None,
+        legacy: bool = False,
+        files: ModelFiles | None = None,
     ) -> None:
         self._options = options
         self._platform = find_platform(options.device)
@@ -41,7 +46,7 @@ class TextEngine:
         )
         self._device_config = DeviceConfig.choose(checkpoint.spec, checkpoint.dtype, self._platform, options)
         self._today = today or date.today()
-        self._tokenizer = Tokenizer(checkpoint.tokenizer_folder, self._today, checkpoint.config)
+        self._tokenizer = Tokenizer(checkpoint.tokenizer_folder, self._today, checkpoint.config, legacy)
         self._eos = checkpoint.eos | ({self._tokenizer.eos} if self._tokenizer.eos is not None else set())
         self._constraints = Constraints(self._tokenizer, checkpoint.spec.vocab, self._eos)
         self._runner: ModelRunner | None = None
@@ -152,7 +157,7 @@ class TextEngine:
             yield
 
     def _settings(self, options: Options) -> JobSettings:
-        defaults = self._checkpoint.decoding_defaults
+        defaults = self._checkpoint.generation_config.defaults
         return JobSettings(
             self._tokenizer,
             self._constraints,
@@ -163,6 +168,8 @@ class TextEngine:
         )
 
     def _processor(self, options: Options) -> Processor:
+        if not (options.job.continuation or options.decoding.get("choice")):  # those generate nothing
+            self._notices |= dict.fromkeys(self._checkpoint.generation_config.notices(options.decoding))
         spec = self._checkpoint.spec
         return Processor(
             self._tokenizer, self._settings(options), spec.vocab, spec.max_length, self._notices.setdefault

@@ -25,7 +25,7 @@ from batchgen.job import identity
 from batchgen.outputs import shards
 from batchgen.outputs.columns import empty_batch, has_tool_calls, output_schema
 from batchgen.outputs.disk import describe
-from batchgen.outputs.manifest import Manifest, ModelIdentity
+from batchgen.outputs.manifest import CHECKPOINT_RULES, Manifest, ModelIdentity
 
 Inputs = str | PathLike[str] | Iterable[str | PathLike[str]]
 # These options may name a file, which is relative to the job file. Each has a test for values that do not.
@@ -137,6 +137,7 @@ class Job:
             model=ModelIdentity(self.options.engine.model, model.revision, model.fingerprint),
             created=time.time(),
             today=model.today.isoformat(),
+            checkpoint_rules=CHECKPOINT_RULES,
             shape=self.prompt_format.kind,
             inputs=self.source.scanned,
             range_rows=MAX_RANGE_ROWS,

@@ -35,13 +35,13 @@ class Worker:
     def __init__(self, job: Job, folder: Path, make_engine: EngineFactory) -> None:
         self._job, self._folder, self._make_engine = job, folder, make_engine
         self._resources = ExitStack()
-        self._environment: tuple[str, str, str | None] | None = None
+        self._environment: tuple[str, str, str | None, int] | None = None
 
     def prepare(self, stored: Manifest | None) -> Manifest:
         """Return a new manifest, or the stored one updated with what a resumed job may change.
 
-        This constructs the engine, but reads no weights. A later call keeps the engine if its date, dtype and
-        revision agree with `stored`.
+        This constructs the engine, but reads no weights. A later call keeps the engine if its date, dtype,
+        revision and checkpoint rules agree with `stored`.
         """
         options = self._job.options
         if self._environment is None or (stored and self._environment != _environment(stored)):
@@ -51,9 +51,9 @@ class Worker:
                     engine = self._make_engine(options.engine)
                 else:
                     today = date.fromisoformat(stored.today)
-                    engine = self._make_engine(
-                        identity.pinned_engine_options(options.engine, stored), today=today
-                    )
+                    pinned = identity.pinned_engine_options(options.engine, stored)
+                    legacy = {"legacy": True} if stored.checkpoint_rules == 1 else {}
+                    engine = self._make_engine(pinned, today=today, **legacy)
             self._engine = self._resources.enter_context(closing(engine))
         self._model = self._engine.resolve(options)
         now = self._job.manifest(self._model)
@@ -123,9 +123,9 @@ class Worker:
         self._resources.close()
 
 
-def _environment(manifest: Manifest) -> tuple[str, str, str | None]:
+def _environment(manifest: Manifest) -> tuple[str, str, str | None, int]:
     """Return the values that depend on when and where an engine is constructed, and not on its options."""
-    return manifest.today, manifest.settings["dtype"], manifest.model.revision
+    return manifest.today, manifest.settings["dtype"], manifest.model.revision, manifest.checkpoint_rules
 
 
 def _with_engine_errors(steps: Iterator[list[Result]]) -> Iterator[list[Result]]:

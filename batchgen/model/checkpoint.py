@@ -12,6 +12,7 @@ import transformers
 from batchgen.core.errors import Refused
 from batchgen.model.config import ConfigReader
 from batchgen.model.families import FAMILIES, MULTIMODAL
+from batchgen.model.generation_config import GenerationConfig
 from batchgen.model.hub import ModelFiles
 from batchgen.model.lora import MergedWeights, check_adapter
 from batchgen.model.quantized import fp8_block
@@ -20,7 +21,6 @@ from batchgen.model.stacked_experts import UnstackedWeights
 from batchgen.model.weights import StoredWeights, Weights
 
 GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": None, "top_k": None, "min_p": None}
 
 
 class Checkpoint:
@@ -50,6 +50,7 @@ class Checkpoint:
             self.spec = read_spec(self.config, max_length)
         self._stored = stored
         self._generation = self.files.read_json("generation_config.json") or stored
+        self.generation_config = GenerationConfig(self._generation)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -66,17 +67,6 @@ class Checkpoint:
         return {
             token for ids in found for token in (ids if isinstance(ids, list) else [ids]) if token is not None
         }
-
-    @property
-    def decoding_defaults(self) -> dict[str, Any]:
-        """The sampling settings that the authors recommend. Their lengths and beams are never used."""
-        advice = self._generation
-        defaults = {"repetition_penalty": advice.get("repetition_penalty")}
-        if advice.get("do_sample"):
-            defaults |= {name: advice.get(name, default) for name, default in SAMPLING_DEFAULTS.items()}
-        if (defaults.get("top_k") or 0) < 0:  # how vLLM spells "off"
-            del defaults["top_k"]
-        return {name: value for name, value in defaults.items() if value is not None}
 
     @property
     def notices(self) -> list[str]:

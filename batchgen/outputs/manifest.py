@@ -20,6 +20,7 @@ from batchgen.outputs import disk
 
 MANIFEST = "_job.json"
 FORMAT_VERSION = 1
+CHECKPOINT_RULES = 2  # for a job that begins now
 RECOVERY = "restore it, or save the rows with `batchgen export` and start again with --overwrite"
 State = Literal["running", "stopped", "finished"]
 _MAX_RANGE_ROWS = 1 << 24  # far above what any version writes; the index has a byte for each row of a range
@@ -87,6 +88,11 @@ class Manifest:
     model: Annotated[ModelIdentity, "The model that the job began with."]
     created: Annotated[float, "When the job began, in seconds since 1970. It is also the job's id."]
     today: Annotated[str, "The date that the chat template sees."]
+    checkpoint_rules: Annotated[
+        int,
+        "How the checkpoint is read. 1 uses AutoTokenizer. 2 follows tokenizer.json, and also applies the "
+        "end-of-turn token, suppress_tokens and bad_words_ids.",
+    ] = 1
     shape: Annotated[str, "How a row becomes a prompt: column, template, turns, alpaca or a provider's name."]
     inputs: Annotated[list[ScannedFile], "The input files, in order."]
     range_rows: Annotated[int, "The number of rows in a range. Each shard holds rows of only one range."]

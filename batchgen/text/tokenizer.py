@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from batchgen.core.errors import Refused
 from batchgen.text.chat_template import ChatTemplates
 from batchgen.text.control_tokens import ControlTokens
+from batchgen.text.tokenizer_loader import load_tokenizer
 
 REPLACEMENT = "\ufffd"  # what an incomplete character decodes to
 CONTEXT_TOKENS = 8  # how many of a prompt's last tokens are decoded along with its completion
@@ -37,21 +37,10 @@ _CONCATENATING_DECODERS = (
 class Tokenizer:
     """A `Tokenizer` converts between text and token ids. It also holds the model's `chat_templates`."""
 
-    def __init__(self, folder: Path, today: date, config: Any = None) -> None:
-        from transformers import AutoTokenizer
-
-        try:
-            self._hf_tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-            self._backend: tokenizers.Tokenizer = self._hf_tokenizer.backend_tokenizer
-        except Exception as error:  # each format's loader has exceptions of its own
-            raise Refused(
-                f"the tokenizer in {folder} cannot be loaded: {' '.join(str(error).split())}"
-            ) from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
+    def __init__(self, folder: Path, today: date, config: Any = None, legacy: bool = False) -> None:
+        self._hf_tokenizer = load_tokenizer(folder, config, legacy)
+        self._backend: tokenizers.Tokenizer = self._hf_tokenizer.backend_tokenizer
         added = self._backend.get_added_tokens_decoder()
-        if self._backend.get_vocab_size() <= len(added) + 1:  # transformers built an empty tokenizer
-            raise Refused(f"{folder} has no tokenizer files")
         self._special = {token: content for token, content in added.items() if content.special}
         self._control_tokens = ControlTokens(self._backend, self._special)
         self.chat_templates = ChatTemplates(folder, self._hf_tokenizer, self._backend, today)

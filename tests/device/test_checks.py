@@ -208,11 +208,19 @@ FAULTS = {
             given("process_logits", processors=fields(**{name: neutral})),
         )
         for name, neutral in {
-            **dict.fromkeys(["log_softmax", "table", "prompt_length", "no_eos"], zero),
+            **dict.fromkeys(["log_softmax", "rules", "table", "prompt_length", "no_eos"], zero),
             **dict.fromkeys(["presence_penalty", "frequency_penalty"], zero),
             **dict.fromkeys(["mask", "forced"], lambda x: -one(x)),
             "repetition_penalty": one,
         }.items()
+    },
+    **{
+        f"no {name}": (
+            "llama",
+            "process_logits",
+            given("process_logits", tables=fields(rules=fields(**{name: zero}))),
+        )
+        for name in ("biases", "stop_tokens", "word_tokens")
     },
     "ranks unedited": ("llama", "top_k", given("top_k", logits=fields(processed=lambda _: None))),
     "tokens off by one": ("llama", "top_k", then("top_k", lambda _, out: out.tokens.sub_(1))),

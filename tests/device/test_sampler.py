@@ -1,6 +1,6 @@
 """The sampler on steps that mix every kind of draw."""
 
-from dataclasses import fields
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from batchgen.core.step import SAMPLING_PARAMS, Masks, SamplingBatch
+from batchgen.core.token_rules import NO_RULES, TokenRules, TokenRuleTable
 from batchgen.device.sampler import Sampler
 from batchgen.model.decoder import Decoder
 from batchgen_kernels import cpu, reference
@@ -45,6 +46,9 @@ def mixed_step(seed):
     draws = SamplingBatch(
         source, at % 2, length, length // 2, at + seed, at == 4, np.where(at == 3, 11, -1), params
     )
+    rules = [NO_RULES, TokenRules.of({9: 50.0}, (), ()), TokenRules.of({3: 2.0, 8: -1.0}, [5], [[7], [2, 4]])]
+    own = np.where(at == 7, 1, 2 * np.isin(at, [4, 5, 6, 12]))
+    draws = replace(draws, rules=own, rule_table=TokenRuleTable.of(rules))
     masks = Masks(np.arange(3), np.array([0, ~33, 0]), np.array([[0, 0b1010]], np.int32))
     return torch.from_numpy(rng.normal(size=(20, VOCAB)).astype(np.float32)), draws, masks
 
@@ -58,11 +62,12 @@ def sample(sampler, *step):
 def test_a_draw_in_a_mixed_step_gives_what_it_gives_alone(draws_at_a_time):
     hidden, draws, masks = mixed_step(0)
     together = sample(sampler_for(cpu, draws_at_a_time), hidden, draws, masks)
-    assert together.tokens[1] == 33
+    assert (together.tokens[1], together.tokens[7]) == (33, 9)
     assert {together.tokens[0], together.tokens[2]} <= {33, 35}
     assert together.logprobs[3] == pytest.approx(float(hidden[draws.source[3]].log_softmax(0)[11]), abs=1e-5)
     for at, rule in enumerate(draws.params):
-        draw = SamplingBatch(*(getattr(draws, each.name)[at : at + 1] for each in fields(SamplingBatch)))
+        columns = {name: each for name, each in vars(draws).items() if isinstance(each, np.ndarray)}
+        draw = replace(draws, **{name: each[at : at + 1] for name, each in columns.items()})
         mask = Masks(np.zeros(1, int), masks.rows[at : at + 1], masks.bits) if at < 3 else None
         alone = sample(sampler_for(reference, 1), hidden, draw, mask)
         assert (together.tokens[at], together.stuck[at]) == (alone.tokens[0], False)
