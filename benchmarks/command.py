@@ -1,4 +1,4 @@
-"""The whole command, from Parquet text to shards with a cold kernel cache, beside the engine alone."""
+"""Times the whole command, from Parquet to shards with a cold kernel cache, against the engine alone."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Real text, and a tokenizer of a real model's size, made from Python's standard library with no network."""
+"""Builds a text corpus and a full-sized tokenizer from Python's standard library, without a network."""
 
 import os
 import sys

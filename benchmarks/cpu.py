@@ -1,11 +1,11 @@
-"""A real model on the CPU: batchgen beside transformers and OpenVINO GenAI.
+"""Times a real model on the CPU in batchgen, transformers and OpenVINO GenAI.
 
     python -m benchmarks.cpu
     python -m benchmarks.cpu --openvino MODEL_FOLDER --openvino-python PYTHON
 
-Each measurement is a fresh process. Those of a round take turns of a second, so that a busy neighbour hits
-them alike. Loading, tokenizing the prompts and a warm-up are outside the timer. docs/performance.md has the
-set-up.
+Each measurement runs in a fresh process. The processes of a round alternate in turns of one second, so other
+load on the machine slows them equally. Loading, tokenizing the prompts and a warm-up are not timed.
+docs/performance.md describes the set-up.
 """
 
 import argparse
@@ -40,10 +40,10 @@ Texts = list[list[int]]
 
 @dataclass(frozen=True)
 class Trial:
-    """All that a measuring process is told."""
+    """The settings of one measurement, which are sent to the process that makes it."""
 
     engine: str
-    precision: str  # float32; default, the engine's own choice for this processor; or batchgen's int8
+    precision: str  # float32, int8, or default, which is the engine's own choice for this processor
     step: int  # tokens in a step of OpenVINO, or prompts in a batch of transformers
     model: str
     job: str
@@ -57,7 +57,7 @@ class Trial:
 
 
 def make_prompts(count: int) -> Texts:
-    """Questions of 20 to 200 tokens, about paragraphs of the manual that comes with Python."""
+    """Return questions of 20 to 200 tokens about paragraphs of the manual that comes with Python."""
     from pydoc_data.topics import topics
 
     from transformers import AutoTokenizer
@@ -76,7 +76,7 @@ def make_prompts(count: int) -> Texts:
     return prompts
 
 
-# An engine is loaded, and then answers trials: with each prompt's samples, or its one best text.
+# Each `start_` function loads an engine. The function that it returns answers a trial's prompts.
 
 
 def start_batchgen(setup: Trial) -> Callable[[Trial], Texts]:
@@ -98,7 +98,7 @@ def start_batchgen(setup: Trial) -> Callable[[Trial], Texts]:
 
 
 def start_transformers(setup: Trial) -> Callable[[Trial], Texts]:
-    """`generate`, on left-padded batches of prompts of like length."""
+    """Load the model for `generate`, which gets left-padded batches of prompts of similar length."""
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -131,7 +131,7 @@ def start_transformers(setup: Trial) -> Callable[[Trial], Texts]:
 
 
 def start_openvino(setup: Trial) -> Callable[[Trial], Texts]:
-    """Its continuous-batching pipeline. By default that keeps the KV cache in 8 bits."""
+    """Load OpenVINO's continuous-batching pipeline. By default it keeps the KV cache in 8 bits."""
     import numpy as np
     import openvino
     import openvino_genai
@@ -161,7 +161,7 @@ ENGINES = {"batchgen": start_batchgen, "transformers": start_transformers, "open
 
 
 def measure(trial: Trial) -> dict[str, Any]:
-    """Only the tokens that a user gets are counted: no dead beams, no padding and no end token."""
+    """Run one trial. Only returned tokens count, which leaves out dropped beams, padding and EOS."""
     answer = ENGINES[trial.engine](trial)
     answer(replace(trial, prompts=[prompt[-8:] for prompt in trial.prompts[:2]], max_tokens=4))
     with timed():
@@ -182,7 +182,10 @@ def measure_round(trials: list[Trial], openvino_python: str) -> list[dict[str, A
 
 
 def summarize(job: str, runs: dict[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
-    """Each peer is held against batchgen in the same precision and round, and int8 against float32."""
+    """Print and return a job's figures. Each engine is compared with batchgen in the same round.
+
+    Other engines are compared at the same precision, and batchgen's int8 with its float32.
+    """
     rates = {label: [run["tokens"] / run["seconds"] for run in rounds] for label, rounds in runs.items()}
     print(f"\n{job:<28}{'tokens/s':>9}{'range':>14}{'batchgen is':>13}{'range':>11}  same texts")
     rows = []
@@ -239,7 +242,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     given = parse_arguments()
     if given.measure:
-        serve(lambda order: measure(Trial(**order)))
+        serve(lambda task: measure(Trial(**task)))
         return
 
     prompts = make_prompts(given.prompts)

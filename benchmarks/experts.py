@@ -1,4 +1,4 @@
-"""The expert kernel's rate on one layer of Qwen3-30B-A3B, beside a dense product of as many operations."""
+"""Times the MoE kernel on one layer of Qwen3-30B-A3B, against a dense product with as many operations."""
 
 import argparse
 import json
@@ -20,20 +20,23 @@ def main() -> None:
     options = parser.parse_args()
     tokens, count = (4, CHOSEN) if options.toy else (options.tokens, options.experts)
     hidden, inner = (32, 16) if options.toy else (HIDDEN, INNER)
-    machine = find_platform("auto")
-    kernels, dtype = machine.kernels(), torch.bfloat16 if machine.computes(torch.bfloat16) else torch.float32
+    platform = find_platform("auto")
+    kernels, dtype = (
+        platform.kernels(),
+        torch.bfloat16 if platform.computes(torch.bfloat16) else torch.float32,
+    )
 
     def random(*shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=machine.device).normal_(0, 0.02)
+        return torch.empty(shape, dtype=dtype, device=platform.device).normal_(0, 0.02)
 
     x = random(tokens, hidden)
-    shares, chosen = torch.rand(tokens, count, device=machine.device).topk(CHOSEN)
+    shares, chosen = torch.rand(tokens, count, device=platform.device).topk(CHOSEN)
     experts = kernels.experts(random(count, 2 * inner, hidden), random(count, hidden, inner), "silu")
     dense = kernels.linear(random(3 * inner * CHOSEN, hidden), None)
     teraflop = 2 * tokens * hidden * 3 * inner * CHOSEN / 1e12
     figures = {
-        "experts_tflops": teraflop / fastest(lambda: experts(x, chosen, shares), machine),
-        "dense_tflops": teraflop / fastest(lambda: dense(x), machine),
+        "experts_tflops": teraflop / fastest(lambda: experts(x, chosen, shares), platform),
+        "dense_tflops": teraflop / fastest(lambda: dense(x), platform),
     }
     print(json.dumps(figures))
 

@@ -1,8 +1,8 @@
-"""The GPU tests and every GPU measurement, the most valuable first. Nothing is downloaded.
+"""Runs the GPU tests and every GPU measurement, the most valuable first. It downloads nothing.
 
-Each part is a process of its own, so it has the whole card, and is ended at its time limit. All results go to
-one JSON file, which is rewritten after every figure. The same command again goes on with the parts that have
-not run to their end, as long as the card and the code are the same.
+Each part runs in a process of its own, so it has the whole GPU and can be killed at its time limit. All
+results go to one JSON file, which is rewritten after every figure. If the GPU and the code are unchanged, the
+same command resumes with the parts that did not finish.
 """
 
 import argparse
@@ -64,7 +64,7 @@ PARTS = {
 
 
 class Report:
-    """The JSON file: the card and the code, and for each part its status, figures and last lines."""
+    """The results file. It identifies the GPU and the code, and has each part's status, figures and log."""
 
     def __init__(self, path: Path, about: dict[str, Any]) -> None:
         self._path, self._about = path, about

@@ -1,11 +1,11 @@
-"""What the host does to sample a step of 4,096 draws on a large card. It needs Triton, but no GPU.
+"""Counts the launches and uploads that sampling 4,096 tokens takes. It needs Triton, but no GPU.
 
     python -m benchmarks.launches
 
-The counts come from the real runner and the GPU's kernels on torch's meta device, with no kernel run.
-A launch is a Triton kernel, a download, or a torch operation that writes to device memory; views and bare
-allocations are free. An upload is a copy to the device. The whole step adds `forward`, in which the graph
-is one launch. The host's time leaves out what each launch costs in Triton and in the driver.
+It runs the real runner on torch's meta device, where no kernel executes. A launch is a Triton kernel, a
+download, or a torch operation that writes to device memory. Views and bare allocations do not count. An
+upload is a copy to the device. The whole step also includes `forward`, in which the CUDA graph is one launch.
+The host's time leaves out the cost of each launch in Triton and in the driver.
 """
 
 import time
@@ -91,7 +91,7 @@ class Launches(TorchDispatchMode):
 
 
 def without_kernels(note: Callable[[str], object]) -> AbstractContextManager[Any]:
-    """A context in which launching a Triton kernel only passes its name to `note`."""
+    """Return a context in which launching a Triton kernel only passes its name to `note`."""
     return mock.patch.object(
         KernelInterface, "__getitem__", lambda kernel, grid: lambda *_, **__: note(kernel.fn.__name__)
     )
@@ -110,12 +110,12 @@ def runner_on(device: torch.device, dtype: torch.dtype = torch.bfloat16, **shape
     if device != META:  # the product would really be computed
         logits = torch.zeros(1, spec.vocab, dtype=dtype)
         decoder = replace(decoder, head=lambda x: logits.expand(len(x), -1))  # type: ignore[arg-type]
-    config = SchedulerConfig(64, 16, card.seqs, card.tokens, 1024, (1, 2), 16, 4, 192)
+    config = SchedulerConfig(64, 16, card.max_seqs, card.token_budget, 1024, (1, 2), 16, 4, 192)
     return ModelRunner(decoder, config, card, dtype)
 
 
 def step_of(job: Job) -> tuple[Step, Masks | None]:
-    """A decoding step in which sequences fork and take new blocks, and every launch of attention has spans."""
+    """Return a decoding step in which sequences fork and take blocks, and each attention launch has work."""
     seqs, params = np.arange(DRAWS), np.zeros(DRAWS, SAMPLING_PARAMS)
     for name, value in ({"temperature": 1, "top_p": 0.9, "repetition_penalty": 1} | job.params).items():
         params[name] = value
@@ -130,7 +130,7 @@ def step_of(job: Job) -> tuple[Step, Masks | None]:
 
 
 def count(runner: ModelRunner, job: Job) -> tuple[Launches, Launches]:
-    """The work of `forward` and that of `sample`, for a runner on the meta device."""
+    """Return the launches of `forward` and those of `sample`, for a runner on the meta device."""
     (step, masks), forward, sample = step_of(job), Launches(), Launches()
     replay = mock.patch.object(runner, "compute", lambda tokens: forward.names.update(["graph"]))
     with replay, without_kernels(lambda name: forward.names.update([name])), forward:
@@ -141,7 +141,7 @@ def count(runner: ModelRunner, job: Job) -> tuple[Launches, Launches]:
 
 
 def host_seconds(runner: ModelRunner, job: Job, rounds: int = 100) -> float:
-    """The median CPU time of `sample` and `wait`, for a runner on the CPU with a card's chunks."""
+    """Return the median CPU time of `sample` and `wait`, on the CPU but with a GPU's chunk sizes."""
     (step, masks), times = step_of(job), []
     chunk_size = Sampler._chunk_size
     as_a_card = mock.patch.object(

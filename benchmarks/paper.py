@@ -1,6 +1,7 @@
-"""The experiments of the PagedAttention paper (Kwon et al., SOSP 2023), on batchgen's own scheduler.
+"""Repeats the experiments of the PagedAttention paper (Kwon et al., SOSP 2023) on batchgen's scheduler.
 
-Those that depend on lengths alone run with no device. Beams, the shared prefix and swapping use a model.
+Experiments that depend only on lengths run without a device. Those on beam search, shared prefixes and
+swapping use a real model.
 """
 
 import argparse
@@ -72,7 +73,7 @@ def block_sizes() -> Figures:
 
 
 def planning() -> Figures:
-    """Not in the paper: what admission by forecast and ordering by prefix achieve."""
+    """Measure admission by forecast and ordering by prefix. The paper has no such experiment."""
     chat, prefix = build("chat"), build("prefix")
     pool = simulate(chat, NoDevice(2_000_000)).peak_tokens // 10
     figures: Figures = {}
@@ -98,8 +99,8 @@ def saved_by_beams(model: str, prompts: list[str]) -> Figures:
 
 def load(model: str, **options: Any) -> ModelRunner:
     given = EngineOptions(**options)
-    checkpoint, machine = Checkpoint(model), find_platform(given.device)
-    config = DeviceConfig.choose(checkpoint.spec, checkpoint.dtype, machine, given)
+    checkpoint, platform = Checkpoint(model), find_platform(given.device)
+    config = DeviceConfig.choose(checkpoint.spec, checkpoint.dtype, platform, given)
     return ModelLoader(checkpoint.spec, config).load(checkpoint.weights)
 
 
@@ -111,7 +112,7 @@ def seconds_for(runner: ModelRunner, prompts: list[np.ndarray], max_tokens: int,
 
 
 def shared_prefix(model: str) -> Figures:
-    """The speed with sharing over that without, for sentences of 25 tokens in and 25 out."""
+    """Return the speed-up from prefix sharing, for sentences of 25 tokens in and 25 out."""
     runner, draw, figures = load(model), Random(0), {}
     rows = runner.config.max_seqs // 16
     seconds_for(runner, draw.prompts(np.full(2, 64)), 2, True)
@@ -123,7 +124,7 @@ def shared_prefix(model: str) -> Figures:
 
 
 def recovery(model: str, block_size: int) -> Figures:
-    """Milliseconds to get 512 tokens back: out and in again, or computed anew."""
+    """Return the milliseconds to recover 512 preempted tokens, by swapping and by recomputing."""
     runner = load(model, block_size=block_size, kv_cache=2**28, preemption="swap", swap_space=2**28)
     draw, count = Random(0), 512 // block_size
     pairs = np.stack([draw.rng.permutation(count) + 1, draw.rng.permutation(count)], axis=1)
@@ -132,13 +133,13 @@ def recovery(model: str, block_size: int) -> Figures:
         runner.cache.move(Move("out", pairs))
         runner.cache.move(Move("in", pairs[:, ::-1]))
 
-    prompts, machine = draw.prompts(np.array([512])), find_platform("auto")
-    recompute = fastest(lambda: seconds_for(runner, prompts, 1, False), machine, rounds=2)
-    return {"swap": 1000 * fastest(swap, machine), "recompute": 1000 * recompute}
+    prompts, platform = draw.prompts(np.array([512])), find_platform("auto")
+    recompute = fastest(lambda: seconds_for(runner, prompts, 1, False), platform, rounds=2)
+    return {"swap": 1000 * fastest(swap, platform), "recompute": 1000 * recompute}
 
 
 def read_prompts(path: Path) -> list[str]:
-    """Each row's `prompt`, `question` or first turn."""
+    """Return each row's `prompt`, `question` or first turn."""
     lines = path.suffix != ".parquet"
     rows = (
         list(map(json.loads, path.read_text().splitlines()))
@@ -152,9 +153,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument(
-        "--prompts", type=Path, default=Path("jobs/sample.parquet"), help="real ones, for beams"
+        "--prompts",
+        type=Path,
+        default=Path("jobs/sample.parquet"),
+        help="real prompts, for the experiment on beam search",
     )
-    parser.add_argument("--rows", type=int, default=20, help="of those, evenly spaced")
+    parser.add_argument("--rows", type=int, default=20, help="how many of them to use, evenly spaced")
     parser.add_argument("--plot", type=Path, default=Path("docs/paper.png"))
     options = parser.parse_args()
     prompts = read_prompts(options.prompts)

@@ -1,4 +1,4 @@
-"""The job layer's own speed and memory, with an engine that answers at once.
+"""Measures the speed and memory of a job's reading and writing, with an engine that answers at once.
 
     python -m benchmarks.pipeline [--rows 100000 1000000] [--inputs parquet jsonl csv]
 
@@ -31,7 +31,7 @@ MOST_RESUME_SECONDS = 10
 
 
 class InstantEngine:
-    """Reads as far ahead as the real engine does, and finishes rows in random order, 16 tokens each."""
+    """An engine that reads as far ahead as the real one, and answers in random order with 16 tokens."""
 
     kv_used = 0.0
     READ_AHEAD, STEP = 32_768, 256
@@ -113,7 +113,7 @@ def _with_usage(function, *arguments):
 
 
 def measure(function, *arguments):
-    """Seconds, CPU seconds and peak MiB. On a busy machine, only the last two mean much."""
+    """Return the seconds, CPU seconds and peak MiB of a call in a new process."""
     began = time.perf_counter()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         cpu, peak = process.submit(_with_usage, function, *arguments).result()

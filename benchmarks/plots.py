@@ -1,4 +1,4 @@
-"""The charts in the docs."""
+"""Draws the charts in the docs."""
 
 from pathlib import Path
 from typing import Any
@@ -65,7 +65,7 @@ def plot_paper(figures: dict[str, Any], path: Path) -> None:
 
 
 def plot_cpu(rows: list[dict[str, Any]], path: Path) -> None:
-    """A bar is the median of the rounds, and a dot is one of them."""
+    """Draw the CPU benchmark. A bar is the median of the rounds, and a dot is one round."""
     jobs = list(dict.fromkeys(row["job"] for row in rows))
     figure = Figure(figsize=(4 * len(jobs), 2), layout="constrained")
     for job, panel in zip(jobs, figure.subplots(1, len(jobs), sharey=True, squeeze=False)[0], strict=True):

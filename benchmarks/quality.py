@@ -1,4 +1,4 @@
-"""What FP8 and int8 cost in perplexity, on a real model. A CPU that lacks a type imitates its rounding."""
+"""Measures how FP8 and int8 change a real model's perplexity. A CPU without a type imitates it."""
 
 import argparse
 import math

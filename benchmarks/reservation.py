@@ -1,4 +1,4 @@
-"""The baseline of the PagedAttention paper: each row reserves one range from a buddy allocator."""
+"""Simulates the baseline of the PagedAttention paper, in which each row reserves one contiguous range."""
 
 import heapq
 from collections import defaultdict, deque
@@ -20,7 +20,7 @@ def order_of(size: int) -> int:
     return (size - 1).bit_length()
 
 
-class Buddies:
+class BuddyAllocator:
     def __init__(self, slots: int) -> None:
         self._free: dict[int, set[int]] = defaultdict(set)  # order -> the starts of free ranges
         self._top = slots.bit_length()
@@ -28,7 +28,7 @@ class Buddies:
             if slots >> order & 1:
                 self._free[order].add(slots >> order + 1 << order + 1)
 
-    def take(self, order: int) -> int | None:
+    def allocate(self, order: int) -> int | None:
         larger = next((each for each in range(order, self._top) if self._free[each]), None)
         if larger is None:
             return None
@@ -38,7 +38,7 @@ class Buddies:
             self._free[half].add(start + (1 << half))
         return start
 
-    def give(self, start: int, order: int) -> None:
+    def free(self, start: int, order: int) -> None:
         while (buddy := start ^ 1 << order) in self._free[order]:
             self._free[order].remove(buddy)
             start, order = min(start, buddy), order + 1
@@ -46,14 +46,14 @@ class Buddies:
 
 
 def reserve(work: Workload, slots: int, policy: str) -> tuple[float, float]:
-    """The share of the pool that holds tokens, and the rows that run: means over steps in which rows wait."""
+    """Return the mean share of slots that hold tokens, and the mean batch size, while rows are waiting."""
     waiting = deque(zip(map(len, work.prompts), work.lengths.tolist(), strict=True))
-    pool, running = Buddies(slots), []
+    pool, running = BuddyAllocator(slots), []
     step = tokens = token_steps = row_steps = 0
     while waiting:
         prompt, answer = waiting[0]
         order = order_of(POLICIES[policy](prompt, answer))
-        if (start := pool.take(order)) is not None:
+        if (start := pool.allocate(order)) is not None:
             waiting.popleft()
             heapq.heappush(running, (step + answer, start, order, prompt + answer))
             tokens += prompt
@@ -62,6 +62,6 @@ def reserve(work: Workload, slots: int, policy: str) -> tuple[float, float]:
         step, tokens = step + 1, tokens + len(running)
         while running[:1] and running[0][0] == step:
             _, start, order, length = heapq.heappop(running)
-            pool.give(start, order)
+            pool.free(start, order)
             tokens -= length
     return token_steps / step / slots, row_steps / step

@@ -1,9 +1,9 @@
-"""How a job scales over Ray workers, and what their coordinator costs.
+"""Measures how a job scales over Ray workers, and what their coordinator costs.
 
     python -m benchmarks.scaling [--rows 128] [--only model|coordinator]
 
-It needs two idle cores. Times run from the first row dealt to the last published, so loading is left out.
-The exit status is 1 if the target is missed.
+It needs two idle cores. Each time runs from the first row assigned to the last published, which leaves out
+loading. The exit status is 1 if the target is missed.
 """
 
 import argparse
@@ -27,7 +27,7 @@ PACED_SECONDS = 8
 
 
 class Stopwatch(Observer):
-    """The CPU time is this process's, on all its threads: the coordinator and Ray's client."""
+    """Times a job. The CPU time is that of this process, which runs the coordinator and Ray's client."""
 
     def begin(self, settings, total, finished, failed):
         self.seconds, self.cpu = -time.perf_counter(), -time.process_time()
@@ -38,11 +38,11 @@ class Stopwatch(Observer):
 
 
 class Instant(InstantEngine):
-    READ_AHEAD = 2048  # it reads on its one thread, so it must not wait for more rows than it is dealt
+    READ_AHEAD = 2048  # it reads on its one thread, so it must not wait for more rows than it is assigned
 
 
 class Paced(Instant):
-    """Answers at the rate of a GPU."""
+    """An engine that answers at the rate of a GPU."""
 
     STEP = 100
 

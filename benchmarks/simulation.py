@@ -1,4 +1,4 @@
-"""Runs a workload through the real scheduler with no device, and reports what became of the pool."""
+"""Runs a workload through the real scheduler without a device, and reports how it used the KV cache."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Stand-ins for what a benchmark does not measure: real weights, a real EOS, or the whole device."""
+"""Stand-ins for the things that a benchmark does not measure: the weights, the EOS token or the device."""
 
 import time
 from dataclasses import replace
@@ -11,7 +11,7 @@ from batchgen.model.weights import Shape
 from batchgen.schedule.sequences import row_noise
 from benchmarks.workloads import Workload
 
-EOS = 2**30  # outside any vocabulary, so that no model says it
+EOS = 2**30  # outside any vocabulary, so that no model generates it
 
 
 class RandomWeights:
@@ -30,7 +30,7 @@ class RandomWeights:
 
 
 class NoDevice:
-    """Answers every step at once with random tokens, which leaves the scheduler to be measured."""
+    """A runner that answers every step at once with random tokens, so that only the scheduler is timed."""
 
     def __init__(self, pool_tokens: int, block_size: int = 16, **changes: int) -> None:
         config = SchedulerConfig(pool_tokens // block_size, block_size, 4096, 8192, 8192, (), 16, 4, 192)
@@ -58,7 +58,7 @@ class ScriptedEnds:
         self.config = replace(runner.config, eos=(EOS,))
         self.exposed = 0.0  # seconds between a step's result and the next step, in which a device is idle
         self._runner, self._woken = runner, 0.0
-        # A draw names no row, but its noise is the row's plus a small offset.
+        # A SamplingBatch names no rows, but an entry's noise is its row's plus a small offset.
         noise = np.array([row_noise(request) for request in work.requests()])
         self._noise, self._lengths = np.sort(noise), work.lengths[noise.argsort()]
 

@@ -1,7 +1,7 @@
-"""Times processes against each other by letting them run in short turns.
+"""Compares the speed of processes by running them in short, alternating turns.
 
 A shared machine's speed drifts by a third within a minute, which is more than the differences to be measured.
-This needs only the standard library, since a peer runs it in an environment of its own.
+This module uses only the standard library, because other engines import it in their own environments.
 """
 
 import json
@@ -22,27 +22,27 @@ TURN = 1.0  # seconds: long enough that refilling the processor's caches does no
 
 class Contender(NamedTuple):
     name: str
-    command: list[str]  # which calls `serve`
+    command: list[str]  # It must call `serve`.
     variables: dict[str, str]
-    order: Any  # what it is to do, as JSON
+    task: Any  # the argument of its `work`, which is sent as JSON
 
 
 def serve(work: Callable[[Any], dict[str, Any]]) -> None:
-    """In a contender. `work` has one `timed` part."""
-    _say(work(json.loads(input())))
+    """Run `work` in a contender's process, and send back its result. It must use `timed` exactly once."""
+    _send_to_parent(work(json.loads(input())))
 
 
 @contextmanager
 def timed() -> Iterator[None]:
-    _say("ready")
+    _send_to_parent("ready")
     input()
     yield
-    _say("done")
+    _send_to_parent("done")
     input()
 
 
-def _say(message: Any) -> None:
-    """On a pipe of its own, whatever libraries print."""
+def _send_to_parent(message: Any) -> None:
+    """Send a message to the parent. It has a pipe of its own, because libraries print to stdout."""
     with open(int(os.environ["TURNS_PIPE"]), "w", closefd=False) as pipe:
         print(json.dumps(message), file=pipe)
 
@@ -66,13 +66,13 @@ class _Running:
         os.close(write)
         stack.enter_context(self._process)
         stack.callback(self._process.kill)
-        self._tell(contender.order)
-        self._hear()
+        self._send(contender.task)
+        self._receive()
         self._process.send_signal(signal.SIGSTOP)
-        self._tell("go")
+        self._send("go")
 
     def turn(self) -> bool:
-        """Whether it has finished."""
+        """Let the process run for one turn, and return whether it has finished."""
         began = time.perf_counter()
         self._process.send_signal(signal.SIGCONT)
         finished = bool(select.select([self._pipe], [], [], TURN)[0])
@@ -81,15 +81,15 @@ class _Running:
         return finished
 
     def result(self) -> dict[str, Any]:
-        self._hear()
+        self._receive()
         self._process.send_signal(signal.SIGCONT)
-        self._tell("go")
-        return self._hear() | {"seconds": self.seconds}
+        self._send("go")
+        return self._receive() | {"seconds": self.seconds}
 
-    def _tell(self, message: Any) -> None:
+    def _send(self, message: Any) -> None:
         print(json.dumps(message), file=self._process.stdin, flush=True)
 
-    def _hear(self) -> Any:
+    def _receive(self) -> Any:
         if line := self._pipe.readline():
             return json.loads(line)
         self._log.seek(0)
@@ -97,7 +97,7 @@ class _Running:
 
 
 def take_turns(contenders: list[Contender]) -> list[dict[str, Any]]:
-    """What each returned, with the `seconds` of its timed part."""
+    """Run the contenders in turns, and return each one's result with the `seconds` of its timed part."""
     with ExitStack() as stack:
         unfinished = everyone = [_Running(contender, stack) for contender in contenders]
         while unfinished:

@@ -1,8 +1,8 @@
-"""What the ways in cost beside the command, and what a JSON Schema costs.
+"""Times `generate_dataset` and `datasets.map` against the command, and a JSON Schema against free text.
 
     python -m benchmarks.ways_in [--rounds 3] [--only ways|schema]
 
-Cases take turns, so that a busy machine slows them alike. Loading is left out, and all else is counted.
+The cases alternate, so that other load on the machine slows them equally. Everything but loading is timed.
 """
 
 import argparse
@@ -35,7 +35,7 @@ def clocks() -> np.ndarray:
 
 @contextmanager
 def loading_time() -> Iterator[np.ndarray]:
-    """Sums the time in which models are read and freed."""
+    """Yield the running total of the wall and CPU time that is spent on loading and freeing models."""
     spent = np.zeros(2)
 
     def timed(method: Callable[..., None]) -> Callable[..., None]:
@@ -53,7 +53,7 @@ def loading_time() -> Iterator[np.ndarray]:
 
 
 def compare(cases: dict[str, Case], rounds: int) -> None:
-    """Each case's speed as a share of the first one's in the same round."""
+    """Print each case's speed as a share of the first case's speed in the same round."""
     speeds: dict[str, list[np.ndarray]] = {name: [] for name in cases}
     for round_ in range(rounds):
         first = round_ % len(cases)
@@ -74,7 +74,7 @@ def compare(cases: dict[str, Case], rounds: int) -> None:
 
 
 def small_model(like: str, folder: Path) -> Path:
-    """Few tokens and narrow layers of random weights: the quicker the model, the more all else shows."""
+    """Save a small model with random weights. The faster the model, the more the overhead shows."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(like)
     tokenizer = tokenizer.train_new_from_iterator([Path(__file__).read_text()], 1024, show_progress=False)
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -87,7 +87,7 @@ def small_model(like: str, folder: Path) -> Path:
 
 
 def ways(model: str, rows: int, rounds: int, scratch: Path) -> None:
-    """Lengths have a long tail, which is what makes a batch of `map` wait."""
+    """Compare the ways to run a job. The lengths have a long tail, which makes each batch of `map` wait."""
     lengths = np.random.default_rng(0).lognormal(2, 0.8, rows).astype(int).clip(1, 256).tolist()
     prompts = [f"Tell me about the number {row}." for row in range(rows)]
     dataset = datasets.Dataset.from_dict(
@@ -129,7 +129,7 @@ def ways(model: str, rows: int, rounds: int, scratch: Path) -> None:
 
 
 def schema(model: str, rows: int, rounds: int) -> None:
-    """The free rows are as long as the constrained ones. Prompts are cached, so this is decoding alone."""
+    """Compare decoding with and without a schema, for answers of equal length and cached prompts."""
     people = [json.loads(line)["text"] for line in (JOBS / "people.jsonl").read_text().splitlines()]
     prompts = [
         f"{people[row % len(people)]} Give the name, age, job and city as JSON." for row in range(rows)

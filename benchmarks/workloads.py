@@ -1,6 +1,6 @@
-"""The yardstick: model shapes, seeded workloads, and the least time that each could take.
+"""Defines the standard model shapes and seeded workloads, and a lower bound on the time of each.
 
-Prompts are token ids and every row has a fixed length, so random weights cost what real ones do.
+Prompts are token ids and every answer has a fixed length, so random weights cost the same as real ones.
 """
 
 import json
@@ -63,7 +63,7 @@ SHAPES = {
     ),
     "trial": _shape("qwen3", 2, 128, 384, 4, 30_000, num_key_value_heads=2, head_dim=32),
 }
-NAMES = ("chat", "short", "samples", "prefix", "beam", "label")  # the yardstick
+NAMES = ("chat", "short", "samples", "prefix", "beam", "label")  # the standard workloads
 EXTRA_NAMES = ("stop", "logprobs", "schema", "long")
 STOPS = ("Question:", "</answer>", "\n\n\n###")  # which random tokens seldom spell
 PERSON = Path(__file__).parent.parent / "jobs/person.schema.json"
@@ -82,7 +82,7 @@ class Workload:
 
     @property
     def decoding(self) -> Decoding:
-        """One limit for all rows: an engine learns of a row's end only when it comes."""
+        """The options of every row. They share one `max_tokens`, so the engine cannot foresee their ends."""
         return Decoding(**{"max_tokens": int(self.lengths.max())} | self.options)
 
     @property
@@ -116,7 +116,7 @@ class Random:
         self.rng = np.random.default_rng(seed)
 
     def lengths(self, mean: int, rows: int) -> np.ndarray:
-        """Log-normal, and cut off at four times the mean."""
+        """Return log-normal lengths, cut off at four times the mean."""
         return self.rng.lognormal(np.log(mean) - 0.32, 0.8, rows).clip(4, 4 * mean).astype(int)
 
     def prompts(self, sizes: np.ndarray) -> list[np.ndarray]:
@@ -148,7 +148,7 @@ def build(name: str, seed: int = 0, times: int = 1) -> Workload:
             return Workload(draw.prompts(draw.lengths(512, 1000 * times)), np.full(1000 * times, 8))
         case "stop" | "logprobs" | "schema":
             chat = build("chat", seed, times)
-            # So many people that no answer is complete before its row's length.
+            # The array is so long that no answer is complete before it reaches its row's length.
             people = {"type": "array", "items": json.loads(PERSON.read_text()), "minItems": 100}
             added = {"stop": {"stop": STOPS}, "logprobs": {"logprobs": 5}}
             return replace(chat, options=chat.options | added.get(name, {"json_schema": json.dumps(people)}))
@@ -161,9 +161,10 @@ def build(name: str, seed: int = 0, times: int = 1) -> Workload:
 
 
 def floor_seconds(spec: Spec, work: Workload, flops: float, bandwidth: float, itemsize: int) -> float:
-    """The matrix products at `flops`, and one read a step of the keys that rows do not share.
+    """Return a lower bound on a workload's time.
 
-    Everything else is free: weights, norms, the prompts' attention, sampling, and all beams but one.
+    It counts the matrix products at `flops`, and one read in each step of the keys and values that rows do
+    not share. It leaves out reading weights, norms, the prompts' attention, sampling, and all beams but one.
     """
     steps = work.lengths - 1
     decoded = work.width * int(steps.sum())

@@ -1,4 +1,4 @@
-"""Times the engine on the workloads with random weights: token ids in and out, default settings."""
+"""Times the engine on the standard workloads, with token ids as input and with random weights."""
 
 import argparse
 import json
@@ -29,8 +29,8 @@ RATES = {"H100": (790e12, 3.0e12), "H200": (790e12, 4.3e12)}
 TRIAL_SHARE = 50
 
 
-class Watched(ScriptedEnds):
-    """Notes when a GPU begins and ends each step."""
+class GpuTimer(ScriptedEnds):
+    """Wraps a runner, and records when the GPU begins and ends each step."""
 
     def __init__(self, runner: Runner, work: Workload) -> None:
         super().__init__(runner, work)
@@ -68,11 +68,9 @@ def requests_for(work: Workload, vocab: int) -> list[Request]:
 
 
 def time_workload(runner: Runner, work: Workload, on_gpu: bool, vocab: int) -> dict[str, Any]:
-    scripted = (Watched if on_gpu else ScriptedEnds)(runner, work)
-    engine, requests = (
-        EngineCore(scripted),
-        requests_for(work, vocab),
-    )  # a new engine, so that nothing is cached
+    scripted = (GpuTimer if on_gpu else ScriptedEnds)(runner, work)
+    engine = EngineCore(scripted)  # a new one, so that nothing is cached
+    requests = requests_for(work, vocab)
     began = time.perf_counter()
     answers = engine.run(requests)
     seconds = time.perf_counter() - began
@@ -84,7 +82,7 @@ def time_workload(runner: Runner, work: Workload, on_gpu: bool, vocab: int) -> d
     figures = {"seconds": seconds, "tokens_per_s": work.output_tokens * made / planned / seconds}
     figures |= {"steps": counters.steps, "preemptions": counters.preemptions, "exposed": scripted.exposed}
     return figures | (
-        {"idle": 1 - scripted.busy_seconds() / seconds} if isinstance(scripted, Watched) else {}
+        {"idle": 1 - scripted.busy_seconds() / seconds} if isinstance(scripted, GpuTimer) else {}
     )
 
 
@@ -110,10 +108,8 @@ def run_shape(shape: str, options: argparse.Namespace) -> Iterator[dict[str, Any
     given = EngineOptions(quantize="fp8", kv_dtype="fp8") if options.fp8 else EngineOptions()
     given = replace(given, kv_cache=2**16) if options.toy else given
     config = DeviceConfig.choose(spec, stored, platform, given)
-    dtype, rates = (
-        config.precision.dtype,
-        next((rates for name, rates in RATES.items() if name in card), None),
-    )
+    dtype = config.precision.dtype
+    rates = next((rates for name, rates in RATES.items() if name in card), None)
     if options.toy or not rates:
         rates = measure_rates(platform, dtype, 16 if options.toy else 8192 if on_gpu else 1024)
     began = time.perf_counter()
@@ -142,10 +138,10 @@ def main() -> None:
     optimizations = [each.name for each in fields(Optimizations)]
     parser.add_argument("--shapes", nargs="+", choices=SHAPES)
     parser.add_argument("--workloads", nargs="+", choices=[*NAMES, *EXTRA_NAMES], default=list(NAMES))
-    parser.add_argument("--times", type=int, default=1, help="so many times the rows")
+    parser.add_argument("--times", type=int, default=1, help="multiply the number of rows by this")
     parser.add_argument("--fp8", action="store_true", help="with --quantize fp8 --kv-dtype fp8")
-    parser.add_argument("--optimizations", nargs="+", choices=optimizations, default=[], help="turn on")
-    parser.add_argument("--without", nargs="+", choices=optimizations, default=[], help="turn off")
+    parser.add_argument("--optimizations", nargs="+", choices=optimizations, default=[], help="turn these on")
+    parser.add_argument("--without", nargs="+", choices=optimizations, default=[], help="turn these off")
     parser.add_argument(
         "--toy", action="store_true", help="a tiny shape and two short rows, to try the script"
     )

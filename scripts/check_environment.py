@@ -10,7 +10,7 @@ HELD_TO_RANGE = {"torch", "triton", "transformers"}
 
 
 def lacking() -> list[str]:
-    """The requirements that this environment does not meet."""
+    """Return the requirements that this environment does not meet."""
     if sys.version_info < (3, 11):  # noqa: UP036 (this runs on whichever Python the host has)
         return ["python>=3.11"]
     import tomllib

@@ -31,7 +31,7 @@ SHOWN = ("torch==", "triton==", "llguidance==")
 
 
 def resolve(platform: str, python: str, *arguments: str | Path) -> list[str]:
-    """The `name==version` lines of a solution. Raises CalledProcessError where there is none."""
+    """Return the `name==version` lines of a solution. Raises CalledProcessError if there is none."""
     # Without --no-config, uv would follow settings in pyproject.toml that pip does not read.
     command = [sys.executable, "-m", "uv", "pip", "compile", "--no-config", "--no-header", "--no-annotate"]
     return subprocess.run(

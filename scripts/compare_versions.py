@@ -1,6 +1,6 @@
-"""Runs jobs on the lowest or the newest versions that pyproject.toml allows, beside this environment's.
+"""Runs jobs on the lowest or the newest versions that pyproject.toml allows, and on this environment's.
 
-It installs the project's wheel in an environment of its own, and fails if any completion's text differs.
+It installs the project's wheel in a separate environment, and fails if any completion's text differs.
 """
 
 import argparse
@@ -21,7 +21,7 @@ JOBS = {
 
 
 def install(resolution: str, folder: Path) -> Path:
-    """The Python of an environment with the project, brought to that resolution if it existed."""
+    """Create or update an environment with the project at that resolution, and return its Python."""
     uv, python = [sys.executable, "-m", "uv"], folder / "bin/python"
     if not python.exists():
         subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
@@ -34,7 +34,7 @@ def install(resolution: str, folder: Path) -> Path:
 
 
 def texts(command: list[str | Path], arguments: list[str], environment: dict[str, str]) -> list[str]:
-    """The text of every completion of a job on the sample prompts, in order."""
+    """Run a job on the sample prompts, and return the text of every completion in order."""
     with tempfile.TemporaryDirectory() as folder:
         job = ["run", ROOT / "jobs/sample.parquet", *arguments, "--output", f"{folder}/out"]
         subprocess.run([*command, *job], env=environment, check=True)
