@@ -121,6 +121,7 @@ class Output:
 
     def _open(self, shard: shards.Shard, held_bytes: int) -> _OpenShard:
         """Load a shard, given how many bytes the shards that are already open hold in memory."""
+        pa.default_memory_pool().release_unused()  # or the allocator keeps the room of closed shards
         table = self._load(shard)
         size = bytes_of(table)
         is_mapped = isinstance(self.folder, Path) and shard.name.endswith(".arrow")

@@ -24,6 +24,7 @@ NAME = re.compile(r"(\d{6,})-(\d{5,})\.(arrow|parquet)")
 _JOB_KEY, _STATS_KEY, _CHECKSUM_KEY = b"batchgen.job", b"batchgen.figures", b"batchgen.checksum"
 # The checksum is computed over the file with this placeholder in it, and then replaces the placeholder.
 _PLACEHOLDER = b"batchgen-crc32:________"
+_DECODED_BYTES = 1 << 20  # of a Parquet shard at a time
 FOOTER_BYTES = 16 << 20  # an upper bound on the size of a shard's footer
 
 
@@ -167,7 +168,10 @@ def read(name: str, stream: pa.NativeFile, schema: pa.Schema | None) -> pa.Table
     """Return the rows of a shard from an open stream, with the job's schema if that is known."""
     if not name.endswith(".parquet"):
         return pa.ipc.open_file(stream).read_all().replace_schema_metadata()
-    table = pq.ParquetFile(stream, pre_buffer=False).read(use_threads=False)
+    # Decoding a whole column at once takes several times its size, as its buffers grow by doubling.
+    parquet = pq.ParquetFile(stream, pre_buffer=False)
+    batch_rows = max(1, parquet.metadata.num_rows * _DECODED_BYTES // max(stream.size(), _DECODED_BYTES))
+    table = pa.Table.from_batches(parquet.iter_batches(batch_rows, use_threads=False), parquet.schema_arrow)
     if schema is None:
         return table.replace_schema_metadata()
     # Parquet lacks some Arrow types, such as timestamps in seconds, so the columns are cast back.

@@ -13,6 +13,7 @@ import pytest
 
 from batchgen.cli import schemas
 from batchgen.core.errors import Refused
+from batchgen.outputs.reader import Output
 from job_helpers import (
     HERE,
     ROOT,
@@ -141,7 +142,8 @@ def test_columns_of_any_type_pass_through(format):
         "nothing": pa.nulls(3),
     }
     run(parquet(columns), format=format)
-    assert table_of(format=format).select(list(columns)).to_pylist() == pa.table(columns).to_pylist()
+    for table in (table_of(format=format), pa.concat_tables(Output.read("out").in_order())):
+        assert table.select(list(columns)).to_pylist() == pa.table(columns).to_pylist()
 
 
 def test_an_input_column_with_a_result_columns_name_is_renamed():

@@ -27,6 +27,7 @@ def url(tmp_path):
 def test_rows_come_back_in_input_order(format, window_bytes, small_shards, monkeypatch):
     monkeypatch.setattr(reader, "_WINDOW_BYTES", window_bytes)
     monkeypatch.setattr(reader, "_MAX_HELD_BYTES", 3000)
+    monkeypatch.setattr("batchgen.outputs.shards._DECODED_BYTES", window_bytes)
     parquet({"prompt": numbered(200, bad_every=9)})
     for part in ("1/4", "3/4", "4/4"):
         run("in.parquet", format=format, part=part)
