@@ -106,6 +106,7 @@ def _correct_numbers(result: Rewritten) -> None:
         if huge := _huge_integer([schema.get("const"), schema.get("enum"), max(low, 0), min(high, 0)]):
             raise Refused(f"{huge} would be rounded, as would any whole number beyond 2**53; use a string")
         _drop(schema, result, *(name for name in _BOUNDS if _huge_integer(_number(schema, name))))
+        result.relaxed.update(_huge_bounds(schema))  # for an integer, llguidance clamps them to 64 bits
         required = schema.get("required")
         if (_number(schema, "minProperties") or 0) > 1 + (len(required) if isinstance(required, list) else 0):
             result.relaxed.add("minProperties")  # the grammar would count a repeated key twice
@@ -161,8 +162,7 @@ def _drop_keywords(schema: Schema, result: Rewritten, _find_problem: FindProblem
             del schema["propertyNames"]
     if schema.get("uniqueItems") is False:
         del schema["uniqueItems"]
-    huge = (name for name in _BOUNDS if abs(_number(schema, name) or 0) > _MAX_EXACT_INTEGER)
-    _drop(schema, result, *_UNENFORCEABLE, *huge)
+    _drop(schema, result, *_UNENFORCEABLE, *_huge_bounds(schema))
 
 
 def _relax_pattern(schema: Schema, result: Rewritten, find_problem: FindProblem) -> None:
@@ -175,6 +175,8 @@ def _relax_pattern(schema: Schema, result: Rewritten, find_problem: FindProblem)
 
 def _relax_one_of(schema: Schema, result: Rewritten, _find_problem: FindProblem) -> None:
     """llguidance takes `oneOf` only if it can prove that no value fits two branches."""
+    if isinstance(schema.get("$ref"), str):
+        schema["$ref"] = schema["$ref"].replace("/oneOf/", "/anyOf/")
     if "oneOf" in schema:
         _also_require(schema, {"anyOf": schema["oneOf"]})
         _drop(schema, result, "oneOf")
@@ -236,6 +238,10 @@ def _number(schema: Schema, keyword: str) -> float | None:
     if value is True and keyword.startswith("exclusive"):
         return _number(schema, keyword.removeprefix("exclusive").lower())
     return value if type(value) in (int, float) else None
+
+
+def _huge_bounds(schema: Schema) -> list[str]:
+    return [name for name in _BOUNDS if abs(_number(schema, name) or 0) > _MAX_EXACT_INTEGER]
 
 
 def _huge_integer(value: Any) -> int | None:

@@ -112,10 +112,11 @@ class ToolCallParser:
             schema = schema.get(key) if isinstance(schema, Mapping) else None
         if not isinstance(schema, Mapping):
             return text
-        kinds = str(
-            [each.get("type") for each in (schema, *schema.get("anyOf", ())) if isinstance(each, dict)]
+        branches, literals = (
+            each if isinstance(each := schema.get(key), list) else [] for key in ("anyOf", "enum")
         )
-        if "string" in kinds or text in schema.get("enum", ()):
+        kinds = str([each.get("type") for each in (schema, *branches) if isinstance(each, dict)])
+        if "string" in kinds or text in literals:
             return None if "null" in kinds and text in ("null", "None") else text
         with suppress(ValueError):  # the templates print booleans and None as Python does
             return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))

@@ -81,7 +81,7 @@ def test_the_bytes_of_the_tokens_join_to_the_text(model):
         model,
         line("chat/completions", messages=HELLO, logprobs=True, top_logprobs=2, **forced),
         line("chat/completions", messages=HELLO, logprobs=True, max_tokens=30, **stopped),
-        line("completions", prompt="hello", logprobs=2, **forced),
+        line("completions", prompt="</think>hello", logprobs=2, **forced),
         line("responses", input="hello", top_logprobs=1, max_output_tokens=4, reasoning={"effort": "low"}),
     )
     whole, free = (ChatCompletion.model_validate(each).choices for each in chats)

@@ -93,7 +93,7 @@ PAIR = {"type": "object", "properties": {"a": DIGIT, "b": DIGIT}, "additionalPro
         ),
         ("not", DIGIT | {"not": {"const": 2}}),
         ("const", DIGIT | {"if": {"minimum": 2}, "then": {"const": 3}}),
-        ("oneOf", {"oneOf": [{"enum": [1, 2]}, {"enum": [2, 3]}]}),
+        ("oneOf", {"oneOf": [{"anyOf": [{"const": 1}, {"$ref": "#/oneOf/1"}]}, {"enum": [2, 3]}]}),
         ("dependentRequired", PAIR | {"dependentRequired": {"a": ["b"]}}),
         ("minProperties", PAIR | {"minProperties": 2}),
         ("pattern", {"type": "string", "pattern": "^(?!(a|[)b]))[a-d]$"}),
