@@ -1,4 +1,6 @@
-"""Keeps the engine fed: reading, tokenizing and decoding run beside it, behind bounded queues.
+"""Runs rows through the engine, with a thread each for reading, tokenizing and decoding.
+
+The queues between them are bounded, so memory does not grow with the size of the input.
 
 rows -> [read] -> [tokenize] -> engine, on the caller's thread -> [decode] -> results
                                   ^--------- next turns ------------'
@@ -15,23 +17,23 @@ from batchgen.core.records import Request, RequestOutput, Result, Row
 from batchgen.engine.core import EngineCore
 from batchgen.text.processor import Processor
 
-# The look-ahead within which rows are reordered.
+# The engine may reorder the rows that have been read ahead. These are the limits of that window.
 WINDOW_ROWS, WINDOW_TOKENS = 32_768, 2**25
-# A row also holds what is not its prompt's tokens: text not yet tokenized, later turns, continuations.
+# A limit in bytes also covers text that is not tokenized yet, later turns and continuations.
 WINDOW_BYTES = 1 << 28
-BATCH = 128  # rows that are tokenized together
-BATCHES_A_STEP = 16
-UNDECODED_STEPS = 64  # by which the engine may be ahead of the decoder
-PATIENCE = 0.1  # seconds that anything blocks before it looks up
-STALLED = 0.5  # seconds without a row, after which the engine starts with what it has
+BATCH = 128  # the rows that are tokenized together
+BATCHES_PER_STEP = 16  # the most batches that are submitted during one step
+UNDECODED_STEPS = 64  # the most steps by which the engine may be ahead of the decoding thread
+POLL_SECONDS = 0.1  # how long a thread blocks before it checks whether the stream has ended
+STALL_SECONDS = 0.5  # if no row comes for this long, the engine starts with those that it has
 
 
 class Closed(Exception):
-    """The stream is over, and its threads are to end."""
+    """Raised in a thread of the stream to end it."""
 
 
 class HeldBytes:
-    """About how much the rows hold that have been read and have no result yet."""
+    """Tracks the approximate memory of the rows that have been read and have no result yet."""
 
     def __init__(self) -> None:
         self._sizes: dict[int, int] = {}
@@ -49,13 +51,13 @@ class HeldBytes:
             self._total -= self._sizes.pop(index, 0)
             self._changed.notify()
 
-    def await_room(self) -> bool:
+    def wait_for_room(self) -> bool:
         with self._changed:
-            return self._changed.wait_for(lambda: self._total < WINDOW_BYTES, PATIENCE)
+            return self._changed.wait_for(lambda: self._total < WINDOW_BYTES, POLL_SECONDS)
 
 
 def _size(value: Any, levels: int = 8) -> int:
-    """Values are not checked yet, and may be anything: even a list that holds itself."""
+    """Return the approximate bytes of a value. It is not validated yet, and may even contain itself."""
     if isinstance(value, str | bytes):
         return len(value)
     if isinstance(value, Mapping):
@@ -68,18 +70,20 @@ def _size(value: Any, levels: int = 8) -> int:
 
 
 class Stream:
+    """One run of rows through an engine."""
+
     def __init__(
-        self, engine: EngineCore, processor: Processor, stop: threading.Event, head_start: float
+        self, engine: EngineCore, processor: Processor, stop: threading.Event, fill_seconds: float
     ) -> None:
-        """The window gets up to `head_start` seconds to fill, so that the first rows are in order too."""
+        """The engine waits up to `fill_seconds` for the window to fill, so it can sort the first rows too."""
         self.finished = False  # every row has its result, so the engine is empty
-        self._engine, self._processor, self._stop, self._head_start = engine, processor, stop, head_start
+        self._engine, self._processor, self._stop, self._fill_seconds = engine, processor, stop, fill_seconds
         self._rows: Queue[Row | None] = Queue(8 * BATCH)  # None ends each of these queues
-        self._begun: Queue[list[Request | Result] | None] = Queue(BATCHES_A_STEP)
-        self._answers: Queue[list[RequestOutput]] = Queue(UNDECODED_STEPS)
-        self._advanced: SimpleQueue[list[Request | Result]] = SimpleQueue()  # drained at every step
+        self._tokenized: Queue[list[Request | Result] | None] = Queue(BATCHES_PER_STEP)
+        self._outputs: Queue[list[RequestOutput]] = Queue(UNDECODED_STEPS)
+        self._decoded: SimpleQueue[list[Request | Result]] = SimpleQueue()  # drained at every step
         self._held = HeldBytes()
-        self._news = threading.Event()
+        self._wake = threading.Event()
         self._closed = threading.Event()
         self._failure: BaseException | None = None
         self._exhausted = False
@@ -87,7 +91,7 @@ class Stream:
         self._results: list[Result] = []
 
     def run(self, rows: Iterable[Row]) -> Generator[list[Result], None, None]:
-        """The results that are ready, after every step and every so often while the engine is idle."""
+        """Yield the results that are ready, after every step and regularly while the engine is idle."""
         threads = [
             self._start(lambda: self._read(rows)),
             self._start(self._tokenize),
@@ -96,36 +100,37 @@ class Stream:
         try:
             self._fill_window()
             while not (self.finished or self._stop.is_set() or self._failure):
-                for answers in self._engine.steps():
-                    if answers:
-                        self._hand_off(answers)
+                for outputs in self._engine.steps():
+                    if outputs:
+                        self._hand_off(outputs)
                     yield self._exchange()
                     if self._stop.is_set() or self._failure:
                         break
                 else:
                     self.finished = self._exhausted and not self._open_rows
                     if not (self.finished or self._engine.waiting):
-                        self._await_news()
+                        self._wait_for_threads()
             # What the engine has finished is not thrown away, whatever the reason for ending.
-            while self._answers.unfinished_tasks and threads[2].is_alive():
-                self._await_news()
+            while self._outputs.unfinished_tasks and threads[2].is_alive():
+                self._wait_for_threads()
             yield self._exchange()
             if self._failure:
                 raise self._failure
         finally:
             self._closed.set()
             with suppress(Full):
-                self._answers.put_nowait([])  # wakes the decoder, so that a short call ends at once
+                self._outputs.put_nowait([])  # wakes the decoding thread, so a short call ends at once
             for thread in threads:
                 thread.join(1.0)  # the reader may be blocked inside the caller's iterator
 
     def _fill_window(self) -> None:
+        """Submit rows until the window is full, the time is up or the input stalls."""
         began = latest = time.monotonic()
         while self._has_room() and not (self._stop.is_set() or self._failure) and len(self._results) < BATCH:
             waiting, now = self._engine.waiting, time.monotonic()
-            if now - began > self._head_start or now - latest > STALLED:
+            if now - began > self._fill_seconds or now - latest > STALL_SECONDS:
                 return
-            self._await_news()
+            self._wait_for_threads()
             self._take_rows()
             latest = time.monotonic() if self._engine.waiting > waiting else latest
 
@@ -133,23 +138,24 @@ class Stream:
         engine = self._engine
         return not self._exhausted and engine.waiting < WINDOW_ROWS and engine.waiting_tokens < WINDOW_TOKENS
 
-    def _await_news(self) -> None:
-        if self._advanced.empty() and (self._begun.empty() or not self._has_room()):
-            self._news.wait(PATIENCE)
-        self._news.clear()
+    def _wait_for_threads(self) -> None:
+        if self._decoded.empty() and (self._tokenized.empty() or not self._has_room()):
+            self._wake.wait(POLL_SECONDS)
+        self._wake.clear()
 
     def _exchange(self) -> list[Result]:
+        """Submit the requests that the threads have prepared, and return the finished rows."""
         self._take_rows()
-        while not self._advanced.empty():
-            self._take(self._advanced.get())
+        while not self._decoded.empty():
+            self._take(self._decoded.get())
         results, self._results = self._results, []
         return results
 
     def _take_rows(self) -> None:
-        for _ in range(BATCHES_A_STEP):
-            if self._begun.empty() or not self._has_room():
+        for _ in range(BATCHES_PER_STEP):
+            if self._tokenized.empty() or not self._has_room():
                 return
-            batch = self._begun.get()
+            batch = self._tokenized.get()
             self._exhausted = batch is None
             self._open_rows += len(batch or ())
             self._take(batch or [])
@@ -163,10 +169,10 @@ class Stream:
                 self._held.remove(each.row_index)
                 self._open_rows -= 1
 
-    def _hand_off(self, answers: list[RequestOutput]) -> None:
+    def _hand_off(self, outputs: list[RequestOutput]) -> None:
         while True:
             with suppress(Full):
-                return self._answers.put(answers, timeout=PATIENCE)
+                return self._outputs.put(outputs, timeout=POLL_SECONDS)
             if self._failure:
                 return
 
@@ -180,7 +186,7 @@ class Stream:
                 pass
             except BaseException as error:  # raised again on the caller's thread
                 self._failure = self._failure or error
-                self._news.set()
+                self._wake.set()
 
         thread = threading.Thread(target=guarded, daemon=True, name="batchgen-stream")
         thread.start()
@@ -190,40 +196,40 @@ class Stream:
         for row in rows:
             self._held.add(row)
             self._put(self._rows, row)
-            while not self._held.await_room():
+            while not self._held.wait_for_room():
                 if self._closed.is_set():
                     raise Closed
         self._put(self._rows, None)
 
     def _tokenize(self) -> None:
-        """Takes whatever has been read, without waiting for a full batch: the source may be slow."""
+        """Tokenize whatever has been read. The source may be slow, so this never waits for a full batch."""
         batch: list[Row | None] = []
         while not batch or batch[-1] is not None:
             batch = [self._get(self._rows)]
             while len(batch) < BATCH and not self._rows.empty():
                 batch.append(self._rows.get())
-            self._put(self._begun, self._processor.process_inputs([row for row in batch if row is not None]))
+            self._put(
+                self._tokenized, self._processor.process_inputs([row for row in batch if row is not None])
+            )
             if batch[-1] is None:
-                self._put(self._begun, None)
-            self._news.set()
+                self._put(self._tokenized, None)
+            self._wake.set()
 
     def _decode(self) -> None:
         while True:
-            answers = self._get(self._answers)
-            self._advanced.put(
-                [each for answer in answers for each in self._processor.process_output(answer)]
-            )
-            self._answers.task_done()
-            self._news.set()
+            outputs = self._get(self._outputs)
+            self._decoded.put([each for output in outputs for each in self._processor.process_output(output)])
+            self._outputs.task_done()
+            self._wake.set()
 
     def _put(self, queue: Queue[Any], item: Any) -> None:
         while not self._closed.is_set():
             with suppress(Full):
-                return queue.put(item, timeout=PATIENCE)
+                return queue.put(item, timeout=POLL_SECONDS)
         raise Closed
 
     def _get(self, queue: Queue[Any]) -> Any:
         while not self._closed.is_set():
             with suppress(Empty):
-                return queue.get(timeout=PATIENCE)
+                return queue.get(timeout=POLL_SECONDS)
         raise Closed

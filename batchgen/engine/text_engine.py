@@ -1,4 +1,4 @@
-"""Text in, text out: a model with its tokenizer and engine."""
+"""The engine as a job sees it: a model with its tokenizer, which takes rows of text and returns results."""
 
 import gc
 import threading
@@ -24,12 +24,12 @@ from batchgen.text.processor import Processor
 from batchgen.text.settings import JobSettings
 from batchgen.text.tokenizer import Tokenizer
 
-# Seconds. On a CPU, tokenizing takes the engine's cores anyway, so waiting for it costs nothing.
-HEAD_START = {"cpu": 10.0, "cuda": 0.25}
+# How long the engine waits for its first rows. On a CPU that is free, since tokenizing takes the same cores.
+FILL_SECONDS = {"cpu": 10.0, "cuda": 0.25}
 
 
 class TextEngine:
-    """Reads the config and the tokenizer at once, and the weights on `load`."""
+    """Implements `Engine`, whose methods protocol.py describes."""
 
     def __init__(
         self,
@@ -109,19 +109,19 @@ class TextEngine:
     def stream(
         self, rows: Iterable[Row], options: Options, stop: threading.Event | None = None
     ) -> Generator[list[Result], None, None]:
-        """One result for each row, in order of finishing. A new stream ends the one before it."""
+        """Yield one result for each row, in order of finishing. A new stream ends the one before it."""
         processor = self._processor(options)
-        head_start = HEAD_START[self._platform.device.type] if self._options.prefix_sharing else 0.0
+        fill_seconds = FILL_SECONDS[self._platform.device.type] if self._options.prefix_sharing else 0.0
         self._latest_call = call = object()
         with self._runner_for(call):
             self.load()
             assert self._runner is not None
-            # An engine that ran dry is kept, with its cached prefixes and the lengths that it has learned.
+            # An engine that finished its rows is reused, with its prefix cache and its length statistics.
             if self._engine is None or (self._stream and not self._stream.finished):
                 self._engine = EngineCore(
                     self._runner, prefix_sharing=self._options.prefix_sharing, counters=self.counters
                 )
-            self._stream = stream = Stream(self._engine, processor, stop or threading.Event(), head_start)
+            self._stream = stream = Stream(self._engine, processor, stop or threading.Event(), fill_seconds)
         try:
             with closing(stream.run(rows)) as steps:
                 while True:
@@ -150,7 +150,7 @@ class TextEngine:
 
     @contextmanager
     def _runner_for(self, call: object) -> Iterator[None]:
-        """A call on another thread must leave its step before the next call writes to the same cache."""
+        """Lock the runner for one step of a call, or raise Stopped if a later call has taken it over."""
         with self._stepping:
             if self._latest_call is not call:
                 raise Stopped("this stream was given up: its generator has been closed or used again")
