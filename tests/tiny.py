@@ -77,6 +77,51 @@ QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads"
 QWEN3_VISION = QWEN_VISION | {"deepstack_visual_indexes": [0], "num_position_embeddings": 4, "patch_size": 2}
 QWEN3_VL = ROTARY | {"head_dim": 16} | rope("default", mrope_section=[4, 2, 2], mrope_interleaved=True)
 
+DELTA_NET = (
+    ROTARY
+    | rope("default", partial_rotary_factor=0.25, mrope_section=[1, 1, 1])
+    | {
+        "head_dim": 24,
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 12,
+        "linear_value_head_dim": 20,
+    }
+)
+DELTA_NET_EXPERTS = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 40,
+}
+GRANITE_HYBRID = ROTARY | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "mamba_n_heads": 4,
+    "mamba_d_state": 20,
+    "mamba_chunk_size": 32,
+    "shared_intermediate_size": 56,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.0,
+}
+NEMOTRON_H = COMMON | {
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 10,
+    "n_groups": 2,
+    "ssm_state_size": 12,
+    "chunk_size": 32,
+}
+
 # name -> the family, and its config
 VARIANTS = {
     "llama": ("llama", ROTARY),
@@ -180,6 +225,31 @@ VARIANTS = {
         {"text_config": QWEN3_VL, "vision_config": QWEN3_VISION, "tie_word_embeddings": True},
     ),
     "qwen3-vl-moe": ("qwen3_vl_moe", {"text_config": QWEN3_VL | QWEN_EXPERTS, "vision_config": QWEN3_VISION}),
+    "qwen3.5": (
+        "qwen3_5",
+        {"text_config": DELTA_NET | {"attention_bias": True}, "vision_config": QWEN3_VISION},
+    ),
+    "qwen3.5-moe": ("qwen3_5_moe_text", DELTA_NET | DELTA_NET_EXPERTS | {"linear_conv_kernel_dim": 2}),
+    "qwen3-next": (
+        "qwen3_next",
+        DELTA_NET | DELTA_NET_EXPERTS | rope("default") | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    ),
+    "lfm2": (
+        "lfm2",
+        ROTARY | {"num_hidden_layers": 3, "full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 8},
+    ),
+    "granite-hybrid": (
+        "granitemoehybrid",
+        GRANITE_HYBRID | {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True},
+    ),
+    "granite-hybrid-moe": ("granitemoehybrid", GRANITE_HYBRID | {"num_local_experts": 5}),
+    "nemotron-h": ("nemotron_h", NEMOTRON_H | {"hybrid_override_pattern": "M--M*-", "mlp_bias": True}),
+    "nemotron-h-moe": (
+        "nemotron_h",
+        NEMOTRON_H
+        | {"hybrid_override_pattern": "ME*EM", "n_routed_experts": 6, "routed_scaling_factor": 2.5}
+        | {"moe_intermediate_size": 24, "moe_shared_expert_intermediate_size": 40, "moe_latent_size": 32},
+    ),
     "opt": ("opt", OPT),
     "opt-350m": ("opt", OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
     "gpt2": (
@@ -213,6 +283,10 @@ def build(variant, seed=0, **changes):
                 parameter.add_(0.3 * noise)
             else:
                 parameter.copy_(noise * 1.5 / parameter.shape[-1] ** 0.5)
+        # As initialized, recurrent layers forget within a token or two, so a lost state would not show.
+        for name, parameter in model.named_parameters():
+            if name.endswith(".A_log"):
+                parameter.copy_(torch.linspace(-5, 0, len(parameter)))
     return model.eval()
 
 

@@ -37,6 +37,7 @@ from batchgen.device.loader import ModelLoader, format_size
 from batchgen.device.platform import Platform
 from batchgen.device.precision import Precision
 from batchgen.model.checkpoint import Checkpoint
+from batchgen.model.recurrent_spec import LinearAttentionSpec
 from batchgen.model.rope import read_rope
 from batchgen.model.spec import AttentionSpec, LayerSpec, MoeSpec, Spec, TensorNames
 from batchgen_kernels.interface import Kernels
@@ -178,14 +179,19 @@ def _device(platform: Platform) -> Iterator[tuple[str, str]]:
 
 
 def _built_in(options: EngineOptions) -> Spec:
-    """A small model with something for every kernel. It has no experts where they would be refused."""
+    """A small model with something for every kernel. It lacks what the options would refuse."""
     length = options.max_length or 2048
     rope = read_rope({"rope_theta": 10_000.0}, 64, length)
     mixture = None if options.quantize else MoeSpec(experts=8, top_k=2, intermediate=128, renormalize=True)
     attention = AttentionSpec(heads=8, kv_heads=2, head_dim=64, scale=0.125, rope=rope)
-    layers = LayerSpec(attention, 512), LayerSpec(replace(attention, window=128), 512, mixture)
+    layers = [LayerSpec(attention, 512), LayerSpec(replace(attention, window=128), 512, mixture)]
+    if options.tensor_parallel == 1 and not options.speculate:
+        delta_net = LinearAttentionSpec("delta", heads=4, key_heads=2, key_dim=64, value_dim=64, taps=4)
+        layers += LayerSpec(delta_net, 512), LayerSpec(replace(attention, gated=True), 512)
     names = TensorNames(qk_norms=("self_attn.q_norm", "self_attn.k_norm"))
-    return Spec(vocab=6000, hidden=256, max_length=length, layers=layers, tied=True, eps=1e-6, names=names)
+    return Spec(
+        vocab=6000, hidden=256, max_length=length, layers=tuple(layers), tied=True, eps=1e-6, names=names
+    )
 
 
 def _model(name: str, spec: Spec, config: DeviceConfig) -> Iterator[tuple[str, str]]:
@@ -204,6 +210,11 @@ def _model(name: str, spec: Spec, config: DeviceConfig) -> Iterator[tuple[str, s
         format_size(weights) + (", which does not fit" if weights > platform.free_bytes() else ""),
     )
     yield "KV cache", f"{precision.token_bytes(spec):,} bytes a token, in blocks of {options.block_size}"
+    if spec.recurrent_layers:
+        yield (
+            "recurrent state",
+            f"{precision.state_bytes(spec):,} bytes a sequence, in {len(spec.recurrent_layers)} layers",
+        )
 
 
 def _check_bytes(spec: Spec, precision: Precision) -> int:

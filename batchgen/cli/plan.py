@@ -126,9 +126,13 @@ def _sizes(lengths: list[int], good: int, job: Job, model: ModelInfo) -> Iterato
         yield f"output tokens: up to {good * model.decoding.n * model.decoding.max_tokens:,}"
     width = max(model.decoding.n, model.decoding.beam)
     longest_bytes = (lengths[-1] + width * model.decoding.max_tokens) * model.kv_bytes_per_token
+    longest_bytes += width * model.state_bytes
+    state = (
+        f" and {format_bytes(model.state_bytes)} of recurrent state a sequence" if model.state_bytes else ""
+    )
     yield (
         f"memory: {format_bytes(model.weight_bytes)} of weights, and "
-        f"{format_bytes(model.kv_bytes_per_token)} of KV cache a token, which is up to "
+        f"{format_bytes(model.kv_bytes_per_token)} of KV cache a token{state}, which is up to "
         f"{format_bytes(longest_bytes)} for the longest row"
     )
 

@@ -31,6 +31,10 @@ class DeviceConfig:
         precision = Precision.choose(spec, stored_dtype, platform, options)
         ranks, device = options.tensor_parallel, platform.device
         shard_spec(spec, ranks)  # It refuses a number of ranks that does not divide the model.
+        if options.speculate and spec.recurrent_layers:
+            raise Refused(
+                "--speculate does not support recurrent layers, which cannot take back a wrong draft"
+            )
         if device.type == "cuda" and (have := torch.cuda.device_count() - device.index) < ranks:
             raise Refused(
                 f"--tensor-parallel {ranks} needs as many GPUs, and from {device} on there are {have}"

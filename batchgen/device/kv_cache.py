@@ -20,7 +20,7 @@ class KVCache:
     ) -> None:
         spec, blocks = decoder.spec, config.blocks + 1
         heads = spec.attentions[0]
-        shape = (len(spec.layers), 2, blocks, heads.kv_heads, config.block_size, heads.head_dim)
+        shape = (len(spec.attention_layers), 2, blocks, heads.kv_heads, config.block_size, heads.head_dim)
         kv = torch.empty(shape, dtype=dtype, device=device)  # on a CPU, pages cost nothing until used
         self.layers = [PagedKV(keys, values) for keys, values in kv]
         self.token_ids = torch.zeros(blocks, config.block_size, dtype=torch.int32, device=device)

@@ -19,6 +19,7 @@ from batchgen.device.cuda import CudaPlatform
 from batchgen.device.platform import fastest
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
+from batchgen.device.state_budget import MIN_SLOTS, StateSlots, state_slots
 from batchgen.device.tensor_parallel import LeaderRank, Rank
 from batchgen.model.builder import ModelBuilder
 from batchgen.model.checkpoint import Checkpoint
@@ -63,6 +64,7 @@ class ModelLoader:
         self._whole_spec = spec
         self._eos = tuple(sorted(token for token in eos if 0 <= token < spec.vocab))
         self._block_bytes = config.options.block_size * config.precision.token_bytes(self.spec)
+        self._state_bytes = config.precision.state_bytes(self.spec)
         self._blocks_per_seq = -(-spec.max_length // config.options.block_size)
 
     def load(self, fetch_weights: Callable[[], Weights], rank: Rank | None = None) -> ModelRunner:
@@ -90,7 +92,7 @@ class ModelLoader:
         """Return the shapes for the self-check. They are the job's, unless its KV cache turns out smaller."""
         platform, options, width = self.config.platform, self.config.options, self._blocks_per_seq
         if options.kv_cache:
-            width = min(width, options.kv_cache // self._block_bytes)
+            width = min(width, self._divide_cache()[0])
         precision, block_size = self.config.precision, options.block_size
         return CheckInputs(
             self.spec, precision, self._eos, block_size, width, platform.device, platform.parallel_spans
@@ -110,28 +112,35 @@ class ModelLoader:
     def scheduler_config(self, decoder: Decoder) -> SchedulerConfig:
         """Return the scheduler's limits. The decoder must be loaded, as the KV cache takes what is left."""
         spec, platform, options = self.spec, self.config.platform, self.config.options
-        usable = min(platform.max_seqs * self._blocks_per_seq, MAX_SLOTS // options.block_size - 1)
+        blocks, states = self._divide_cache()
+        swap_bytes = self._swap_bytes()
+        swap_states = swap_bytes // 2 // self._state_bytes if self._state_bytes else 0
+        usable = min(states.max_seqs * self._blocks_per_seq, MAX_SLOTS // options.block_size - 1)
         # All layers share the spans, so those must suit the layers with the most heads to a KV head.
         attention = max(spec.attentions, key=lambda each: each.heads // each.kv_heads)
         shape = decoder.kernels.span_shape(attention.heads // attention.kv_heads)
         pieces = 2 * -(-platform.parallel_spans // attention.kv_heads)
         return SchedulerConfig(
-            blocks=min(self._kv_cache_blocks(), usable),
+            blocks=min(blocks, usable),
             block_size=options.block_size,
-            max_seqs=platform.max_seqs,
+            max_seqs=states.max_seqs,
             token_budget=platform.token_budget,
             max_length=spec.max_length,
             eos=self._eos,
             wide_span=shape.wide,
             narrow_span=shape.narrow,
             min_shared=shape.min_shared,
-            swap_blocks=min(self._swap_bytes() // self._block_bytes, usable),
+            swap_blocks=min((swap_bytes - swap_states * self._state_bytes) // self._block_bytes, usable),
             draft_tokens=platform.max_seqs // 8 if options.speculate else 0,
             copy_partial_blocks=platform.optimizations.copy_partial_blocks,
             overlap_scheduling=platform.optimizations.overlap_scheduling,
             pieces=pieces if platform.optimizations.split_kv else 0,
             short_length=spec.short_length,
+            recurrent=self._state_bytes > 0,
+            saved_states=states.saved,
+            swap_states=min(swap_states, states.max_seqs),
             block_bytes=self._block_bytes,
+            state_bytes=self._state_bytes,
         )
 
     def _checked_kernels(self) -> tuple[Kernels, Precision]:
@@ -141,7 +150,12 @@ class ModelLoader:
             self.config.precision,
             self.config.options.kv_cache,
         )
-        if kv_cache is not None and kv_cache < self._block_bytes:
+        least = MIN_SLOTS * self._state_bytes + self._block_bytes
+        if kv_cache is not None and kv_cache < least and self._state_bytes:
+            raise Refused(
+                f"--kv-cache is less than {MIN_SLOTS} recurrent states and a block, which take {least} bytes"
+            )
+        if kv_cache is not None and kv_cache < least:
             raise Refused(f"--kv-cache is less than one block, which takes {self._block_bytes} bytes")
         kernels = platform.kernels()
         self._refuse_if_too_large(precision)
@@ -170,16 +184,20 @@ class ModelLoader:
             device = self.config.platform.device
             raise Refused(f"{device} ran out of memory; free it, or lower --kv-cache") from None
 
-    def _kv_cache_blocks(self) -> int:
+    def _divide_cache(self) -> tuple[int, StateSlots]:
+        """Return the number of KV blocks and the slots of recurrent states, which share one budget."""
         platform, options = self.config.platform, self.config.options
         if options.kv_cache:
-            return options.kv_cache // self._block_bytes
+            states = state_slots(options.kv_cache, self._state_bytes, platform.max_seqs)
+            return (options.kv_cache - states.bytes) // self._block_bytes, states
         room = platform.kv_cache_bytes(self.spec, self.config.precision.dtype)
         if platform.device.type == "cpu":  # All ranks share one memory.
             room //= options.tensor_parallel
+        states = state_slots(room, self._state_bytes, platform.max_seqs)
+        room -= states.bytes
         # The int32 token ids and block tables come out of the same memory. A block table has a column for
         # each block of the longest sequence, or for each block of the cache if that is fewer.
-        block_bytes, column_bytes = self._block_bytes + 4 * options.block_size, 4 * platform.max_seqs
+        block_bytes, column_bytes = self._block_bytes + 4 * options.block_size, 4 * states.max_seqs
         blocks = max(
             (room - column_bytes * self._blocks_per_seq) // block_bytes, room // (block_bytes + column_bytes)
         )
@@ -187,7 +205,7 @@ class ModelLoader:
             raise Refused(
                 f"the weights leave no room for a KV cache on {platform.device}; use a smaller model"
             )
-        return blocks
+        return blocks, states
 
     def _swap_bytes(self) -> int:
         options = self.config.options

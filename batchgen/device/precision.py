@@ -78,6 +78,10 @@ class Precision:
     def token_bytes(self, spec: Spec) -> int:
         return spec.kv_elements * self.cache_dtype.itemsize
 
+    def state_bytes(self, spec: Spec) -> int:
+        """Return the size of one sequence's state in all recurrent layers, which is 0 if there are none."""
+        return sum(layer.state_bytes(self.dtype.itemsize) for layer in spec.recurrent_layers)
+
     def layer_linear(self, kernels: Kernels) -> Callable[[Tensor, Tensor | None], Linear]:
         """Return the function that makes a linear layer, quantized if that was asked for."""
         if self.quant_dtype is None:

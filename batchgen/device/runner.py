@@ -11,9 +11,10 @@ from batchgen.core.step import WIDE_LAUNCHES, Masks, Move, SamplingBatch, Schedu
 from batchgen.device.cuda_graphs import CudaGraphs
 from batchgen.device.kv_cache import KVCache
 from batchgen.device.platform import Platform
+from batchgen.device.recurrent_states import RecurrentStates
 from batchgen.device.sampler import Sampler
 from batchgen.device.transfer import ALIGNMENT, BufferLayout, upload, upload_into
-from batchgen.model.decoder import AttentionContext, Decoder
+from batchgen.model.decoder import AttentionContext, Decoder, layer_contexts
 from batchgen_kernels.interface import SPAN_FIELDS, AttentionMetadata, Launch
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class ModelRunner:
         spec, device = decoder.spec, platform.device
         self.decoder, self.config, self.device = decoder, config, device
         self.cache = KVCache(decoder, config, device, cache_dtype)
+        self.states = RecurrentStates(decoder, config, device) if config.recurrent else None
         self.graphs: CudaGraphs | None = None
         self.cpu_graphs: CpuGraphs | None = None
         self._sampler = Sampler(decoder, self.cache, config.eos, platform.max_logits)
@@ -48,21 +50,23 @@ class ModelRunner:
             for count, wide in zip(self._inputs["span_counts"], WIDE_LAUNCHES, strict=True)
         )
         # Only sequences with one token each have partial results, and they come first in a step.
-        rows, last = config.max_seqs + config.pieces, spec.layers[-1].attention
-        self._partial = torch.empty(rows, last.heads, last.head_dim, dtype=torch.float32, device=device)
-        self._partial_lse = self._partial.new_empty(rows, last.heads)
+        rows, heads = config.max_seqs + config.pieces, spec.attentions[0]
+        self._partial = torch.empty(rows, heads.heads, heads.head_dim, dtype=torch.float32, device=device)
+        self._partial_lse = self._partial.new_empty(rows, heads.heads)
         self.hidden = torch.empty(config.token_budget, spec.hidden, dtype=decoder.dtype, device=device)
         # The last layer's attention, where the rest of that layer is left to the tokens that yield logits.
         self._attended: Tensor | None = None
         if platform.optimizations.trim_last_layer:
-            self._attended = self.hidden.new_empty(config.token_budget, last.output_width)
+            self._attended = self.hidden.new_empty(
+                config.token_budget, spec.layers[-1].attention.output_width
+            )
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
         if self.device.type == "cuda":  # each thread has a current device, and Triton launches there
             torch.cuda.set_device(self.device)
         for move in step.moves:
-            self.cache.move(move)
+            (self.states if self.states and move.of_states else self.cache).move(move)
         if len(step.table_changes):
             places, blocks = step.table_changes.T
             changes = upload({"places": (int64, places), "blocks": (int32, blocks)}, self.device)
@@ -84,6 +88,9 @@ class ModelRunner:
         for launch, spans in zip(self._launches, step.spans, strict=True):
             if len(spans):
                 upload_into(launch.spans, spans)
+        if self.states:
+            assert step.state_runs is not None
+            self.states.upload_runs(step.state_runs)
 
     def compute(self, count: int) -> None:
         if self.graphs:
@@ -116,9 +123,9 @@ class ModelRunner:
             positions, slots, self.cache.tables, self._launches, self._partial, self._partial_lse
         )
         rotation = replace(batch, positions=angle_rows)
-        return self.decoder.forward(
-            self.hidden[:count], [AttentionContext(batch, rotation, kv) for kv in self.cache.layers]
-        )
+        attention = [AttentionContext(batch, rotation, kv) for kv in self.cache.layers]
+        contexts = layer_contexts(self.decoder.spec, attention, self.states.layers if self.states else ())
+        return self.decoder.forward(self.hidden[:count], contexts)
 
     def _finish_last_layer(self, sources: np.ndarray) -> None:
         if self._attended is not None and len(sources):
@@ -129,6 +136,8 @@ class ModelRunner:
     def warm_up(self) -> None:
         """Run every kernel once, on the scratch block."""
         self.cache.move(Move("copy", np.zeros((1, 2))))
+        if self.states:
+            self.states.move(Move("copy", np.array([[0, 1]]), of_states=True))
         self.compute(1)
         self._finish_last_layer(np.zeros(1))
         if self.decoder.head:

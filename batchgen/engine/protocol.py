@@ -31,6 +31,7 @@ class ModelInfo:
     # The job's options, with the model's defaults filled in.
     prompting: Prompting
     decoding: Decoding
+    state_bytes: int = 0  # what recurrent layers keep for each sequence
 
 
 class Engine(Protocol):

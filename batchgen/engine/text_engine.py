@@ -83,6 +83,7 @@ class TextEngine:
             today=self._today,
             weight_bytes=self._device_config.precision.weight_bytes(spec),
             kv_bytes_per_token=self._device_config.precision.token_bytes(spec),
+            state_bytes=self._device_config.precision.state_bytes(spec),
             prompting=settings.prompting,
             decoding=settings.decoding,
         )

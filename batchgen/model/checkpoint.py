@@ -1,5 +1,6 @@
 """Opens a checkpoint, and learns all that its small files can tell before the weights are downloaded."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -114,11 +115,19 @@ def read_config(stored: dict[str, Any]) -> Any:
     if family not in transformers.CONFIG_MAPPING:
         raise Refused(f"transformers {transformers.__version__} does not know {family!r}; upgrade it")
     try:
-        config = transformers.CONFIG_MAPPING[family].from_dict(dict(stored))
+        config = transformers.CONFIG_MAPPING[family].from_dict(_with_special_floats(stored))
     except Exception as error:  # Each family validates its config with exceptions of its own.
         raise Refused(f"its config.json is not valid: {' '.join(str(error).split())}") from None
     _refuse_custom_class(stored.get("auto_map") or {}, config)
     return config
+
+
+def _with_special_floats(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of a config. JSON has no infinity, so transformers saves {"__float__": "Infinity"}."""
+    return json.loads(
+        json.dumps(stored),
+        object_hook=lambda each: float(each["__float__"]) if each.keys() == {"__float__"} else each,
+    )
 
 
 def read_spec(config: Any, max_length: int | None = None) -> Spec:

@@ -1,18 +1,19 @@
 """The forward pass of a decoder-only transformer, over a flat batch of tokens from many sequences.
 
 Every family runs through these classes. There is no batch dimension and no padding: a hidden state is
-[tokens, hidden], and only attention knows which sequence a token belongs to.
+[tokens, hidden], and only attention and recurrent layers know which sequence a token belongs to.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from batchgen.model.recurrent_spec import NoAttention
 from batchgen.model.spec import AttentionSpec, Spec
-from batchgen_kernels.interface import AttentionMetadata, Kernels, Linear, Norm, PagedKV
+from batchgen_kernels.interface import AttentionMetadata, Kernels, Linear, Norm, PagedKV, StateRuns
 
 
 class AttentionContext(NamedTuple):
@@ -21,6 +22,32 @@ class AttentionContext(NamedTuple):
     batch: AttentionMetadata
     rotation: AttentionMetadata  # `batch` with rows of the angle table as positions; LongRoPE shifts them
     cache: PagedKV
+
+
+class RecurrentContext(NamedTuple):
+    """What a recurrent layer needs besides its input. Those layers are in recurrent.py."""
+
+    batch: StateRuns
+    history: Tensor  # [slots, taps - 1, channels]: the states of its convolution
+    matrices: Tensor  # [slots, heads, key_dim, value_dim]: those of linear attention, or empty
+
+
+Context = AttentionContext | RecurrentContext | None  # A layer that is only an MLP needs none.
+
+
+def layer_contexts(
+    spec: Spec, attention: Iterable[AttentionContext], recurrent: Iterable[RecurrentContext]
+) -> list[Context]:
+    """Return the context of every layer, given those of each kind in the order of their layers."""
+    attention, recurrent = iter(attention), iter(recurrent)
+    return [
+        None
+        if isinstance(each, NoAttention)
+        else next(attention)
+        if isinstance(each, AttentionSpec)
+        else next(recurrent)
+        for each in (layer.attention for layer in spec.layers)
+    ]
 
 
 @dataclass(frozen=True)
@@ -34,6 +61,7 @@ class Attention:
     qk_norms: tuple[Norm, Norm] | None
     angles: Tensor | None  # [max_length, rotated]
     query_scales: Tensor | None  # [max_length]: a factor for the queries at each position
+    gate: Linear | None = None
 
     def __call__(self, x: Tensor, context: AttentionContext) -> Tensor:
         layer, qkv, head_norms = self.layer, self.qkv(x), self.qk_norms
@@ -46,9 +74,10 @@ class Attention:
         queries = qkv[:, : layer.heads]
         if self.query_scales is not None:
             queries *= self.query_scales.index_select(0, context.batch.positions)[:, None, None]
-        return self.kernels.attend(
+        attended = self.kernels.attend(
             queries, context.cache, context.batch, layer.scale, layer.window, self.spec.attention_softcap
         )
+        return self.kernels.gate(attended, self.gate(x), True) if self.gate else attended
 
 
 @dataclass(frozen=True)
@@ -73,6 +102,16 @@ class Identity:
         return residual.add_(x)
 
 
+class Absent:
+    """Is both the body and the output projection of a sublayer that a layer does not have."""
+
+    def __call__(self, x: Tensor, *context: Context) -> Tensor:
+        return x
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        return residual
+
+
 @dataclass(frozen=True)
 class Sublayer:
     """Attention or an MLP, with its norms and its residual connection.
@@ -87,10 +126,10 @@ class Sublayer:
     norm_out: Norm | None
     norm_sum: Norm | None
 
-    def __call__(self, x: Tensor, *context: AttentionContext) -> Tensor:
+    def __call__(self, x: Tensor, *context: Context) -> Tensor:
         return self.end(x, self.begin(x, *context))
 
-    def begin(self, x: Tensor, *context: AttentionContext) -> Tensor:
+    def begin(self, x: Tensor, *context: Context) -> Tensor:
         return self.body(self.kernels.normalize(x, self.norm_in) if self.norm_in else x, *context)
 
     def end(self, x: Tensor, intermediate: Tensor) -> Tensor:
@@ -130,7 +169,7 @@ class Decoder:
             x += self.positions.index_select(0, positions)
         return x if out is None or in_place else out.copy_(x)
 
-    def forward(self, x: Tensor, contexts: Sequence[AttentionContext]) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor]:
         """Run the layers as far as the last one's attention, and return its input and its output."""
         for (attention, mlp), context in zip(self.layers[:-1], contexts, strict=False):
             x = mlp(attention(x, context))

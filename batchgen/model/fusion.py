@@ -6,6 +6,7 @@ Fusion rewrites a finished decoder, as tensor parallelism does, so decoder.py sh
 from dataclasses import replace
 
 from batchgen.model.decoder import Attention, Decoder, Mlp, Sublayer
+from batchgen.model.recurrent import LinearAttention, ShortConv
 from batchgen_kernels.interface import ActivationSpec, FusingLinear, Linear, Norm
 
 
@@ -16,7 +17,11 @@ def fuse_decoder(decoder: Decoder) -> Decoder:
 def _fuse(sublayer: Sublayer) -> Sublayer:
     body = sublayer.body
     if isinstance(body, Attention) and (qkv := _fused(sublayer.norm_in, body.qkv)):
-        return replace(sublayer, norm_in=None, body=replace(body, qkv=qkv))
+        gate = body.gate and _fused(sublayer.norm_in, body.gate)
+        if gate or not body.gate:
+            return replace(sublayer, norm_in=None, body=replace(body, qkv=qkv, gate=gate))
+    if isinstance(body, LinearAttention | ShortConv) and (project := _fused(sublayer.norm_in, body.project)):
+        return replace(sublayer, norm_in=None, body=replace(body, project=project))
     if isinstance(body, Mlp):
         if up := _fused(sublayer.norm_in, body.up):
             body = replace(body, up=up)

@@ -39,6 +39,18 @@ class SharedExpert:
 
 
 @dataclass(frozen=True)
+class LatentExperts:
+    """Experts that work in a narrower space than the hidden state's."""
+
+    narrow: Linear
+    experts: Experts
+    widen: Linear
+
+    def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        return self.widen(self.experts(self.narrow(x), topk_ids, topk_weights))
+
+
+@dataclass(frozen=True)
 class MoeMlp:
     router: Router
     experts: Experts
@@ -82,9 +94,14 @@ def load_experts(load: WeightLoader, mixture: MoeSpec) -> Experts:
         ]
         return load.place(*weights).view(mixture.experts, -1, inputs)
 
-    up = stacked(names.expert_up, mixture.intermediate, spec.hidden)
-    down = stacked((names.expert_down,), spec.hidden, mixture.intermediate)
-    return load.kernels.experts(up, down, spec.activation)
+    width = mixture.latent or spec.hidden
+    up = stacked(names.expert_up, mixture.intermediate, width)
+    down = stacked((names.expert_down,), width, mixture.intermediate)
+    experts = load.kernels.experts(up, down, spec.activation)
+    if not mixture.latent:
+        return experts
+    narrow = load.linear(names.latent[:1], spec.hidden, [width])
+    return LatentExperts(narrow, experts, load.linear(names.latent[1:], width, [spec.hidden]))
 
 
 def _load_shared_expert(load: WeightLoader, intermediate: int) -> SharedExpert:

@@ -16,7 +16,7 @@ from torch import Tensor
 from batchgen.core.errors import Refused
 from batchgen.model.decoder import Attention, Decoder, Sublayer
 from batchgen.model.overrides import override
-from batchgen.model.spec import LayerSpec, Spec
+from batchgen.model.spec import AttentionSpec, LayerSpec, Spec
 from batchgen.model.weights import Shape, Weights
 from batchgen_kernels.interface import Linear, Norm
 
@@ -25,6 +25,8 @@ AllReduceFunction = Callable[[Tensor], Tensor]  # It sums over the ranks in plac
 
 def shard_spec(spec: Spec, ranks: int) -> Spec:
     """Return the spec of one rank's shard. With more ranks than KV heads, several hold each KV head."""
+    if ranks == 1:
+        return spec
 
     def share(size: int, name: str) -> int:
         if size % ranks:
@@ -33,6 +35,10 @@ def shard_spec(spec: Spec, ranks: int) -> Spec:
 
     def shard(layer: LayerSpec) -> LayerSpec:
         attention, mixture = layer.attention, layer.mixture
+        if not isinstance(attention, AttentionSpec) or attention.gated or (mixture and mixture.latent):
+            raise Refused(
+                "--tensor-parallel does not support hybrid models; run a worker on each GPU instead"
+            )
         heads = share(attention.heads, "heads")
         kv_heads = share(attention.kv_heads, "KV heads") if ranks % attention.kv_heads else 1
         return replace(
@@ -55,6 +61,7 @@ class Cut(NamedTuple):
 def _cuts(spec: Spec, whole: LayerSpec, own: LayerSpec) -> dict[str, Cut]:
     """Return the cut of each module in a layer, by name. Every rank holds all of any other module."""
     names, cuts = spec.names, {}
+    assert isinstance(whole.attention, AttentionSpec) and isinstance(own.attention, AttentionSpec)
 
     def cut_outputs(modules: Sequence[str], parts: list[tuple[int, int]]) -> None:
         for index, module in enumerate(modules):

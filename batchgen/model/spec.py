@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from batchgen.model.recurrent_spec import NoAttention, RecurrentSpec
 from batchgen.model.rope import Rope
 from batchgen_kernels.interface import Activation
 
@@ -27,6 +28,7 @@ class TensorNames:
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     qk_norms: tuple[str, str] | None = None
     attention_out: str = "self_attn.o_proj"
+    recurrent: str = "linear_attn"  # the module that a recurrent layer has in place of attention
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     down: str = "mlp.down_proj"
     router: str = "mlp.gate"
@@ -34,6 +36,7 @@ class TensorNames:
     experts: str = "mlp.experts"  # Expert 0 is `mlp.experts.0`.
     expert_up: tuple[str, ...] = ("gate_proj", "up_proj")
     expert_down: str = "down_proj"
+    latent: tuple[str, ...] = ()  # the projections into the experts' narrower space, and out of it
     shared_up: tuple[str, ...] = ("mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj")
     shared_down: str = "mlp.shared_experts.down_proj"
     shared_gate: str | None = None  # gives one number for each token, whose sigmoid scales the shared expert
@@ -62,6 +65,7 @@ class AttentionSpec:
     scale: float  # multiplies the attention scores
     rope: Rope | None
     window: int = 0  # the number of keys that a query sees, its own included; 0 means all
+    gated: bool = False  # whether a sigmoid gate, which is stored with the queries, scales the output
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:
@@ -79,10 +83,14 @@ class AttentionSpec:
 
     @property
     def activation_elements(self) -> int:
-        return sum(self.qkv_widths) + self.output_width
+        return sum(self.qkv_widths) + self.output_width * (1 + 2 * self.gated)
 
     def parameters(self, hidden: int) -> int:
-        return hidden * (sum(self.qkv_widths) + self.output_width)
+        return hidden * (sum(self.qkv_widths) + self.output_width * (1 + self.gated))
+
+
+# What a layer has before its MLP. It is the only place where a token learns of earlier ones.
+Mixer = AttentionSpec | RecurrentSpec | NoAttention
 
 
 @dataclass(frozen=True)
@@ -98,14 +106,15 @@ class MoeSpec:
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0  # multiplies the weights in the end
+    latent: int = 0  # the width of the experts' inputs and outputs, if that is not the hidden size
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """One layer: attention, and then an MLP or a mixture of experts."""
+    """One layer: attention or a recurrent layer, and then an MLP or a mixture of experts."""
 
-    attention: AttentionSpec
-    intermediate: int  # the width of the MLP; with a mixture, that of its shared expert, or 0 if it has none
+    attention: Mixer
+    intermediate: int  # the width of the MLP, or with a mixture that of its shared expert; 0 if there is none
     mixture: MoeSpec | None = None
 
 
@@ -140,6 +149,8 @@ class Spec:
         """Return this spec with other values in each layer's attention. `change` also gets the depth."""
         layers = [
             replace(layer, attention=replace(layer.attention, **change(depth, layer.attention)))
+            if isinstance(layer.attention, AttentionSpec)
+            else layer
             for depth, layer in enumerate(self.layers)
         ]
         return replace(self, layers=tuple(layers))
@@ -147,7 +158,15 @@ class Spec:
     @property
     def attentions(self) -> list[AttentionSpec]:
         """The different kinds of attention among the layers, in the order in which they first appear."""
-        return list(dict.fromkeys(layer.attention for layer in self.layers))
+        return list(dict.fromkeys(self.attention_layers))
+
+    @property
+    def attention_layers(self) -> list[AttentionSpec]:
+        return [layer.attention for layer in self.layers if isinstance(layer.attention, AttentionSpec)]
+
+    @property
+    def recurrent_layers(self) -> list[RecurrentSpec]:
+        return [layer.attention for layer in self.layers if isinstance(layer.attention, RecurrentSpec)]
 
     @property
     def kv_elements(self) -> int:
@@ -188,8 +207,8 @@ class Spec:
 
     def _parameters(self, experts: Callable[[MoeSpec], int]) -> int:
         attention = sum(layer.attention.parameters(self.hidden) for layer in self.layers)
-        units = sum(
-            layer.intermediate + (layer.mixture.intermediate * experts(layer.mixture) if layer.mixture else 0)
-            for layer in self.layers
-        )
-        return attention + self.hidden * units * (3 if self.gated else 2) + self.embedding_parameters
+        mixtures = [layer.mixture for layer in self.layers if layer.mixture]
+        dense = self.hidden * sum(layer.intermediate for layer in self.layers)
+        routed = sum((each.latent or self.hidden) * each.intermediate * experts(each) for each in mixtures)
+        latent = sum(2 * self.hidden * each.latent for each in mixtures)
+        return attention + (dense + routed) * (3 if self.gated else 2) + latent + self.embedding_parameters

@@ -36,7 +36,7 @@ class UnstackedWeights:
         return self._slices.pop(name) if name in self._slices else self._weights.take(name, shape)
 
     def _unstack(self, module: str, mixture: MoeSpec) -> None:
-        names, hidden, count = self._spec.names, self._spec.hidden, mixture.experts
+        names, hidden, count = self._spec.names, mixture.latent or self._spec.hidden, mixture.experts
         up, down = (
             self._weights.take(f"{module}.{part}", (count, None, None)) for part in (self._up, "down_proj")
         )

@@ -26,6 +26,9 @@ class WeightLoader:
     def in_layer(self, depth: int) -> "WeightLoader":
         return replace(self, prefix=f"{self.spec.names.layer.format(depth)}.")
 
+    def inside(self, module: str) -> "WeightLoader":
+        return replace(self, prefix=f"{self.prefix}{module}.")
+
     def take(self, name: str, *shape: int | None) -> Tensor:
         """Return a tensor as it is stored. A size of None matches any."""
         return self.weights.take(self.prefix + name, shape)

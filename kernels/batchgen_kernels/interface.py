@@ -74,7 +74,7 @@ class PagedKV(NamedTuple):
 
 # Layers
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]  # relu2 is the square of ReLU
 
 
 @dataclass(frozen=True)
@@ -132,13 +132,57 @@ class Routing:
 
 
 class Experts(Protocol):
-    """The experts of a mixture-of-experts layer, each of which is a gated MLP."""
+    """The experts of a mixture-of-experts layer, each of which is an MLP."""
 
     def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """Return the weighted sum of the outputs of each token's experts, [tokens, hidden].
 
         `x` is [tokens, hidden]. The router's `topk_ids` are [tokens, k] int64, and its weights float32.
         """
+
+
+# Recurrent layers
+
+# A run is the recurrent layers' unit of work: some consecutive tokens of one sequence, the state that they
+# start from, and the place for the state after them. Each state lies in a slot of the layer's state tensors.
+RUN_FIELDS = (
+    "query",  # the index in the step of the run's first token
+    "count",  # the number of tokens, which may be 0 in a continued run
+    "source",  # the slot of the state to start from, or one of the two values below
+    "target",  # the slot to which the state after the last token is written
+)
+ZERO_STATE = -1  # The run begins a sequence.
+CONTINUED = -2  # The run goes on from the tokens and the state at which the run before it ended.
+
+
+@dataclass(frozen=True)
+class StateRuns:
+    """The runs of a step. A run and the continued ones after it form a chain, which is computed in order.
+
+    Chains are independent: none reads a slot that another one writes.
+    """
+
+    runs: Tensor  # [>= count, 4] int32, with the columns of RUN_FIELDS
+    count: Tensor  # [1] int32; it is on the device, so that one CUDA graph serves any number of runs
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """The parameters of a causal convolution in which each channel has a filter of its own."""
+
+    weight: Tensor  # [taps, channels] float32; the last tap multiplies the token itself
+    bias: Tensor | None  # [channels] float32
+    silu: bool  # SiLU is applied to the result
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """The parameters of linear attention, which is either the gated delta rule or Mamba-2."""
+
+    key_heads: int  # each is shared by some consecutive heads; Mamba-2 calls them groups
+    decay_rate: Tensor  # [heads] float32: exp(A_log)
+    step_bias: Tensor  # [heads] float32: dt_bias
+    skip: Tensor | None  # [heads] float32: Mamba-2's D, or None for the delta rule
 
 
 # Sampling
@@ -254,6 +298,7 @@ class Kernels(Protocol):
         """Return the experts that take ownership of these weights.
 
         `up` is [experts, 2 * inner, hidden], with the gate's rows first. `down` is [experts, hidden, inner].
+        Experts without a gate have an `up` of [experts, inner, hidden].
         """
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -307,6 +352,41 @@ class Kernels(Protocol):
         to its own position, which may be none of them. If `window` is not 0, it sees only the last `window`
         positions. If `softcap` is not 0, each scaled score becomes softcap * tanh(score / softcap). The
         output of a token that is in no span is undefined.
+        """
+
+    def gate(self, x: Tensor, gate: Tensor, sigmoid: bool) -> Tensor:
+        """Return x * gate, or x * sigmoid(gate). Both are [tokens, width], and their rows may be strided."""
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm, group: int, norm_first: bool) -> Tensor:
+        """Return norm(x) * silu(gate) if `norm_first`, and otherwise norm(x * silu(gate)).
+
+        `x` and `gate` are as for `gate`. The RMS norm takes each `group` consecutive columns by themselves.
+        """
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: StateRuns) -> Tensor:
+        """Return the convolution of each run's tokens, [tokens, channels], and write its target state.
+
+        The rows of `x` may be strided. `states` is [slots, taps - 1, channels], and a state is the latest
+        inputs, oldest first. The output of a token that is in no run is undefined.
+        """
+
+    def linear_attention(
+        self, qkv: Tensor, controls: Tensor, recurrence: Recurrence, states: Tensor, batch: StateRuns
+    ) -> Tensor:
+        """Return linear attention over each run's tokens, [tokens, heads * value_dim], and write its target.
+
+        `states` is [slots, heads, key_dim, value_dim] float32. A row of `qkv` has the queries and the keys,
+        each [key_heads, key_dim], and then the values, [heads, value_dim]. Mamba-2 calls them C, B and x.
+        A row of `controls`, which may be strided, has a number `a` for each head, and for the delta rule
+        then a number `b` for each. For each token in turn, a head's state S changes as follows:
+
+            step = softplus(a + step_bias)
+            S *= exp(-decay_rate * step)
+            delta rule:  S += outer(k, sigmoid(b) * (v - k @ S));  output = q @ S / sqrt(key_dim)
+            Mamba-2:     S += outer(k, step * v);                  output = q @ S + skip * v
+
+        The delta rule first divides q and k by sqrt(sum of squares + 1e-6). The output of a token that is in
+        no run is undefined.
         """
 
     def copy_blocks(self, source: Tensor, target: Tensor, pairs: Tensor, filled: Tensor) -> None:

@@ -63,16 +63,22 @@ def test_every_operation_has_a_check_that_calls_it():
             raise ZeroDivisionError
 
         result = check_kernel(
-            CHECKED_WITH.get(name, name), kernels_with(**{name: broken}), inputs_for("qwen3-moe")
+            CHECKED_WITH.get(name, name), kernels_with(**{name: broken}), inputs_for("qwen3-next")
         )
         assert result == CheckResult("failed", "ZeroDivisionError"), name
 
 
-@pytest.mark.parametrize("variant", ["gemma2", "olmo2", "phi3", "qwen3-moe", "glm4-moe", "opt-350m"])
+@pytest.mark.parametrize(
+    "variant",
+    ["gemma2", "olmo2", "phi3", "qwen3-moe", "glm4-moe", "opt-350m", "qwen3.5-moe", "lfm2", "nemotron-h-moe"],
+)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_cpus_kernels_pass(variant, dtype):
     inputs = inputs_for(variant, Precision(dtype))
     unused = {"quantized_linear"} | (set() if "moe" in variant else {"route", "experts"})
+    recurrent = {"gate", "gated_norm", "convolve", "linear_attention"}
+    used = {"qwen3.5-moe": recurrent, "lfm2": {"gate", "convolve"}, "nemotron-h-moe": recurrent - {"gate"}}
+    unused |= recurrent - used.get(variant, set())
     outcomes = {name: check_kernel(name, cpu, inputs).outcome for name in CHECKS}
     assert outcomes == {name: "unused" if name in unused else "passed" for name in CHECKS}
 
@@ -199,6 +205,31 @@ FAULTS = {
     "a last key lost": ("llama", "attend", given("attend", batch=spans(4, lambda x: x - 1, 0))),
     "unwritten slots read": ("llama", "attend", reads_unwritten_slots),
     "a cursor left": ("llama", "attend", then("attend", lambda _, __, b, *___: b.launches[2].cursor.add_(1))),
+    "no sigmoid": ("qwen3-next", "gate", given("gate", sigmoid=lambda _: False)),
+    "a gate without its stride": (
+        "lfm2",
+        "gate",
+        given("gate", gate=lambda x: x.as_strided(x.shape, (x.shape[1], 1))),
+    ),
+    "the gate first": ("qwen3-next", "gated_norm", given("gated_norm", norm_first=lambda _: False)),
+    "one group": ("nemotron-h", "gated_norm", given("gated_norm", group=lambda x: 2 * x)),
+    "taps reversed": ("lfm2", "convolve", given("convolve", convolution=fields(weight=lambda x: x.flip(0)))),
+    "no step bias": (
+        "nemotron-h",
+        "linear_attention",
+        given("linear_attention", recurrence=fields(step_bias=zero)),
+    ),
+    "no skip": ("nemotron-h", "linear_attention", given("linear_attention", recurrence=fields(skip=zero))),
+    **{
+        f"{fault} in {operation}": ("qwen3-next", operation, given(operation, **change))
+        for operation in ("convolve", "linear_attention")
+        for fault, change in {
+            "states not written": {"states": torch.clone},
+            "a run too few": {"batch": fields(count=lambda x: x - 1)},
+            "a run too many": {"batch": fields(count=lambda x: x + 1)},
+            "a chain cut": {"batch": fields(runs=lambda x: x.clamp(min=-1))},
+        }.items()
+    },
     "a slot too few": ("llama", "copy_blocks", given("copy_blocks", filled=lambda x: x - 1)),
     "no swapping": ("llama", "copy_blocks", only_within_the_pool),
     **{

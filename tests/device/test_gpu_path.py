@@ -291,3 +291,14 @@ def test_compiling_can_be_tried_again_after_an_interrupt(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             compile_for(lambda: None, 1)
     compile_for(lambda: None, 1)
+
+
+@on_any_card
+@pytest.mark.parametrize(("variant", "dtype"), [("qwen3.5", "bfloat16"), ("nemotron-h-moe", "float32")])
+def test_a_hybrid_model_runs_in_cuda_graphs(variant, dtype, start, tmp_path):
+    model = tiny.build(variant)
+    with start(tiny.save(model, tmp_path), dtype=dtype) as generator:
+        [result] = generator.generate([COMMON[:20]], n=2, temperature=1.0, max_tokens=3, logprobs=0, seed=0)
+    for each in result.completions:
+        wanted = oracle.own_logprobs(model, COMMON[:20], each.token_ids)
+        assert each.token_logprobs == pytest.approx(wanted.tolist(), abs=1e-3 if dtype == "float32" else 0.2)

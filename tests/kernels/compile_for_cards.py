@@ -23,16 +23,19 @@ from batchgen_kernels.gpu.precompile import run_compiled
 from batchgen_kernels.interface import (
     ActivationSpec,
     AttentionMetadata,
+    Convolution,
     Launch,
     Logits,
     LogitsProcessors,
     Norm,
     PagedKV,
     ProcessorTables,
+    Recurrence,
     Routing,
     RuleTables,
     SamplerOutput,
     SamplingParams,
+    StateRuns,
     TopK,
 )
 
@@ -49,6 +52,7 @@ def pretend(capability, shared_memory):
     triton.runtime.driver.set_active(driver)
     card = tiles.GpuProperties(100, shared_memory, capability)
     attention.gpu_properties = moe.gpu_properties = lambda device: card
+    sys.modules[gpu.linear_attention.__module__].gpu_properties = lambda device: card
     launches, run = [], triton.JITFunction.run
 
     def compile_only(kernel, *args, warmup, **options):
@@ -107,6 +111,19 @@ def expert_layer(dtype):
     experts(torch.zeros(8, 4096, dtype=dtype), integers(8, 2).long(), torch.zeros(8, 2))
 
 
+def recurrent_layer(dtype, heads, key_heads, value_dim, group, is_delta):
+    channels, width = 2 * key_heads * 128 + heads * value_dim, heads * value_dim
+    projected = torch.zeros(8, channels + width + heads * (1 + is_delta), dtype=dtype)
+    gate, controls = projected[:, channels : channels + width], projected[:, channels + width :]
+    batch, vector = StateRuns(integers(8, 4), integers(1)), torch.zeros(heads)
+    convolution = Convolution(torch.zeros(4, channels), None if is_delta else torch.zeros(channels), True)
+    qkv = gpu.convolve(projected[:, :channels], convolution, torch.zeros(2, 3, channels, dtype=dtype), batch)
+    recurrence = Recurrence(key_heads, vector, vector, None if is_delta else vector)
+    x = gpu.linear_attention(qkv, controls, recurrence, torch.zeros(2, heads, 128, value_dim), batch)
+    gpu.gated_norm(x, gate, Norm(torch.ones(width), 1e-6), group, is_delta)
+    gpu.gate(x, gate, is_delta)
+
+
 def other_kernels(dtype):
     x = torch.zeros(8, 4096, dtype=dtype)
     gpu.normalize(x, Norm(torch.ones(4096), 1e-6))
@@ -153,6 +170,8 @@ MODELS = {
     "odd": lambda dtype: attention_layer(dtype, 21, 1, 80, 32),
     "gpt2": lambda dtype: attention_layer(dtype, 12, 12, 64, 0),
     "experts": expert_layer,
+    "delta_net": lambda dtype: recurrent_layer(dtype, 32, 16, 128, 128, is_delta=True),
+    "mamba2": lambda dtype: recurrent_layer(dtype, 128, 1, 64, 8192, is_delta=False),
     "others": other_kernels,
     "fp8": lambda dtype: in_fp8(),
 }

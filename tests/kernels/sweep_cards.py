@@ -3,7 +3,7 @@
 import pytest
 from test_compile import CARDS, check, compile_cases
 
-MODELS = ("llama", "gemma", "gemma_full", "odd", "gpt2", "experts", "others")
+MODELS = ("llama", "gemma", "gemma_full", "odd", "gpt2", "experts", "delta_net", "mamba2", "others")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])

@@ -65,7 +65,10 @@ def check(target, case, kernels):
         assert kernel["spilled"] <= (target.tuned_spills if tuned else FEW_SPILLS), (case, kernel)
 
     tiled = [kernel for kernel in kernels if kernel["name"] in ("attend_kernel", "grouped_kernel")]
-    assert len(tiled) == (0 if model == "others" else 2)
+    assert len(tiled) == (0 if model in ("others", "delta_net", "mamba2") else 2)
+    for kernel in kernels:
+        if kernel["name"] == "linear_attention_kernel":
+            assert any("mma" in word for word in kernel["uses"]) == on_tensor_cores, case
     if not on_tensor_cores:
         assert not any("mma" in word for kernel in tiled for word in kernel["uses"]), case
     elif model == "llama":
@@ -87,7 +90,7 @@ def check(target, case, kernels):
     [
         ("T4", ["llama-float16", "experts-float16"]),
         ("A100", ["llama-bfloat16", "odd-float16"]),
-        ("A10", ["experts-bfloat16"]),
+        ("A10", ["experts-bfloat16", "mamba2-bfloat16"]),
         ("L4", ["llama-bfloat16", "gemma-bfloat16", "llama-float32"]),
         ("B200", ["llama-bfloat16"]),
         ("RTX5090", ["llama-bfloat16"]),
@@ -100,7 +103,8 @@ def test_kernels_compile_and_fit(card, cases):
 
 def test_every_kernel_compiles_for_an_h100():
     found = compile_cases(
-        CARDS["H100"], ["llama-bfloat16", "experts-bfloat16", "others-bfloat16", "fp8-bfloat16"]
+        CARDS["H100"],
+        ["llama-bfloat16", "experts-bfloat16", "delta_net-bfloat16", "others-bfloat16", "fp8-bfloat16"],
     )
     for case, kernels in found.items():
         check(CARDS["H100"], case, kernels)

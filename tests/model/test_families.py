@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from cache_sizes import cache_for
 
 import batchgen
 import oracle
 import tiny
 from batchgen.model import families
-from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.rope import SCALINGS
 
 
@@ -26,10 +26,6 @@ def prompts_with_a_common_beginning():
     ]
 
 
-def pool_of(tokens, folder):
-    return tokens * Checkpoint(str(folder)).spec.kv_elements * 4
-
-
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_float32_equals_transformers(variant, device, tmp_path, monkeypatch):
@@ -37,7 +33,7 @@ def test_float32_equals_transformers(variant, device, tmp_path, monkeypatch):
     tiny.save(model, tmp_path)
     monkeypatch.setattr("batchgen.schedule.forecast.CAUTION", -1e9)  # admit too much, so as to preempt
     generator = batchgen.Generator(
-        tmp_path, device=device, dtype="float32", block_size=4, kv_cache=pool_of(136, tmp_path)
+        tmp_path, device=device, dtype="float32", block_size=4, kv_cache=cache_for(136, tmp_path)
     )
 
     for prompt, result in zip(prompts, generator.generate(prompts, max_tokens=16, logprobs=100), strict=True):
@@ -66,8 +62,8 @@ def test_float32_equals_transformers(variant, device, tmp_path, monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
 def test_half_types_are_as_close_to_float32_as_those_of_transformers(variant, device, dtype, tmp_path):
-    if device == "cpu" and variant not in ("llama", "gpt2", "mixtral"):
-        pytest.skip("on a CPU, three families cover the half types")
+    if device == "cpu" and variant not in ("llama", "gpt2", "mixtral", "qwen3.5"):
+        pytest.skip("on a CPU, four families cover the half types")
     # With every expert chosen, a near-tie in the router cannot send the two down different paths.
     settings = tiny.VARIANTS[variant][1]
     settings = settings.get("text_config", settings)

@@ -61,7 +61,20 @@ def test_old_pickled_weights(folder, zipped):
     assert_runs_like(folder, model)
 
 
-@pytest.mark.parametrize("variant", ["mixtral", "qwen3-moe", "glm4-moe", "mistral3", "qwen2.5-vl"])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "mixtral",
+        "qwen3-moe",
+        "glm4-moe",
+        "mistral3",
+        "qwen2.5-vl",
+        "qwen3.5-moe",
+        "qwen3-next",
+        "granite-hybrid-moe",
+        "nemotron-h-moe",
+    ],
+)
 def test_tensors_under_the_names_that_they_have_in_memory(variant, tmp_path):
     """The tests of the families save them under their published names. These stack the experts."""
     model = tiny.build(variant)

@@ -1,5 +1,6 @@
 """Checks the kernels that work on the paged KV cache: `rope_store`, `attend` and `copy_blocks`."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -137,9 +138,12 @@ def _paged(
 def copy_blocks(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     """Copy blocks of keys and values, and of token ids: within the pool, out to the host, and back in."""
     size, dtype = inputs.block_size, inputs.precision.cache_dtype
-    copies = integers([[3, 0], [1, 2]]), integers([size, (size + 1) // 2])
     kv = [inputs.randn(2, 5, each.kv_heads, size, each.head_dim, dtype=dtype) for each in _variants(inputs)]
+    for layer in inputs.spec.recurrent_layers[:1]:  # A recurrent state is copied as a block of one token.
+        for shape, own in (layer.history_shape, inputs.precision.dtype), (layer.matrix_shape, torch.float32):
+            kv += [inputs.randn(1, 5, 1, 1, math.prod(shape), dtype=own)] if all(shape) else []
     for blocks in *kv, inputs.shuffled(5 * size).view(1, 5, 1, size, 1):
+        copies = integers([[3, 0], [1, 2]]), integers([blocks.shape[3], (blocks.shape[3] + 1) // 2])
         other = (-1 - blocks.float())[:, :4].to(blocks.dtype).contiguous()
         host = torch.empty(
             other.shape, dtype=other.dtype, device="cpu", pin_memory=inputs.device.type == "cuda"

@@ -75,6 +75,9 @@ def _layer_products(inputs: CheckInputs) -> list[tuple[int, int, bool, Norm | Ac
     shapes: list[tuple[int, int, bool, Norm | ActivationSpec | None]] = []
     for qkv, attended in dict.fromkeys((sum(each.qkv_widths), each.output_width) for each in spec.attentions):
         shapes += [(qkv, spec.hidden, spec.qkv_bias, norm), (spec.hidden, attended, spec.out_bias, None)]
+    for layer in dict.fromkeys(spec.recurrent_layers):
+        shapes.append((layer.projected_width, spec.hidden, layer.bias, norm))
+        shapes.append((spec.hidden, layer.output_width, layer.bias, None))
     for width in _mlp_widths(spec):
         shapes.append((width * (1 + spec.gated), spec.hidden, spec.mlp_bias, norm))
         shapes.append((spec.hidden, width, spec.mlp_bias, activation))
@@ -161,14 +164,15 @@ def experts(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     spec = inputs.spec
     for mixture in _mixtures(spec):
         count, chosen = mixture.experts, mixture.top_k
-        up = inputs.weight(count * 2 * mixture.intermediate, spec.hidden).view(count, -1, spec.hidden)
-        down = inputs.weight(count * spec.hidden, mixture.intermediate).view(count, -1, mixture.intermediate)
+        width = mixture.latent or spec.hidden
+        up = inputs.weight(count * (1 + spec.gated) * mixture.intermediate, width).view(count, -1, width)
+        down = inputs.weight(count * width, mixture.intermediate).view(count, -1, mixture.intermediate)
         # Every token takes the last expert, and a few others share the rest. Of many, most get none.
         scores = inputs.randn(EXPERT_TOKENS, count, dtype=torch.float32)
         scores[:, -1] = 10
         scores[:, inputs.shuffled(count)[: chosen + 1].long()] += 5
         shares = inputs.randn(EXPERT_TOKENS, chosen, dtype=torch.float32).softmax(1)
-        given = inputs.place((inputs.randn(EXPERT_TOKENS, spec.hidden), scores.topk(chosen).indices, shares))
+        given = inputs.place((inputs.randn(EXPERT_TOKENS, width), scores.topk(chosen).indices, shares))
         expected = reference.experts(up, down, spec.activation)(*given)
         actual = kernels.experts(up, down, spec.activation)(*given)
         yield Comparison(f"{chosen} of {count} experts", actual, expected, _product_tolerance(inputs))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from batchgen.core.step import SAMPLING_PARAMS, SamplingBatch, Step
+from batchgen.core.step import SAMPLING_PARAMS, ZERO_STATE, SamplingBatch, Step
 from batchgen.device.checks.inputs import Comparison
 from batchgen.device.runner import ModelRunner
 
@@ -61,4 +61,5 @@ def _prompt(runner: ModelRunner) -> Step:
             zeros - 1,
             np.zeros(count, SAMPLING_PARAMS),
         ),
+        state_runs=np.array([[0, count, ZERO_STATE, 0]]) if config.recurrent else None,
     )

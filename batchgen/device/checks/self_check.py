@@ -12,7 +12,7 @@ import torch
 import batchgen_kernels
 from batchgen.core.errors import Refused, Stopped
 from batchgen.core.resources import usable_cores
-from batchgen.device.checks import attention, layers, sampling
+from batchgen.device.checks import attention, layers, recurrent, sampling
 from batchgen.device.checks.inputs import CheckInputs, Comparison
 from batchgen.device.checks.replay import replay
 from batchgen.device.checks.results import CheckResult, ResultStore, device_error, result_of_error, run_check
@@ -33,6 +33,10 @@ CHECKS: dict[str, Callable[[Kernels, CheckInputs], Iterator[Comparison]]] = {
     "experts": layers.experts,
     "rope_store": attention.rope_store,
     "attend": attention.attend,
+    "gate": recurrent.gate,
+    "gated_norm": recurrent.gated_norm,
+    "convolve": recurrent.convolve,
+    "linear_attention": recurrent.linear_attention,
     "copy_blocks": attention.copy_blocks,
     "process_logits": sampling.process_logits,
     "top_k": sampling.top_k,
@@ -40,7 +44,12 @@ CHECKS: dict[str, Callable[[Kernels, CheckInputs], Iterator[Comparison]]] = {
 }
 GRAPHS = "graphs"
 CHECKED_WITH = {"span_shape": "attend"}  # operations that are checked and replaced along with another
-UNCAPTURABLE = ("attend", "experts")  # their references read the device from the host
+UNCAPTURABLE = (
+    "attend",
+    "experts",
+    "convolve",
+    "linear_attention",
+)  # their references read the device from the host
 
 AllRanks = Callable[[bool], bool]  # whether something is true on every rank of a tensor-parallel model
 

@@ -10,6 +10,7 @@ from batchgen.device.config import DeviceConfig
 from batchgen.device.loader import ModelLoader
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
+from batchgen.device.state_budget import MIN_SLOTS
 from batchgen.model.spec import Spec
 from batchgen.model.weights import Shape
 from batchgen_kernels.interface import Kernels
@@ -48,9 +49,16 @@ def small_runner(
     """Return a runner for a few tokens. Its block tables are as wide as a job's, for the same kernels."""
     spec = small_spec(inputs.spec)
     kv_cache = inputs.table_width * inputs.block_size * precision.token_bytes(spec)
+    kv_cache += MIN_SLOTS * precision.state_bytes(spec)
     # The spec of `inputs` is already one rank's shard.
     options = replace(config.options, kv_cache=kv_cache, swap_space=0, tensor_parallel=1)
     loader = ModelLoader(spec, replace(config, options=options))
     decoder = loader.build_decoder(RandomWeights(inputs), kernels, precision, with_head=False)
-    limits = replace(loader.scheduler_config(decoder), max_seqs=TOKENS, token_budget=TOKENS)
+    limits = replace(
+        loader.scheduler_config(decoder),
+        blocks=inputs.table_width,
+        max_seqs=TOKENS,
+        token_budget=TOKENS,
+        saved_states=0,
+    )
     return ModelRunner(decoder, limits, config.platform, precision.cache_dtype)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from batchgen.model.config import ConfigReader
-from batchgen.model.families import deepseek, gemma, gpt, llama, mistral, qwen
+from batchgen.model.families import deepseek, gemma, gpt, hybrid, llama, mistral, qwen
 from batchgen.model.spec import Spec
 
 FAMILIES: dict[str, Callable[[ConfigReader], Spec]] = {
@@ -12,11 +12,14 @@ FAMILIES: dict[str, Callable[[ConfigReader], Spec]] = {
     "glm4_moe": deepseek.glm4_moe,
     "gpt2": gpt.gpt2,
     "granite": llama.granite,
+    "granitemoehybrid": hybrid.granitemoehybrid,
+    "lfm2": hybrid.lfm2,
     "llama": llama.llama,
     "ministral": mistral.mistral,
     "ministral3": mistral.ministral3,
     "mistral": mistral.mistral,
     "mixtral": mistral.mixtral,
+    "nemotron_h": hybrid.nemotron_h,
     "olmo2": llama.olmo2,
     "olmo3": llama.olmo3,
     "opt": gpt.opt,
@@ -25,7 +28,10 @@ FAMILIES: dict[str, Callable[[ConfigReader], Spec]] = {
     "qwen2_5_vl_text": qwen.qwen2,
     "qwen2_moe": qwen.qwen2_moe,
     "qwen3": qwen.qwen3,
+    "qwen3_5_moe_text": hybrid.qwen3_5_moe,
+    "qwen3_5_text": hybrid.qwen3_5,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_next": hybrid.qwen3_next,
     "qwen3_vl_moe_text": qwen.qwen3_vl_moe,
     "qwen3_vl_text": qwen.qwen3,
     "smollm3": llama.smollm3,
@@ -37,6 +43,8 @@ MULTIMODAL = {
     "gemma3": r"(vision_tower|multi_modal_projector)\..*",
     "mistral3": r"(vision_tower|multi_modal_projector)\..*",
     "qwen2_5_vl": r"visual\..*",
+    "qwen3_5": r"visual\..*",
+    "qwen3_5_moe": r"visual\..*",
     "qwen3_vl": r"visual\..*",
     "qwen3_vl_moe": r"visual\..*",
 }

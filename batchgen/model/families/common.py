@@ -1,13 +1,13 @@
 """The parts of a config that most families spell alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal
 
 from batchgen.core.errors import Refused
 from batchgen.model.config import ConfigReader
 from batchgen.model.rope import read_rope, yarn_length
-from batchgen.model.spec import AttentionSpec, LayerSpec, MoeSpec, Spec
+from batchgen.model.spec import AttentionSpec, LayerSpec, Mixer, MoeSpec, Spec
 
 QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 NORMS_OUT = ("post_attention_layernorm", "post_feedforward_layernorm")
@@ -55,7 +55,7 @@ def rotary_attention(
 
 
 def from_attentions(
-    config: ConfigReader, attentions: list[AttentionSpec], activation: str = "hidden_act"
+    config: ConfigReader, attentions: Sequence[Mixer], activation: str = "hidden_act"
 ) -> Spec:
     """Return the spec of a model with a layer for each of these, and with Llama's names for its settings."""
     return Spec(

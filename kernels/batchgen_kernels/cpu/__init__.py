@@ -7,6 +7,9 @@ norms.py. docs/cpu.md lists what the other files hold.
 from batchgen_kernels.cpu.activations import activate
 from batchgen_kernels.cpu.attention import attend, span_shape
 from batchgen_kernels.cpu.block_copy import copy_blocks
+from batchgen_kernels.cpu.convolution import convolve
+from batchgen_kernels.cpu.gates import gate, gated_norm
+from batchgen_kernels.cpu.linear_attention import linear_attention
 from batchgen_kernels.cpu.logits_processors import process_logits
 from batchgen_kernels.cpu.matmul import linear
 from batchgen_kernels.cpu.moe import experts
@@ -19,9 +22,13 @@ from batchgen_kernels.cpu.topk import top_k
 __all__ = [
     "activate",
     "attend",
+    "convolve",
     "copy_blocks",
     "experts",
+    "gate",
+    "gated_norm",
     "linear",
+    "linear_attention",
     "normalize",
     "process_logits",
     "rope_store",

@@ -1,4 +1,4 @@
-"""The activation functions that are a sigmoid of a polynomial. The others are left to torch."""
+"""The activations that are a sigmoid of a polynomial, and squared ReLU. The others are left to torch."""
 
 import math
 
@@ -9,7 +9,7 @@ from batchgen_kernels.cpu.compiler import routine
 from batchgen_kernels.cpu.launch import Kernel, dense_rows, empty, rows_per_task
 from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.processor import LANES
-from batchgen_kernels.cpu.simd import exp, load_up_to, store_up_to
+from batchgen_kernels.cpu.simd import exp, load_up_to, maximum, store_up_to
 from batchgen_kernels.interface import Activation
 
 # Each of these is x * sigmoid(a * x + b * x^3), with the given (a, b).
@@ -17,13 +17,16 @@ SIGMOIDS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 *
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    if activation not in SIGMOIDS:
+    if activation not in SIGMOIDS and (activation != "relu2" or gated):
         return reference.activate(x, activation, gated)
     x = dense_rows(x)
     rows, width = x.shape[0], x.shape[1] // (2 if gated else 1)
     out = empty(rows, width, dtype=x.dtype)
     each = rows_per_task(width)
-    _activate(-(-rows // each), each, rows, width, x, x.stride(0), out, *SIGMOIDS[activation], gated)
+    if activation == "relu2":
+        _square_relu(-(-rows // each), each, rows, width, x, x.stride(0), out)
+    else:
+        _activate(-(-rows // each), each, rows, width, x, x.stride(0), out, *SIGMOIDS[activation], gated)
     return out
 
 
@@ -42,6 +45,14 @@ def _activate(
 ) -> None:
     for row in range(task * each, min(rows, (task + 1) * each)):
         activate_row(out + row * width, x + row * stride, width, a, b, gated)
+
+
+@Kernel
+def _square_relu(task: int, each: int, rows: int, width: int, x: Pointer, stride: int, out: Pointer) -> None:
+    for row in range(task * each, min(rows, (task + 1) * each)):
+        for at in range(0, width, LANES):
+            positive = maximum(0, load_up_to(x + row * stride + at, width - at, 0))
+            store_up_to(out + row * width + at, width - at, positive * positive)
 
 
 @routine

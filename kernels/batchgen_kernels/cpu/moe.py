@@ -10,4 +10,4 @@ from batchgen_kernels.reference.moe import SequentialExperts
 
 def experts(up: Tensor, down: Tensor, activation: Activation) -> Experts:
     ups, downs = ([linear(each, None) for each in weights] for weights in (up, down))
-    return SequentialExperts(ups, downs, activation, activate)
+    return SequentialExperts(ups, downs, activation, up.shape[1] > down.shape[2], activate)

@@ -45,22 +45,22 @@ def _rope_store(
         own_angles = angles + positions[token] * rotated
         for at in range(heads):
             query = qkv + token * stride + at * dim
-            _copy(head, query, dim)
+            copy(head, query, dim)
             if query_weight:
                 normalize_row(head, head, dim, query_weight, query_bias, query_eps, query_centered)
             _rotate(head, own_angles, rotated // 2)
-            _copy(query, head, dim)
+            copy(query, head, dim)
 
         block, offset = slots[token] // block_size, slots[token] % block_size
         for at in range(kv_heads):
             key = qkv + token * stride + (heads + at) * dim
             value = key + kv_heads * dim
             place = ((block * kv_heads + at) * block_size + offset) * dim
-            _copy(head, key, dim)
+            copy(head, key, dim)
             if key_weight:
                 normalize_row(head, head, dim, key_weight, key_bias, key_eps, key_centered)
             _rotate(head, own_angles, rotated // 2)
-            _copy(keys + place, head, dim)
+            copy(keys + place, head, dim)
 
             zeros = splat(0)  # it becomes NaN if an element is not finite
             for lane in range(0, dim, LANES):
@@ -84,6 +84,7 @@ def _rotate(head: Pointer, angles: Pointer, half: int) -> None:
 
 
 @routine
-def _copy(target: Pointer, source: Pointer, count: int) -> None:
+def copy(target: Pointer, source: Pointer, count: int) -> None:
+    """Copy `count` numbers, converting them to the target's type."""
     for at in range(0, count, LANES):
         store_up_to(target + at, count - at, load_up_to(source + at, count - at, 0))

@@ -9,6 +9,9 @@ import os
 from batchgen_kernels.gpu.activations import activate
 from batchgen_kernels.gpu.attention import attend, span_shape
 from batchgen_kernels.gpu.block_copy import copy_blocks
+from batchgen_kernels.gpu.convolution import convolve
+from batchgen_kernels.gpu.gates import gate, gated_norm
+from batchgen_kernels.gpu.linear_attention import linear_attention
 from batchgen_kernels.gpu.logits_processors import process_logits
 from batchgen_kernels.gpu.moe import experts
 from batchgen_kernels.gpu.norms import normalize
@@ -21,9 +24,13 @@ from batchgen_kernels.reference.matmul import linear
 __all__ = [
     "activate",
     "attend",
+    "convolve",
     "copy_blocks",
     "experts",
+    "gate",
+    "gated_norm",
     "linear",
+    "linear_attention",
     "normalize",
     "process_logits",
     "rope_store",

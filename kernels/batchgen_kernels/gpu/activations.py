@@ -17,6 +17,8 @@ def activation_of(x, KIND: tl.constexpr):
         y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif KIND == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
         y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif KIND == "relu2":
+        y = tl.where(x < 0, 0, x * x)
     else:
         y = tl.where(x < 0, 0, x)
     return y

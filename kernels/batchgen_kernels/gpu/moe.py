@@ -20,7 +20,8 @@ from batchgen_kernels.interface import Activation, Experts
 def grouped_kernel(
     x_ptr, weights_ptr, out_ptr, order_ptr, bounds_ptr, topk_weights_ptr,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Compute one tile of the up projection if there is an activation, and otherwise of the down projection.
 
@@ -49,7 +50,7 @@ def grouped_kernel(
         pair = tl.load(order_ptr + place)
         depth = tl.arange(0, DEPTH)
         x = x_ptr + (pair // TOP_K if UP else place)[:, None] * INPUTS + depth[None, :]
-        weights = weights_ptr + expert.to(tl.int64) * ((2 if UP else 1) * OUTPUTS * INPUTS)
+        weights = weights_ptr + expert.to(tl.int64) * ((2 if GATED else 1) * OUTPUTS * INPUTS)
         weights += tl.minimum(column, OUTPUTS - 1)[None, :] * INPUTS + depth[:, None]
 
         total, up = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -57,15 +58,14 @@ def grouped_kernel(
             live = depth < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - first)
             part = tl.load(x + first, live[None, :], 0)
             total = tl.dot(part, tl.load(weights + first, live[:, None], 0), total, input_precision="ieee")
-            if UP:
+            if GATED:
                 second = tl.load(weights + OUTPUTS * INPUTS + first, live[:, None], 0)
                 up = tl.dot(part, second, up, input_precision="ieee")
         if UP:
-            tl.store(
-                out_ptr + place[:, None] * OUTPUTS + column[None, :],
-                activation_of(total, ACTIVATION) * up,
-                inside,
-            )
+            total = activation_of(total, ACTIVATION)
+            if GATED:
+                total *= up
+            tl.store(out_ptr + place[:, None] * OUTPUTS + column[None, :], total, inside)
         else:
             total *= tl.load(topk_weights_ptr + pair)[:, None]
             tl.store(out_ptr + pair[:, None] * OUTPUTS + column[None, :], total, inside)
@@ -73,7 +73,7 @@ def grouped_kernel(
 
 @dataclass(frozen=True)
 class GroupedExperts:
-    up: Tensor  # [experts, 2 * inner, hidden]
+    up: Tensor  # [experts, 2 * inner, hidden], or half as many rows without a gate
     down: Tensor  # [experts, hidden, inner]
     activation: Activation
 
@@ -89,16 +89,16 @@ class GroupedExperts:
                 # Each expert may have one tile of rows that is not full.
                 return (len(order) // tile.rows + min(count, len(order))) * triton.cdiv(outputs, tile.columns)
 
-            out = x.new_empty(len(order), outputs)
+            out, gated = x.new_empty(len(order), outputs), weights.shape[1] > outputs
             launch_fitted(
-                grouped_kernel, card, expert_tile(activation is not None, x.dtype, card), programs,
+                grouped_kernel, card, expert_tile(gated, x.dtype, card), programs,
                 x, weights, out, order, bounds, topk_weights, count, topk_ids.shape[1], x.shape[1], outputs,
-                activation,
+                activation, gated,
             )  # fmt: skip
             return out
 
-        gated = product(x, self.up, inner, self.activation)
-        return product(gated, self.down, hidden, None).view(*topk_ids.shape, hidden).sum(1)
+        activated = product(x, self.up, inner, self.activation)
+        return product(activated, self.down, hidden, None).view(*topk_ids.shape, hidden).sum(1)
 
 
 def experts(up: Tensor, down: Tensor, activation: Activation) -> Experts:

@@ -3,6 +3,9 @@
 from batchgen_kernels.reference.activations import activate
 from batchgen_kernels.reference.attention import attend, span_shape
 from batchgen_kernels.reference.block_copy import copy_blocks
+from batchgen_kernels.reference.convolution import convolve
+from batchgen_kernels.reference.gates import gate, gated_norm
+from batchgen_kernels.reference.linear_attention import linear_attention
 from batchgen_kernels.reference.logits_processors import process_logits
 from batchgen_kernels.reference.matmul import linear
 from batchgen_kernels.reference.moe import experts
@@ -15,9 +18,13 @@ from batchgen_kernels.reference.topk import top_k
 __all__ = [
     "activate",
     "attend",
+    "convolve",
     "copy_blocks",
     "experts",
+    "gate",
+    "gated_norm",
     "linear",
+    "linear_attention",
     "normalize",
     "process_logits",
     "rope_store",

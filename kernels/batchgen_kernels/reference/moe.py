@@ -16,6 +16,7 @@ class SequentialExperts:
     ups: list[Linear]
     downs: list[Linear]
     activation: Activation
+    gated: bool
     activate: Callable[[Tensor, Activation, bool], Tensor]
 
     def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
@@ -23,7 +24,7 @@ class SequentialExperts:
         tokens = order // topk_ids.shape[1]
         batches = x[tokens].split(topk_ids.flatten().bincount(minlength=len(self.ups)).tolist())
         outputs = [
-            down(self.activate(up(batch), self.activation, True))
+            down(self.activate(up(batch), self.activation, self.gated))
             for up, down, batch in zip(self.ups, self.downs, batches, strict=True)
             if len(batch)
         ]
@@ -32,6 +33,5 @@ class SequentialExperts:
 
 
 def experts(up: Tensor, down: Tensor, activation: Activation) -> Experts:
-    return SequentialExperts(
-        [linear(each, None) for each in up], [linear(each, None) for each in down], activation, activate
-    )
+    ups, downs = ([linear(each, None) for each in weights] for weights in (up, down))
+    return SequentialExperts(ups, downs, activation, up.shape[1] > down.shape[2], activate)
