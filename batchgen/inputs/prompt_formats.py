@@ -31,7 +31,9 @@ class PromptFormat:
     "turns", "alpaca" or a key of `batch_files.PROVIDERS`, and `description` says the same in words.
     """
 
-    def __init__(self, schema: pa.Schema, all_options: Options, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self, schema: pa.Schema, all_options: Options, notify: Callable[[str], None], legacy: bool = False
+    ) -> None:
         options, prompting = all_options.job, all_options.prompting
         self._schema, self._options, self._notify = schema, all_options, notify
         self.provider: batch_files.Provider | None = None  # set if the input is a batch file
@@ -62,7 +64,8 @@ class PromptFormat:
             self._prefill = Template(prompting.prefill, schema, "--prefill")
             self._use_template(self._prefill)
         self.tools_column = None
-        if not self.provider and prompting.chat is not False:
+        # A job that 0.1.0 began goes on without its column of tools, so that all its rows are alike.
+        if not (self.provider or legacy) and prompting.chat is not False:
             self.tools_column = self._find_tools()
             self.columns += filter(None, [self.tools_column])
         if prompting.forces_call and not (self._may_have_tools() or "tools" in prompting.chat_option):

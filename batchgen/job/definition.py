@@ -106,7 +106,8 @@ class Job:
             source = Source(found, stored.inputs, stored.input_schema, explode)
         else:
             source = Source.scan(found, explode, notify)
-        prompt_format = PromptFormat(source.schema, options, notify)
+        legacy = stored is not None and stored.checkpoint_rules == 1
+        prompt_format = PromptFormat(source.schema, options, notify, legacy)
         kept = kept_columns(source.schema.names, options.job.keep, options.job.drop)
         if provider := prompt_format.provider:
             needed = list(

@@ -32,9 +32,9 @@ _STRFTIME = (
 class ChatTemplates:
     """`ChatTemplates` holds a checkpoint's templates, and chooses one for a row."""
 
-    def __init__(self, folder: Path, hf_tokenizer: Any, backend: Any, today: date) -> None:
-        sources = hf_tokenizer.chat_template
-        if not sources and (file := folder / "chat_template.json").is_file():  # only processors read this
+    def __init__(self, folder: Path, hf_tokenizer: Any, backend: Any, today: date, legacy: bool) -> None:
+        sources, file = hf_tokenizer.chat_template, folder / "chat_template.json"
+        if not sources and file.is_file() and not legacy:  # in transformers, only processors read this file
             sources = template_in_json(read_text(file, "the chat template"), str(file))
         self.sources: dict[str, str] = {"default": sources} if isinstance(sources, str) else sources or {}
         self._compiled = lru_cache(8)(lambda source: ChatTemplate(source, hf_tokenizer, backend, today))

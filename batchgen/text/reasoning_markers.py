@@ -77,7 +77,10 @@ class TokenMarkers(Markers):
 
 def find_markers(tokenizer: Tokenizer, vocab: int, mentioned: tuple[Spelling, ...]) -> Markers | None:
     """Return a model's markers: those that are in its vocabulary, or else those that its prompts mention."""
-    for spelling in (*mentioned, *SPELLINGS):
+    known = (*mentioned, *SPELLINGS)
+    if tokenizer.legacy:  # 0.1.0 knew only the token `<think>`, and its shards have no room for more
+        known, mentioned = SPELLINGS[:1], ()
+    for spelling in known:
         start, end = tokenizer.token_id(spelling.start), tokenizer.token_id(spelling.end)
         if start is not None and end is not None and max(start, end) < vocab:
             return TokenMarkers(tokenizer, spelling, vocab, start, end)

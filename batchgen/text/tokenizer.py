@@ -38,12 +38,13 @@ class Tokenizer:
     """A `Tokenizer` converts between text and token ids. It also holds the model's `chat_templates`."""
 
     def __init__(self, folder: Path, today: date, config: Any = None, legacy: bool = False) -> None:
+        self.legacy = legacy  # whether to read the checkpoint as batchgen 0.1.0 did
         self._hf_tokenizer = load_tokenizer(folder, config, legacy)
         self._backend: tokenizers.Tokenizer = self._hf_tokenizer.backend_tokenizer
         added = self._backend.get_added_tokens_decoder()
         self._special = {token: content for token, content in added.items() if content.special}
         self._control_tokens = ControlTokens(self._backend, self._special)
-        self.chat_templates = ChatTemplates(folder, self._hf_tokenizer, self._backend, today)
+        self.chat_templates = ChatTemplates(folder, self._hf_tokenizer, self._backend, today, legacy)
         self.bos: int | None = self._hf_tokenizer.bos_token_id
         self.eos: int | None = self._hf_tokenizer.eos_token_id
         self.special_tokens = self._special.keys()

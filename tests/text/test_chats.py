@@ -18,7 +18,9 @@ from batchgen.core.records import Row
 from batchgen.engine.text_engine import TextEngine
 from batchgen.job.definition import Job, find_inputs, parse_arguments
 from batchgen.text import chat_template
-from job_helpers import command, jsonl, parquet, rows_of, write
+from batchgen.text.constraints import Constraints
+from batchgen.text.tokenizer import Tokenizer
+from job_helpers import command, jsonl, manifest_of, parquet, rows_of, write
 from text_layer import TextLayer, sentencepiece_style
 
 TOOL_TEMPLATE = (
@@ -342,8 +344,8 @@ def test_a_control_token_in_a_scored_continuation_stays_text(make, tmp_path):
     layer = TextLayer(make(), tmp_path)
     text = f"a{layer.wrapper.eos_token}b"
     [scoring] = layer.processor(Prompting()).process_inputs([Row(0, "so", continuations=text)])
-    assert layer.wrapper.eos_token_id not in scoring.given[0]
-    assert layer.tokenizer.decode_after([9], [scoring.given[0].tolist()]) == [text]
+    assert layer.wrapper.eos_token_id not in scoring.continuations[0]
+    assert layer.tokenizer.decode_after([9], [scoring.continuations[0].tolist()]) == [text]
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -421,3 +423,25 @@ def test_a_job_depends_on_its_files_contents_and_not_their_names(folder):
     Path("t.txt").write_text("{text}?")
     assert command("run", name, *flags, "--template-file", "t.txt", engine=TextEngine) == 2
     assert len(rows_of()) == 1
+
+
+def test_a_job_that_the_release_began_goes_on_without_its_tools(folder, wanted):
+    name = jsonl([{"prompt": "a", "tools": TOOLS}] * 2)
+    options = {"model": folder, "output": "out", "max_tokens": 1}
+    batchgen.run(name, limit=1, **options)
+    write("out/_job.json", json.dumps(manifest_of() | {"checkpoint_rules": 1}))
+    batchgen.run(name, **options)
+    lengths = [len(wanted(chat("user", "a"), tools=tools)) for tools in (TOOLS, None)]
+    assert [row["prompt_tokens"] for row in rows_of()] == lengths
+
+
+def test_a_job_that_the_release_began_finds_no_new_template_or_markers(tmp_path):
+    wrapper = tiny.tokenizer()
+    wrapper.add_tokens(["[THINK]", "[/THINK]"])
+    wrapper.chat_template = None
+    wrapper.save_pretrained(tmp_path)
+    write("chat_template.json", json.dumps({"chat_template": tiny.CHAT_TEMPLATE}))
+    for legacy in (False, True):
+        tokenizer = Tokenizer(tmp_path, date(1999, 1, 2), legacy=legacy)
+        assert (tokenizer.chat_templates.find(Prompting()) is None) == legacy
+        assert (Constraints(tokenizer, 400, [tiny.EOS]).reasoning(Prompting()) is None) == legacy

@@ -108,9 +108,9 @@ def test_labels_are_scored_after_the_closed_reasoning(layers, name, written, end
     [first] = processor.process_inputs([Row(0, "hello")])
     output = SequenceOutput(layer.wrapper.encode(written), -1.0, ended_by)
     [second] = processor.process_output(RequestOutput(first, (output,)))
-    assert [layer.wrapper.decode(each) for each in second.given] == [f"{closing}x", f"{closing}y"]
+    assert [layer.wrapper.decode(each) for each in second.continuations] == [f"{closing}x", f"{closing}y"]
     scores = tuple(
-        SequenceOutput(each.tolist(), -1.0 - at, "matcher") for at, each in enumerate(second.given)
+        SequenceOutput(each.tolist(), -1.0 - at, "matcher") for at, each in enumerate(second.continuations)
     )
     [result] = processor.process_output(RequestOutput(second, scores))
     assert (result.completions[0].reasoning, result.completion) == ("a", "x")
