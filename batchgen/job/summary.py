@@ -106,5 +106,7 @@ def _format_row(row: Mapping[str, Any], inputs: list[str]) -> Iterator[str]:
         notes = [f"turn {each['turn']}"] if each.get("turn") is not None else []
         notes += [f"score {each['score']:.3f}"] if each.get("score") is not None else []
         yield f"  {number}. ({', '.join([*notes, each['finish_reason']])}) {shorten(each['text'])}"
+        for call in each.get("tool_calls") or ():
+            yield f"     calls {call['name']} with {shorten(call['arguments'])}"
     if len(row["completions"]) > _MAX_COMPLETIONS:
         yield f"  and {len(row['completions']) - _MAX_COMPLETIONS:,} more"

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -239,13 +238,13 @@ def test_a_call_stays_in_the_history_of_a_conversation(caller):
     assert result.prompt_tokens == sum(each.prompt_tokens for each in turns)
 
 
-def test_the_column_is_there_only_in_a_job_with_tools(folder):
-    Path("tools.json").write_text(json.dumps(TOOLS))
+def test_the_column_is_there_only_in_a_job_with_tools(folder, capsys):
     flags = [jsonl([{"prompt": "a", "tools": TOOLS[2:]}, {"prompt": "b"}]), "--model", folder]
     assert command("run", *flags, "--tool-choice", "clock", "-o", "out") == 0
     called, toolless = rows_of()
     assert called["completions"][0]["tool_calls"] == [{"name": "clock", "arguments": "{}"}]
     assert "the row has no tools" in toolless["error"]
+    assert command("show", "out") == 0 and "calls clock with {}" in capsys.readouterr().out
     batchgen.run(jsonl([{"prompt": "a"}]), model=folder, max_tokens=1, output="plain")
     assert "tool_calls" not in rows_of("plain")[0]["completions"][0]
 
