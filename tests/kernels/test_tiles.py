@@ -51,7 +51,7 @@ def test_shared_keys_and_a_key_of_nan_without_tensor_cores(device):
     assert result[1].isnan().all()
 
 
-@pytest.mark.parametrize("sequences", [1, 3, 4, 5, 9])
+@pytest.mark.parametrize("seqs", [1, 3, 4, 5, 9])
 def test_a_launch_leaves_its_cursor_ready_for_the_next(device, seqs):
     """The narrow launch has four programs, and fewer, as many or more items. The wide launch is empty."""
     backend = Backend(gpu, device, torch.float32)
