@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,12 @@ class Entries:
 
     def __init__(self, texts: Iterable[str]) -> None:
         self.texts = tuple(sorted(set(texts)))
-        self.longest = max(map(len, self.texts), default=0)
         self._digest = hashlib.sha256(json.dumps(self.texts).encode()).hexdigest()[:32]
+
+    @cached_property
+    def longest(self) -> int:
+        """The length of the longest entry. Entries that 0.1.0 pickled have no attribute for it."""
+        return max(map(len, self.texts), default=0)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Entries) and self._digest == other._digest
