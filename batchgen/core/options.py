@@ -329,6 +329,10 @@ class JobOptions:
     explode: str | None = option(
         None, "Make a separate row from each item of this list column.", metavar="COLUMN"
     )
+    header: bool = option(True, "Take the first row of a CSV or TSV file as the names of its columns.")
+    quoting: Literal["auto", "csv", "none"] = option(
+        "auto", "Say whether quotes in a CSV or TSV file enclose cells (csv) or are part of the text (none)."
+    )
     limit: int | None = option(None, "Process only the first N rows.", minimum=0, changes_results=False)
     output: str | None = option(
         None,

@@ -1,6 +1,7 @@
 """A batch of consecutive input rows, in the same form for every file format."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchgen.core.errors import RowError
+from batchgen.inputs import row_sizes
 from batchgen.inputs.column_types import holds_json_type, is_json, parse_json_types
 from batchgen.inputs.padding import holds_objects, without_padding
 
@@ -56,29 +58,31 @@ class RowBatch:
             self.errors[offset] = RowError("malformed", f"the value of {name!r} cannot be read: {error}")
             return None
 
-    def explode(self, name: str) -> "RowBatch":
-        """Return a batch with one row for each item of the list column `name`.
+    def explode(self, name: str) -> Iterator["RowBatch"]:
+        """Yield batches with one row for each item of the list column `name`.
 
         A row whose list is empty or null is kept as one failed row, so that no row is lost.
         """
-        parents, positions, items = explode_lists(self.batch.column(name))
+        all_parents, all_positions, items = explode_lists(self.batch.column(name))
         index = self.batch.schema.get_field_index(name)
-        batch = (
-            self.batch.set_column(index, name, pa.nulls(len(self)))
-            .take(parents)
-            .set_column(index, name, items)
-        )
+        others = self.batch.set_column(index, name, pa.nulls(len(self)))
         no_items = RowError("empty", f"{name!r} has no items to explode")
-        errors = dict.fromkeys(np.flatnonzero(positions < 0).tolist(), no_items)
-        for offset in np.flatnonzero(np.isin(parents, list(self.errors))).tolist():
-            errors[offset] = self.errors[parents[offset]]
-        if self.records is None:
-            return RowBatch(batch, errors)
-        records = [
-            self.records[parent] | {name: self.records[parent][name][position] if position >= 0 else None}
-            for parent, position in zip(parents.tolist(), positions.tolist(), strict=True)
-        ]
-        return RowBatch(batch, errors, records)
+        # The other columns are copied for each item, so the result can be far larger than this batch.
+        for start, stop in row_sizes.spans(row_sizes.of_batch(others)[all_parents]):
+            batch = others.take(all_parents[start:stop]).set_column(index, name, items[start:stop])
+            pairs = list(
+                zip(all_parents[start:stop].tolist(), all_positions[start:stop].tolist(), strict=True)
+            )
+            errors = {
+                offset: self.errors.get(parent, no_items)
+                for offset, (parent, position) in enumerate(pairs)
+                if position < 0 or parent in self.errors
+            }
+            records = self.records and [
+                self.records[parent] | {name: self.records[parent][name][position] if position >= 0 else None}
+                for parent, position in pairs
+            ]
+            yield RowBatch(batch, errors, records)
 
 
 def explode_lists(lists: pa.Array) -> tuple[np.ndarray, np.ndarray, pa.Array]:

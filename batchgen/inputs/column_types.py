@@ -16,7 +16,9 @@ import pyarrow as pa
 from batchgen.outputs.arrow_compat import cast
 
 MAX_COLUMNS = 10_000
-_MAX_STRUCT_FIELDS = 256  # objects with more distinct keys than this are stored as JSON text
+# Every row takes room for each leaf of each column's type, even if only one row has a value there.
+MAX_LEAVES = 256  # a column with more is stored as JSON text
+_MAX_TOTAL_LEAVES = 1024  # the same over a file's columns, not counting the first leaf of each
 _MAX_NESTING = 12  # well within the nesting that readers of Arrow and Parquet accept
 _JSON_METADATA = {b"batchgen": b"json"}
 
@@ -46,12 +48,35 @@ def widen(seen: InferredType, value: Any, level: int = 0) -> InferredType:
             return _MIXED
         seen = {} if seen is None else seen
         for key, item in value.items():
+            if key not in seen and "\0" in key:  # Arrow would cut the field's name short there
+                return _MIXED
             seen[key] = widen(seen.get(key), item, level + 1)
-            if seen[key] is _MIXED or len(seen) > _MAX_STRUCT_FIELDS:
+            if seen[key] is _MIXED or len(seen) > MAX_LEAVES:
                 return _MIXED
         return seen
     scalar = _SCALAR_NAMES.get(kind) or _integer_type(value)
     return scalar if seen is None or seen == scalar else _common_scalar(seen, scalar)
+
+
+def limit_leaves(columns: dict[str, InferredType]) -> list[str]:
+    """Turn the widest columns into JSON text until the limits on leaves hold, and return their names."""
+    leaves = {name: _inferred_leaves(seen) for name, seen in columns.items()}
+    excess, changed = sum(leaves.values()) - len(leaves) - _MAX_TOTAL_LEAVES, []
+    for name in sorted(leaves, key=leaves.__getitem__, reverse=True):
+        if leaves[name] > MAX_LEAVES or excess > 0:
+            columns[name], excess = _MIXED, excess - (leaves[name] - 1)
+            changed.append(name)
+    return changed
+
+
+def _inferred_leaves(seen: InferredType) -> int:
+    inner = seen.values() if type(seen) is dict else seen if type(seen) is list else ()
+    return max(1, sum(map(_inferred_leaves, inner)))
+
+
+def count_leaves(kind: pa.DataType) -> int:
+    """Return the number of fields in a type, at any depth, that have no fields of their own."""
+    return max(1, sum(count_leaves(kind.field(index).type) for index in range(kind.num_fields)))
 
 
 def widen_cell(seen: InferredType, text: str | None) -> InferredType:

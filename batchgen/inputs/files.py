@@ -7,17 +7,21 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from batchgen.core.errors import BatchgenError, Refused
+from batchgen.inputs.urls import is_http, is_url, redacted
 from batchgen.outputs.disk import LOCK, describe
 from batchgen.outputs.manifest import MANIFEST
+
+if TYPE_CHECKING:
+    from batchgen.inputs.http_file import HttpFile
 
 SUFFIXES = {
     ".parquet": "parquet",
@@ -41,32 +45,61 @@ _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_infos?\.json", re.IG
 # Stored jobs hold fingerprints that were computed with these values, so they must not change.
 _HASHED_WHOLE = 16 << 20
 _SAMPLES, _SAMPLE_BYTES = 32, 64 << 10
+# The keys under which S3, Google Cloud Storage, Azure and the Hugging Face hub give a file's checksum.
+_CHECKSUM_KEYS = ("ETag", "crc32c", "etag", "blob_id")
 
 
 @dataclass(frozen=True)
 class InputFile:
     """One input file. Its fingerprint is a hash of its contents, which identifies it when a job resumes."""
 
-    path: str  # a local path or an fsspec URL
+    location: str = field(repr=False)  # a local path or a URL, which may hold a secret
     kind: str  # a value of SUFFIXES, or "job" for the folder of an earlier job
     size: int = 0
     fingerprint: str = ""
     codec: str | None = None  # "gzip" or "zstd" if the file is compressed
+    stamp: str | None = None  # `current_stamp` from just before the fingerprint was taken
+    http: "HttpFile | None" = None  # the file itself, or the archive that holds it
+
+    @cached_property
+    def path(self) -> str:
+        """The location as it is shown and stored."""
+        return redacted(self.location)
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the fingerprint covers only samples of the file."""
+        return self.size > _HASHED_WHOLE
 
     @contextmanager
     def open(self) -> Iterator[pa.NativeFile]:
         """Open the file as a stream of decompressed bytes."""
-        with _open_raw(self.path) as raw:
+        with ExitStack() as stack:
+            raw = stack.enter_context(self.http.open()) if self.http else None
+            if not is_url(self.location):
+                raw = stack.enter_context(pa.OSFile(self.location))
+            elif not is_http(self.location):
+                # `fs` must stay referenced while the file is open, or an archive's file system closes it.
+                fs, inner = _file_system(self.location, raw)
+                raw = stack.enter_context(pa.PythonFile(fs.open(inner, "rb"), mode="r"))
             yield pa.CompressedInputStream(raw, self.codec) if self.codec else raw
 
-
-def is_url(path: str) -> bool:
-    return "://" in path
+    def current_stamp(self) -> str | None:
+        """Return a value that changes whenever the file is written to, or None if its store has none."""
+        if self.http:
+            return self.http.etag  # `HttpFile` checks it in every response
+        if not is_url(self.location):
+            status = os.stat(self.location)
+            return f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+        fs, inner = _file_system(self.location)
+        fs.invalidate_cache(inner)
+        details = fs.info(inner)
+        return next((str(details[key]) for key in _CHECKSUM_KEYS if details.get(key)), None)
 
 
 def stem(name: str) -> str:
     """Return an input's name without folders or suffixes: `data/reviews.jsonl.gz` gives `reviews`."""
-    fixed = re.split(r"[*?\[]", name if is_url(name) else os.path.abspath(name))[0].rstrip("/-_.")
+    fixed = re.split(r"[*?\[]", redacted(name) if is_url(name) else os.path.abspath(name))[0].rstrip("/-_.")
     base = _COMPRESSED.sub("", posixpath.basename(fixed))
     return (posixpath.splitext(base)[0] if _suffix(base) in SUFFIXES else base) or "input"
 
@@ -77,9 +110,9 @@ def reading(path: str, error_type: type[BatchgenError] = Refused) -> Iterator[No
     try:
         yield
     except BatchgenError as error:
-        raise error_type(str(error)) from None
+        raise error_type(redacted(str(error))) from None
     except Exception as error:  # each fsspec back end has exceptions of its own
-        raise error_type(f"cannot read {path}: {describe(error)}") from error
+        raise error_type(f"cannot read {redacted(path)}: {redacted(describe(error))}") from error
 
 
 def find(names: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFile]:
@@ -97,38 +130,60 @@ def find(names: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFile]:
     return files
 
 
-def inspect(path: str) -> InputFile:
+def inspect(location: str) -> InputFile:
     """Return a file's format, size, fingerprint and compression. A folder is taken for a job's output."""
-    if os.path.isdir(path) or (is_url(path) and path.endswith("/") and not path.startswith("http")):
-        return InputFile(path, "job")
+    if os.path.isdir(location) or (is_url(location) and location.endswith("/") and not is_http(location)):
+        return InputFile(location, "job")
+    file = InputFile(location, "")
+    path = file.path
     with reading(path):
         if not is_url(path) and not os.path.isfile(path):
             raise Refused(f"{path} is not a regular file; an input is read more than once, so save it first")
-        with _open_raw(path) as raw:
-            size = raw.size()
-            codec = _by_magic(raw.read(4), _CODECS)
-            fingerprint = _fingerprint(raw, size)
-        with InputFile(path, "", codec=codec).open() as stream:
+        if url := _http_part(location):
+            file = replace(file, http=_http_file(url))
+        stamp = file.current_stamp()
+        with file.open() as raw:
+            size, codec = raw.size(), _by_magic(raw.read(4), _CODECS)
+            file = replace(file, size=size, fingerprint=_fingerprint(raw, size), codec=codec, stamp=stamp)
+        with file.open() as stream:
             kind = _kind(path, stream.read(64))
     if codec and kind in ("parquet", "arrow"):
         raise Refused(f"{path} is {kind.title()} inside {codec}, which cannot be streamed: decompress it")
-    return InputFile(path, kind, size, fingerprint, codec)
+    return replace(file, kind=kind)
+
+
+def _http_file(url: str) -> "HttpFile":
+    from batchgen.inputs.http_file import HttpFile  # only now, since it imports requests
+
+    return HttpFile(url)
+
+
+def _http_part(name: str) -> str | None:
+    """Return the name if it is an HTTP URL, or the URL of the archive in `zip://FILE::URL`, or None."""
+    if is_http(name):
+        return name
+    inner, _, outer = name.partition("::")
+    return outer if inner.startswith(("zip://", "tar://")) and is_http(outer) else None
 
 
 def _expand(name: str, outputs: Sequence[str]) -> list[str]:
     """Return the paths of the files that one path, folder, glob or URL refers to."""
-    fs, path = _file_system(name)
+    if is_http(name):
+        return [name]
+    url = _http_part(name)
+    fs, path = _file_system(name, _http_file(url).open() if url else None)
     fs.invalidate_cache()  # another machine may have added files since this process last looked
-    is_pattern = glob.has_magic(path) and not name.startswith("http") and not fs.exists(path)
+    is_pattern = glob.has_magic(path) and not fs.exists(path)
     if is_pattern:
-        matches = [each for each in sorted(fs.glob(path)) if not posixpath.basename(each).startswith(".")]
+        matches = _visible(path, sorted(fs.glob(path)))
         if matches and not (matches := _outside_jobs(fs, path, matches, outputs)):
             raise Refused(f"{name} matches only what jobs wrote: to read an earlier job, name its folder")
+        matches = _outermost(fs, matches)
     else:
         matches = [path] if fs.exists(path) else []
     if not matches:
         raise Refused(f"no file matches {name}" if is_pattern else f"{name} does not exist")
-    if not is_pattern and (name.startswith("http") or not fs.isdir(path)):
+    if not is_pattern and not fs.isdir(path):
         return [name]
     remote = is_url(name)
     found = [
@@ -138,7 +193,32 @@ def _expand(name: str, outputs: Sequence[str]) -> list[str]:
     ]
     if not found:
         raise Refused(f"{name} holds no file that ends in {', '.join(SUFFIXES)}")
-    return [fs.unstrip_protocol(each) if remote else _shortened(each) for each in found]
+    outer = "".join(name.partition("::")[1:])  # a file in an archive needs the archive's own URL after it
+    return [fs.unstrip_protocol(each) + outer if remote else _shortened(each) for each in found]
+
+
+def _fixed_part(pattern: str) -> str:
+    """Return the folder that a glob names before its first wildcard."""
+    return posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
+
+
+def _visible(pattern: str, matches: list[str]) -> list[str]:
+    """Drop hidden files, and those in hidden folders such as `.ipynb_checkpoints` unless the glob has one."""
+    fixed = len(_fixed_part(pattern))
+    if "/." in pattern[fixed:]:
+        return [each for each in matches if not posixpath.basename(each).startswith(".")]
+    return [each for each in matches if "/." not in f"/{each[fixed:]}"]
+
+
+def _outermost(fs: Any, matches: list[str]) -> list[str]:
+    """Drop the matches that lie in a matched folder, which gives them already. It does not give a job."""
+    matched = set(matches)
+
+    def is_given(match: str) -> bool:
+        is_inside = any(str(folder) in matched for folder in PurePosixPath(match).parents)
+        return is_inside and not fs.exists(f"{match}/{MANIFEST}")
+
+    return [each for each in matches if not is_given(each)]
 
 
 def _outside_jobs(fs: Any, pattern: str, matches: list[str], outputs: Sequence[str]) -> list[str]:
@@ -147,7 +227,7 @@ def _outside_jobs(fs: Any, pattern: str, matches: list[str], outputs: Sequence[s
     A wildcard may match the folder of an earlier job. It only matches files inside one if the part of the
     pattern before the first wildcard already names that folder.
     """
-    fixed = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
+    fixed = _fixed_part(pattern)
     real: Callable[[str], str] = os.path.realpath if "file" in fs.protocol else posixpath.normpath
     own = {real(fs._strip_protocol(each)) for each in outputs}
 
@@ -191,10 +271,16 @@ def _list_folder(fs: Any, folder: str, remote: bool, top: bool = True) -> list[s
     return found
 
 
-def _file_system(name: str) -> tuple[Any, str]:
-    """Return the fsspec file system for a path or URL, and the path within it."""
+def _file_system(name: str, archive: pa.NativeFile | None = None) -> tuple[Any, str]:
+    """Return the fsspec file system for a path or URL, and the path within it.
+
+    `archive` is the open file that the second half of a chained URL names.
+    """
     import fsspec
 
+    if archive is not None:
+        protocol, _, path = name.partition("::")[0].partition("://")
+        return fsspec.filesystem(protocol, fo=archive), path
     if is_url(name):
         fs, path = fsspec.core.url_to_fs(name)
         return fs, path.rstrip("/")
@@ -204,14 +290,6 @@ def _file_system(name: str) -> tuple[Any, str]:
 def _shortened(path: str) -> str:
     """Return the path relative to the working directory, if it lies inside it."""
     return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
-
-
-@contextmanager
-def _open_raw(path: str) -> Iterator[pa.NativeFile]:
-    # `fs` must stay referenced while the file is open, or an archive's file system closes the archive.
-    fs, inner = _file_system(path)
-    with pa.PythonFile(fs.open(inner, "rb"), mode="r") if is_url(path) else pa.OSFile(path) as raw:
-        yield raw
 
 
 def _suffix(path: str) -> str:
@@ -232,6 +310,8 @@ def _kind(path: str, head: bytes) -> str:
         raise Refused(f"{path} is a workbook or a zip archive: save its table as CSV")
     if head.startswith(b"version https://git-lfs"):
         raise Refused(f"{path} is a Git LFS pointer, not the data: run `git lfs pull`")
+    if is_url(path) and head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise Refused(f"{path} is a web page, not the data: use the address of the raw file")
     if kind := SUFFIXES.get(_suffix(path)):
         return kind
     if head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):

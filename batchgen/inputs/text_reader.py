@@ -29,20 +29,24 @@ class Record(NamedTuple):
 
 
 def malformed(file: InputFile, line: int, cause: str, values: dict[str, Any] | None = None) -> Record:
-    """Return a failed row whose error names the file, the line and the cause."""
-    return Record(values or {}, RowError("malformed", f"{file.path}, line {line}: {cause}"))
+    """Return a failed row whose error names the file, the line and the cause.
+
+    The row keeps `values`, with U+FFFD in place of each invalid character.
+    """
+    return Record(_replace_invalid(values or {}), RowError("malformed", f"{file.path}, line {line}: {cause}"))
 
 
-def too_large(file: InputFile, line: int) -> Record:
-    """Return a failed row for a line that is longer than `MAX_LINE`."""
-    cause = f"longer than the limit of {MAX_LINE:,} characters"
-    return Record({}, RowError("too_large", f"{file.path}, line {line}: {cause}"))
+def too_large(file: InputFile, line: int, last_line: int = 0, cause: str = "") -> Record:
+    """Return a failed row that is past a limit, by default `MAX_LINE`."""
+    place = f"lines {line} to {last_line}" if last_line > line else f"line {line}"
+    cause = cause or f"longer than the limit of {MAX_LINE:,} characters"
+    return Record({}, RowError("too_large", f"{file.path}, {place}: {cause}"))
 
 
 def badly_encoded(file: InputFile, line: int, values: dict[str, Any]) -> Record:
-    """Return a failed row that keeps its values, with U+FFFD in place of each invalid character."""
+    """Return a failed row for a line that is not valid Unicode."""
     cause = "not valid Unicode; if the file has another encoding, save it as UTF-8"
-    return malformed(file, line, cause, _replace_invalid(values))
+    return malformed(file, line, cause, values)
 
 
 def _replace_invalid(value: Any) -> Any:
@@ -59,17 +63,24 @@ def is_unicode(text: str) -> bool:
 
 
 @contextmanager
-def open_text(file: InputFile) -> Iterator[TextIO]:
-    """Open a file as text, without translating its line ends."""
+def open_text(file: InputFile) -> Iterator[tuple[TextIO, str]]:
+    """Open a file as text, without translating its line ends. Also give the character that ends its lines."""
     with file.open() as stream:
-        head = stream.read(1 << 16)
-    encoding = json.detect_encoding(head)
-    # Only LF ends a line, so that a CR or U+2028 inside a prompt is kept. A file with no LF is split at CR.
-    newline = "\r" if b"\r" in head and b"\n" not in head else "\n"
-    # Invalid characters decode to lone surrogates, so that they fail one row and not the whole file.
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-    with file.open() as stream:
-        yield io.TextIOWrapper(io.BufferedReader(stream, 1 << 18), encoding, errors, newline)
+        buffered = io.BufferedReader(stream, 1 << 18)
+        head = buffered.peek()[: 1 << 16]
+        encoding = json.detect_encoding(head)
+        # Only LF ends a line, so that a CR or U+2028 in a prompt is kept. A file with no LF is split at CR.
+        newline = "\r" if b"\r" in head and b"\n" not in head else "\n"
+        # Invalid characters decode to lone surrogates, so that they fail one row and not the whole file.
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        yield io.TextIOWrapper(buffered, encoding, errors, newline), newline
+
+
+def pieces(file: InputFile, size: int) -> Iterator[tuple[str, bool]]:
+    """Yield each line in pieces of at most `size` characters, and whether the piece has the line's end."""
+    with open_text(file) as (text, newline):
+        while piece := text.readline(size):
+            yield piece, piece.endswith(newline)
 
 
 def lines(file: InputFile) -> Iterator[tuple[int, str | None]]:
@@ -77,15 +88,16 @@ def lines(file: InputFile) -> Iterator[tuple[int, str | None]]:
 
     The text is None for a line longer than `MAX_LINE`, which is never held in memory whole.
     """
-    with open_text(file) as text:
+    with open_text(file) as (text, newline):
         number = 0
         while line := text.readline(MAX_LINE + 1):
             number += 1
             if len(line) <= MAX_LINE:
                 yield number, line
                 continue
+            line = line[-1]
             yield number, None
-            while line and not line.endswith(("\n", "\r")):
+            while line and not line.endswith(newline):
                 line = text.readline(1 << 20)
 
 

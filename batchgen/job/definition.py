@@ -21,6 +21,7 @@ from batchgen.inputs import column_names, files
 from batchgen.inputs.files import InputFile
 from batchgen.inputs.prompt_formats import PromptFormat
 from batchgen.inputs.source import Source, identify
+from batchgen.inputs.urls import is_url
 from batchgen.job import identity
 from batchgen.outputs import shards
 from batchgen.outputs.columns import empty_batch, has_tool_calls, output_schema
@@ -68,7 +69,7 @@ def _read_job_file(path: Path) -> tuple[list[str], dict[str, Any]]:
         options = {name: value for group in parse(table, *GROUPS) for name, value in group.items()}
     except (OSError, ValueError) as error:
         raise Refused(f"the job file {path}: {describe(error)}") from None
-    return [each if files.is_url(each) else str(path.parent / expanduser(each)) for each in inputs], options
+    return [each if is_url(each) else str(path.parent / expanduser(each)) for each in inputs], options
 
 
 def output_folder(paths: list[str], options: Options) -> Path:
@@ -96,16 +97,10 @@ class Job:
         cls, found: list[InputFile], options: Options, stored: Manifest | None, notify: Callable[[str], None]
     ) -> Self:
         """Scan the input files and find the prompt's columns. `stored` is the manifest of a resumed job."""
-        explode = options.job.explode
-        if stored and explode == stored.settings.get("explode"):
-            # Read each file as it was read at first, whatever it is called now.
-            found = [
-                replace(file, kind=original.kind) for file, original in zip(found, stored.inputs, strict=True)
-            ]
-            explode = explode and column_names.require(explode, stored.input_schema.names, "--explode")
-            source = Source(found, stored.inputs, stored.input_schema, explode)
+        if stored and options.job.explode == stored.settings.get("explode"):
+            source = Source.resume(found, stored, options.job, notify)
         else:
-            source = Source.scan(found, explode, notify)
+            source = Source.scan(found, options.job, notify)
         legacy = stored is not None and stored.checkpoint_rules == 1
         prompt_format = PromptFormat(source.schema, options, notify, legacy)
         kept = kept_columns(source.schema.names, options.job.keep, options.job.drop)

@@ -18,6 +18,7 @@ from batchgen.core.errors import Refused
 from batchgen.core.option_parsing import declared, default_of, flag
 from batchgen.core.options import GROUPS, EngineOptions, Options
 from batchgen.engine.protocol import EngineFactory, ModelInfo
+from batchgen.inputs.changes import is_unchanged
 from batchgen.inputs.files import InputFile
 from batchgen.job.formatting import format_value
 from batchgen.outputs.manifest import Manifest
@@ -115,7 +116,7 @@ def check_input(found: Sequence[InputFile], stored: Manifest, folder: Path) -> N
             f"and now there are {len(found)}; {_ADVICE}"
         )
     for file, was in zip(found, stored.inputs, strict=True):
-        if (file.size, file.fingerprint) != (was.size, was.fingerprint):
+        if not is_unchanged(file, was):
             raise Refused(f"the input {file.path} has changed since the job in {folder} began; {_ADVICE}")
 
 

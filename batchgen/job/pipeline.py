@@ -19,7 +19,8 @@ from batchgen.core.errors import Refused
 from batchgen.core.option_parsing import flag
 from batchgen.core.options import Options
 from batchgen.engine.protocol import EngineFactory, text_engine
-from batchgen.inputs.files import is_url
+from batchgen.inputs import first_release
+from batchgen.inputs.urls import is_url
 from batchgen.job import identity
 from batchgen.job.crashes import CrashLog
 from batchgen.job.definition import Inputs, Job, find_inputs, output_folder, parse_arguments
@@ -78,6 +79,7 @@ def run(
         store = stack.enter_context(closing(_open_store(folder, parsed, observer)))
         stored = store.find([file.path for file in found if not is_url(file.path)], parsed.job.overwrite)
         if stored:
+            found = first_release.same_files(paths, found, stored.inputs, observer.notice)
             identity.check_input(found, stored, folder)
         notices = Notices(observer.notice)
         job = Job.open(found, parsed, stored, notices)

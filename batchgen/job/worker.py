@@ -61,7 +61,7 @@ class Worker:
         if stored is None:
             return now
         identity.check_settings(now, stored, self._folder, options.job.retry_errors)
-        return replace(stored, rows=now.rows, settings=now.settings, given=now.given)
+        return replace(stored, rows=now.rows, settings=now.settings, given=now.given, inputs=now.inputs)
 
     def load(self) -> str:
         """Load the weights, and return the name of the device."""

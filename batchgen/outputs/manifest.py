@@ -60,6 +60,14 @@ class ScannedFile:
     renamed: Annotated[dict[str, str], "Maps column names to their spelling in an earlier file."] = field(
         default_factory=dict
     )
+    # A field that is None is left out of the stored file.
+    layout: Annotated[
+        dict[str, Any] | None, "How a CSV or JSON file is split into rows. JSON Lines needs none."
+    ] = None
+    sha256: Annotated[str | None, "The SHA-256 of the whole file, if it is large."] = None
+    stamp: Annotated[
+        str | None, "A large file's inode and times, or its store's checksum. It changes with any write."
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -144,6 +152,8 @@ class Manifest:
 
 
 def _encode(value: Any) -> Any:
+    if isinstance(value, ScannedFile):
+        return {name: each for name, each in asdict(value).items() if each is not None}
     return base64.b64encode(value.serialize()).decode() if isinstance(value, pa.Schema) else asdict(value)
 
 

@@ -14,7 +14,8 @@ import pytest
 
 from batchgen.core.errors import Refused, Stopped
 from batchgen.core.option_files import parse_entries, parse_schema
-from batchgen.inputs import arrow_reader, json_reader, source, text_reader
+from batchgen.core.options import JobOptions
+from batchgen.inputs import row_sizes, source, text_reader
 from job_helpers import jsonl, parquet, rows_of, run, table_of, write
 from stand_in import StandIn
 
@@ -191,13 +192,6 @@ def test_a_long_line_is_read_and_one_past_the_limit_is_an_error(name, text, monk
     assert run(write(name, text.format(long))).prompts == ["a", long, "b"]
     monkeypatch.setattr(text_reader, "MAX_LINE", 100_000)
     assert run(name, overwrite=True).prompts == ["a", "too_large", "b"]
-
-
-def test_an_array_item_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(text_reader, "MAX_LINE", 100)
-    monkeypatch.setattr(json_reader, "_BLOCK", 64)
-    with pytest.raises(Refused, match="line 2: an item is longer than the limit"):
-        run(write("a.json", '["a",\n"' + "x" * 500 + '"]'))
 
 
 @pytest.mark.parametrize(
@@ -383,11 +377,11 @@ def test_a_parquet_string_that_is_not_utf8_is_one_error_row():
 
 
 def test_large_rows_come_in_small_chunks(monkeypatch):
-    monkeypatch.setattr(arrow_reader, "CHUNK_BYTES", 10_000)
+    monkeypatch.setattr(row_sizes, "CHUNK_BYTES", 10_000)
     rows = [{"prompt": random.Random(at).randbytes(1000).hex()} for at in range(40)]
     table = pa.Table.from_pylist(rows)
     for name in (jsonl(rows), parquet(table), write("a.arrow", as_ipc(pa.ipc.new_file, table))):
-        read = source.Source.scan(source.identify([name]), None, print)
+        read = source.Source.scan(source.identify([name]), JobOptions(), print)
         sizes = [len(chunk) for _, chunk in read.chunks(["prompt"], 0, 40)]
         assert sum(sizes) == 40
         assert max(sizes) <= 5

@@ -9,10 +9,11 @@ import pyarrow as pa
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import input_helpers
 from batchgen.core.errors import Refused
-from batchgen.inputs import arrow_reader, json_reader, source
-from batchgen.inputs.batch import RowBatch
+from batchgen.inputs import json_values, row_sizes
 from batchgen.inputs.template import Template
+from input_helpers import canonical
 from job_helpers import write
 
 seeded = settings(
@@ -31,24 +32,9 @@ objects = st.lists(st.dictionaries(keys, values, min_size=1), min_size=1, max_si
 
 def read(name, start=0):
     """Return the rows as the output would hold them, and the indices of those that failed."""
-    opened = source.Source.scan(source.identify([name]), None, lambda text: None)
-    rows, failed = [], []
-    with mock.patch.object(arrow_reader, "CHUNK_ROWS", 2):
-        for first, chunk in opened.chunks(opened.schema.names, start, opened.rows):
-            columns = {name: RowBatch(chunk.batch).values(name) for name in opened.schema.names}
-            rows += [{name: column[at] for name, column in columns.items()} for at in range(len(chunk))]
-            failed += [first + offset for offset in chunk.errors]
-    assert len(rows) == max(0, opened.rows - start)
-    return rows, failed
-
-
-def canonical(value):
-    """Prepare a value for comparison: a null equals an absent key, but True does not equal 1."""
-    if isinstance(value, dict):
-        return {key: canonical(each) for key, each in value.items() if each is not None}
-    if isinstance(value, list):
-        return [canonical(each) for each in value]
-    return ("bool", value) if isinstance(value, bool) else value
+    with mock.patch.object(row_sizes, "CHUNK_ROWS", 2):
+        found = input_helpers.read(name, start)
+    return found.rows, list(found.errors)
 
 
 @seeded
@@ -72,8 +58,8 @@ def test_json_lines_round_trip_from_any_row(rows, ascii_only, end, encoding, sta
     st.integers(1, 40),
 )
 def test_a_json_array_round_trips_wherever_its_blocks_end(items, indent, block):
-    with mock.patch.object(json_reader, "_BLOCK", block):
-        document = json_reader._StreamingParser("a.json", io.StringIO(json.dumps(items, indent=indent)))
+    with mock.patch.object(json_values, "BLOCK", block):
+        document = json_values.JsonStream(None, io.StringIO(json.dumps(items, indent=indent)))
         assert [item.value for item in document.items()] == items
 
 

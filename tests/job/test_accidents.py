@@ -15,7 +15,7 @@ import pyarrow as pa
 import pytest
 
 from batchgen.core.errors import BatchgenError
-from batchgen.inputs import arrow_reader
+from batchgen.inputs import row_sizes
 from batchgen.job import definition, reader, writer
 from job_helpers import assert_complete, command, numbered, parquet, run, shards_of, wait_for
 from stand_in import StandIn
@@ -193,7 +193,7 @@ def test_reading_waits_while_large_rows_are_in_flight(monkeypatch):
 
     monkeypatch.setattr(reader, "MAX_HELD_BYTES", 50_000)
     monkeypatch.setattr(writer, "FLUSH_BYTES", 20_000)
-    monkeypatch.setattr(arrow_reader, "CHUNK_ROWS", 2)
+    monkeypatch.setattr(row_sizes, "CHUNK_ROWS", 2)
     [engine] = run(parquet({"prompt": ["a"] * 40, "image": [b"x" * 10_000] * 40}), ReadingAhead).engines
     assert len(visible_rows()) == 40
     assert engine.ahead <= 8

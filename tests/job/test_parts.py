@@ -12,7 +12,7 @@ import pytest
 
 from batchgen.core.errors import Refused, Stopped
 from batchgen.core.options import ScaleOptions
-from batchgen.inputs import arrow_reader
+from batchgen.inputs import row_sizes
 from batchgen.job import reader
 from batchgen.outputs import shard_index, shards
 from batchgen.outputs.manifest import Manifest
@@ -188,7 +188,7 @@ def test_a_listing_that_misses_a_shard_causes_no_duplicate(small_shards, monkeyp
 @pytest.mark.parametrize("kind", ["parquet", "jsonl"])
 def test_rows_are_found_far_into_the_input(kind, small_shards, monkeypatch):
     monkeypatch.setattr(reader, "_MIN_ROWS_TO_SEEK", 20)
-    monkeypatch.setattr(arrow_reader, "CHUNK_ROWS", 7)
+    monkeypatch.setattr(row_sizes, "CHUNK_ROWS", 7)
     prompts = numbered(330)
     if kind == "jsonl":
         name = jsonl([{"prompt": each} for each in prompts])

@@ -91,8 +91,8 @@ class Actor:
         try:
             for file in job.source.files:
                 if file.kind == "job":
-                    read_manifest(file.path)
-                elif files.inspect(file.path).fingerprint != file.fingerprint:
+                    read_manifest(file.location)
+                elif files.inspect(file.location).fingerprint != file.fingerprint:
                     raise Refused(f"its {file.path} is another file")
             if not marker.exists() or self._config.folder.resolve() != folder:
                 raise Refused(f"it does not see {self._config.folder}")
