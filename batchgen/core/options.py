@@ -18,6 +18,7 @@ from batchgen.core.prompt_files import (
     parse_template_file,
     parse_tools,
 )
+from batchgen.core.token_options import parse_logit_bias, parse_stop_tokens
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MAX_SAMPLES = 100_000
@@ -72,9 +73,10 @@ class Prompting:
 
 SAMPLING_ONLY = ("temperature", "top_p", "top_k", "min_p")
 BEAMS_ONLY = ("length_penalty", "early_stopping")
-PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+PROCESSORS = ("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "bad_word")
 CONSTRAINTS = ("choice", "choices_file", "regex", "json_schema")
-ENDINGS = ("stop", "min_tokens", "ignore_eos")  # not allowed with a constraint, which decides the end itself
+# These are not allowed with a constraint, which decides the end itself.
+ENDINGS = ("stop", "stop_token_id", "min_tokens", "ignore_eos")
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,14 @@ class Decoding:
         minimum=-100,
         maximum=100,
     )
+    logit_bias: Mapping[str, float] = option(
+        {},
+        "Add X to the logit of a token, which is given as its id or as its text.",
+        parse=parse_logit_bias,
+        in_job_file=("object", "array", "string"),
+        metavar="TOKEN=X",
+    )
+    bad_word: tuple[str, ...] = option((), "Never generate the tokens of this word or phrase.")
     length_penalty: float = option(
         1.0,
         "Rank beams by their log-probability divided by their length to this power.",
@@ -147,6 +157,13 @@ class Decoding:
         "or once a better one is impossible (never).",
     )
     stop: tuple[str, ...] = option((), "End a completion at this text, which is not included in it.")
+    stop_token_id: tuple[int, ...] = option(
+        (),
+        "End a completion at the token with this id, which is not included in its text.",
+        parse=parse_stop_tokens,
+        in_job_file=("integer", "array"),
+        metavar="N",
+    )
     ignore_eos: bool = option(False, "Keep generating after the model's end-of-sequence token.")
     seed: int = option(
         0, "Seed the sampling. The same seed gives the same samples.", minimum=-(2**63), maximum=2**64 - 1
@@ -204,6 +221,8 @@ class Decoding:
             raise Refused(f"--min-tokens {self.min_tokens} is above --max-tokens {self.max_tokens}")
         if "" in self.stop:
             raise Refused("--stop cannot be empty")
+        if "" in self.bad_word:
+            raise Refused("--bad-word cannot be empty")
 
     def _check_constraints(self) -> None:
         used = [name for name in CONSTRAINTS if getattr(self, name) not in (None, ())]

@@ -17,6 +17,8 @@ from batchgen.core.options import Decoding
 if TYPE_CHECKING:
     import numpy as np
 
+    from batchgen.core.token_rules import TokenRules
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -130,6 +132,7 @@ class Request:
     first_sample: int = 0  # the number of its first sample; a conversation's samples go on separately
     continued: bool = False  # a later request will start with this one's prompt and answer
     continuations: tuple[np.ndarray, ...] = ()  # token ids to score, in place of generating
+    token_rules: TokenRules | None = None
     context: Any = None  # the caller's own, which the engine hands back untouched
 
 

@@ -48,7 +48,8 @@ class TextEngine:
         self._today = today or date.today()
         self._tokenizer = Tokenizer(checkpoint.tokenizer_folder, self._today, checkpoint.config, legacy)
         self._eos = checkpoint.eos | ({self._tokenizer.eos} if self._tokenizer.eos is not None else set())
-        self._constraints = Constraints(self._tokenizer, checkpoint.spec.vocab, self._eos)
+        bad_words = checkpoint.generation_config.bad_words(self._eos)
+        self._constraints = Constraints(self._tokenizer, checkpoint.spec.vocab, self._eos, bad_words, legacy)
         self._runner: ModelRunner | None = None
         self._engine: EngineCore | None = None
         self._stream: Stream | None = None

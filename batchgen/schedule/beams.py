@@ -42,7 +42,7 @@ class Selection:
     choice: np.ndarray  # its index in the step's flattened `candidates`
     token: np.ndarray
     total: np.ndarray  # the beam's score plus the token's; -inf where there is no candidate
-    by_eos: np.ndarray  # it ends with an EOS token
+    by_eos: np.ndarray  # it ends with an EOS or a stop token
     by_matcher: np.ndarray  # it ends at a stop string, or at the end of its constraint
     matchers: np.ndarray  # the state of its matcher
     # The next beams. These are [beams].
@@ -52,7 +52,7 @@ class Selection:
 
 
 def beam_sets(seqs: Sequences, in_flight: InFlightStep) -> list[BeamSets]:
-    """Return the beam searches that have draws in a step, gathered by width."""
+    """Return the beam searches that have draws in a step, gathered by width and number of candidates."""
     draws = np.flatnonzero((in_flight.offset == 0) & (seqs.beam_width[in_flight.seq] > 1))
     if not len(draws):
         return []
@@ -60,9 +60,9 @@ def beam_sets(seqs: Sequences, in_flight: InFlightStep) -> list[BeamSets]:
         np.unique(seqs.leader[in_flight.seq[draws]]),
         in_flight.next_draws(len(seqs.beam_width)),
     )
-    found = []
-    for width in np.unique(seqs.beam_width[leaders]):
-        members = np.array([group.seqs for group in seqs.group[leaders[seqs.beam_width[leaders] == width]]])
+    found, kinds = [], seqs.beam_width[leaders] << 32 | seqs.params["candidates"][leaders]
+    for kind in np.unique(kinds):
+        members = np.array([group.seqs for group in seqs.group[leaders[kinds == kind]]])
         found.append(BeamSets(members, draw_of[members]))
     return found
 
@@ -79,7 +79,7 @@ def select_beams(running: Running, sets: BeamSets, result: StepResult) -> Select
     assert result.candidates is not None
     token, offsets = result.candidates.tokens.take(choice), np.arange(0, members.size, width)[:, None]
 
-    by_eos = running.is_eos(token) & seqs.stops_at_eos[leaders, None]
+    by_eos = running.is_end(leaders[:, None], token)
     goes_on = (total > -np.inf) & ~by_eos
     asked = goes_on & seqs.matchers.active[leaders, None]
     by_matcher, matchers = seqs.matchers.branch(members.take(offsets + beam), token, asked, width)

@@ -27,9 +27,10 @@ class RequestState:
     @property
     def earliest_end(self) -> int:
         """The number of tokens that each sequence is sure to generate before it can end."""
-        request = self.request
-        may_stop = request.matcher is not None or not (request.decoding.ignore_eos or request.continuations)
-        return min(request.decoding.min_tokens, self.max_tokens) if may_stop else self.max_tokens
+        request, options = self.request, self.request.decoding
+        stops_at_eos = not (options.ignore_eos or request.continuations)
+        may_stop = stops_at_eos or options.stop_token_id or request.matcher is not None
+        return min(options.min_tokens, self.max_tokens) if may_stop else self.max_tokens
 
     def output(self) -> RequestOutput:
         if self.error:

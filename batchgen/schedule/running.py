@@ -27,8 +27,10 @@ class Running:
         self.outputs: list[RequestOutput] = []
         self._counters = counters
 
-    def is_eos(self, tokens: np.ndarray) -> np.ndarray:
-        return (tokens[..., None] == np.array(self.config.eos, np.intp)).any(-1)
+    def is_end(self, seqs: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Return whether each token ends its sequence, as an EOS or a stop token. `seqs` is broadcast."""
+        is_eos = (tokens[..., None] == np.array(self.config.eos, np.intp)).any(-1)
+        return is_eos & self.seqs.stops_at_eos[seqs] | self.seqs.rules.is_stop_token(seqs, tokens)
 
     def live(self, group: SequenceGroup) -> list[int]:
         """Return the group's sequences that hold blocks. The others are dead beams, or have yet to fork."""

@@ -40,7 +40,7 @@ def advance_samples(running: Running, at: np.ndarray, draws: np.ndarray, result:
     seqs.logprob[at] += logprobs
 
     failed = np.isnan(logprobs) | result.stuck[draws]
-    by_eos = running.is_eos(tokens) & seqs.stops_at_eos[at]
+    by_eos = running.is_end(at, tokens)
     by_matcher = np.zeros(len(at), bool)
     if len(matched := np.flatnonzero(seqs.matchers.active[at] & ~by_eos & ~failed)):
         by_matcher[matched] = seqs.matchers.push(at[matched], tokens[matched])

@@ -4,7 +4,6 @@ import hashlib
 
 import numpy as np
 
-from batchgen.core.options import Decoding
 from batchgen.core.records import Request
 from batchgen.core.step import SAMPLING_PARAMS, SchedulerConfig
 from batchgen.schedule.arrays import starts
@@ -12,6 +11,7 @@ from batchgen.schedule.block_pool import FreeList
 from batchgen.schedule.groups import SavedSequence, SequenceGroup, SwappedSequence
 from batchgen.schedule.logprobs import LogprobStore
 from batchgen.schedule.matchers import Matchers
+from batchgen.schedule.token_rules import RuleSets
 
 
 class Sequences:
@@ -42,6 +42,7 @@ class Sequences:
         self.is_long = column(bool)  # it is past LongRoPE's threshold
         self.noise = column(np.int64)  # the seed of its first draw; each later one adds 1
         self.params = column(SAMPLING_PARAMS)
+        self.rules = RuleSets(config.max_seqs)
 
         # A forked beam inherits these from its parent.
         self.tokens = np.zeros((config.max_seqs, 64), np.int32)
@@ -69,9 +70,8 @@ class Sequences:
         self.group[at] = np.array(groups, object)[owner]
         self.leader[at] = at[starts(counts)][owner]
         self.sample[at] = samples = np.array([sample for group in groups for sample in group.samples])
-        self.params[at] = np.array(
-            [self._params(group.request.decoding) for group in groups], SAMPLING_PARAMS
-        )[owner]
+        self.params[at] = np.array([self._params(group.request) for group in groups], SAMPLING_PARAMS)[owner]
+        self.rules.open(at, [group.request.token_rules for group in groups], owner)
         (
             self.beam_width[at],
             self.prompt_length[at],
@@ -108,6 +108,7 @@ class Sequences:
         self.group[seqs] = None
         self.logprobs.close(seqs)
         self.matchers.close(seqs)
+        self.rules.close(seqs)
         self.forked_from[seqs] = -1
         self.free.give(seqs)
 
@@ -197,9 +198,12 @@ class Sequences:
             row_noise(request),
         )
 
-    def _params(self, options: Decoding) -> tuple[float, ...]:
-        # With this many candidates, enough beams go on even if every beam's best tokens are the EOS ids.
-        candidates = max(2, 1 + len(self._config.eos)) * options.beam if options.beam > 1 else 0
+    def _params(self, request: Request) -> tuple[float, ...]:
+        options, rules, candidates = request.decoding, request.token_rules, 0
+        if options.beam > 1:
+            # With this many candidates, enough beams go on even if every beam's best tokens end it.
+            endings = {*self._config.eos, *(rules.stop_tokens.tolist() if rules else ())}
+            candidates = max(2, 1 + len(endings)) * options.beam
         return (
             options.temperature,
             options.top_p,

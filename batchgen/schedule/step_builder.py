@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchgen.core.step import SamplingBatch, Step
+from batchgen.core.token_rules import EMPTY_TABLE
 from batchgen.schedule.arrays import ranks
 from batchgen.schedule.in_flight import InFlightStep
 from batchgen.schedule.overlap import Overlap
@@ -93,6 +94,7 @@ def _sampling_batch(seqs: Sequences, in_flight: InFlightStep, overlap: Overlap |
         generated += overlap.awaits_token[at]
     target, scoring = np.full(len(at), -1), seqs.scoring[at]
     target[scoring] = seqs.tokens[at[scoring], generated[scoring]]
+    rules = seqs.rules.index[at]
     return SamplingBatch(
         source=in_flight.source,
         table=in_flight.table,
@@ -102,4 +104,6 @@ def _sampling_batch(seqs: Sequences, in_flight: InFlightStep, overlap: Overlap |
         no_eos=generated < seqs.min_tokens[at],
         target=target,
         params=seqs.params.take(at),
+        rules=rules if rules.any() else None,
+        rule_table=seqs.rules.table if rules.any() else EMPTY_TABLE,
     )

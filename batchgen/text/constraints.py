@@ -1,7 +1,10 @@
-"""This module builds the matchers for `--json-schema`, `--regex`, `--choices-file` and `--tool-choice`."""
+"""This module builds the matchers for `--json-schema`, `--regex`, `--choices-file` and `--tool-choice`.
+
+It also hands out the rules about single tokens, which share the choice of the token that ends an answer.
+"""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property, lru_cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -12,9 +15,11 @@ from batchgen.core.errors import Refused
 from batchgen.core.matcher import Matcher
 from batchgen.core.option_files import Entries
 from batchgen.core.options import Decoding, Prompting
+from batchgen.core.token_rules import TokenRules
 from batchgen.text.chat_template import ChatTemplate
 from batchgen.text.reasoning import ReasoningParser
 from batchgen.text.reasoning_markers import Spelling, find_markers, mentioned_in
+from batchgen.text.token_rules import TokenRuleCompiler
 from batchgen.text.tokenizer import Tokenizer
 from batchgen.text.tool_grammars import CallRule
 from batchgen.text.trie import TokenTrie
@@ -30,10 +35,21 @@ class Constraints:
     """`Constraints` compiles and caches the constraints for one model.
 
     It lives as long as the model, so a grammar that was compiled for one call is reused by the next.
+    `bad_words` are the checkpoint's own. A `legacy` job, which 0.1.0 began, knows neither those nor an
+    end-of-turn token.
     """
 
-    def __init__(self, tokenizer: Tokenizer, vocab: int, eos: Collection[int]) -> None:
-        self._tokenizer, self._vocab = tokenizer, vocab
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab: int,
+        eos: Collection[int],
+        bad_words: Collection[Sequence[int]] = (),
+        legacy: bool = False,
+    ) -> None:
+        self._tokenizer, self._vocab, self._legacy = tokenizer, vocab, legacy
+        self._token_rules = TokenRuleCompiler(tokenizer, vocab, () if legacy else bad_words)
+        self._end_of_turn = lru_cache(4)(self._find_end_of_turn)
         self._eos = sorted(token for token in eos if 0 <= token < vocab)
         self._trie = lru_cache(2)(self._build_trie)
         self._end = lru_cache(2)(self._find_end)
@@ -42,7 +58,12 @@ class Constraints:
     def reasoning(self, prompting: Prompting) -> ReasoningParser | None:
         """Return the parser of the model's reasoning, or None if nothing shows that the model reasons."""
         templates = (*self._tokenizer.chat_templates.sources.values(), prompting.chat_template or "")
-        return self._reasoning(mentioned_in(*templates, prompting.prefill or ""))
+        template = None if prompting.chat is False else self._tokenizer.chat_templates.find(prompting)
+        return self._reasoning(mentioned_in(*templates, prompting.prefill or ""), self._end_of_turn(template))
+
+    def token_rules(self, decoding: Decoding, template: ChatTemplate | None) -> TokenRules | None:
+        """Return the biases, bad words and stop tokens, if any. `template` is None outside a chat."""
+        return self._token_rules.rules(decoding, self._end_of_turn(template))
 
     def compile(
         self, decoding: Decoding, template: ChatTemplate | None, calls: CallRule | None = None
@@ -93,9 +114,12 @@ class Constraints:
 
         return GrammarCompiler(self._tokenizer, self._vocab, self._eos)
 
-    def _build_reasoning(self, mentioned: tuple[Spelling, ...]) -> ReasoningParser | None:
+    def _build_reasoning(
+        self, mentioned: tuple[Spelling, ...], end_of_turn: int | None
+    ) -> ReasoningParser | None:
         markers = find_markers(self._tokenizer, self._vocab, mentioned)
-        return markers and ReasoningParser(self._tokenizer, markers, self._vocab, self._eos)
+        eos = self._eos if end_of_turn is None else [*self._eos, end_of_turn]
+        return markers and ReasoningParser(self._tokenizer, markers, self._vocab, eos)
 
     def _build_trie(self, entries: Entries, end: int) -> TokenTrie:
         encoded = self.encode_choices(entries.texts, "--choices-file")
@@ -114,8 +138,21 @@ class Constraints:
         }
         return TokenTrie(encoded, end, self._vocab, originals)
 
+    def _find_end_of_turn(self, template: ChatTemplate | None) -> int | None:
+        """Return the special token that follows an answer in the template, unless it is an EOS already.
+
+        Fine-tunes often keep their base model's EOS ids, and would then never stop.
+        """
+        following = template.end_of_turn_tokens() if template and not self._legacy else []
+        token = next((each for each in following if self._tokenizer.decode([each]).strip()), None)
+        if token is None or token in self._eos or token >= self._vocab:
+            return None
+        return token if token in self._tokenizer.special_tokens else None
+
     def _find_end(self, template: ChatTemplate | None) -> int:
-        """Return the EOS token that ends a constrained answer. In a chat, the template's own is preferred."""
+        """Return the token that ends a constrained answer. In a chat, the template's own is preferred."""
+        if (end_of_turn := self._end_of_turn(template)) is not None:
+            return end_of_turn
         from_template = template.end_of_turn_tokens() if template else []
         for token in (*from_template, self._tokenizer.eos, *self._eos):
             if token is not None and token in self._eos:

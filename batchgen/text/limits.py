@@ -7,6 +7,7 @@ MAX_ROW_OPTIONS_CHARACTERS = 2_000_000
 MAX_GRAMMAR_CHARACTERS = 1_000_000  # of a pattern, or of a schema without white space
 MAX_REPETITIONS = 10_000  # A run of optional items costs llguidance the square of its length.
 MAX_STOP_CHARACTERS = 100_000
+MAX_BAD_WORD_CHARACTERS = 100_000
 MAX_LABELS = 10_000
 MAX_LABELS_CHARACTERS = 1_000_000
 MAX_CHOICE_CHARACTERS = 100_000  # of one label or entry
@@ -23,7 +24,7 @@ def check_row_options(text: str) -> None:
 
 
 def check_sizes(decoding: Decoding) -> None:
-    """Raise Refused if a schema, a pattern, the stop strings or the choices are too large."""
+    """Raise Refused if a schema, a pattern, the stop strings, bad words or choices are too large."""
     pattern, labels = decoding.regex or "", decoding.choice
     longest_entry = decoding.choices_file.longest if decoding.choices_file else 0
     for flag, size, unit, limit in (
@@ -31,6 +32,7 @@ def check_sizes(decoding: Decoding) -> None:
         ("--regex", len(pattern), "characters", MAX_GRAMMAR_CHARACTERS),
         ("--regex", sum(map(pattern.count, "?*+{")), "of ?, *, + and {", MAX_REPETITIONS),
         ("--stop", sum(map(len, decoding.stop)), "characters in all", MAX_STOP_CHARACTERS),
+        ("--bad-word", sum(map(len, decoding.bad_word)), "characters in all", MAX_BAD_WORD_CHARACTERS),
         ("--choice", len(labels), "labels", MAX_LABELS),
         ("--choice", sum(map(len, labels)), "characters in all", MAX_LABELS_CHARACTERS),
         ("--choice", max(map(len, labels), default=0), "characters in one label", MAX_CHOICE_CHARACTERS),

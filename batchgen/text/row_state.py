@@ -112,6 +112,7 @@ class GenerationState(RowState):
             turn=turn,
             first_sample=sample,
             continued=turn + 1 < len(self.turns or ()),
+            token_rules=self.settings.token_rules,
             context=self,
         )
 
@@ -214,7 +215,8 @@ class ChoiceState(RowState):
             decoding, max_tokens=max(1, min(decoding.max_tokens, room - len(reasoning.closing)))
         )
         matcher = UntilReasoningEndsMatcher(reasoning, ReasoningState(phase))
-        return Request(self.index, prompt, decoding, matcher, continued=True, context=self)
+        rules = self.settings.token_rules
+        return Request(self.index, prompt, decoding, matcher, continued=True, token_rules=rules, context=self)
 
     def process_output(self, output: RequestOutput) -> list[Request]:
         if not output.request.continuations:

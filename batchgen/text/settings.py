@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from batchgen.core.errors import Refused, RowError
 from batchgen.core.matcher import Matcher
 from batchgen.core.option_files import is_inline
-from batchgen.core.option_parsing import flag, parse
+from batchgen.core.option_parsing import default_of, flag, parse
 from batchgen.core.options import (
     BEAMS_ONLY,
     CONSTRAINTS,
     ENDINGS,
-    PENALTIES,
+    PROCESSORS,
     SAMPLING_ONLY,
     Decoding,
     Prompting,
@@ -22,6 +22,7 @@ from batchgen.core.options import (
 )
 from batchgen.core.prompt_files import are_inline_tools, tools_as_text
 from batchgen.core.records import Row
+from batchgen.core.token_rules import TokenRules
 from batchgen.text.chat_template import ChatTemplate
 from batchgen.text.constraints import Constraints
 from batchgen.text.labels import Labels
@@ -53,6 +54,7 @@ class RowSettings:
     template: ChatTemplate | None  # None if text prompts are sent as they are
     checks: "AnswerChecks | None"  # for the rules of a schema that the constraint does not enforce
     calls: ToolCallParser | None  # None if the row has no tools
+    token_rules: TokenRules | None
 
 
 class JobSettings:
@@ -203,12 +205,13 @@ class JobSettings:
             template,
             checks,
             ToolCallParser(self._tokenizer, tools, parallel_calls) if tools and self._parse_calls else None,
+            self._constraints.token_rules(decoding, template),
         )
 
     def _labels(self, texts: tuple[str, ...], given: Mapping[str, Any]) -> Labels:
         if self.reasoning is None:  # a reasoning model uses these options for its reasoning
-            for name in (*SAMPLING_ONLY, *PENALTIES):
-                if name in given and given[name] != getattr(Decoding, name):
+            for name in (*SAMPLING_ONLY, *PROCESSORS):
+                if name in given and given[name] != default_of(Decoding, name):
                     raise Refused(
                         f"{flag(name)} cannot be used with --choice, which takes the likeliest label"
                     )

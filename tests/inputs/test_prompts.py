@@ -142,7 +142,7 @@ def test_openai_lines_have_their_own_options():
     ("line", "words"),
     [
         (request("a", response_format={"type": "grammar"}), "'response_format'"),
-        (request("a", logit_bias={"5": 1}), "'logit_bias'"),
+        (request("a", best_of=2), "'best_of'"),
         (request("a", stream=True), "'stream'"),
         (request("a", never_heard_of=1), "'never_heard_of'"),
         (request("a", messages=[{"role": "user", "content": [{"type": "image_url"}]}]), "only text"),

@@ -18,6 +18,7 @@ _SAME_NAME = (
     *("n", "seed", "stop", "temperature", "top_p", "max_tokens", "presence_penalty", "frequency_penalty"),
     *("top_k", "min_p", "min_tokens", "repetition_penalty", "ignore_eos", "length_penalty"),
 )
+_TOKEN_RULES = {"logit_bias": "logit_bias", "bad_words": "bad_word", "stop_token_ids": "stop_token_id"}
 # These fields do not affect the generated text. `model` is ignored because a job runs one model.
 _IGNORED = (
     *(
@@ -45,8 +46,6 @@ _NEUTRAL: dict[str, Any] = {
     "echo": False,
     "suffix": "",
     "best_of": 1,
-    "logit_bias": {},
-    "stop_token_ids": [],
     "modalities": ["text"],
     "verbosity": "medium",
     "skip_special_tokens": True,
@@ -115,6 +114,8 @@ def _decoding(request: Fields) -> dict[str, Any]:
     for name, neutral in _NEUTRAL.items():
         request.only(name, neutral)
     options = request.renamed({name: name for name in _SAME_NAME} | {"max_completion_tokens": "max_tokens"})
+    # Clients send these empty by default, which is no reason to drop the job's own.
+    options |= {name: value for name, value in request.renamed(_TOKEN_RULES).items() if value not in ({}, [])}
     if options.get("top_k") == -1:
         options["top_k"] = 0
     if options.get("stop") == "":
