@@ -121,6 +121,30 @@ NEMOTRON_H = COMMON | {
     "ssm_state_size": 12,
     "chunk_size": 32,
 }
+GEMMA_4 = ROTARY | {
+    "pad_token_id": BOS,
+    "head_dim": 8,
+    "global_head_dim": 24,
+    "sliding_window": 20,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 4.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "proportional", "rope_theta": 500.0, "partial_rotary_factor": 0.25},
+    },
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+LATENT = (
+    ROTARY
+    | DEEPSEEK_EXPERTS
+    | {
+        "num_key_value_heads": 6,
+        "kv_lora_rank": 20,
+        "qk_rope_head_dim": 6,
+        "qk_nope_head_dim": 10,
+        "v_head_dim": 12,
+    }
+)
 
 # name -> the family, and its config
 VARIANTS = {
@@ -250,6 +274,38 @@ VARIANTS = {
         | {"hybrid_override_pattern": "ME*EM", "n_routed_experts": 6, "routed_scaling_factor": 2.5}
         | {"moe_intermediate_size": 24, "moe_shared_expert_intermediate_size": 40, "moe_latent_size": 32},
     ),
+    "gemma4-e": (
+        "gemma4",
+        {
+            "text_config": GEMMA_4
+            | {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+            | {
+                "layer_types": [
+                    f"{kind}_attention" for kind in ("sliding", "full", "sliding", "sliding", "full")
+                ]
+            }
+            | {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": VOCAB},
+            "vision_config": VISION | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4},
+        },
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA_4
+        | KEYS_AS_VALUES
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 20}
+        | {"hidden_size_per_layer_input": 0},
+    ),
+    "gemma4-unified": (
+        "gemma4_unified",
+        {"text_config": GEMMA_4 | KEYS_AS_VALUES | {"attention_bias": True}},
+    ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        LATENT
+        | {"q_lora_rank": 28, "attention_bias": True}
+        | rope("yarn", factor=4.0, original_max_position_embeddings=128, mscale=0.7, mscale_all_dim=1.2),
+    ),
+    "glm4-moe-lite": ("glm4_moe_lite", LATENT | {"q_lora_rank": None, "rope_interleave": False}),
     "opt": ("opt", OPT),
     "opt-350m": ("opt", OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
     "gpt2": (

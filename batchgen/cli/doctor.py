@@ -39,7 +39,7 @@ from batchgen.device.precision import Precision
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.recurrent_spec import LinearAttentionSpec
 from batchgen.model.rope import read_rope
-from batchgen.model.spec import AttentionSpec, LayerSpec, MoeSpec, Spec, TensorNames
+from batchgen.model.spec import AttentionSpec, LatentAttentionSpec, LayerSpec, MoeSpec, Spec, TensorNames
 from batchgen_kernels.interface import Kernels
 
 LIBRARIES = ("torch", "triton", "transformers", "numpy", "numba", "llguidance")
@@ -188,6 +188,8 @@ def _built_in(options: EngineOptions) -> Spec:
     if options.tensor_parallel == 1 and not options.speculate:
         delta_net = LinearAttentionSpec("delta", heads=4, key_heads=2, key_dim=64, value_dim=64, taps=4)
         layers += LayerSpec(delta_net, 512), LayerSpec(replace(attention, gated=True), 512)
+    latent = LatentAttentionSpec(8, 1, 192, 0.125, rope, rank=128, query_rank=0, plain_dim=32, value_dim=32)
+    layers.append(LayerSpec(latent, 512))
     names = TensorNames(qk_norms=("self_attn.q_norm", "self_attn.k_norm"))
     return Spec(
         vocab=6000, hidden=256, max_length=length, layers=tuple(layers), tied=True, eps=1e-6, names=names

@@ -61,9 +61,9 @@ class CpuPlatform:
         runner.cpu_graphs = CpuGraphs()
         # Huge pages give the KV cache far fewer page faults as it fills, and fewer TLB misses.
         if hasattr(mmap, "MADV_HUGEPAGE"):
-            pool = runner.cache.layers[0].keys.untyped_storage()
-            start, size = pool.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, pool.nbytes()
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+            for pool in runner.cache.pools:
+                start, size = pool.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, pool.nbytes
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
     def synchronize(self) -> None:
         pass

@@ -1,5 +1,6 @@
 """The memory behind the pool's block ids, and its overflow in host memory."""
 
+from collections import Counter
 from functools import cached_property
 
 import numpy as np
@@ -18,15 +19,27 @@ class KVCache:
     def __init__(
         self, decoder: Decoder, config: SchedulerConfig, device: torch.device, dtype: torch.dtype
     ) -> None:
-        spec, blocks = decoder.spec, config.blocks + 1
-        heads = spec.attentions[0]
-        shape = (len(spec.attention_layers), 2, blocks, heads.kv_heads, config.block_size, heads.head_dim)
-        kv = torch.empty(shape, dtype=dtype, device=device)  # on a CPU, pages cost nothing until used
-        self.layers = [PagedKV(keys, values) for keys, values in kv]
+        layers, blocks = decoder.spec.attention_layers, config.blocks + 1
+        # Layers of one shape share a tensor, so that one launch copies a block in all of them.
+        counts = Counter(layer.kv_shape for layer in layers if layer.kv_source is None)
+        pools = {
+            (planes, heads, dim): torch.empty(  # On a CPU, pages cost nothing until they are used.
+                count, planes, blocks, heads, config.block_size, dim, dtype=dtype, device=device
+            )
+            for (planes, heads, dim), count in counts.items()
+        }
+        self.pools, unused = list(pools.values()), {shape: iter(pool) for shape, pool in pools.items()}
+        self.layers: list[PagedKV] = []
+        for layer in layers:
+            if layer.kv_source is None:
+                own = next(unused[layer.kv_shape])
+                self.layers.append(PagedKV(own[0], own[-1, ..., : layer.cached_value_dim]))
+            else:
+                self.layers.append(self.layers[layer.kv_source])
         self.token_ids = torch.zeros(blocks, config.block_size, dtype=torch.int32, device=device)
         self.tables = torch.zeros(config.max_seqs, config.table_width, dtype=torch.int32, device=device)
         # [planes, blocks, heads, block_size, dim]
-        self._stores = (kv.flatten(0, 1), self.token_ids[None, :, None, :, None])
+        self._stores = (*(pool.flatten(0, 1) for pool in self.pools), self.token_ids[None, :, None, :, None])
         self._kernels, self._device, self._swap_blocks = decoder.kernels, device, config.swap_blocks
 
     def move(self, move: Move, host: list[Tensor] | None = None) -> None:

@@ -16,7 +16,7 @@ from batchgen.core.step import Move, SchedulerConfig
 from batchgen.device.checks.inputs import CheckInputs
 from batchgen.device.config import DeviceConfig
 from batchgen.device.cuda import CudaPlatform
-from batchgen.device.platform import fastest
+from batchgen.device.platform import common_span_shape, fastest
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
 from batchgen.device.state_budget import MIN_SLOTS, StateSlots, state_slots
@@ -116,10 +116,8 @@ class ModelLoader:
         swap_bytes = self._swap_bytes()
         swap_states = swap_bytes // 2 // self._state_bytes if self._state_bytes else 0
         usable = min(states.max_seqs * self._blocks_per_seq, MAX_SLOTS // options.block_size - 1)
-        # All layers share the spans, so those must suit the layers with the most heads to a KV head.
-        attention = max(spec.attentions, key=lambda each: each.heads // each.kv_heads)
-        shape = decoder.kernels.span_shape(attention.heads // attention.kv_heads)
-        pieces = 2 * -(-platform.parallel_spans // attention.kv_heads)
+        shape = common_span_shape(decoder.kernels, spec)
+        pieces = 2 * -(-platform.parallel_spans // min(each.kv_heads for each in spec.attentions))
         return SchedulerConfig(
             blocks=min(blocks, usable),
             block_size=options.block_size,
@@ -169,6 +167,8 @@ class ModelLoader:
     def _refuse_if_too_large(self, precision: Precision) -> None:
         platform, kv_cache = self.config.platform, self.config.options.kv_cache
         weight_bytes = precision.weight_bytes(self.spec)
+        if platform.device.type == "cpu":  # Lookup tables stay mapped from their files.
+            weight_bytes -= self.spec.lookup_parameters * precision.dtype.itemsize
         if weight_bytes + (kv_cache or 0) > (free := platform.free_bytes()):
             cache = f" and --kv-cache {format_size(kv_cache)}" if kv_cache else ""
             raise Refused(

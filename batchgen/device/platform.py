@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 import torch
 
 from batchgen.model.spec import Spec
-from batchgen_kernels.interface import Kernels
+from batchgen_kernels.interface import Kernels, SpanShape
 
 if TYPE_CHECKING:
     from batchgen.device.runner import ModelRunner
@@ -58,6 +58,16 @@ class Platform(Protocol):
         """Do what must be done once before the first step, such as capturing graphs."""
 
     def synchronize(self) -> None: ...
+
+
+def common_span_shape(kernels: Kernels, spec: Spec) -> SpanShape:
+    """Return the span sizes for a whole model, since all its layers work through the same spans.
+
+    Wide spans fill the tiles of every layer, and take several where a KV head has more query heads.
+    """
+    shapes = [kernels.span_shape(each.heads // each.kv_heads) for each in spec.attentions]
+    wide, narrow, min_shared = zip(*shapes, strict=True)
+    return SpanShape(max(wide), min(narrow), max(min_shared))
 
 
 def fastest(work: Callable[[], object], platform: Platform, rounds: int = 5) -> float:

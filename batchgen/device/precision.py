@@ -71,9 +71,8 @@ class Precision:
 
     def weight_bytes(self, spec: Spec) -> int:
         in_layers = 1 if self.quant_dtype and not self.imitated else self.dtype.itemsize
-        return (
-            spec.parameters - spec.embedding_parameters
-        ) * in_layers + spec.embedding_parameters * self.dtype.itemsize
+        embeddings = spec.embedding_parameters
+        return (spec.parameters - embeddings) * in_layers + embeddings * self.dtype.itemsize
 
     def token_bytes(self, spec: Spec) -> int:
         return spec.kv_elements * self.cache_dtype.itemsize
@@ -101,11 +100,18 @@ class Precision:
         if not self.fp8_cache or self.has_fp8:
             return kernels
 
-        def rope_store(qkv: Tensor, cache: PagedKV, batch: AttentionMetadata, *others: Any) -> None:
-            kernels.rope_store(qkv, cache, batch, *others)
-            round_slots(cache, batch.slots)
+        def rounding(store: Callable[..., None]) -> Callable[..., None]:
+            def store_and_round(
+                x: Tensor, cache: PagedKV | None, batch: AttentionMetadata, *rest: Any
+            ) -> None:
+                store(x, cache, batch, *rest)
+                if cache:
+                    round_slots(cache, batch.slots)
 
-        return override(kernels, rope_store=rope_store)
+            return store_and_round
+
+        stores = {name: rounding(getattr(kernels, name)) for name in ("rope_store", "rope_store_latent")}
+        return override(kernels, **stores)
 
 
 def _notice(

@@ -46,20 +46,24 @@ class ModelRunner:
         self._inputs = self._layout.tensors(self._input_buffer)
         spans = config.token_budget + config.pieces
         self._launches = tuple(
-            Launch(torch.zeros(spans, len(SPAN_FIELDS), dtype=int32, device=device), count[:1], wide)
+            Launch(
+                torch.zeros(spans, len(SPAN_FIELDS), dtype=int32, device=device),
+                count[:1],
+                wide,
+                config.wide_span * wide,
+            )
             for count, wide in zip(self._inputs["span_counts"], WIDE_LAUNCHES, strict=True)
         )
         # Only sequences with one token each have partial results, and they come first in a step.
-        rows, heads = config.max_seqs + config.pieces, spec.attentions[0]
-        self._partial = torch.empty(rows, heads.heads, heads.head_dim, dtype=torch.float32, device=device)
-        self._partial_lse = self._partial.new_empty(rows, heads.heads)
+        rows, heads = config.max_seqs + config.pieces, spec.attentions[0].heads
+        dim = max(each.head_dim for each in spec.attentions)
+        self._partial = torch.empty(rows, heads, dim, dtype=torch.float32, device=device)
+        self._partial_lse = self._partial.new_empty(rows, heads)
         self.hidden = torch.empty(config.token_budget, spec.hidden, dtype=decoder.dtype, device=device)
         # The last layer's attention, where the rest of that layer is left to the tokens that yield logits.
         self._attended: Tensor | None = None
         if platform.optimizations.trim_last_layer:
-            self._attended = self.hidden.new_empty(
-                config.token_budget, spec.layers[-1].attention.output_width
-            )
+            self._attended = self.hidden.new_empty(config.token_budget, decoder.attended_width)
 
     @torch.inference_mode()
     def forward(self, step: Step) -> None:
@@ -125,7 +129,7 @@ class ModelRunner:
         rotation = replace(batch, positions=angle_rows)
         attention = [AttentionContext(batch, rotation, kv) for kv in self.cache.layers]
         contexts = layer_contexts(self.decoder.spec, attention, self.states.layers if self.states else ())
-        return self.decoder.forward(self.hidden[:count], contexts)
+        return self.decoder.forward(self.hidden[:count], contexts, self._inputs["tokens"][:count])
 
     def _finish_last_layer(self, sources: np.ndarray) -> None:
         if self._attended is not None and len(sources):

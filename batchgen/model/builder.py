@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from batchgen.core.errors import Refused
-from batchgen.model.decoder import Absent, Attention, Decoder, Identity, Mlp, Sublayer
-from batchgen.model.moe import load_moe
+from batchgen.model.attention import load_attention
+from batchgen.model.decoder import Absent, Decoder, Identity, Mlp, Sublayer
+from batchgen.model.latent_attention import load_latent_attention
+from batchgen.model.moe import load_moe, with_parallel_moe
+from batchgen.model.per_layer_embeddings import with_per_layer_embeddings
 from batchgen.model.recurrent import load_recurrent
 from batchgen.model.recurrent_spec import NoAttention
-from batchgen.model.spec import AttentionSpec, Spec
+from batchgen.model.spec import AttentionSpec, LatentAttentionSpec, Spec
 from batchgen.model.weight_loader import WeightLoader
 from batchgen.model.weights import Weights
 from batchgen_kernels.interface import Kernels, Linear, Norm
@@ -70,6 +73,8 @@ class ModelBuilder:
             project_out=load.linear([names.project_out], spec.hidden, [width]) if names.project_out else None,
             head=self.kernels.linear(head, None) if with_head else None,
         )
+        if spec.per_layer_width:
+            decoder = with_per_layer_embeddings(decoder, load)
         load.weights.refuse_unused(names.unused)
         return decoder
 
@@ -104,40 +109,26 @@ class ModelBuilder:
             first = sublayer(0, self._attention(load, mixer), out)
         else:
             first = absent if isinstance(mixer, NoAttention) else sublayer(0, *load_recurrent(load, mixer))
-        if layer.mixture:
+        if layer.mixture and not layer.mixture.parallel:
             return first, sublayer(1, load_moe(load, layer.mixture, layer.intermediate), Identity())
         if not layer.intermediate:
             return first, absent
         up = load.linear(names.up, spec.hidden, [layer.intermediate] * (1 + spec.gated), spec.mlp_bias)
         down = load.linear([names.down], layer.intermediate, [spec.hidden], spec.mlp_bias)
-        return first, sublayer(1, Mlp(self.kernels, spec, up), down)
+        mlp = sublayer(1, Mlp(self.kernels, spec, up), down)
+        if layer.mixture:
+            mlp = with_parallel_moe(mlp, load, layer.mixture)
+        if names.layer_scale:
+            mlp = replace(mlp, scale=load.take(names.layer_scale, 1).item())
+        return first, mlp
 
-    def _attention(self, load: WeightLoader, attention: AttentionSpec) -> Attention:
-        spec, names, rope = self.spec, self.spec.names, attention.rope
-        qk_norms = None
-        if names.qk_norms:
-            widths = attention.qkv_widths if spec.qk_norm_width == "projection" else [attention.head_dim] * 2
-            qk_norms = load.norm(names.qk_norms[0], widths[0]), load.norm(names.qk_norms[1], widths[1])
-        if attention.gated:
-            qkv, gate = self._gated_projections(load, attention)
-        else:
-            qkv, gate = load.linear(names.qkv, spec.hidden, attention.qkv_widths, spec.qkv_bias), None
-        angles, query_scales = (self.angles[rope], self.query_scales.get(rope)) if rope else (None, None)
-        return Attention(self.kernels, spec, attention, qkv, qk_norms, angles, query_scales, gate)
-
-    def _gated_projections(self, load: WeightLoader, attention: AttentionSpec) -> tuple[Linear, Linear]:
-        """Return the QKV projection and the gate's. Each head's gate is stored right after its query."""
-
-        def split(kind: str, *shape: int) -> tuple[Tensor, Tensor]:
-            widths = 2 * attention.qkv_widths[0], *attention.qkv_widths[1:]
-            stored = zip(self.spec.names.qkv, widths, strict=True)
-            both, keys, values = (load.take(f"{name}.{kind}", width, *shape) for name, width in stored)
-            queries, gate = both.unflatten(0, (attention.heads, 2, -1)).unbind(1)
-            return load.place(queries.flatten(0, 1), keys, values), load.place(gate.flatten(0, 1))
-
-        qkv, gate = split("weight", self.spec.hidden)
-        qkv_bias, gate_bias = split("bias") if self.spec.qkv_bias else (None, None)
-        return load.make_linear(qkv, qkv_bias), load.make_linear(gate, gate_bias)
+    def _attention(self, load: WeightLoader, attention: AttentionSpec) -> Callable[..., Tensor]:
+        if attention.rope is None:
+            return load_attention(load, attention, None, None)
+        angles = self.angles[attention.rope]
+        if isinstance(attention, LatentAttentionSpec):
+            return load_latent_attention(load, attention, angles)
+        return load_attention(load, attention, angles, self.query_scales.get(attention.rope))
 
     def _hidden_norm(self, load: WeightLoader, name: str) -> Norm:
         """Return a norm of the hidden state, whose epsilon is in the scale that the decoder holds it in."""

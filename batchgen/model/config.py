@@ -32,11 +32,19 @@ class ConfigReader:
     def __init__(self, config: Any) -> None:
         self._config = config
         self._read: set[str] = set()
+        self._varying: set[str] = getattr(config, "per_layer_attributes", None) or set()
 
     def __getattr__(self, name: str) -> Any:
         """Return a setting's value, or None if the family has no such setting."""
         self._read.add(self._config.attribute_map.get(name, name))
+        if name in self._varying:
+            raise self._varies(name)
         return getattr(self._config, name, None)
+
+    def of_layer(self, depth: int, name: str) -> Any:
+        """Return one layer's value of a setting that the config's `per_layer_config` may change."""
+        self._read.add(name)
+        return getattr(self._config.per_layer_config[depth] if self._varying else self._config, name)
 
     def activation(self, name: str) -> Activation:
         value = getattr(self, name)
@@ -59,6 +67,9 @@ class ConfigReader:
                 "its attention is bidirectional (is_causal is false), as in an embedding or diffusion model, "
                 "so it cannot generate a token at a time; use the causal model that it was made from"
             )
+        if unread := self._varying - self._read:
+            raise self._varies(min(unread))
+        self.mark_read("per_layer_config")
         for name, default in type(self._config)().to_dict().items():
             changed = (values.get(name, default) or None) != (default or None)  # False is as good as null
             if changed and name not in self._read and not IRRELEVANT_SETTINGS.fullmatch(name):
@@ -66,3 +77,7 @@ class ConfigReader:
                     f"its config sets {name} to {values[name]!r:.60}, and the decoder implements only "
                     f"{default!r:.60}; {IF_HARMLESS}"
                 )
+
+    @staticmethod
+    def _varies(name: str) -> Refused:
+        return Refused(f"its {name} differs from layer to layer, which is not supported in this family")

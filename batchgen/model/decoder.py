@@ -13,7 +13,7 @@ from torch import Tensor
 
 from batchgen.model.recurrent_spec import NoAttention
 from batchgen.model.spec import AttentionSpec, Spec
-from batchgen_kernels.interface import AttentionMetadata, Kernels, Linear, Norm, PagedKV, StateRuns
+from batchgen_kernels.interface import AttentionMetadata, HeadNorms, Kernels, Linear, Norm, PagedKV, StateRuns
 
 
 class AttentionContext(NamedTuple):
@@ -58,19 +58,21 @@ class Attention:
     spec: Spec
     layer: AttentionSpec
     qkv: Linear
-    qk_norms: tuple[Norm, Norm] | None
+    head_norms: HeadNorms | None
     angles: Tensor | None  # [max_length, rotated]
     query_scales: Tensor | None  # [max_length]: a factor for the queries at each position
     gate: Linear | None = None
 
     def __call__(self, x: Tensor, context: AttentionContext) -> Tensor:
-        layer, qkv, head_norms = self.layer, self.qkv(x), self.qk_norms
+        layer, qkv, head_norms = self.layer, self.qkv(x), self.head_norms
         if head_norms is not None and self.spec.qk_norm_width == "projection":
-            for part, norm in zip(qkv.split(list(layer.qkv_widths), dim=1), head_norms, strict=False):
-                part.copy_(self.kernels.normalize(part, norm))
+            for part, norm in zip(qkv.split(list(layer.qkv_widths), dim=1), head_norms, strict=True):
+                if norm:
+                    part.copy_(self.kernels.normalize(part, norm))
             head_norms = None
         qkv = qkv.view(len(x), -1, layer.head_dim)
-        self.kernels.rope_store(qkv, context.cache, context.rotation, self.angles, head_norms)
+        own_cache = context.cache if layer.kv_source is None else None
+        self.kernels.rope_store(qkv, own_cache, context.rotation, self.angles, head_norms)
         queries = qkv[:, : layer.heads]
         if self.query_scales is not None:
             queries *= self.query_scales.index_select(0, context.batch.positions)[:, None, None]
@@ -116,7 +118,7 @@ class Absent:
 class Sublayer:
     """Attention or an MLP, with its norms and its residual connection.
 
-    It computes x = norm_sum(x + norm_out(out(body(norm_in(x))))). Each family has only some of the norms.
+    It computes x = scale * norm_sum(x + norm_out(out(body(norm_in(x))))). A family has only some of those.
     """
 
     kernels: Kernels
@@ -125,11 +127,12 @@ class Sublayer:
     norm_in: Norm | None
     norm_out: Norm | None
     norm_sum: Norm | None
+    scale: float = 1.0
 
-    def __call__(self, x: Tensor, *context: Context) -> Tensor:
+    def __call__(self, x: Tensor, *context: Context | Tensor) -> Tensor:
         return self.end(x, self.begin(x, *context))
 
-    def begin(self, x: Tensor, *context: Context) -> Tensor:
+    def begin(self, x: Tensor, *context: Context | Tensor) -> Tensor:
         return self.body(self.kernels.normalize(x, self.norm_in) if self.norm_in else x, *context)
 
     def end(self, x: Tensor, intermediate: Tensor) -> Tensor:
@@ -139,7 +142,8 @@ class Sublayer:
             if self.norm_out
             else self.out.add_to(x, intermediate)
         )
-        return normalize(x, self.norm_sum) if self.norm_sum else x
+        x = normalize(x, self.norm_sum) if self.norm_sum else x
+        return x if self.scale == 1 else x.mul_(self.scale)
 
 
 @dataclass(frozen=True)
@@ -157,6 +161,11 @@ class Decoder:
     project_out: Linear | None
     head: Linear | None  # Under tensor parallelism, only rank 0 has it.
 
+    @property
+    def attended_width(self) -> int:
+        """The width of the second tensor that `forward` returns."""
+        return self.spec.layers[-1].attention.output_width
+
     def embed(self, tokens: Tensor, positions: Tensor, out: Tensor | None = None) -> Tensor:
         """Return the first layer's input, [tokens, hidden]. It is written to `out` if that is given."""
         in_place = self.embedding.dtype == self.dtype and not self.project_in
@@ -169,8 +178,11 @@ class Decoder:
             x += self.positions.index_select(0, positions)
         return x if out is None or in_place else out.copy_(x)
 
-    def forward(self, x: Tensor, contexts: Sequence[Context]) -> tuple[Tensor, Tensor]:
-        """Run the layers as far as the last one's attention, and return its input and its output."""
+    def forward(self, x: Tensor, contexts: Sequence[Context], tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Run the layers as far as the last one's attention, and return its input and its output.
+
+        Only a decoder with per-layer embeddings looks at `tokens` again.
+        """
         for (attention, mlp), context in zip(self.layers[:-1], contexts, strict=False):
             x = mlp(attention(x, context))
         return x, self.layers[-1][0].begin(x, contexts[-1])

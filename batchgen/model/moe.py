@@ -1,14 +1,14 @@
 """A mixture of experts in place of an MLP. A router sends each token to a few of many small MLPs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from batchgen.model.decoder import Mlp
+from batchgen.model.decoder import Identity, Mlp, Sublayer
 from batchgen.model.spec import MoeSpec
 from batchgen.model.weight_loader import WeightLoader
-from batchgen_kernels.interface import Experts, Kernels, Linear, Routing
+from batchgen_kernels.interface import Experts, Kernels, Linear, Norm, Routing
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,39 @@ class MoeMlp:
     def __call__(self, x: Tensor) -> Tensor:
         routed = self.experts(x, *self.router(x))
         return self.shared.add_to(routed, x) if self.shared else routed
+
+
+@dataclass(frozen=True)
+class ParallelMoe:
+    """Gemma 4's MLP and experts. They run side by side, and each has its own norms, as has the router."""
+
+    kernels: Kernels
+    dense: Sublayer
+    sparse: Sublayer
+    router_norm: Norm
+    router: Router
+
+    def __call__(self, x: Tensor) -> Tensor:
+        routing = self.router(self.kernels.normalize(x, self.router_norm))
+        return self._branch(self.dense, x) + self._branch(self.sparse, x, *routing)
+
+    def _branch(self, sublayer: Sublayer, x: Tensor, *routing: Tensor) -> Tensor:
+        """Return a sublayer's output without its residual connection."""
+        assert sublayer.norm_out is not None
+        return self.kernels.normalize(sublayer.out(sublayer.begin(x, *routing)), sublayer.norm_out)
+
+
+def with_parallel_moe(mlp: Sublayer, load: WeightLoader, mixture: MoeSpec) -> Sublayer:
+    """Return an MLP's sublayer with experts beside the MLP."""
+    hidden = load.spec.hidden
+    dense = replace(mlp, norm_out=load.norm("post_feedforward_layernorm_1", hidden))
+    norm_in, norm_out = (load.norm(f"{place}_feedforward_layernorm_2", hidden) for place in ("pre", "post"))
+    sparse = Sublayer(load.kernels, load_experts(load, mixture), Identity(), norm_in, norm_out, None)
+    router = load_router(load, mixture)
+    routing = replace(router.routing, scales=load.float32("router.per_expert_scale", mixture.experts))
+    router_norm = Norm(load.float32("router.scale", hidden) * hidden**-0.5, load.spec.eps)
+    body = ParallelMoe(load.kernels, dense, sparse, router_norm, replace(router, routing=routing))
+    return replace(mlp, body=body, out=Identity(), norm_in=None)
 
 
 def load_moe(load: WeightLoader, mixture: MoeSpec, shared_intermediate: int) -> MoeMlp:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -46,6 +46,18 @@ class Rope:
     # Ministral 3 scales its queries up a little more after every `query_scale_length` positions.
     query_scale_beta: float = 0.0
     query_scale_length: int = 0
+    # Where a checkpoint's heads have the pairs that are rotated together: as two halves of their first
+    # dimensions, which is what the kernels expect; as neighbours; or at the start of each half of the head.
+    pairs: Literal["halves", "interleaved", "head_halves"] = "halves"
+
+    def head_order(self, head_dim: int) -> Tensor | None:
+        """Return the order of a head's dimensions that suits the kernels, or None if it is the stored one."""
+        if self.pairs == "halves":
+            return None
+        first = torch.arange(len(self.frequencies)) * (2 if self.pairs == "interleaved" else 1)
+        rotated = torch.cat([first, first + (1 if self.pairs == "interleaved" else head_dim // 2)])
+        every = torch.arange(head_dim)
+        return torch.cat([rotated, every[~torch.isin(every, rotated)]])
 
     def angles(self, length: int) -> Tensor:
         """Return each position's cosines and then its sines, [length, rotated] float32.
@@ -71,7 +83,9 @@ def read_rope(parameters: Parameters, head_dim: int, max_length: int) -> Rope:
         if value is not None and key not in COMMON_KEYS | SCALING_KEYS.get(kind, set()):
             raise Refused(f"its RoPE scaling {kind!r} sets {key}, which is not implemented; {IF_HARMLESS}")
     rotated = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
-    plain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, rotated, 2, dtype=torch.float32) / rotated)
+    # Proportional RoPE has the frequencies of a whole head, and leaves the slowest pairs unrotated.
+    span, rotated = (head_dim, rotated // 2 * 2) if kind == "proportional" else (rotated, rotated)
+    plain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, rotated, 2, dtype=torch.float32) / span)
     try:
         rope = SCALINGS[kind](plain, parameters, max_length)
         if beta := parameters.get("llama_4_scaling_beta"):
@@ -99,6 +113,10 @@ def _unscaled(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
 
 def _linear(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
     return _rope(plain / parameters["factor"])
+
+
+def _proportional(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
+    return replace(_rope(plain / parameters.get("factor", 1.0)), pairs="head_halves")
 
 
 def _llama3(plain: Tensor, parameters: Parameters, max_length: int) -> Rope:
@@ -152,5 +170,6 @@ SCALINGS: dict[str, Callable[[Tensor, Parameters, int], Rope]] = {
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

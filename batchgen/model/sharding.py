@@ -15,8 +15,9 @@ from torch import Tensor
 
 from batchgen.core.errors import Refused
 from batchgen.model.decoder import Attention, Decoder, Sublayer
+from batchgen.model.moe import ParallelMoe
 from batchgen.model.overrides import override
-from batchgen.model.spec import AttentionSpec, LayerSpec, Spec
+from batchgen.model.spec import AttentionSpec, LatentAttentionSpec, LayerSpec, Spec
 from batchgen.model.weights import Shape, Weights
 from batchgen_kernels.interface import Linear, Norm
 
@@ -75,6 +76,9 @@ def _cuts(spec: Spec, whole: LayerSpec, own: LayerSpec) -> dict[str, Cut]:
     cut_outputs(names.qkv, qkv)
     if names.qk_norms and spec.qk_norm_width == "projection":
         cut_outputs(names.qk_norms, qkv)
+    if isinstance(whole.attention, LatentAttentionSpec) and isinstance(own.attention, LatentAttentionSpec):
+        cuts["self_attn.q_b_proj"] = Cut(qkv[:1])
+        cuts["self_attn.kv_b_proj"] = Cut([(whole.attention.expanded_width, own.attention.expanded_width)])
     cuts[names.attention_out] = Cut([(whole.attention.output_width, own.attention.output_width)], True)
     cut_mlp(names.up, names.down, (whole.intermediate, own.intermediate))
     if whole.mixture and own.mixture:
@@ -132,6 +136,10 @@ def with_all_reduce(decoder: Decoder, ranks: int, all_reduce: AllReduceFunction)
 
     def connect(sublayer: Sublayer) -> Sublayer:
         body = sublayer.body
+        if isinstance(body, ParallelMoe):  # Each branch has a norm at its end, which needs the whole sum.
+            return replace(
+                sublayer, body=replace(body, dense=connect(body.dense), sparse=connect(body.sparse))
+            )
         if isinstance(body, Attention) and decoder.spec.qk_norm_width == "projection":
             body = replace(body, kernels=override(body.kernels, normalize=normalize_over_ranks))
         return replace(sublayer, body=body, out=RowParallelLinear(sublayer.out, all_reduce))

@@ -1,5 +1,6 @@
 """Describes a model as a choice of mechanisms, together with the names that its tensors have on disk."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -44,6 +45,7 @@ class TensorNames:
     norms_in: tuple[str, str] | None = ("input_layernorm", "post_attention_layernorm")
     norms_out: tuple[str, str] | None = None
     norms_sum: tuple[str, str] | None = None
+    layer_scale: str | None = None  # a whole tensor name; its one number multiplies the layer's result
 
     transposed: bool = False  # whether a layer's matrices are stored as [inputs, outputs]
     # Patterns and replacements, which turn the other spellings of a checkpoint's names into those above.
@@ -66,10 +68,23 @@ class AttentionSpec:
     rope: Rope | None
     window: int = 0  # the number of keys that a query sees, its own included; 0 means all
     gated: bool = False  # whether a sigmoid gate, which is stored with the queries, scales the output
+    keys_as_values: bool = False  # whether the values come from the keys' projection, before norm and RoPE
+    # A layer may have no keys or values, and read those of an earlier one: an index into `attention_layers`.
+    kv_source: int | None = None
 
     @property
     def qkv_widths(self) -> tuple[int, int, int]:
-        return self.heads * self.head_dim, self.kv_heads * self.head_dim, self.kv_heads * self.head_dim
+        kv = self.kv_heads * self.head_dim if self.kv_source is None else 0
+        return self.heads * self.head_dim, kv, kv
+
+    @property
+    def kv_shape(self) -> tuple[int, int, int]:
+        """The planes, heads and dimensions of a token in the KV cache. Keys are a plane, and values one."""
+        return 2, self.kv_heads, self.head_dim
+
+    @property
+    def cached_value_dim(self) -> int:
+        return self.head_dim
 
     @property
     def output_width(self) -> int:
@@ -79,7 +94,7 @@ class AttentionSpec:
     @property
     def kv_elements(self) -> int:
         """The number of elements that one token takes in this layer's KV cache."""
-        return 2 * self.kv_heads * self.head_dim
+        return math.prod(self.kv_shape) if self.kv_source is None else 0
 
     @property
     def activation_elements(self) -> int:
@@ -87,6 +102,49 @@ class AttentionSpec:
 
     def parameters(self, hidden: int) -> int:
         return hidden * (sum(self.qkv_widths) + self.output_width * (1 + self.gated))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttentionSpec(AttentionSpec):
+    """Latent attention, which latent_attention.py explains. It has one KV head, of `rank + rotary_dim`."""
+
+    rank: int  # the size of the latent from which the keys and values are computed
+    query_rank: int  # the same for the queries, or 0 if they are computed directly
+    plain_dim: int  # the dimensions of a head's query and key that are not rotated
+    value_dim: int
+
+    @property
+    def rotary_dim(self) -> int:
+        return self.head_dim - self.rank
+
+    @property
+    def expanded_width(self) -> int:
+        """The size of all heads' keys and values, as they are computed from the latent."""
+        return self.heads * (self.plain_dim + self.value_dim)
+
+    @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        return self.heads * (self.plain_dim + self.rotary_dim), self.head_dim, 0
+
+    @property
+    def kv_shape(self) -> tuple[int, int, int]:
+        return 1, 1, self.head_dim
+
+    @property
+    def cached_value_dim(self) -> int:
+        return self.rank
+
+    @property
+    def output_width(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def activation_elements(self) -> int:
+        return super().activation_elements + self.heads * (self.head_dim + self.rank)
+
+    def parameters(self, hidden: int) -> int:
+        queries = hidden * self.query_rank + (self.query_rank or hidden) * self.qkv_widths[0]
+        return queries + hidden * (self.head_dim + self.output_width) + self.rank * self.expanded_width
 
 
 # What a layer has before its MLP. It is the only place where a token learns of earlier ones.
@@ -107,6 +165,7 @@ class MoeSpec:
     top_groups: int = 1
     scale: float = 1.0  # multiplies the weights in the end
     latent: int = 0  # the width of the experts' inputs and outputs, if that is not the hidden size
+    parallel: bool = False  # whether it runs beside the layer's MLP with norms of its own, as in Gemma 4
 
 
 @dataclass(frozen=True)
@@ -130,6 +189,7 @@ class Spec:
     eps: float
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
     qk_norm_width: Literal["head", "projection"] = "head"  # whether each head is normalized by itself
+    value_norm: bool = False  # whether each head of the values gets an RMS norm without weights
     activation: Activation = "silu"
     gated: bool = True
     qkv_bias: bool = False
@@ -137,6 +197,7 @@ class Spec:
     mlp_bias: bool = False
     embedding_width: int | None = None  # only where it differs from `hidden`
     embedding_scale: float = 1.0
+    per_layer_width: int = 0  # the size of the embedding that a token has for each layer, if it has any
     residual_scale: float = 1.0  # multiplies each sublayer's output before it is added to the hidden state
     logit_scale: float = 1.0
     position_offset: int = 0  # the row of the learned position embeddings that position 0 uses
@@ -188,7 +249,7 @@ class Spec:
             routed = mixture.top_k * (mixture.intermediate + self.hidden) if mixture else 0
             return 4 * self.hidden + layer.attention.activation_elements + 3 * layer.intermediate + routed
 
-        return max(map(peak, self.layers))
+        return max(map(peak, self.layers)) + 3 * len(self.layers) * self.per_layer_width
 
     @property
     def parameters(self) -> int:
@@ -202,8 +263,14 @@ class Spec:
 
     @property
     def embedding_parameters(self) -> int:
-        """The number of parameters in the embedding and the head."""
-        return self.vocab * (self.embedding_width or self.hidden) * (1 if self.tied else 2)
+        """The number of parameters in the embeddings and the head."""
+        return self.vocab * (self.embedding_width or self.hidden) + self.lookup_parameters
+
+    @property
+    def lookup_parameters(self) -> int:
+        """The number of parameters in tables that are only indexed, and never multiplied."""
+        untied = 0 if self.tied else self.embedding_width or self.hidden
+        return self.vocab * (untied + len(self.layers) * self.per_layer_width)
 
     def _parameters(self, experts: Callable[[MoeSpec], int]) -> int:
         attention = sum(layer.attention.parameters(self.hidden) for layer in self.layers)
@@ -211,4 +278,6 @@ class Spec:
         dense = self.hidden * sum(layer.intermediate for layer in self.layers)
         routed = sum((each.latent or self.hidden) * each.intermediate * experts(each) for each in mixtures)
         latent = sum(2 * self.hidden * each.latent for each in mixtures)
-        return attention + (dense + routed) * (3 if self.gated else 2) + latent + self.embedding_parameters
+        per_layer = 3 * self.hidden * self.per_layer_width * len(self.layers)
+        mlps = (dense + routed) * (3 if self.gated else 2) + latent + per_layer
+        return attention + mlps + self.embedding_parameters

@@ -33,15 +33,29 @@ class WeightLoader:
         """Return a tensor as it is stored. A size of None matches any."""
         return self.weights.take(self.prefix + name, shape)
 
-    def linear(self, names: Sequence[str], inputs: int, outputs: Sequence[int], bias: bool = False) -> Linear:
-        """Return one linear layer for all of `outputs`. They are stored under a name each, or under one."""
+    def linear(
+        self,
+        names: Sequence[str],
+        inputs: int,
+        outputs: Sequence[int],
+        bias: bool = False,
+        rows: Tensor | None = None,
+    ) -> Linear:
+        """Return one linear layer for all of `outputs`. They are stored under a name each, or under one.
+
+        `rows` reorders or repeats the stored outputs.
+        """
         parts = list(zip(names, outputs if len(names) > 1 else [sum(outputs)], strict=True))
         if self.spec.names.transposed:
             weights = [self.take(f"{name}.weight", inputs, size).T for name, size in parts]
         else:
             weights = [self.take(f"{name}.weight", size, inputs) for name, size in parts]
         biases = [self.take(f"{name}.bias", size) for name, size in parts if bias]
-        return self.make_linear(self.place(*weights), self.place(*biases) if bias else None)
+
+        def join(tensors: list[Tensor]) -> Tensor:
+            return self.place(*tensors) if rows is None else self.place(*tensors)[rows.to(self.device)]
+
+        return self.make_linear(join(weights), join(biases) if bias else None)
 
     def norm(self, name: str, width: int) -> Norm:
         weight, spec = self.float32(f"{name}.weight", width), self.spec

@@ -46,6 +46,7 @@ class Launch:
     spans: Tensor  # [>= count, 8] int32, with the columns of SPAN_FIELDS
     count: Tensor  # [1] int32; it is on the device, so that one CUDA graph serves any number of spans
     wide: bool  # wide spans have many tokens, as in prefill; narrow ones have few, as in decoding
+    longest: int = 0  # the most tokens in a span, if that is more than `span_shape` gives for some layer
 
     @cached_property
     def cursor(self) -> Tensor:
@@ -61,7 +62,7 @@ class AttentionMetadata:
     slots: Tensor  # [tokens] int32: where its key and value are stored, as block * block_size + offset
     tables: Tensor  # [sequences, width] int32: the block tables, which list each sequence's block ids
     launches: tuple[Launch, ...]  # they run in order, so one may continue an earlier one's partial results
-    partial: Tensor  # [rows, heads, dim] float32: attention over the keys that have been seen so far
+    partial: Tensor  # [rows, heads, >= dim] float32: attention over the keys that have been seen so far
     partial_lse: Tensor  # [rows, heads] float32: the logsumexp of their scores, in a base of the kernel's
 
 
@@ -69,7 +70,7 @@ class PagedKV(NamedTuple):
     """One layer's KV cache. A slot in which no token has been stored may hold anything, even NaN."""
 
     keys: Tensor  # [blocks, kv_heads, block_size, dim], contiguous
-    values: Tensor  # the same shape
+    values: Tensor  # the same shape; but in latent attention, a view of the first dimensions of `keys`
 
 
 # Layers
@@ -85,6 +86,14 @@ class Norm:
     eps: float
     bias: Tensor | None = None  # [width] float32
     centered: bool = False  # True for LayerNorm, which subtracts the mean
+
+
+class HeadNorms(NamedTuple):
+    """The RMS norms of each head of the queries, the keys and the values. They have the same `eps`."""
+
+    queries: Norm
+    keys: Norm | None = None
+    values: Norm | None = None
 
 
 class ActivationSpec(NamedTuple):
@@ -316,22 +325,30 @@ class Kernels(Protocol):
     def rope_store(
         self,
         qkv: Tensor,
-        cache: PagedKV,
+        cache: PagedKV | None,
         batch: AttentionMetadata,
         angles: Tensor | None,
-        head_norms: tuple[Norm, Norm] | None,
+        head_norms: HeadNorms | None,
     ) -> None:
         """Apply the rotary embedding to the queries and keys, and store the keys and values in the cache.
 
-        `qkv` is [tokens, heads + 2 * kv_heads, dim], and its queries are changed in place. `head_norms` are
-        the RMS norms of each query head and each key head, which apply before the rotation. `angles` is
-        [positions, rotated] float32, with the cosines first and then the sines. Dimension i is paired with
-        i + rotated / 2, and dimensions past `rotated` are left as they are. An FP8 cache has no scales, and
-        numbers beyond its range are clamped.
+        `qkv` is [tokens, heads + 2 * kv_heads, dim], and its queries are changed in place. Without a cache it
+        holds only queries. `head_norms` apply before the rotation. `angles` is [positions, rotated] float32,
+        with the cosines first and then the sines. Dimension i is paired with i + rotated / 2, and dimensions
+        past `rotated` are left as they are. An FP8 cache has no scales, and clamps numbers to its range.
 
         A head whose value is not finite is stored as a value of zeros and a key of NaN. Kernels multiply a
         masked value by a weight of 0, so a NaN in a value would reach queries that must not see it. A NaN
         in a key reaches only those that do see it.
+        """
+
+    def rope_store_latent(
+        self, latents: Tensor, cache: PagedKV, batch: AttentionMetadata, angles: Tensor, norm: Norm
+    ) -> None:
+        """Store each token's one key of latent attention. `latents` is [tokens, dim], and contiguous.
+
+        The first part of a key, which is also its value, gets the RMS norm. The last `rotated` dimensions are
+        rotated. If the first part is not finite, it is stored as zeros and the last part as NaN.
         """
 
     def span_shape(self, group: int) -> SpanShape:
@@ -346,7 +363,7 @@ class Kernels(Protocol):
         window: int,
         softcap: float,
     ) -> Tensor:
-        """Return paged attention over the batch's spans, [tokens, heads * dim].
+        """Return paged attention over the batch's spans, [tokens, heads * the values' dim].
 
         `queries` is [tokens, heads, dim], and may be strided by token. A query sees the keys of its span up
         to its own position, which may be none of them. If `window` is not 0, it sees only the last `window`

@@ -62,15 +62,25 @@ def test_every_operation_has_a_check_that_calls_it():
         def broken(*_):
             raise ZeroDivisionError
 
-        result = check_kernel(
-            CHECKED_WITH.get(name, name), kernels_with(**{name: broken}), inputs_for("qwen3-next")
-        )
+        inputs = inputs_for("deepseek-v3" if name == "rope_store_latent" else "qwen3-next")
+        result = check_kernel(CHECKED_WITH.get(name, name), kernels_with(**{name: broken}), inputs)
         assert result == CheckResult("failed", "ZeroDivisionError"), name
 
 
 @pytest.mark.parametrize(
     "variant",
-    ["gemma2", "olmo2", "phi3", "qwen3-moe", "glm4-moe", "opt-350m", "qwen3.5-moe", "lfm2", "nemotron-h-moe"],
+    [
+        "gemma2",
+        "olmo2",
+        "phi3",
+        "qwen3-moe",
+        "glm4-moe-lite",
+        "gemma4-e",
+        "opt-350m",
+        "qwen3.5-moe",
+        "lfm2",
+        "nemotron-h-moe",
+    ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_cpus_kernels_pass(variant, dtype):
@@ -183,6 +193,26 @@ FAULTS = {
     "one tile of tokens": ("mixtral", "experts", experts_of_one_tile),
     "the wrong expert": ("qwen3-moe", "experts", given("experts", down=lambda down: down.roll(1, 0))),
     "no head norms": ("qwen3", "rope_store", given("rope_store", head_norms=lambda _: None)),
+    "no value norm": (
+        "gemma4-e",
+        "rope_store",
+        given("rope_store", head_norms=lambda x: x._replace(values=None)),
+    ),
+    "no latent norm": (
+        "deepseek-v3",
+        "rope_store_latent",
+        given("rope_store_latent", norm=fields(weight=one)),
+    ),
+    "an unrotated latent": (
+        "deepseek-v3",
+        "rope_store_latent",
+        given("rope_store_latent", batch=fields(positions=zero)),
+    ),
+    "values from the wrong end": (
+        "deepseek-v3",
+        "attend",
+        given("attend", cache=lambda kv: PagedKV(kv.keys, kv.keys[..., -kv.values.shape[3] :])),
+    ),
     "one position": ("phi3", "rope_store", given("rope_store", batch=fields(positions=zero))),
     "no offset": ("opt", "rope_store", given("rope_store", batch=fields(slots=lambda x: x // 16 * 16))),
     "a stray write": (
@@ -280,8 +310,9 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_seeded_fault_fails_its_check_at_the_tolerances_of_bfloat16(fault):
     variant, operation, kernel = FAULTS[fault]
-    assert check_kernel(operation, kernels_with(), inputs_for(variant)).outcome == "passed"
-    result = check_kernel(operation, kernels_with(**{operation: kernel}), inputs_for(variant))
+    check = CHECKED_WITH.get(operation, operation)
+    assert check_kernel(check, kernels_with(), inputs_for(variant)).outcome == "passed"
+    result = check_kernel(check, kernels_with(**{operation: kernel}), inputs_for(variant))
     assert result.outcome == "failed" and "differs from the reference" in result.detail
 
 

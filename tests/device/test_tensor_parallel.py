@@ -9,12 +9,14 @@ import torch
 
 import batchgen
 import tiny
+from batchgen.core.step import SchedulerConfig
+from batchgen.device.kv_cache import KVCache
 from batchgen.model.builder import ModelBuilder
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.decoder import AttentionContext
 from batchgen.model.sharding import ShardedWeights, shard_spec, with_all_reduce
 from batchgen_kernels import reference
-from batchgen_kernels.interface import AttentionMetadata, Launch, PagedKV
+from batchgen_kernels.interface import AttentionMetadata, Launch
 
 COMMON = np.random.default_rng(0).integers(3, tiny.VOCAB, 40).tolist()
 PROMPTS = [[*COMMON, 5], [*COMMON, 6, 7], COMMON[:9], COMMON[::-1]]
@@ -22,19 +24,17 @@ KINDS = [{"n": 3, "top_p": 0.9}, {"beam": 3, "n": 3}, {"repetition_penalty": 1.3
 
 
 def hidden_states(decoder):
-    spec, count = decoder.spec, len(COMMON)
+    count = len(COMMON)
     positions = torch.arange(count, dtype=torch.int32)
     spans = Launch(torch.tensor([[0, count, 0, 0, count, -1, -1, 0]]), torch.tensor([1]), wide=True)
     batch = AttentionMetadata(
         positions, positions, torch.zeros(1, 1, dtype=torch.int32), (spans,), torch.empty(0), torch.empty(0)
     )
-    caches = [
-        PagedKV(*torch.zeros(2, 1, each.attention.kv_heads, count, each.attention.head_dim))
-        for each in spec.layers
-    ]
+    config = SchedulerConfig(1, count, 1, count, count, (), count, 1, 1)
+    caches = KVCache(decoder, config, torch.device("cpu"), torch.float32).layers
     x = decoder.embed(torch.tensor(COMMON), positions)
     return decoder.finish_last_layer(
-        *decoder.forward(x, [AttentionContext(batch, batch, cache) for cache in caches])
+        *decoder.forward(x, [AttentionContext(batch, batch, cache) for cache in caches], torch.tensor(COMMON))
     )
 
 
@@ -51,6 +51,10 @@ def hidden_states(decoder):
         ("qwen3-moe", 2, {}),
         ("qwen2-moe", 2, {}),
         ("glm4-moe", 2, {}),
+        ("gemma4-e", 2, {}),
+        ("gemma4-moe", 2, {}),
+        ("deepseek-v3", 2, {}),
+        ("glm4-moe-lite", 2, {}),
         ("granite", 2, {}),
         ("qwen3-vl-moe", 2, {}),
     ],

@@ -24,6 +24,7 @@ from batchgen_kernels.interface import (
     ActivationSpec,
     AttentionMetadata,
     Convolution,
+    HeadNorms,
     Launch,
     Logits,
     LogitsProcessors,
@@ -100,9 +101,27 @@ def attention_layer(dtype, heads, kv_heads, dim, rotated, window=0, softcap=0.0,
     )
     norm = Norm(torch.ones(dim), 1e-6)
     gpu.rope_store(
-        qkv, cache, batch, *((torch.zeros(16, rotated), (norm, norm)) if rotated else (None, None))
+        qkv,
+        cache,
+        batch,
+        *(
+            (torch.zeros(16, rotated), HeadNorms(norm, norm, norm if dim == 512 else None))
+            if rotated
+            else (None, None)
+        ),
     )
     gpu.attend(qkv[:, :heads], cache, batch, 0.1, window, softcap)
+
+
+def latent_layer(dtype, heads):
+    keys, angles = torch.zeros(4, 1, 16, 576, dtype=dtype), torch.zeros(16, 64)
+    cache, queries = PagedKV(keys, keys[..., :512]), torch.zeros(8, heads, 576, dtype=dtype)
+    launches = tuple(Launch(integers(8, 8), integers(1), wide) for wide in (True, False))
+    partial, lse = torch.zeros(8, heads, 576), torch.zeros(8, heads)
+    batch = AttentionMetadata(integers(8), integers(8), integers(4, 512), launches, partial, lse)
+    gpu.rope_store(torch.zeros(8, heads, 64, dtype=dtype), None, batch, angles, None)
+    gpu.rope_store_latent(torch.zeros(8, 576, dtype=dtype), cache, batch, angles, Norm(torch.ones(512), 1e-6))
+    gpu.attend(queries, cache, batch, 0.1, 0, 0.0)
 
 
 def expert_layer(dtype):
@@ -167,6 +186,8 @@ MODELS = {
     "llama": lambda dtype: attention_layer(dtype, 32, 8, 128, 128),
     "gemma": lambda dtype: attention_layer(dtype, 8, 4, 256, 256, window=4096, softcap=50.0),
     "gemma_full": lambda dtype: attention_layer(dtype, 8, 4, 256, 256),
+    "gemma4_full": lambda dtype: attention_layer(dtype, 16, 2, 512, 128),
+    "deepseek": lambda dtype: latent_layer(dtype, 128),
     "odd": lambda dtype: attention_layer(dtype, 21, 1, 80, 32),
     "gpt2": lambda dtype: attention_layer(dtype, 12, 12, 64, 0),
     "experts": expert_layer,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from batchgen_kernels import reference
-from batchgen_kernels.interface import ActivationSpec, AttentionMetadata, Kernels, Norm, PagedKV
+from batchgen_kernels.interface import ActivationSpec, AttentionMetadata, HeadNorms, Kernels, Norm, PagedKV
 
 # A few roundings of a result of size 1.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -26,7 +26,9 @@ class Backend:
         if isinstance(value, torch.Tensor):
             twin = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=self.device)
             return twin.copy_(value)
-        if isinstance(value, PagedKV | ActivationSpec):
+        if isinstance(value, PagedKV) and value.values.shape != value.keys.shape:
+            return latent_cache(self.copy(value.keys), value.values.shape[3])
+        if isinstance(value, PagedKV | ActivationSpec | HeadNorms):
             return type(value)(*map(self.copy, value))
         if isinstance(value, tuple):
             return tuple(map(self.copy, value))
@@ -52,6 +54,10 @@ def ints(values):
 
 def unwritten_cache(blocks, kv_heads, block_size, dim, dtype):
     return PagedKV(*torch.full((2, blocks, kv_heads, block_size, dim), torch.nan, dtype=dtype))
+
+
+def latent_cache(keys, rank):
+    return PagedKV(keys, keys[..., :rank])
 
 
 def batch_of(positions, slots=(), tables=((0,),), launches=(), heads=1, dim=1):

@@ -3,7 +3,19 @@
 import pytest
 from test_compile import CARDS, check, compile_cases
 
-MODELS = ("llama", "gemma", "gemma_full", "odd", "gpt2", "experts", "delta_net", "mamba2", "others")
+MODELS = (
+    "llama",
+    "gemma",
+    "gemma_full",
+    "gemma4_full",
+    "deepseek",
+    "odd",
+    "gpt2",
+    "experts",
+    "delta_net",
+    "mamba2",
+    "others",
+)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])

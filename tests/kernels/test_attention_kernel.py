@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from kernel_backends import Backend, batch_of, ints, unwritten_cache
+from kernel_backends import Backend, batch_of, ints, latent_cache, unwritten_cache
 from torch.nn import functional
 
 from batchgen_kernels import cpu, reference
@@ -59,7 +59,7 @@ class Scene:
             for at in range(query, query + count, most)
         ]
         stale = [[0, 1, 0, 0, 1, NONE, NONE, 0]]  # past the count: running it would change token 0
-        return Launch(ints(spans + stale), ints([len(spans)]), wide)
+        return Launch(ints(spans + stale), ints([len(spans)]), wide, most)
 
     def own_launches(self, start=0, continues=False):
         runs = [
@@ -127,6 +127,24 @@ def test_keys_split_off_a_block_boundary(backend, wide):
     scene = Scene(backend, SHAPES[0], [(30, 12)])
     runs = [(0, 12, 0, 0, 23, False, True), (0, 12, 0, 23, 23, True, True), (0, 12, 0, 23, 30, True, False)]
     scene.check([scene.launch([run], wide) for run in runs])
+
+
+@pytest.mark.parametrize(("heads", "rank", "rotated"), [(40, 512, 64), (3, 20, 6)])
+def test_latent_attention(backend, heads, rank, rotated):
+    """The large shape takes several tiles of rows on a GPU. One key is marked as not finite."""
+    scene = Scene(backend, (heads, 1, rank + rotated, 4), [(20, 1), (23, 1), (19, 3)], shared_blocks=4)
+    scene.cache = latent_cache(scene.cache.keys, rank)
+    scene.cache.keys[scene.slots(2, 17)] = torch.tensor([0] * rank + [torch.nan] * rotated).to(backend.dtype)
+    shared = scene.launch([(0, 5, 0, 0, 16, False, True)], wide=True)
+    result = scene.check([shared, *scene.own_launches(16, continues=True)])
+    assert result.shape[1] == heads * rank
+    assert result.isnan().any(1).tolist() == [False, False, False, True, True]
+
+
+def test_spans_that_were_cut_for_a_layer_with_a_smaller_group(backend):
+    scene = Scene(backend, (8, 2, 16, 4), [(45, 45), (30, 3), (9, 1)])
+    scene.config = scene.config._replace(wide=40)
+    assert scene.check(scene.own_launches()).isfinite().all()
 
 
 def test_partial_results_may_move_to_other_rows(backend):

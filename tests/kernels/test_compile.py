@@ -104,7 +104,14 @@ def test_kernels_compile_and_fit(card, cases):
 def test_every_kernel_compiles_for_an_h100():
     found = compile_cases(
         CARDS["H100"],
-        ["llama-bfloat16", "experts-bfloat16", "delta_net-bfloat16", "others-bfloat16", "fp8-bfloat16"],
+        [
+            "llama-bfloat16",
+            "experts-bfloat16",
+            "delta_net-bfloat16",
+            "others-bfloat16",
+            "fp8-bfloat16",
+            "deepseek-bfloat16",
+        ],
     )
     for case, kernels in found.items():
         check(CARDS["H100"], case, kernels)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kernel_backends import Backend
+from kernel_backends import Backend, latent_cache
 from test_attention_kernel import SHAPES, Scene
 
 from batchgen_kernels import reference
@@ -40,6 +40,12 @@ def device(request, monkeypatch):
 def test_attention_without_tensor_cores(device, shape, dtype, window, softcap):
     scene = Scene(Backend(gpu, device, dtype), shape, [(9, 9), (70, 3), (1, 1), (64, 1)])
     assert scene.check(scene.own_launches(), window, softcap).isfinite().all()
+
+
+def test_latent_attention_without_tensor_cores(device):
+    scene = Scene(Backend(gpu, device, torch.float32), (3, 1, 40 + 6, 4), [(9, 9), (20, 1)])
+    scene.cache = latent_cache(scene.cache.keys, 40)
+    assert scene.check(scene.own_launches()).isfinite().all()
 
 
 def test_shared_keys_and_a_key_of_nan_without_tensor_cores(device):

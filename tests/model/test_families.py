@@ -70,7 +70,11 @@ def test_half_types_are_as_close_to_float32_as_those_of_transformers(variant, de
     experts = next(
         filter(None, map(settings.get, ["num_experts", "num_local_experts", "n_routed_experts"])), 0
     )
-    every = {"num_experts_per_tok": experts} if experts else {}
+    every = (
+        {"top_k_experts" if "top_k_experts" in settings else "num_experts_per_tok": experts}
+        if experts
+        else {}
+    )
     every |= {"topk_group": settings["n_group"]} if "n_group" in settings else {}
     model = tiny.build(variant, **every).to(getattr(torch, dtype))
     tiny.save(model, tmp_path)
@@ -119,6 +123,10 @@ def in_mixture(**changes):
         ("phi3", in_rope(short_length=0)),
         ("qwen3", in_rope(magnitude=1.0)),
         ("mistral3", in_rope(query_scale_length=0)),
+        ("gemma4-moe", lambda spec: replace(spec, value_norm=False)),
+        ("gemma4-moe", in_rope(pairs="halves")),
+        ("gemma4-e", in_attention(lambda each, _: {"kv_source": 0} if each.kv_source == 2 else {})),
+        ("deepseek-v3", in_rope(pairs="halves")),
         ("mixtral", in_mixture(renormalize=False)),
         ("glm4-moe", in_mixture(top_groups=3)),
         ("granite", lambda spec: replace(spec, eps=spec.eps * spec.residual_scale**2)),

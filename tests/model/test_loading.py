@@ -164,13 +164,14 @@ def test_a_checkpoints_code_is_never_run(folder, tmp_path, caplog):
         ({"quantization_config": {"quant_method": "awq"}}, "quantized .*awq"),
         ({"hidden_act": "mish"}, "'mish' is not supported; these are: silu"),
         (
-            {"rope_parameters": {"rope_type": "proportional", "rope_theta": 10.0}},
-            "'proportional' is not supported",
+            {"rope_parameters": {"rope_type": "axial", "rope_theta": 10.0}},
+            "'axial' is not supported",
         ),
         (
             {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
             "partial_rotary_factor",
         ),
+        ({"per_layer_config": {"1": {"intermediate_size": 40}}}, "intermediate_size differs from layer to"),
         ({"is_causal": False}, "bidirectional .* use the causal model"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 1.0, "alpha": 1000.0}},

@@ -4,19 +4,22 @@ import math
 from collections.abc import Callable, Iterator
 
 import torch
+from torch import Tensor
 
 from batchgen.core.step import WIDE_LAUNCHES
 from batchgen.device.checks.inputs import TOLERANCE, CheckInputs, Comparison, filled, integers
-from batchgen.model.spec import AttentionSpec
+from batchgen.device.platform import common_span_shape
+from batchgen.model.spec import AttentionSpec, LatentAttentionSpec
 from batchgen_kernels import reference
-from batchgen_kernels.interface import AttentionMetadata, Kernels, Launch, PagedKV, SpanShape
+from batchgen_kernels.interface import AttentionMetadata, HeadNorms, Kernels, Launch, PagedKV, SpanShape
 
 COMMON_KEYS, SAMPLE_KEYS = 70, 9  # more than a tile of keys, and less than one
 
 
 def rope_store(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     for layer in _variants(inputs, lambda each: len(each.rope.frequencies) if each.rope else 0):
-        yield from _rope_store(kernels, inputs, layer)
+        check = _rope_store_latent if isinstance(layer, LatentAttentionSpec) else _rope_store
+        yield from check(kernels, inputs, layer)
 
 
 def attend(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
@@ -35,42 +38,73 @@ def _variants(
     )
 
 
-def _rope_store(kernels: Kernels, inputs: CheckInputs, layer: AttentionSpec) -> Iterator[Comparison]:
-    spec, size, cache_dtype = inputs.spec, inputs.block_size, inputs.precision.cache_dtype
-    has_norms = spec.names.qk_norms and spec.qk_norm_width == "head"
-    norms = (inputs.norm(layer.head_dim), inputs.norm(layer.head_dim)) if has_norms else None
-    unused = integers([0])
-    batch = AttentionMetadata(
-        integers([5, 0, 2]), integers([4 * size - 1, 0, size + size // 2]), unused, (), unused, unused
-    )
+def _projected_heads(layer: AttentionSpec) -> int:
+    """Return the number of heads in the tensor that holds a layer's queries, and maybe keys and values."""
+    return layer.heads if isinstance(layer, LatentAttentionSpec) else sum(layer.qkv_widths) // layer.head_dim
+
+
+def _cache(layer: AttentionSpec, planes: Tensor) -> PagedKV:
+    return PagedKV(planes[0], planes[-1, ..., : layer.cached_value_dim])
+
+
+def _three_tokens(
+    inputs: CheckInputs, layer: AttentionSpec
+) -> tuple[AttentionMetadata, Tensor | None, Tensor]:
+    """Return a batch of three tokens to store, a table of angles, and the planes of a cache."""
+    size, unused, (planes, heads, dim) = inputs.block_size, integers([0]), layer.kv_shape
+    slots = integers([4 * size - 1, 0, size + size // 2])
+    batch = AttentionMetadata(integers([5, 0, 2]), slots, unused, (), unused, unused)
     angles = inputs.randn(6, 2 * len(layer.rope.frequencies), dtype=torch.float32) if layer.rope else None
-    qkv = inputs.randn(3, layer.heads + 2 * layer.kv_heads, layer.head_dim)
-    qkv[2, -1, -1] = torch.inf  # a value that must not reach the cache
-    planes = inputs.randn(2, 4, layer.kv_heads, size, layer.head_dim, dtype=cache_dtype)
+    return batch, angles, inputs.randn(planes, 4, heads, size, dim, dtype=inputs.precision.cache_dtype)
+
+
+def _rope_store(kernels: Kernels, inputs: CheckInputs, layer: AttentionSpec) -> Iterator[Comparison]:
+    spec, stores, norms = inputs.spec, layer.kv_source is None, None
+    if spec.names.qk_norms and spec.qk_norm_width == "head":
+        norms = HeadNorms(*(inputs.norm(layer.head_dim) for _ in range(2 + spec.value_norm if stores else 1)))
+    batch, angles, planes = _three_tokens(inputs, layer)
+    qkv = inputs.randn(3, _projected_heads(layer), layer.head_dim)
+    if stores:
+        qkv[2, -1, -1] = torch.inf  # a value that must not reach the cache
     own_qkv, own_cache = inputs.place((qkv, PagedKV(*planes)))
-    kernels.rope_store(own_qkv, own_cache, *inputs.place((batch, angles, norms)))
+    kernels.rope_store(own_qkv, own_cache if stores else None, *inputs.place((batch, angles, norms)))
     qkv, cache = qkv.float(), PagedKV(*planes.float())
-    reference.rope_store(qkv, cache, batch, angles, norms)
+    reference.rope_store(qkv, cache if stores else None, batch, angles, norms)
     yield Comparison("a query", own_qkv[:, : layer.heads], qkv[:, : layer.heads], inputs.tolerance)
-    yield Comparison("a stored key", own_cache.keys, cache.keys, TOLERANCE[cache_dtype])
-    yield Comparison("a stored value", own_cache.values, cache.values, TOLERANCE[cache_dtype])
+    yield Comparison("a stored key", own_cache.keys, cache.keys, TOLERANCE[planes.dtype])
+    yield Comparison("a stored value", own_cache.values, cache.values, TOLERANCE[planes.dtype])
+
+
+def _rope_store_latent(kernels: Kernels, inputs: CheckInputs, layer: AttentionSpec) -> Iterator[Comparison]:
+    (batch, angles, planes), norm = _three_tokens(inputs, layer), inputs.norm(layer.cached_value_dim)
+    assert angles is not None
+    latents, queries = inputs.randn(3, layer.head_dim), inputs.randn(3, layer.heads, angles.shape[1])
+    latents[2, 0] = torch.inf  # a value that must not reach the cache
+    own_cache, own_queries = _cache(layer, inputs.place(planes)), inputs.place(queries)
+    kernels.rope_store_latent(inputs.place(latents), own_cache, *inputs.place((batch, angles, norm)))
+    kernels.rope_store(own_queries, None, *inputs.place((batch, angles, None)))
+    cache, queries = _cache(layer, planes.float()), queries.float()
+    reference.rope_store_latent(latents, cache, batch, angles, norm)
+    reference.rope_store(queries, None, batch, angles, None)
+    yield Comparison("a query", own_queries, queries, inputs.tolerance)
+    yield Comparison("a stored latent", own_cache.keys, cache.keys, TOLERANCE[planes.dtype])
 
 
 def _attend(
     kernels: Kernels, inputs: CheckInputs, layer: AttentionSpec, extra_spans: int
 ) -> Iterator[Comparison]:
     scale, window, cap = layer.scale, layer.window, inputs.spec.attention_softcap
-    shape = kernels.span_shape(layer.heads // layer.kv_heads)
+    shape = common_span_shape(kernels, inputs.spec)
     positions, launches = _spans(inputs, shape, window, extra_spans)
-    batch, cache = _paged(inputs, layer, positions, launches)
-    qkv = inputs.randn(len(positions), layer.heads + 2 * layer.kv_heads, layer.head_dim, dtype=torch.float32)
+    batch, planes = _paged(inputs, layer, positions, launches, shape)
+    qkv = inputs.randn(len(positions), _projected_heads(layer), layer.head_dim, dtype=torch.float32)
     qkv *= 1.5 / (scale * layer.head_dim**0.5)  # scores that differ enough for a single key to matter
     qkv[1] *= max(cap / 3, 1)  # and some that reach the soft cap
     qkv = qkv.to(inputs.precision.dtype)
     queries = inputs.place(qkv)[:, : layer.heads]
-    own_cache, own_batch = inputs.place((cache, batch))
+    own_cache, own_batch = _cache(layer, inputs.place(planes)), inputs.place(batch)
     actual = kernels.attend(queries, own_cache, own_batch, scale, window, cap)
-    wide = PagedKV(cache.keys.float(), cache.values.float())
+    wide = _cache(layer, planes.float())
     expected = reference.attend(qkv[:, : layer.heads].float(), wide, batch, scale, window, cap)
     what = f"attention in a window of {window}" if window else "attention"
     yield Comparison(what, actual, expected, 4 * inputs.tolerance)  # it rounds its weights too
@@ -108,9 +142,13 @@ def _spans(
 
 
 def _paged(
-    inputs: CheckInputs, layer: AttentionSpec, positions: list[int], launches: list[list[list[int]]]
-) -> tuple[AttentionMetadata, PagedKV]:
-    """Return a batch of these spans, and a cache in which their keys are scattered and all else is NaN."""
+    inputs: CheckInputs,
+    layer: AttentionSpec,
+    positions: list[int],
+    launches: list[list[list[int]]],
+    shape: SpanShape,
+) -> tuple[AttentionMetadata, Tensor]:
+    """Return a batch of these spans, and cache planes with their keys scattered and NaN elsewhere."""
     size = inputs.block_size
     used = {
         (table, key) for spans in launches for _, _, table, *keys, _, _, _ in spans for key in range(*keys)
@@ -120,19 +158,19 @@ def _paged(
     entries = (seqs * width + keys // size).unique()
     tables = filled(0, 3, width).int()
     tables.view(-1)[entries] = inputs.shuffled(len(entries)) + 1
-    planes = filled(torch.nan, 2, len(entries) + 1, layer.kv_heads, size, layer.head_dim)
+    planes = filled(torch.nan, layer.kv_shape[0], len(entries) + 1, layer.kv_heads, size, layer.head_dim)
     for plane in planes:
         stored = inputs.randn(len(used), layer.kv_heads, layer.head_dim, dtype=torch.float32)
         plane[tables[seqs, keys // size], :, keys % size] = stored
     partial = filled(torch.nan, 4, layer.heads, layer.head_dim)
     launched = tuple(
-        Launch(integers(spans), integers([len(spans)]), wide)
+        Launch(integers(spans), integers([len(spans)]), wide, shape.wide * wide)
         for spans, wide in zip(launches, WIDE_LAUNCHES, strict=True)
     )
     batch = AttentionMetadata(
         integers(positions), integers([0]), tables, launched, partial, partial[..., 0].clone()
     )
-    return batch, PagedKV(*planes.to(inputs.precision.cache_dtype))
+    return batch, planes.to(inputs.precision.cache_dtype)
 
 
 def copy_blocks(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:

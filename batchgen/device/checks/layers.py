@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from batchgen.device.checks.inputs import TOLERANCE, CheckInputs, Comparison
-from batchgen.model.spec import MoeSpec, Spec
+from batchgen.model.spec import LatentAttentionSpec, MoeSpec, Spec
 from batchgen_kernels import reference
 from batchgen_kernels.interface import ActivationSpec, FusingLinear, Kernels, Norm, Routing
 from batchgen_kernels.reference import fp8, int8
@@ -35,6 +35,8 @@ def normalize(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     if spec.names.qk_norms and spec.qk_norm_width == "projection":
         queries, keys, values = spec.attentions[0].qkv_widths
         parts += [(queries + keys + values, 0, queries), (queries + keys + values, queries, keys)]
+    widths = {each.query_rank for each in spec.attentions if isinstance(each, LatentAttentionSpec)}
+    parts += [(width, 0, width) for width in sorted({*widths, spec.per_layer_width} - {0})]
     for stride, start, width in parts:
         x, norm = inputs.randn(TOKENS, stride) + 1, inputs.norm(width)
         x[0] *= spec.eps**0.5  # a row in which epsilon matters
@@ -45,10 +47,11 @@ def normalize(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
 
 def activate(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     spec = inputs.spec
-    for width in _mlp_widths(spec):
-        x = inputs.randn(TOKENS, width * (1 + spec.gated), scale=2)
-        actual = kernels.activate(inputs.place(x), spec.activation, spec.gated)
-        expected = reference.activate(x.float(), spec.activation, spec.gated)
+    per_layer = [(spec.per_layer_width, False)] if spec.per_layer_width else []
+    for width, gated in [(width, spec.gated) for width in _mlp_widths(spec)] + per_layer:
+        x = inputs.randn(TOKENS, width * (1 + gated), scale=2)
+        actual = kernels.activate(inputs.place(x), spec.activation, gated)
+        expected = reference.activate(x.float(), spec.activation, gated)
         yield Comparison(spec.activation, actual, expected, inputs.tolerance)
 
 

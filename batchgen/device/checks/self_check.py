@@ -43,7 +43,8 @@ CHECKS: dict[str, Callable[[Kernels, CheckInputs], Iterator[Comparison]]] = {
     "sample": sampling.sample,
 }
 GRAPHS = "graphs"
-CHECKED_WITH = {"span_shape": "attend"}  # operations that are checked and replaced along with another
+# These operations are checked and replaced along with another.
+CHECKED_WITH = {"span_shape": "attend", "rope_store_latent": "rope_store"}
 UNCAPTURABLE = (
     "attend",
     "experts",

@@ -11,7 +11,7 @@ from batchgen.device.loader import ModelLoader
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
 from batchgen.device.state_budget import MIN_SLOTS
-from batchgen.model.spec import Spec
+from batchgen.model.spec import AttentionSpec, Spec
 from batchgen.model.weights import Shape
 from batchgen_kernels.interface import Kernels
 
@@ -39,8 +39,16 @@ class RandomWeights:
 def small_spec(spec: Spec) -> Spec:
     """Return the spec with one layer of each kind, but at least two: a CPU graph omits most of the last."""
     # The scale of the scores is not part of a layer's kind, since in GPT-2 every layer may have its own.
-    layers = tuple(dict.fromkeys(spec.with_attention(lambda _, each: {"scale": each.head_dim**-0.5}).layers))
-    return replace(spec, vocab=VOCAB, layers=layers * 2 if len(layers) == 1 else layers)
+    spec = spec.with_attention(lambda _, each: {"scale": each.head_dim**-0.5})
+    layers = tuple(dict.fromkeys(spec.layers))
+    small = replace(spec, vocab=VOCAB, layers=layers * 2 if len(layers) == 1 else layers)
+
+    def same_source(depth: int, each: AttentionSpec) -> dict[str, int]:
+        if each.kv_source is None:
+            return {}
+        return {"kv_source": small.attention_layers.index(spec.attention_layers[each.kv_source])}
+
+    return small.with_attention(same_source)
 
 
 def small_runner(

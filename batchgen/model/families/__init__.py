@@ -7,9 +7,13 @@ from batchgen.model.families import deepseek, gemma, gpt, hybrid, llama, mistral
 from batchgen.model.spec import Spec
 
 FAMILIES: dict[str, Callable[[ConfigReader], Spec]] = {
+    "deepseek_v3": deepseek.deepseek_v3,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
+    "gemma4_text": gemma.gemma4,
+    "gemma4_unified_text": gemma.gemma4,
     "glm4_moe": deepseek.glm4_moe,
+    "glm4_moe_lite": deepseek.deepseek_v3,
     "gpt2": gpt.gpt2,
     "granite": llama.granite,
     "granitemoehybrid": hybrid.granitemoehybrid,
@@ -41,6 +45,8 @@ FAMILIES: dict[str, Callable[[ConfigReader], Spec]] = {
 # its other parts, which are not loaded.
 MULTIMODAL = {
     "gemma3": r"(vision_tower|multi_modal_projector)\..*",
+    "gemma4": r"(vision_tower|audio_tower|embed_vision|embed_audio)\..*",
+    "gemma4_unified": r"(vision_embedder|embed_vision|embed_audio)\..*",
     "mistral3": r"(vision_tower|multi_modal_projector)\..*",
     "qwen2_5_vl": r"visual\..*",
     "qwen3_5": r"visual\..*",

@@ -1,11 +1,49 @@
-"""The families with DeepSeek's kind of experts: grouped routing, a shared expert, and dense first layers."""
+"""DeepSeek-V3 and GLM, whose experts have grouped routing, a shared expert, and dense layers before them."""
 
+import math
 from dataclasses import replace
 
 from batchgen.core.errors import Refused
 from batchgen.model.config import ConfigReader
-from batchgen.model.families.common import QK_NORMS, rotary, with_experts
-from batchgen.model.spec import MoeSpec, Spec, TensorNames
+from batchgen.model.families.common import (
+    QK_NORMS,
+    from_attentions,
+    rotary,
+    rotary_attention,
+    with_attention_bias,
+    with_experts,
+)
+from batchgen.model.spec import LatentAttentionSpec, MoeSpec, Spec, TensorNames
+
+
+def deepseek_v3(config: ConfigReader) -> Spec:
+    if config.num_key_value_heads != config.num_attention_heads:
+        raise Refused("its latent attention must have as many KV heads as heads")
+    spec = from_attentions(config, [_latent_attention(config)] * config.num_hidden_layers)
+    return with_deepseek_experts(with_attention_bias(spec, config), config)
+
+
+def _latent_attention(config: ConfigReader) -> LatentAttentionSpec:
+    config.mark_read("head_dim", "qk_head_dim")
+    rank, plain_dim, rotary_dim = config.kv_lora_rank, config.qk_nope_head_dim, config.qk_rope_head_dim
+    rope, parameters = rotary_attention(config, "full_attention", 1, rotary_dim).rope, config.rope_parameters
+    assert rope is not None
+    if rope.query_scale_length:
+        raise Refused("its config sets llama_4_scaling_beta, which this family does not have")
+    # YaRN's gain for the rotated dimensions is in the angles. This one applies to the whole score.
+    factor = 1 if parameters["rope_type"] == "default" else max(parameters.get("factor") or 1, 1)
+    gain = 1 + 0.1 * (parameters.get("mscale_all_dim") or 0) * math.log(factor)
+    return LatentAttentionSpec(
+        heads=config.num_attention_heads,
+        kv_heads=1,
+        head_dim=rank + rotary_dim,
+        scale=(plain_dim + rotary_dim) ** -0.5 * gain**2,
+        rope=replace(rope, pairs="interleaved") if config.rope_interleave else rope,
+        rank=rank,
+        query_rank=config.q_lora_rank or 0,
+        plain_dim=plain_dim,
+        value_dim=config.v_head_dim,
+    )
 
 
 def glm4_moe(config: ConfigReader) -> Spec:
@@ -21,9 +59,9 @@ def with_deepseek_experts(spec: Spec, config: ConfigReader) -> Spec:
     names = replace(spec.names, router_bias="mlp.gate.e_score_correction_bias")
     for depth in depths:
         names = names.ignoring(rf"layers\.{depth}\..*")
-    shared, dense = config.moe_intermediate_size * config.n_shared_experts, config.first_k_dense_replace
-    mixture = grouped_mixture(config)
-    return with_experts(replace(spec, names=names), mixture, shared, lambda depth: depth >= dense)
+    kinds = config.mlp_layer_types or ["dense"] * config.first_k_dense_replace + ["sparse"] * len(spec.layers)
+    mixture, shared = grouped_mixture(config), config.moe_intermediate_size * config.n_shared_experts
+    return with_experts(replace(spec, names=names), mixture, shared, lambda depth: kinds[depth] == "sparse")
 
 
 def grouped_mixture(config: ConfigReader) -> MoeSpec:

@@ -14,7 +14,7 @@ from batchgen_kernels.cpu.logits_processors import process_logits
 from batchgen_kernels.cpu.matmul import linear
 from batchgen_kernels.cpu.moe import experts
 from batchgen_kernels.cpu.norms import normalize
-from batchgen_kernels.cpu.rope import rope_store
+from batchgen_kernels.cpu.rope import rope_store, rope_store_latent
 from batchgen_kernels.cpu.routing import route
 from batchgen_kernels.cpu.sampling import sample
 from batchgen_kernels.cpu.topk import top_k
@@ -32,6 +32,7 @@ __all__ = [
     "normalize",
     "process_logits",
     "rope_store",
+    "rope_store_latent",
     "route",
     "sample",
     "span_shape",

@@ -47,15 +47,16 @@ def attend(
     queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float
 ) -> Tensor:
     tokens, heads, dim = queries.shape
-    _, kv_heads, block_size, _ = cache.keys.shape
+    # Latent attention's values are summed at the width of their keys, and the surplus is never written.
+    _, kv_heads, block_size, value_dim = cache.values.shape
     if queries.stride()[1:] != (dim, 1):
         queries = queries.contiguous()
-    out = empty(tokens, heads * dim, dtype=queries.dtype)
+    out = empty(tokens, heads * value_dim, dtype=queries.dtype)
     usual_dim, tasks = dim if dim in USUAL_DIMS else 0, TASKS * torch.get_num_threads()
     for launch in batch.launches:
         _attend(
             UNTIL_DONE, launch.spans.contiguous(), launch.count, tasks, queries, queries.stride(0), out,
-            heads, kv_heads, dim, usual_dim, cache.keys, cache.values, block_size,
+            heads, kv_heads, dim, usual_dim, value_dim, cache.keys, cache.values, block_size,
             batch.tables, batch.tables.stride(0), batch.positions,
             batch.partial, batch.partial_lse, scale, window, softcap,
         )  # fmt: skip
@@ -65,8 +66,8 @@ def attend(
 @Kernel
 def _attend(
     task: int, spans: Pointer, span_count: Pointer, tasks: int, queries: Pointer, stride: int, out: Pointer,
-    heads: int, kv_heads: int, any_dim: int, usual_dim: Constant, keys: Pointer, values: Pointer,
-    block_size: int, tables: Pointer, table_width: int, positions: Pointer,
+    heads: int, kv_heads: int, any_dim: int, usual_dim: Constant, value_dim: int, keys: Pointer,
+    values: Pointer, block_size: int, tables: Pointer, table_width: int, positions: Pointer,
     partial: Pointer, partial_lse: Pointer, scale: float, window: int, softcap: float,
 ) -> int:  # fmt: skip
     items = span_count[0] * kv_heads
@@ -154,7 +155,8 @@ def _attend(
                     if target >= 0:
                         store_up_to(partial + later * dim + at, dim - at, result)
                     else:
-                        store_up_to(out + (query * heads + owners[row]) * dim + at, dim - at, result)
+                        final = out + (query * heads + owners[row]) * value_dim
+                        store_up_to(final + at, value_dim - at, result)
     return 0
 
 

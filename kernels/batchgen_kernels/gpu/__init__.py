@@ -15,7 +15,7 @@ from batchgen_kernels.gpu.linear_attention import linear_attention
 from batchgen_kernels.gpu.logits_processors import process_logits
 from batchgen_kernels.gpu.moe import experts
 from batchgen_kernels.gpu.norms import normalize
-from batchgen_kernels.gpu.rope import rope_store
+from batchgen_kernels.gpu.rope import rope_store, rope_store_latent
 from batchgen_kernels.gpu.routing import route
 from batchgen_kernels.gpu.sampling import sample
 from batchgen_kernels.gpu.topk import top_k
@@ -34,6 +34,7 @@ __all__ = [
     "normalize",
     "process_logits",
     "rope_store",
+    "rope_store_latent",
     "route",
     "sample",
     "span_shape",

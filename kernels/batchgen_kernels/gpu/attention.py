@@ -3,6 +3,9 @@
 The kernel is persistent: a fixed number of programs take (span, KV head) pairs from a shared counter until
 none is left. The grid therefore never changes, and one CUDA graph serves any mix of prefill, decoding and
 shared prefixes. A tile has a row for each of the span's tokens and each query head that shares the KV head.
+If those rows do not fit in one tile, as with very large heads, a pair becomes several items of work.
+
+In latent attention a key has ROTATED more dimensions than its value, and the value is the rest of the key.
 """
 
 import triton
@@ -43,10 +46,10 @@ def _scores_in_slices(queries, keys, live, DIM: tl.constexpr, DEPTH: tl.constexp
 
 @triton.jit
 def _attend_to_keys(
-    q, top, mass, acc, keys_ptr, values_ptr, table, start, end, position, scale,
-    BLOCK_STRIDE: tl.constexpr, DIM: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
-    DEPTH: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, INDEX: tl.constexpr,
-    MASKED: tl.constexpr,
+    q, q_rotated, top, mass, acc, keys_ptr, values_ptr, table, start, end, position, scale,
+    BLOCK_STRIDE: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr, BLOCK: tl.constexpr,
+    KEYS: tl.constexpr, DEPTH: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
+    INDEX: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Update each row's maximum score, sum of weights and weighted sum of values with keys [start, end).
 
@@ -57,11 +60,17 @@ def _attend_to_keys(
         key = first + tl.arange(0, KEYS)
         place, offset = key.to(tl.uint32) // BLOCK, key.to(tl.uint32) % BLOCK  # unsigned is cheaper
         block = tl.load(table + place, key < end, 0) if MASKED else tl.load(table + place)
-        slot = (block.to(INDEX) * BLOCK_STRIDE + offset.to(tl.int32) * DIM)[:, None]
+        slot = (block.to(INDEX) * BLOCK_STRIDE + offset.to(tl.int32) * (DIM + ROTATED))[:, None]
         at, inside = slot + dim, (key < end)[:, None] & (dim < DIM)
         if acc.shape[1] > DEPTH:
-            score = _scores_in_slices(q, keys_ptr + slot, (key < end)[:, None], DIM, DEPTH)
+            score = _scores_in_slices(q, keys_ptr + slot, (key < end)[:, None], DIM + ROTATED, DEPTH)
             v = tl.load(values_ptr + at, inside, 0.0).to(tl.float32)
+        elif ROTATED:
+            v = tl.load(values_ptr + at, inside, 0.0).to(q.dtype)
+            more = tl.arange(0, q_rotated.shape[1])[None, :]
+            k = tl.load(keys_ptr + slot + DIM + more, (key < end)[:, None] & (more < ROTATED), 0.0)
+            score = tl.dot(q_rotated, tl.trans(k.to(q.dtype)), input_precision="ieee")
+            score = tl.dot(q, tl.trans(v), score, input_precision="ieee")
         else:
             if MASKED or acc.shape[1] > DIM:
                 k, v = tl.load(keys_ptr + at, inside, 0.0), tl.load(values_ptr + at, inside, 0.0)
@@ -90,32 +99,39 @@ def attend_kernel(
     queries_ptr, keys_ptr, values_ptr, out_ptr, partial_ptr, lse_ptr, positions_ptr, tables_ptr,
     spans_ptr, count_ptr, cursor_ptr, scale,
     QUERY_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr, PADDED_DIM: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr, WIDE: tl.constexpr, LARGE: tl.constexpr,
+    DIM: tl.constexpr, PADDED_DIM: tl.constexpr, ROTATED: tl.constexpr, BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, WIDE: tl.constexpr, LARGE: tl.constexpr, TILES: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    BLOCK_STRIDE: tl.constexpr = KV_HEADS * BLOCK * DIM
+    BLOCK_STRIDE: tl.constexpr = KV_HEADS * BLOCK * (DIM + ROTATED)
     INDEX: tl.constexpr = tl.int64 if LARGE else tl.int32  # 64 bits make the loop a tenth longer
-    items = tl.load(count_ptr) * KV_HEADS
+    items = tl.load(count_ptr) * KV_HEADS * TILES
     item = tl.program_id(0)
     while item < items:
-        span, kv_head = spans_ptr + item // KV_HEADS * FIELDS, item % KV_HEADS
+        span, kv_head = spans_ptr + item // (KV_HEADS * TILES) * FIELDS, item // TILES % KV_HEADS
         query, count, start, end = tl.load(span), tl.load(span + 1), tl.load(span + 3), tl.load(span + 4)
         table = tables_ptr + tl.load(span + 2).to(tl.int64) * TABLE_WIDTH
         source, target = tl.load(span + 5), tl.load(span + 6)
 
         row, dim = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
+        if TILES > 1:
+            row += item % TILES * ROWS
+            end = tl.where(item % TILES * ROWS < count * GROUP, end, start)  # A spare tile reads no keys.
         # The tile's spare rows repeat the last query, so they need no masks until the results are stored.
         offset, head = tl.minimum(row // GROUP, count - 1), kv_head * GROUP + row % GROUP
         position = tl.load(positions_ptr + query + offset)
-        q = queries_ptr + ((query + offset) * QUERY_STRIDE + head * DIM)[:, None]
+        q = queries_ptr + ((query + offset) * QUERY_STRIDE + head * (DIM + ROTATED))[:, None]
+        q_rotated = q
         if DEPTH == PADDED_DIM:
+            if ROTATED:
+                extra = tl.arange(0, max(triton.next_power_of_2(ROTATED), 16))[None, :]
+                q_rotated = tl.load(q + DIM + extra, extra < ROTATED, 0)
             q = tl.load(q + dim, dim < DIM, 0)
 
         # A partial result resumes as a softmax whose maximum is its logsumexp and whose weights sum to 1.
         earlier = (source + offset) * HEADS + head
-        resumed = row < tl.where(source >= 0, ROWS, 0)
+        resumed = row < tl.where(source >= 0, TILES * ROWS, 0)
         top, mass = tl.load(lse_ptr + earlier, resumed, LOWEST), resumed.to(tl.float32)
         acc = tl.load(partial_ptr + earlier[:, None] * DIM + dim, resumed[:, None] & (dim < DIM), 0)
         if not WIDE:
@@ -137,13 +153,13 @@ def attend_kernel(
         elif WIDE and DEPTH == PADDED_DIM:  # keys that every query sees need no masks
             whole = start + tl.maximum(tl.minimum(tl.min(position) + 1, end) - start, 0) // COLUMNS * COLUMNS
             top, mass, acc = _attend_to_keys(
-                q, top, mass, acc, keys, values, table, start, whole, position, scale,
-                BLOCK_STRIDE, DIM, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, False,
+                q, q_rotated, top, mass, acc, keys, values, table, start, whole, position, scale,
+                BLOCK_STRIDE, DIM, ROTATED, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, False,
             )  # fmt: skip
             start = whole
         top, mass, acc = _attend_to_keys(
-            q, top, mass, acc, keys, values, table, start, end, position, scale,
-            BLOCK_STRIDE, DIM, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, True,
+            q, q_rotated, top, mass, acc, keys, values, table, start, end, position, scale,
+            BLOCK_STRIDE, DIM, ROTATED, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, True,
         )  # fmt: skip
 
         mass = tl.where(mass == 0, 1, mass)  # 0 means that the row has seen no key
@@ -171,17 +187,19 @@ def span_shape(group: int) -> SpanShape:
 def attend(
     queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float
 ) -> Tensor:
-    tokens, heads, dim = queries.shape
-    _, kv_heads, block_size, _ = cache.keys.shape
-    card = gpu_properties(queries.device)
-    out = queries.new_empty(tokens, heads * dim)
+    tokens, heads, key_dim = queries.shape
+    _, kv_heads, block_size, dim = cache.values.shape
+    card, group = gpu_properties(queries.device), heads // kv_heads
+    out, shape = queries.new_empty(tokens, heads * dim), span_shape(group)
     for launch in batch.launches:
+        tile = attention_tile(launch.wide, group, dim, queries.dtype, card)
+        longest = max(launch.longest, shape.wide if launch.wide else shape.narrow)
         launch_fitted(
-            attend_kernel, card, attention_tile(launch.wide, heads // kv_heads, dim, queries.dtype, card),
-            lambda tile: card.processors * tile.programs,
+            attend_kernel, card, tile, lambda tile: card.processors * tile.programs,
             queries, *cache, out, batch.partial, batch.partial_lse, batch.positions, batch.tables,
             launch.spans, launch.count, launch.cursor, scale,
-            queries.stride(0), batch.tables.shape[1], heads, kv_heads, dim, padded_dim(dim), block_size,
-            window, float(softcap), launch.wide, cache.keys.numel() >= 2**31,
+            queries.stride(0), batch.tables.shape[1], heads, kv_heads, dim, padded_dim(dim), key_dim - dim,
+            block_size, window, float(softcap), launch.wide, cache.keys.numel() >= 2**31,
+            triton.cdiv(longest * group, tile.rows),
         )  # fmt: skip
     return out

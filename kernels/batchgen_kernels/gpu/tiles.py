@@ -78,7 +78,7 @@ def padded_dim(dim: int) -> int:
 
 @cache
 def attention_tile(wide: bool, group: int, dim: int, dtype: torch.dtype, card: GpuProperties) -> Tile:
-    """Return the tile to try first. Larger heads get more warps, and fewer keys at a time."""
+    """Return the tile to try first. Larger heads get more warps, and fewer keys and rows at a time."""
     width = padded_dim(dim)
     if card.has_tensor_cores(dtype):
         tile = replace(WIDE if wide else NARROW, depth=width)
@@ -86,6 +86,7 @@ def attention_tile(wide: bool, group: int, dim: int, dtype: torch.dtype, card: G
         tile = SCALAR_WIDE if wide else SCALAR_NARROW
     rows, keys = rows_for(tile, group), max(min(tile.columns, tile.columns * 128 // width), 16)
     # The results so far live in registers, and more than 64 of them for each thread would spill.
+    rows = min(rows, max(8 * 32 * 64 // width, 16))
     warps = min(max(tile.warps, rows * width // (32 * 64)), 8)
     return replace(tile, rows=rows, columns=keys, depth=min(tile.depth, width), warps=warps)
 

@@ -10,7 +10,7 @@ from batchgen_kernels.reference.logits_processors import process_logits
 from batchgen_kernels.reference.matmul import linear
 from batchgen_kernels.reference.moe import experts
 from batchgen_kernels.reference.norms import normalize
-from batchgen_kernels.reference.rope import rope_store
+from batchgen_kernels.reference.rope import rope_store, rope_store_latent
 from batchgen_kernels.reference.routing import route
 from batchgen_kernels.reference.sampling import sample
 from batchgen_kernels.reference.topk import top_k
@@ -28,6 +28,7 @@ __all__ = [
     "normalize",
     "process_logits",
     "rope_store",
+    "rope_store_latent",
     "route",
     "sample",
     "span_shape",

@@ -18,8 +18,8 @@ def span_shape(group: int) -> SpanShape:
 def attend(
     queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float
 ) -> Tensor:
-    tokens, heads, dim = queries.shape
-    _, kv_heads, block_size, _ = cache.keys.shape
+    tokens, heads, _ = queries.shape
+    _, kv_heads, block_size, dim = cache.values.shape
     output = queries.new_zeros(tokens, heads, dim)
     for launch in batch.launches:
         for span in launch.spans[: int(launch.count)].tolist():
@@ -45,10 +45,10 @@ def attend(
             base = lse.masked_fill(lse == -torch.inf, 0)
             result = torch.einsum("qhk,khd->qhd", (scores - base[..., None]).exp(), values)
             for rows in earlier:
-                result += (batch.partial_lse[rows] - base).exp()[..., None] * batch.partial[rows]
+                result += (batch.partial_lse[rows] - base).exp()[..., None] * batch.partial[rows, :, :dim]
 
             if target >= 0:
-                batch.partial[target : target + count] = result
+                batch.partial[target : target + count, :, :dim] = result
                 batch.partial_lse[target : target + count] = lse
             else:
                 output[query : query + count] = result
