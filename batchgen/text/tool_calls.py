@@ -6,6 +6,11 @@
                     <function=f>{"a": 1}</function>
     Mistral         [TOOL_CALLS][{"name": "f", "arguments": {"a": 1}}]
                     [TOOL_CALLS]f[ARGS]{"a": 1}
+    GLM             <tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>
+    Gemma 4         <|tool_call>call:f{a:1}<tool_call|>
+    LFM2            <|tool_call_start|>[f(a=1)]<|tool_call_end|>
+    OLMo 3          <function_calls>f(a=1)</function_calls>
+    DeepSeek V3     f and {"a": 1}, between three tokens of its own
 
 If the tokenizer has a response template, transformers parses the answer with that first.
 """
@@ -18,16 +23,32 @@ from typing import Any
 
 from batchgen.core.chats import function_of
 from batchgen.core.records import ToolCall
+from batchgen.text import call_notations
 from batchgen.text.tokenizer import Tokenizer
 
 Found = tuple[list[ToolCall], int]  # some calls, and the position after them
 
-_OPENING = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>|(?=<function=)")
+# The markers around calls that are written as in Python, and around Gemma's.
+_ENDS = {
+    "<|tool_call_start|>": "<|tool_call_end|>",
+    "<function_calls>": "</function_calls>",
+    "<|tool_call>": "<tool_call|>",
+}
+_DEEPSEEK = "<\uff5ctool▁{}\uff5c>".format  # the bars are of full width
+_MARKERS = ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", *_ENDS, _DEEPSEEK("calls▁begin"))
+_OPENING = re.compile("|".join([*map(re.escape, _MARKERS), "(?=<function=)"]))
 _CLOSING = re.compile(r"\s*(</tool_call>|\Z)")
 _MISTRAL_NAME = re.compile(r"\s*([^\[\]{}\n]+)(?:\[CALL_ID\]\w*)?\[ARGS\]")
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
 _FUNCTION_END = re.compile(r"\s*</function>")
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+_GLM_NAME, _GLM_END = re.compile(r"\s*([\w.-]+)"), re.compile(r"\s*</tool_call>")
+_GLM_ARGUMENT = re.compile(r"\s*<arg_key>([^<>\n]+)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
+_GEMMA_NAME = re.compile(r"\s*call:([^{}\s]+)")
+_DEEPSEEK_NAME = re.compile(
+    rf"\s*{_DEEPSEEK('call▁begin')}(?:function{_DEEPSEEK('sep')}(\S+)\n```json|([^<\s]+){_DEEPSEEK('sep')})"
+)
+_DEEPSEEK_END = re.compile(rf"\s*(?:```)?{_DEEPSEEK('call▁end')}(?:\s*{_DEEPSEEK('calls▁end')})?")
 _SPACE, _NEXT_CALL = re.compile(r"\s*"), re.compile(r"\s*[;,]?\s*(?=\{)")
 # Models write line breaks into strings, which strict JSON forbids. A fraction is carried as marked text, so
 # that it comes out as it was written, and not rounded to a float.
@@ -87,6 +108,12 @@ class ToolCallParser:
 
     def _after_marker(self, answer: str, opening: re.Match[str]) -> Found:
         """Read the calls that follow a marker, or raise ValueError."""
+        if opening[0] in _ENDS:
+            return _translated_calls(answer, opening)
+        if opening[0] == _DEEPSEEK("calls▁begin"):
+            return _deepseek_calls(answer, opening.end())
+        if opening[0] == "<tool_call>" and (name := _GLM_NAME.match(answer, opening.end())):
+            return self._glm_call(answer, name)
         if opening[0] == "[TOOL_CALLS]" and (name := _MISTRAL_NAME.match(answer, opening.end())):
             arguments, end = _json_at(answer, name.end())
             return [_call(name[1], arguments)], end
@@ -105,8 +132,16 @@ class ToolCallParser:
             arguments, end = _json_at(answer, end)
         return [_call(name[1], arguments)], _expect(_FUNCTION_END, answer, end)
 
+    def _glm_call(self, answer: str, name: re.Match[str]) -> Found:
+        arguments, end = {}, name.end()
+        while argument := _GLM_ARGUMENT.match(answer, end):
+            arguments[argument[1]], end = self._typed(name[1], *argument.groups()), argument.end()
+        if not arguments and name[1] not in self._functions:
+            raise ValueError("a word alone is only a call if it names a tool")
+        return [_call(name[1], arguments)], _expect(_GLM_END, answer, end)
+
     def _typed(self, function: str, parameter: str, text: str) -> Any:
-        """Return the value in a `<parameter>` tag. Only the tool's schema can tell "7" from 7."""
+        """Return the value of an argument in a tag. Only the tool's schema can tell "7" from 7."""
         schema: Any = self._functions.get(function)
         for key in ("parameters", "properties", parameter):
             schema = schema.get(key) if isinstance(schema, Mapping) else None
@@ -129,6 +164,32 @@ class ToolCallParser:
             if not answer[end:].strip() and all(each.name in self._functions for each in calls):
                 return "", calls
         return None
+
+
+def _translated_calls(answer: str, opening: re.Match[str]) -> Found:
+    """Read the calls between a marker of `_ENDS` and its end."""
+    closing = _ENDS[opening[0]]
+    end = answer.index(closing, opening.end())
+    body = answer[opening.end() : end]
+    if name := _GEMMA_NAME.match(body):
+        calls = [_call(name[1], _DECODER.decode(call_notations.from_gemma(body[name.end() :])))]
+    else:
+        calls, after = _json_calls(text := call_notations.from_python(body), 0)
+        if text[after:].strip():
+            raise ValueError("not only calls")
+    return calls, end + len(closing)
+
+
+def _deepseek_calls(answer: str, position: int) -> Found:
+    calls = []
+    with suppress(ValueError):
+        while name := _DEEPSEEK_NAME.match(answer, position):
+            arguments, end = _json_at(answer, name.end())
+            call, position = _call(name[1] or name[2], arguments), _expect(_DEEPSEEK_END, answer, end)
+            calls.append(call)
+    if not calls:
+        raise ValueError("not a call")
+    return calls, position
 
 
 def _json_calls(text: str, position: int, needs_arguments: bool = False) -> Found:

@@ -10,6 +10,7 @@ from batchgen.text.tool_calls import ToolCallParser
 NO_TEMPLATE = SimpleNamespace(response_parser=lambda tools: None)
 MARKERS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<function=f>", "</function>"]
 MARKERS += ["<parameter=a>", "</parameter>", "<|python_tag|>"]
+MARKERS += ["<|tool_call>call:f{", '<|"|>', "}<tool_call|>", "<function_calls>", "<arg_key>a</arg_key>"]
 
 
 def check(rng):
@@ -36,6 +37,10 @@ def check(rng):
             "".join(f"[TOOL_CALLS]{each['name']}[ARGS]{dumps(each['arguments'])}" for each in calls),
         ]
     )
+    if rng.random() < 0.2:
+        calls = [each | {"arguments": {"a": each["arguments"]}} for each in calls]
+        written = "\n".join(f"{each['name']}(a={dumps(each['arguments']['a'])})" for each in calls)
+        answer = f"<function_calls>{written}</function_calls>"
     before = "" if answer.startswith("{") else f"So{text(rng)}."
     rest, found = parser.split(before + answer, False, str)
     assert rest == before

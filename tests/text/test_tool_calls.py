@@ -84,6 +84,14 @@ def parsed(layer, answer, ended_by="eos", **options):
 
 
 XML = "<tool_call>\n<function=plan>\n<parameter=days>\n[1]\n</parameter>\n<parameter=zip>\n12\n</parameter>\n"
+GLM = "<tool_call>plan\n<arg_key>days</arg_key>\n<arg_value>[1]</arg_value><arg_key>zip</arg_key>"
+GLM += "<arg_value>12</arg_value>\n"
+DEEPSEEK = "<\uff5ctool▁{}\uff5c>".format
+
+
+def deepseek(*bodies):
+    calls = "\n".join(DEEPSEEK("call▁begin") + each + DEEPSEEK("call▁end") for each in bodies)
+    return DEEPSEEK("calls▁begin") + calls.replace("|", DEEPSEEK("sep")) + DEEPSEEK("calls▁end")
 
 
 @pytest.mark.parametrize(
@@ -116,6 +124,24 @@ XML = "<tool_call>\n<function=plan>\n<parameter=days>\n[1]\n</parameter>\n<param
             [OSLO, ("clock", "{}")],
         ),
         ('[TOOL_CALLS]weather[ARGS]{"city": "Oslo"}[TOOL_CALLS]clock[ARGS]{}', "", [OSLO, ("clock", "{}")]),
+        (
+            f"{GLM}</tool_call><tool_call>clock</tool_call>",
+            "",
+            [("plan", '{"days": [1], "zip": "12"}'), ("clock", "{}")],
+        ),
+        (
+            'So<|tool_call>call:f{a b:<|"|>x:"None"\\<|"|>,c:[-1.50,{d:true},None]}<tool_call|>',
+            "So",
+            [("f", r'{"a b": "x:\"None\"\\", "c": [-1.50, {"d": true}, null]}')],
+        ),
+        (
+            r"""<|tool_call_start|>[a-b(c='it\'s "f(x=1)"', d={"e": [True]}), clock()]<|tool_call_end|>So""",
+            "So",
+            [("a-b", r"""{"c": "it's \"f(x=1)\"", "d": {"e": [true]}}"""), ("clock", "{}")],
+        ),
+        ('<function_calls>weather(city="Oslo")\nclock()</function_calls>', "", [OSLO, ("clock", "{}")]),
+        (deepseek('function|weather\n```json\n{"city": "Oslo"}\n```'), "", [OSLO]),
+        ("So" + deepseek('weather|{"city": "Oslo"}', "clock|{}"), "So", [OSLO, ("clock", "{}")]),
     ],
 )
 def test_calls_are_taken_out_of_the_text(layer, answer, text, calls):
@@ -132,6 +158,13 @@ def test_calls_are_taken_out_of_the_text(layer, answer, text, calls):
         '<tool_call>{"name": "weather", "city": "Oslo"}</tool_call>',
         '<tool_call>{"name": "weather", "arguments": {"a": NaN}}</tool_call>',
         XML,
+        GLM,
+        "<tool_call>oops</tool_call>",
+        "<|tool_call>call:weather{city:Oslo}<tool_call|>",
+        "<function_calls>weather('Oslo')</function_calls>",
+        "<function_calls>clock() + 1</function_calls>",
+        "<function_calls>clock()",
+        deepseek("clock|{"),
         '{"name": "Ada", "parameters": {}}',
         '{"name": "weather"}',
         f"You could write {CALL}",
