@@ -1,7 +1,8 @@
-"""Times a real model on the CPU in batchgen, transformers and OpenVINO GenAI.
+"""Times a model on the CPU in batchgen, transformers and OpenVINO GenAI.
 
     python -m benchmarks.cpu
     python -m benchmarks.cpu --openvino MODEL_FOLDER --openvino-python PYTHON
+    python -m benchmarks.cpu --shape qwen3.5-0.8b --jobs greedy sample
 
 Each measurement runs in a fresh process. The processes of a round alternate in turns of one second, so other
 load on the machine slows them equally. Loading, tokenizing the prompts and a warm-up are not timed.
@@ -23,6 +24,7 @@ from typing import Any
 from benchmarks.turns import Contender, serve, take_turns, timed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPES_FOLDER = Path(__file__).parents[1] / "out/shapes"
 END = 2  # the token that ends its answers
 WAYS = 4  # samples, or beams
 TEMPERATURE, TOP_P = 0.8, 0.95
@@ -74,6 +76,24 @@ def make_prompts(count: int) -> Texts:
         tokens = encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
         prompts += [tokens] if 20 <= len(tokens) <= 200 else []
     return prompts
+
+
+def random_checkpoint(shape: str) -> str:
+    """Return the folder of a standard shape with random weights in bfloat16, and save it if it is new."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    from benchmarks.workloads import SHAPES
+
+    if shape not in SHAPES:
+        sys.exit(f"there is no shape {shape!r}; these are: {', '.join(SHAPES)}")
+    folder = SHAPES_FOLDER / shape
+    if not (folder / "tokenizer.json").exists():  # It is saved last.
+        torch.manual_seed(0)
+        config = AutoConfig.for_model(**SHAPES[shape], eos_token_id=END)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    return str(folder)
 
 
 # Each `start_` function loads an engine. The function that it returns answers a trial's prompts.
@@ -216,6 +236,7 @@ def default_is_float32() -> bool:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
+    add("--shape", help="time a shape of benchmarks/workloads.py with random weights, not the real model")
     add("--jobs", nargs="+", choices=JOBS, default=JOBS)
     add("--engines", nargs="+", choices=list(ENGINES), help="by default, all that are set up")
     add("--precisions", nargs="+", choices=list(PRECISIONS), default=["float32", "default"])
@@ -246,11 +267,10 @@ def main() -> None:
         return
 
     prompts = make_prompts(given.prompts)
-    print(
-        f"{MODEL}, {len(prompts)} prompts of {sum(map(len, prompts))} tokens in all, {given.threads} threads"
-    )
+    model, total = random_checkpoint(given.shape) if given.shape else MODEL, sum(map(len, prompts))
+    print(f"{given.shape or MODEL}, {len(prompts)} prompts of {total} tokens in all, {given.threads} threads")
     steps = {"batchgen": [0], "transformers": given.transformers_batches, "openvino": given.openvino_steps}
-    models = {"batchgen": MODEL, "transformers": MODEL, "openvino": str(Path(given.openvino or "").resolve())}
+    models = {"batchgen": model, "transformers": model, "openvino": str(Path(given.openvino or "").resolve())}
     has_precision = {"float32": set(ENGINES), "default": {"batchgen", "openvino"}, "int8": {"batchgen"}}
     if "float32" in given.precisions and default_is_float32():
         print("On this processor batchgen's default is float32.")

@@ -59,6 +59,7 @@ PARTS = {
     "command": Part(300, "benchmarks.command"),
     "experts": Part(60, "benchmarks.experts"),
     "mixture": Part(240, _cells("qwen3-30b-a3b", "--workloads label chat")),
+    "hybrid": Part(300, _cells("qwen3.5-0.8b qwen3.5-9b", "--workloads label chat prefix samples")),
     "overflow": Part(540, _cells(BOTH, "--workloads chat --times 10")),
 }
 

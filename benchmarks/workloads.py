@@ -32,6 +32,15 @@ def _shape(
     } | more
 
 
+def _delta_net(heads: int, key_heads: int, dim: int) -> dict[str, int]:
+    return {
+        "linear_num_value_heads": heads,
+        "linear_num_key_heads": key_heads,
+        "linear_key_head_dim": dim,
+        "linear_value_head_dim": dim,
+    }
+
+
 SHAPES = {
     "llama-8b": _shape("llama", 32, 4096, 14336, 32, 128_256),
     "qwen3-0.6b": _shape("qwen3", 28, 1024, 3072, 16, 151_936, tie_word_embeddings=True),
@@ -47,6 +56,21 @@ SHAPES = {
         moe_intermediate_size=768,
         norm_topk_prob=True,
     ),
+    # In these, three of every four layers are gated delta nets.
+    "qwen3.5-0.8b": _shape(
+        "qwen3_5_text",
+        24,
+        1024,
+        3584,
+        8,
+        248_320,
+        num_key_value_heads=2,
+        head_dim=256,
+        tie_word_embeddings=True,
+    )
+    | _delta_net(16, 16, 128),
+    "qwen3.5-9b": _shape("qwen3_5_text", 32, 4096, 12288, 16, 248_320, num_key_value_heads=4, head_dim=256)
+    | _delta_net(32, 16, 128),
     "toy": _shape("qwen3", 1, 32, 48, 2, 512, num_key_value_heads=1, head_dim=16),
     "toy-mixture": _shape(
         "qwen3_moe",
@@ -61,6 +85,10 @@ SHAPES = {
         num_experts_per_tok=2,
         moe_intermediate_size=16,
     ),
+    "toy-hybrid": _shape(
+        "qwen3_5_text", 2, 32, 48, 2, 512, num_key_value_heads=1, head_dim=16, full_attention_interval=2
+    )
+    | _delta_net(1, 1, 16),
     "trial": _shape("qwen3", 2, 128, 384, 4, 30_000, num_key_value_heads=2, head_dim=32),
 }
 NAMES = ("chat", "short", "samples", "prefix", "beam", "label")  # the standard workloads
@@ -163,8 +191,9 @@ def build(name: str, seed: int = 0, times: int = 1) -> Workload:
 def floor_seconds(spec: Spec, work: Workload, flops: float, bandwidth: float, itemsize: int) -> float:
     """Return a lower bound on a workload's time.
 
-    It counts the matrix products at `flops`, and one read in each step of the keys and values that rows do
-    not share. It leaves out reading weights, norms, the prompts' attention, sampling, and all beams but one.
+    It counts the matrix products at `flops`. At `bandwidth`, it counts one read in each step of the keys and
+    values that rows do not share, and one read and one write of each recurrent state. It leaves out reading
+    weights, norms, the prompts' attention, sampling, and the keys and states of all beams but one.
     """
     steps = work.lengths - 1
     decoded = work.width * int(steps.sum())
@@ -173,4 +202,6 @@ def floor_seconds(spec: Spec, work: Workload, flops: float, bandwidth: float, it
     products = 2 * (body * (work.distinct_prompt_tokens + decoded) + head * (len(work.prompts) + decoded))
     own = np.array([len(prompt) for prompt in work.prompts]) - work.prefix_length
     keys_read = int((own * steps + work.decoding.n * steps * (steps + 1) // 2).sum())
-    return products / flops + keys_read * spec.kv_elements * itemsize / bandwidth
+    state_bytes = sum(layer.state_bytes(itemsize) for layer in spec.recurrent_layers)
+    moved = keys_read * spec.kv_elements * itemsize + 2 * work.decoding.n * int(steps.sum()) * state_bytes
+    return products / flops + moved / bandwidth

@@ -27,6 +27,7 @@ from benchmarks.workloads import EXTRA_NAMES, LONG_PROMPT, NAMES, SHAPES, Worklo
 # Operations and bytes a second in a short burst: 8192**3 products in bfloat16, and a copy on the card.
 RATES = {"H100": (790e12, 3.0e12), "H200": (790e12, 4.3e12)}
 TRIAL_SHARE = 50
+TOYS = {"num_experts": "toy-mixture", "linear_num_value_heads": "toy-hybrid"}  # by a key of the shape
 
 
 class GpuTimer(ScriptedEnds):
@@ -117,6 +118,7 @@ def run_shape(shape: str, options: argparse.Namespace) -> Iterator[dict[str, Any
     about = {"device": card, "shape": shape, "dtype": str(dtype), "fp8": options.fp8}
     about |= {"optimizations": [name for name, is_on in asdict(platform.optimizations).items() if is_on]}
     about |= {"start_seconds": time.perf_counter() - began, "blocks": runner.config.blocks}
+    about |= {"max_seqs": runner.config.max_seqs}
 
     for name in options.workloads:
         work, warm_up = build(name, times=options.times), build(name, seed=1).first(64 if on_gpu else 2)
@@ -149,7 +151,7 @@ def main() -> None:
     options = parser.parse_args()
     shapes = options.shapes or ["qwen3-0.6b", "llama-8b"]
     if options.toy:
-        shapes = ["toy-mixture" if "num_experts" in SHAPES[shapes[0]] else "toy"]
+        shapes = [next((toy for key, toy in TOYS.items() if key in SHAPES[shapes[0]]), "toy")]
     elif not options.shapes and not torch.cuda.is_available():
         print(f"There is no GPU, so this is a trial: a tiny shape, and 1/{TRIAL_SHARE} of the rows.")
         shapes = ["trial"]
