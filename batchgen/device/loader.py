@@ -187,13 +187,14 @@ class ModelLoader:
     def _divide_cache(self) -> tuple[int, StateSlots]:
         """Return the number of KV blocks and the slots of recurrent states, which share one budget."""
         platform, options = self.config.platform, self.config.options
+        longest_bytes = self._blocks_per_seq * self._block_bytes
         if options.kv_cache:
-            states = state_slots(options.kv_cache, self._state_bytes, platform.max_seqs)
+            states = state_slots(options.kv_cache, self._state_bytes, longest_bytes, platform.max_seqs)
             return (options.kv_cache - states.bytes) // self._block_bytes, states
         room = platform.kv_cache_bytes(self.spec, self.config.precision.dtype)
         if platform.device.type == "cpu":  # All ranks share one memory.
             room //= options.tensor_parallel
-        states = state_slots(room, self._state_bytes, platform.max_seqs)
+        states = state_slots(room, self._state_bytes, longest_bytes, platform.max_seqs)
         room -= states.bytes
         # The int32 token ids and block tables come out of the same memory. A block table has a column for
         # each block of the longest sequence, or for each block of the cache if that is fewer.

@@ -91,7 +91,9 @@ class Admission:
             reason = f"the prompt has {length} tokens, which leaves too little of {config.max_length}"
             return RowError("too_long", reason)
         if beam > config.max_seqs:
-            return RowError("too_wide", f"--beam {beam} is above this device's {config.max_seqs} sequences")
+            reason = f"--beam {beam} is above this device's {config.max_seqs} sequences"
+            advice = "; each needs a recurrent state, so raise --kv-cache" if config.recurrent else ""
+            return RowError("too_wide", reason + advice)
         at_least = length + max(state.earliest_end - 1, 0)
         return self._too_large(at_least) if at_least > self._cache.windows.capacity else None
 

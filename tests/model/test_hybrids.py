@@ -119,6 +119,9 @@ def test_what_a_hybrid_cannot_do_is_refused_by_name(folder, options, words):
         ("qwen3-next", {"hidden_act": "gelu"}, "recurrent layers have only silu"),
         ("qwen3-next", {"linear_num_key_heads": 4}, "6 recurrent heads cannot form 4 equal groups"),
         ("qwen3-next", {"layer_types": ["linear_attention"] * 3}, "none of its layers has attention"),
+        ("qwen3-next", {"output_gate_type": "sigmoid"}, "output_gate_type to 'sigmoid'"),
+        ("lfm2", {"use_pos_enc": False}, "use_pos_enc to False"),
+        ("granite-hybrid", {"normalization_function": "layernorm"}, "implements only 'rmsnorm'"),
         ("lfm2", {"conv_L_cache": 1}, "convolution has a length of 1"),
         ("nemotron-h", {"time_step_limit": [0.01, 5.0]}, "limits the time step"),
         ("nemotron-h-moe", {"mlp_bias": True}, "experts have biases"),
@@ -152,7 +155,32 @@ def test_the_27b_qwen_keeps_147_mib_for_a_sequence():
     ("budget", "wanted"), [(900, (4, 4)), (4000, (16, 4)), (18_000, (80, 10)), (10**6, (512, 64))]
 )
 def test_states_take_at_most_half_of_a_budget_that_has_room(budget, wanted):
-    assert state_slots(budget, 100, 512) == (*wanted, 100 * sum(wanted))
+    assert state_slots(budget, 100, 1000, 512) == (*wanted, 100 * sum(wanted))
+
+
+def test_states_get_the_memory_that_short_sequences_cannot_fill(folder):
+    def max_seqs(**options):
+        with batchgen.Generator(folder, device="cpu", kv_cache="1MiB", block_size=4, **options) as generator:
+            generator.generate([TOKENS[:2]], max_tokens=1)
+            config = generator._engine._runner.config
+        assert (config.max_seqs + config.saved_states) * config.state_bytes <= (
+            2**20 - config.blocks * config.block_bytes
+        )
+        return config.max_seqs, config.blocks * config.block_size // config.max_seqs
+
+    (usual, _), (short, tokens_each) = max_seqs(), max_seqs(max_length=8)
+    assert short > 1.5 * usual
+    assert tokens_each == 8
+
+
+def test_more_samples_than_states_take_turns_and_more_beams_are_refused(folder):
+    with batchgen.Generator(folder, device="cpu", kv_cache=cache_for(160, folder)) as generator:
+        kinds = [{"n": 9, "temperature": 1.0, "logprobs": 0}, {"beam": 5}]
+        samples, beams = generator.generate([TOKENS[:40]] * 2, row_options=kinds, max_tokens=3, seed=0)
+        assert generator._engine.counters.prompt_tokens_computed < 2 * 40
+    assert len(samples.completions) == 9
+    assert_logprobs_equal(tiny.build("qwen3.5"), [TOKENS[:40]], [samples])
+    assert "4 sequences; each needs a recurrent state, so raise --kv-cache" in str(beams.error)
 
 
 def test_states_and_blocks_stay_within_the_kv_cache(folder, monkeypatch):
