@@ -1,11 +1,11 @@
 import importlib.util
 import os
-import socket
 import sys
 
 # The models are tiny, and the tests run side by side. A test of threads asks for them itself.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import loopback_guard
 import pytest
 import torch
 
@@ -84,16 +84,30 @@ def small_shards(monkeypatch):
     monkeypatch.setattr("batchgen.job.writer.FLUSH_SECONDS", (60, 60))
 
 
-@pytest.fixture
-def loopback_only(monkeypatch):
-    """Keep a client that ignores the test's own server from reaching any other host."""
-    look_up = socket.getaddrinfo
+@pytest.fixture(autouse=True, scope="session")
+def guarded_sockets(tmp_path_factory):
+    """Guard this process and its children, from before any fixture starts a server. Yield the guard's log."""
+    log = tmp_path_factory.mktemp("loopback") / "hosts"
+    with pytest.MonkeyPatch.context() as patch:
+        loopback_guard.install(patch.setattr)
+        patch.setenv(loopback_guard.VARIABLE, str(log))
+        patch.setenv("PYTHONPATH", os.path.dirname(loopback_guard.__file__), prepend=os.pathsep)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield log
 
-    def guarded(host, *arguments, **keywords):
-        assert host == "127.0.0.1", f"a request was about to go to {host}"
-        return look_up(host, *arguments, **keywords)
 
-    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+@pytest.fixture(autouse=True)
+def loopback_only(request, guarded_sockets, monkeypatch):
+    """Fail a test that tries to reach any other host, unless it is marked `hub`."""
+    if request.node.get_closest_marker("hub"):
+        monkeypatch.delenv(loopback_guard.VARIABLE)
+    else:
+        monkeypatch.setenv("no_proxy", "*")  # A proxy on loopback would pass a request on.
+    yield
+    if guarded_sockets.exists():
+        hosts = set(guarded_sockets.read_text().split())
+        guarded_sockets.unlink()
+        pytest.fail(f"requests were about to go to {hosts}")
 
 
 @pytest.fixture

@@ -74,11 +74,11 @@ class Hub(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub(monkeypatch, small_shards, loopback_only):
+def hub(monkeypatch, small_shards):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files, server.commits, server.endpoint = {}, 0, f"http://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)  # It has sockets of its own.
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.endpoint)
     files = server.endpoint + "/{repo_id}/resolve/{revision}/{filename}"  # derived from ENDPOINT at import
     monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", files)

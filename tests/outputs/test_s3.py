@@ -50,7 +50,7 @@ def server():
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "no_proxy": "127.0.0.1",
+        "no_proxy": "*",
     }
     server = make_server("127.0.0.1", 0, Gate(), threaded=True, request_handler=Silent)
     endpoint = f"http://127.0.0.1:{server.server_port}"
@@ -67,7 +67,7 @@ def server():
 
 
 @pytest.fixture
-def bucket(server, scratch_folder, loopback_only):
+def bucket(server, scratch_folder):
     parquet({"prompt": PROMPTS})
     server.client.create_bucket(Bucket=(name := uuid.uuid4().hex))
     yield name
