@@ -26,7 +26,7 @@ class Watch(Observer):
     def __init__(self, engine=StandIn):
         self.engine, self.engines, self.notices = engine, [], []
 
-    def __call__(self, options, *, today=None):
+    def __call__(self, options, *, today=None, legacy=False):
         self.engines.append(self.engine(options, today=today))
         return self.engines[-1]
 
