@@ -56,7 +56,8 @@ class Checkpoint:
     @property
     def dtype(self) -> torch.dtype:
         """The type that the config states for the weights, or float32 if it states none."""
-        return getattr(torch, str(self.config.dtype).removeprefix("torch."), torch.float32)
+        stated = self.config.dtype or self.config.get_text_config().dtype  # Qwen3.5 has only the latter.
+        return getattr(torch, str(stated).removeprefix("torch."), torch.float32)
 
     @property
     def eos(self) -> set[int]:

@@ -3,12 +3,14 @@
 test_families.py compares every family's logits, greedy tokens and beams with those of transformers.
 """
 
+import json
 import re
 
 import numpy as np
 import pytest
 import torch
 from cache_sizes import cache_for
+from safetensors.torch import save_file
 
 import batchgen
 import oracle
@@ -18,7 +20,7 @@ from batchgen.device.cpu import CpuPlatform
 from batchgen.device.precision import Precision
 from batchgen.device.recurrent_states import RecurrentStates
 from batchgen.device.state_budget import state_slots
-from batchgen.model.checkpoint import read_config, read_spec
+from batchgen.model.checkpoint import Checkpoint, read_config, read_spec
 
 TOKENS = np.random.default_rng(0).integers(3, tiny.VOCAB, 300).tolist()
 
@@ -78,6 +80,25 @@ def test_a_preempted_sequence_gets_its_state_back(hybrid, preemption, monkeypatc
         assert generator._engine.counters.preemptions > 0
     assert ("in" in moves) == (preemption == "swap")
     assert_logprobs_equal(model, prompts, results)
+
+
+def test_a_qwen_mixture_as_it_is_published(tmp_path):
+    """It has vision tensors, stacked experts and an MTP layer. Only its text config has the dtype."""
+    model = tiny.build("qwen3.5-moe")
+    config = json.loads((tiny.save(model, tmp_path) / "config.json").read_text())
+    del config["architectures"]
+    whole = {"model_type": "qwen3_5_moe", "text_config": config | {"dtype": "bfloat16"}}
+    (tmp_path / "config.json").write_text(json.dumps(whole))
+    tensors = {
+        name.replace("model.", "model.language_model.", 1): each for name, each in model.state_dict().items()
+    }
+    unused = {name: torch.zeros(2) for name in ("mtp.fc.weight", "model.visual.pos_embed.weight")}
+    save_file(tensors | unused, tmp_path / "model.safetensors")
+
+    assert Checkpoint(str(tmp_path)).dtype == torch.bfloat16
+    with batchgen.Generator(tmp_path, device="cpu", dtype="float32", kv_cache="4MiB") as generator:
+        results = generator.generate([TOKENS[:20]], max_tokens=4, logprobs=0)
+    assert_logprobs_equal(model, [TOKENS[:20]], results)
 
 
 def test_a_cpu_graph_holds_the_recurrent_layers(hybrid, monkeypatch):

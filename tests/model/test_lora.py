@@ -52,6 +52,8 @@ def assert_runs_like(folder, model):
             ("llama", {"init_lora_weights": each})
             for each in (False, "gaussian", "orthogonal", "mica", "nora")
         ),
+        ("qwen3.5", {"target_modules": ["in_proj_qkv", "in_proj_a", "out_proj", "q_proj"]}),
+        ("nemotron-h", {"target_modules": ["in_proj", "up_proj"]}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
         # These have tied embeddings.
         ("llama-3", {"target_modules": ["embed_tokens", "up_proj"], "bias": "lora_only"}),
