@@ -130,17 +130,25 @@ def expert_layer(dtype):
     experts(torch.zeros(8, 4096, dtype=dtype), integers(8, 2).long(), torch.zeros(8, 2))
 
 
-def recurrent_layer(dtype, heads, key_heads, value_dim, group, is_delta):
-    channels, width = 2 * key_heads * 128 + heads * value_dim, heads * value_dim
+def recurrent_layer(dtype, heads, key_heads, value_dim, group, is_delta, key_dim=128):
+    channels, width = 2 * key_heads * key_dim + heads * value_dim, heads * value_dim
     projected = torch.zeros(8, channels + width + heads * (1 + is_delta), dtype=dtype)
     gate, controls = projected[:, channels : channels + width], projected[:, channels + width :]
     batch, vector = StateRuns(integers(8, 4), integers(1)), torch.zeros(heads)
     convolution = Convolution(torch.zeros(4, channels), None if is_delta else torch.zeros(channels), True)
     qkv = gpu.convolve(projected[:, :channels], convolution, torch.zeros(2, 3, channels, dtype=dtype), batch)
     recurrence = Recurrence(key_heads, vector, vector, None if is_delta else vector)
-    x = gpu.linear_attention(qkv, controls, recurrence, torch.zeros(2, heads, 128, value_dim), batch)
+    x = gpu.linear_attention(qkv, controls, recurrence, torch.zeros(2, heads, key_dim, value_dim), batch)
     gpu.gated_norm(x, gate, Norm(torch.ones(width), 1e-6), group, is_delta)
     gpu.gate(x, gate, is_delta)
+
+
+def short_conv_layer(dtype):
+    projected, batch = torch.zeros(8, 3, 2048, dtype=dtype), StateRuns(integers(8, 4), integers(1))
+    gated = gpu.gate(projected[:, 2], projected[:, 0], False)
+    convolution = Convolution(torch.zeros(3, 2048), None, False)
+    mixed = gpu.convolve(gated, convolution, torch.zeros(2, 2, 2048, dtype=dtype), batch)
+    gpu.gate(mixed, projected[:, 1], False)
 
 
 def other_kernels(dtype):
@@ -193,6 +201,8 @@ MODELS = {
     "experts": expert_layer,
     "delta_net": lambda dtype: recurrent_layer(dtype, 32, 16, 128, 128, is_delta=True),
     "mamba2": lambda dtype: recurrent_layer(dtype, 128, 1, 64, 8192, is_delta=False),
+    "nemotron": lambda dtype: recurrent_layer(dtype, 128, 8, 80, 1280, is_delta=False, key_dim=256),
+    "short_conv": short_conv_layer,
     "others": other_kernels,
     "fp8": lambda dtype: in_fp8(),
 }

@@ -14,6 +14,8 @@ MODELS = (
     "experts",
     "delta_net",
     "mamba2",
+    "nemotron",
+    "short_conv",
     "others",
 )
 

@@ -65,7 +65,7 @@ def check(target, case, kernels):
         assert kernel["spilled"] <= (target.tuned_spills if tuned else FEW_SPILLS), (case, kernel)
 
     tiled = [kernel for kernel in kernels if kernel["name"] in ("attend_kernel", "grouped_kernel")]
-    assert len(tiled) == (0 if model in ("others", "delta_net", "mamba2") else 2)
+    assert len(tiled) == (0 if model in ("others", "delta_net", "mamba2", "nemotron", "short_conv") else 2)
     for kernel in kernels:
         if kernel["name"] == "linear_attention_kernel":
             assert any("mma" in word for word in kernel["uses"]) == on_tensor_cores, case
