@@ -16,6 +16,7 @@ from batchgen.core.step import Move, SchedulerConfig
 from batchgen.device.checks.inputs import CheckInputs
 from batchgen.device.config import DeviceConfig
 from batchgen.device.cuda import CudaPlatform
+from batchgen.device.kv_layout import kv_layout
 from batchgen.device.platform import common_span_shape, fastest
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
@@ -63,7 +64,9 @@ class ModelLoader:
         self.spec = shard_spec(spec, config.options.tensor_parallel)  # the part that one rank holds
         self._whole_spec = spec
         self._eos = tuple(sorted(token for token in eos if 0 <= token < spec.vocab))
-        self._block_bytes = config.options.block_size * config.precision.token_bytes(self.spec)
+        self._layout = kv_layout(self.spec)
+        element_bytes = config.precision.cache_dtype.itemsize
+        self._block_bytes = config.options.block_size * self._layout.token_elements * element_bytes
         self._state_bytes = config.precision.state_bytes(self.spec)
         self._blocks_per_seq = -(-spec.max_length // config.options.block_size)
 
@@ -115,7 +118,10 @@ class ModelLoader:
         blocks, states = self._divide_cache()
         swap_bytes = self._swap_bytes()
         swap_states = swap_bytes // 2 // self._state_bytes if self._state_bytes else 0
-        usable = min(states.max_seqs * self._blocks_per_seq, MAX_SLOTS // options.block_size - 1)
+        usable = min(
+            states.max_seqs * self._blocks_per_seq * self._layout.groups,
+            MAX_SLOTS // (options.block_size * max(self._layout.splits)) - 1,
+        )
         shape = common_span_shape(decoder.kernels, spec)
         pieces = 2 * -(-platform.parallel_spans // min(each.kv_heads for each in spec.attentions))
         return SchedulerConfig(
@@ -137,6 +143,8 @@ class ModelLoader:
             recurrent=self._state_bytes > 0,
             saved_states=states.saved,
             swap_states=min(swap_states, states.max_seqs),
+            window_groups=self._layout.groups - 1,
+            window=self._layout.window,
             block_bytes=self._block_bytes,
             state_bytes=self._state_bytes,
         )
@@ -148,13 +156,13 @@ class ModelLoader:
             self.config.precision,
             self.config.options.kv_cache,
         )
-        least = MIN_SLOTS * self._state_bytes + self._block_bytes
+        least = MIN_SLOTS * self._state_bytes + self._block_bytes * self._layout.groups
         if kv_cache is not None and kv_cache < least and self._state_bytes:
             raise Refused(
                 f"--kv-cache is less than {MIN_SLOTS} recurrent states and a block, which take {least} bytes"
             )
         if kv_cache is not None and kv_cache < least:
-            raise Refused(f"--kv-cache is less than one block, which takes {self._block_bytes} bytes")
+            raise Refused(f"--kv-cache is less than one block, which takes {least} bytes")
         kernels = platform.kernels()
         self._refuse_if_too_large(precision)
         if not isinstance(platform, CudaPlatform):
@@ -198,11 +206,12 @@ class ModelLoader:
         room -= states.bytes
         # The int32 token ids and block tables come out of the same memory. A block table has a column for
         # each block of the longest sequence, or for each block of the cache if that is fewer.
-        block_bytes, column_bytes = self._block_bytes + 4 * options.block_size, 4 * states.max_seqs
+        block_bytes = self._block_bytes + 4 * options.block_size * self._layout.splits[0]
+        column_bytes = 4 * states.max_seqs * self._layout.groups
         blocks = max(
             (room - column_bytes * self._blocks_per_seq) // block_bytes, room // (block_bytes + column_bytes)
         )
-        if blocks < 1:
+        if blocks < self._layout.groups:
             raise Refused(
                 f"the weights leave no room for a KV cache on {platform.device}; use a smaller model"
             )

@@ -1,4 +1,4 @@
-"""Carries out a Step on the device."""
+"""Runs a Step on the device: it uploads the inputs, runs the decoder and starts the sampler."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class ModelRunner:
-    """A step's inputs and outputs lie at fixed addresses, so a CUDA graph or a tape can replay any step."""
+    """Implements `Runner`. Its inputs and outputs lie at fixed addresses, so a graph can replay any step."""
 
     def __init__(
         self, decoder: Decoder, config: SchedulerConfig, platform: Platform, cache_dtype: torch.dtype
@@ -35,11 +35,13 @@ class ModelRunner:
         self.cpu_graphs: CpuGraphs | None = None
         self._sampler = Sampler(decoder, self.cache, config.eos, platform.max_logits)
 
+        # The inputs share one buffer, so one copy uploads them. `id_slots` are the first group's slots in
+        # int64, to which torch's indexing would otherwise cast them in every step.
+        self._slot_names = [f"slots{group}" for group in range(config.groups)]
+        per_token = "tokens", "positions", "angle_rows", *self._slot_names
         self._layout = BufferLayout(
-            dict.fromkeys(("tokens", "positions", "angle_rows", "slots"), (int32, (config.token_budget,)))
-            | {
-                "long_slots": (int64, (config.token_budget,))
-            }  # torch's indexing would cast them in every step
+            dict.fromkeys(per_token, (int32, (config.token_budget,)))
+            | {"id_slots": (int64, (config.token_budget,))}
             | {"span_counts": (int32, (len(WIDE_LAUNCHES), ALIGNMENT // 4))}  # rows, so that each is aligned
         )
         self._input_buffer = self._layout.empty(device).zero_()
@@ -71,10 +73,7 @@ class ModelRunner:
             torch.cuda.set_device(self.device)
         for move in step.moves:
             (self.states if self.states and move.of_states else self.cache).move(move)
-        if len(step.table_changes):
-            places, blocks = step.table_changes.T
-            changes = upload({"places": (int64, places), "blocks": (int32, blocks)}, self.device)
-            self.cache.tables.view(-1).index_copy_(0, changes["places"], changes["blocks"])
+        self.cache.update_tables(step.table_changes)
         self._upload_inputs(step)
         self.compute(len(step.tokens))
         self._finish_last_layer(step.draws.source)
@@ -86,7 +85,9 @@ class ModelRunner:
         inputs["tokens"][:count] = step.tokens
         inputs["positions"][:count] = step.positions
         inputs["angle_rows"][:count] = step.positions + step.is_long * self.config.max_length
-        inputs["slots"][:count] = inputs["long_slots"][:count] = step.slots[0]
+        for name, slots in zip(self._slot_names, self.cache.layer_slots(step.slots), strict=True):
+            inputs[name][:count] = slots
+        inputs["id_slots"][:count] = inputs["slots0"][:count]
         inputs["span_counts"][:, 0] = [len(spans) for spans in step.spans]
         self._input_buffer.copy_(staged, non_blocking=True)
         for launch, spans in zip(self._launches, step.spans, strict=True):
@@ -97,6 +98,7 @@ class ModelRunner:
             self.states.upload_runs(step.state_runs)
 
     def compute(self, count: int) -> None:
+        """Run the decoder on the first `count` tokens of the inputs, through a CUDA graph if there is one."""
         if self.graphs:
             self.graphs.replay(self.graphs.padded(count))
         else:
@@ -104,9 +106,9 @@ class ModelRunner:
 
     @torch.inference_mode()
     def run_model(self, count: int) -> None:
-        """What a graph captures."""
+        """Run the decoder eagerly. This is what a CUDA graph captures."""
         tokens, positions, slots = (
-            self._inputs[name][:count] for name in ("tokens", "positions", "long_slots")
+            self._inputs[name][:count] for name in ("tokens", "positions", "id_slots")
         )
         self.cache.token_ids.view(-1).index_copy_(0, slots, tokens)
         self.decoder.embed(tokens, positions, out=self.hidden[:count])
@@ -119,17 +121,21 @@ class ModelRunner:
             self.hidden[:count], self._attended[:count] = x, attended
 
     def _run_layers(self, count: int) -> tuple[Tensor, Tensor]:
-        """What a tape records."""
-        positions, angle_rows, slots = (
-            self._inputs[name][:count] for name in ("positions", "angle_rows", "slots")
-        )
-        batch = AttentionMetadata(
-            positions, slots, self.cache.tables, self._launches, self._partial, self._partial_lse
-        )
-        rotation = replace(batch, positions=angle_rows)
-        attention = [AttentionContext(batch, rotation, kv) for kv in self.cache.layers]
+        """Run the layers as far as the last one's attention. This is what a CPU graph captures."""
+        cache, inputs = self.cache, {name: tensor[:count] for name, tensor in self._inputs.items()}
+        batches = [
+            AttentionMetadata(
+                inputs["positions"], inputs[name], tables, self._launches, self._partial, self._partial_lse
+            )
+            for name, tables in zip(self._slot_names, cache.tables, strict=True)
+        ]
+        rotations = [replace(batch, positions=inputs["angle_rows"]) for batch in batches]
+        attention = [
+            AttentionContext(batches[group], rotations[group], kv)
+            for group, kv in zip(cache.layer_groups, cache.layers, strict=True)
+        ]
         contexts = layer_contexts(self.decoder.spec, attention, self.states.layers if self.states else ())
-        return self.decoder.forward(self.hidden[:count], contexts, self._inputs["tokens"][:count])
+        return self.decoder.forward(self.hidden[:count], contexts, inputs["tokens"])
 
     def _finish_last_layer(self, sources: np.ndarray) -> None:
         if self._attended is not None and len(sources):
@@ -138,7 +144,7 @@ class ModelRunner:
 
     @torch.inference_mode()
     def warm_up(self) -> None:
-        """Run every kernel once, on the scratch block."""
+        """Run every kernel once, on block 0, so that none is compiled in the middle of a job."""
         self.cache.move(Move("copy", np.zeros((1, 2))))
         if self.states:
             self.states.move(Move("copy", np.array([[0, 1]]), of_states=True))

@@ -171,7 +171,7 @@ class Sampler:
         if plan.is_processed[chunk].any():
             rules = RuleTables(*[tensors[name] for name in RuleTables.__dataclass_fields__])
             cache = self._cache
-            tables = ProcessorTables(cache.tables, cache.token_ids, self._eos, tensors["bits"], rules)
+            tables = ProcessorTables(cache.tables[0], cache.token_ids, self._eos, tensors["bits"], rules)
             logits = kernels.process_logits(logits, record(LogitsProcessors), tables)
         if plan.candidates:
             kernels.top_k(logits, record(TopK, "candidate_"))

@@ -63,7 +63,9 @@ class TextEngine:
 
     @property
     def kv_tokens(self) -> int:
-        return self._runner.config.blocks * self._runner.config.block_size if self._runner else 0
+        """The number of tokens that the KV cache can hold in every layer."""
+        config = self._runner and self._runner.config
+        return config.blocks // config.groups * config.block_size if config else 0
 
     @property
     def kv_used(self) -> float:

@@ -39,17 +39,20 @@ def _hidden_states(runner: ModelRunner, step: Step) -> Tensor:
 def _prompt(runner: ModelRunner) -> Step:
     """Return a step with one short prompt. Its tokens alternate between the last two launches."""
     config = runner.config
-    count = min(TOKENS, config.token_budget, config.max_length, config.table_width * config.block_size)
-    positions, places = np.arange(count), np.arange(-(-count // config.block_size))
+    size, groups = config.block_size, np.arange(config.groups)[:, None]
+    count = min(TOKENS, config.token_budget, config.max_length, config.blocks // config.groups * size)
+    positions, indices = np.arange(count), np.arange(-(-count // size))
+    places = groups * config.max_seqs * config.table_width + indices
+    blocks = 1 + groups * len(indices) + indices
     spans = np.array([[at, 1, 0, 0, at + 1, -1, -1, 0] for at in positions])
     zeros = np.zeros(count, np.int64)
     return Step(
         moves=(),
-        table_changes=np.stack([places, places + 1], axis=1),
+        table_changes=np.stack([places.ravel(), blocks.ravel()], axis=1),
         tokens=(7 * positions + 11) % runner.decoder.spec.vocab,
         positions=positions,
         is_long=zeros > 0,
-        slots=positions[None] + config.block_size,
+        slots=blocks[:, :1] * size + positions,
         spans=(spans[:0], spans[::2], spans[1::2]),
         draws=SamplingBatch(
             positions,

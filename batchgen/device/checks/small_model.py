@@ -7,6 +7,7 @@ from torch import Tensor
 from batchgen.device.checks.inputs import CheckInputs
 from batchgen.device.checks.replay import TOKENS
 from batchgen.device.config import DeviceConfig
+from batchgen.device.kv_layout import kv_layout
 from batchgen.device.loader import ModelLoader
 from batchgen.device.precision import Precision
 from batchgen.device.runner import ModelRunner
@@ -56,7 +57,9 @@ def small_runner(
 ) -> ModelRunner:
     """Return a runner for a few tokens. Its block tables are as wide as a job's, for the same kernels."""
     spec = small_spec(inputs.spec)
-    kv_cache = inputs.table_width * inputs.block_size * precision.token_bytes(spec)
+    layout = kv_layout(spec)
+    blocks = max(inputs.table_width, layout.groups)
+    kv_cache = blocks * inputs.block_size * layout.token_elements * precision.cache_dtype.itemsize
     kv_cache += MIN_SLOTS * precision.state_bytes(spec)
     # The spec of `inputs` is already one rank's shard.
     options = replace(config.options, kv_cache=kv_cache, swap_space=0, tensor_parallel=1)
@@ -64,7 +67,7 @@ def small_runner(
     decoder = loader.build_decoder(RandomWeights(inputs), kernels, precision, with_head=False)
     limits = replace(
         loader.scheduler_config(decoder),
-        blocks=inputs.table_width,
+        blocks=blocks,
         max_seqs=TOKENS,
         token_budget=TOKENS,
         saved_states=0,

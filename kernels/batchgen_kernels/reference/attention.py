@@ -24,6 +24,8 @@ def attend(
     for launch in batch.launches:
         for span in launch.spans[: int(launch.count)].tolist():
             query, count, table, start, end, source, target, more = span
+            if window:  # The blocks before the window may have been freed.
+                start = min(max(start, int(batch.positions[query : query + count].min()) + 1 - window), end)
             key = torch.arange(start, end, device=queries.device)
             block, offset = batch.tables[table, key // block_size], key % block_size
             keys, values = (
