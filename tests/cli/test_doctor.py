@@ -55,7 +55,7 @@ def test_a_cpu_graph_that_replays_nothing_is_found(tiny_model, monkeypatch, caps
     assert command("doctor", "--model", tiny_model, "--device", "cpu") == 0
     if report(capsys)[0]["graphs"] == "unused":
         pytest.skip("this CPU has no CPU graphs")
-    monkeypatch.setattr(graphs, "_play", lambda *_: None)
+    monkeypatch.setattr(graphs, "_replay", lambda *_: None)
     assert command("doctor", "--model", tiny_model, "--device", "cpu") == 1
     assert report(capsys)[0]["graphs"].startswith("FAILED")
 

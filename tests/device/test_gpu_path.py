@@ -302,3 +302,16 @@ def test_a_hybrid_model_runs_in_cuda_graphs(variant, dtype, start, tmp_path):
     for each in result.completions:
         wanted = oracle.own_logprobs(model, COMMON[:20], each.token_ids)
         assert each.token_logprobs == pytest.approx(wanted.tolist(), abs=1e-3 if dtype == "float32" else 0.2)
+
+
+@on_any_card
+@pytest.mark.parametrize(
+    "variant", ["gemma4-e", "deepseek-v3"]
+)
+def test_layers_that_cache_differently_run_in_cuda_graphs(variant, start, tmp_path):
+    model = tiny.build(variant)
+    with start(tiny.save(model, tmp_path)) as generator:
+        [result] = generator.generate([COMMON[:22]], n=2, temperature=1.0, max_tokens=3, logprobs=0, seed=0)
+    for each in result.completions:
+        wanted = oracle.own_logprobs(model, COMMON[:22], each.token_ids)
+        assert each.token_logprobs == pytest.approx(wanted.tolist(), abs=1e-3)

@@ -67,6 +67,7 @@ def test_old_pickled_weights(folder, zipped):
         "mixtral",
         "qwen3-moe",
         "glm4-moe",
+        "deepseek-v3",
         "mistral3",
         "qwen2.5-vl",
         "qwen3.5-moe",
@@ -83,6 +84,16 @@ def test_tensors_under_the_names_that_they_have_in_memory(variant, tmp_path):
     assert {(name, each.shape) for name, each in own.items()} != {
         (name, each.shape) for name, each in published.items()
     }
+    assert_runs_like(tmp_path, model)
+
+
+def test_gemma_4_is_published_with_keys_that_its_last_layers_do_not_use_and_an_audio_tower(tmp_path):
+    model = tiny.build("gemma4-e")
+    tensors = load_file(tiny.save(model, tmp_path) / "model.safetensors")
+    spare = [f"language_model.layers.3.self_attn.{name}" for name in ("k_proj", "v_proj", "k_norm")]
+    spare += ["audio_tower.output_proj", "embed_audio.embedding_projection"]
+    stored = {name: each.clone() for name, each in tensors.items()}
+    save_file(stored | {f"model.{name}.weight": torch.ones(8) for name in spare}, tmp_path / "model.safetensors")
     assert_runs_like(tmp_path, model)
 
 

@@ -62,6 +62,9 @@ def assert_runs_like(folder, model):
         ("llama-3", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
         ("llama-3", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
         ("gemma2", {"target_modules": ["embed_tokens"]}),  # It scales its embeddings.
+        # The rows of these layers' matrices are reordered or split at loading.
+        ("gemma4-moe", {"target_modules": ["q_proj", "k_proj", "v_proj"]}),
+        ("deepseek-v3", {"target_modules": ["q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]}),
     ],
 )
 def test_a_plain_adapter_gives_what_peft_does(variant, options, tmp_path):
