@@ -59,6 +59,8 @@ PARTS = {
     "command": Part(300, "benchmarks.command"),
     "experts": Part(60, "benchmarks.experts"),
     "mixture": Part(240, _cells("qwen3-30b-a3b", "--workloads label chat")),
+    "gemma4": Part(300, _cells("gemma4-26b-a4b", "--workloads label chat prefix")),
+    "latent": Part(300, _cells("glm-4.7-flash", "--workloads label chat prefix")),
     "hybrid": Part(300, _cells("qwen3.5-0.8b qwen3.5-9b", "--workloads label chat prefix samples")),
     "overflow": Part(540, _cells(BOTH, "--workloads chat --times 10")),
 }

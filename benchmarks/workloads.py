@@ -6,6 +6,7 @@ Prompts are token ids and every answer has a fixed length, so random weights cos
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,14 @@ SHAPES = {
         moe_intermediate_size=768,
         norm_topk_prob=True,
     ),
+    # Five of every six layers have a window of 1,024 tokens, and experts run beside each MLP.
+    "gemma4-26b-a4b": _shape("gemma4_text", 30, 2816, 2112, 16, 262_144, head_dim=256, sliding_window=1024)
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0}
+    | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    # It has DeepSeek's latent attention and experts, and fits on one card.
+    "glm-4.7-flash": _shape(
+        "glm4_moe_lite", 47, 2048, 10240, 20, 154_880, num_key_value_heads=20, head_dim=64
+    ),
     # In these, three of every four layers are gated delta nets.
     "qwen3.5-0.8b": _shape(
         "qwen3_5_text",
@@ -89,6 +98,24 @@ SHAPES = {
         "qwen3_5_text", 2, 32, 48, 2, 512, num_key_value_heads=1, head_dim=16, full_attention_interval=2
     )
     | _delta_net(1, 1, 16),
+    "toy-gemma4": _shape(
+        "gemma4_text", 2, 32, 48, 2, 512, num_key_value_heads=1, head_dim=16, sliding_window=4
+    )
+    | {
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 0,
+        "layer_types": ["sliding_attention", "full_attention"],
+    }
+    | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 16},
+    "toy-latent": _shape("glm4_moe_lite", 2, 32, 48, 2, 512, num_key_value_heads=2, head_dim=16)
+    | {
+        "kv_lora_rank": 32,
+        "q_lora_rank": 16,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 16,
+    }
+    | {"n_routed_experts": 6, "moe_intermediate_size": 16},
     "trial": _shape("qwen3", 2, 128, 384, 4, 30_000, num_key_value_heads=2, head_dim=32),
 }
 NAMES = ("chat", "short", "samples", "prefix", "beam", "label")  # the standard workloads
@@ -201,7 +228,13 @@ def floor_seconds(spec: Spec, work: Workload, flops: float, bandwidth: float, it
     body = spec.active_parameters - spec.embedding_parameters
     products = 2 * (body * (work.distinct_prompt_tokens + decoded) + head * (len(work.prompts) + decoded))
     own = np.array([len(prompt) for prompt in work.prompts]) - work.prefix_length
-    keys_read = int((own * steps + work.decoding.n * steps * (steps + 1) // 2).sum())
+
+    @cache
+    def keys_read(window: int) -> int:
+        made = np.concatenate([np.arange(1, count + 1) for count in steps]).clip(max=window)
+        return int((own.repeat(steps).clip(max=window - made) + work.decoding.n * made).sum())
+
+    elements = sum(keys_read(each.window or 2**31) * each.kv_elements for each in spec.attention_layers)
     state_bytes = sum(layer.state_bytes(itemsize) for layer in spec.recurrent_layers)
-    moved = keys_read * spec.kv_elements * itemsize + 2 * work.decoding.n * int(steps.sum()) * state_bytes
+    moved = elements * itemsize + 2 * work.decoding.n * int(steps.sum()) * state_bytes
     return products / flops + moved / bandwidth

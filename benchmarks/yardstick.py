@@ -27,7 +27,12 @@ from benchmarks.workloads import EXTRA_NAMES, LONG_PROMPT, NAMES, SHAPES, Worklo
 # Operations and bytes a second in a short burst: 8192**3 products in bfloat16, and a copy on the card.
 RATES = {"H100": (790e12, 3.0e12), "H200": (790e12, 4.3e12)}
 TRIAL_SHARE = 50
-TOYS = {"num_experts": "toy-mixture", "linear_num_value_heads": "toy-hybrid"}  # by a key of the shape
+TOYS = {  # by the family of the shape
+    "qwen3_moe": "toy-mixture",
+    "qwen3_5_text": "toy-hybrid",
+    "gemma4_text": "toy-gemma4",
+    "glm4_moe_lite": "toy-latent",
+}
 
 
 class GpuTimer(ScriptedEnds):
@@ -151,7 +156,7 @@ def main() -> None:
     options = parser.parse_args()
     shapes = options.shapes or ["qwen3-0.6b", "llama-8b"]
     if options.toy:
-        shapes = [next((toy for key, toy in TOYS.items() if key in SHAPES[shapes[0]]), "toy")]
+        shapes = [TOYS.get(SHAPES[shapes[0]]["model_type"], "toy")]
     elif not options.shapes and not torch.cuda.is_available():
         print(f"There is no GPU, so this is a trial: a tiny shape, and 1/{TRIAL_SHARE} of the rows.")
         shapes = ["trial"]
