@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from batchgen.core.errors import Refused
-from batchgen.model.config import ConfigReader
+from batchgen.model.config import DAMAGED, ConfigReader, refuse_bidirectional
 from batchgen.model.families import FAMILIES, MULTIMODAL
 from batchgen.model.generation_config import GenerationConfig
 from batchgen.model.hub import ModelFiles
@@ -139,14 +139,15 @@ def read_spec(config: Any, max_length: int | None = None) -> Spec:
     reader = ConfigReader(text)
     spec = FAMILIES[text.model_type](reader)
     if text is not config:
+        refuse_bidirectional(config)
         names = spec.names.ignoring(MULTIMODAL[config.model_type])
         spec = replace(spec, names=names, tied=getattr(config, "tie_word_embeddings", spec.tied))
     for each in spec.attentions:
         if each.heads % each.kv_heads:
-            raise Refused(f"its {each.heads} heads cannot share {each.kv_heads} KV heads evenly")
+            raise Refused(f"its {each.heads} heads cannot share {each.kv_heads} KV heads evenly; {DAMAGED}")
     reader.refuse_unread()
     if max_length and max_length > spec.max_length:
-        raise Refused(f"--max-length {max_length} is above its {spec.max_length} positions")
+        raise Refused(f"--max-length {max_length} is above its {spec.max_length} positions; lower it")
     length = max_length or spec.max_length
     # A window that no sequence outgrows would only cost time.
     spec = spec.with_attention(lambda _, each: {"window": 0} if each.window >= length else {})

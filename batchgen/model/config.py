@@ -6,6 +6,7 @@ from typing import Any
 from batchgen.core.errors import Refused
 from batchgen_kernels.interface import Activation
 
+DAMAGED = "compare its config.json with that of the model it was made from"
 IF_HARMLESS = "if you know that it makes no difference, remove it from config.json in a copy of the model"
 
 # These settings are for training, for other kinds of head, or for bookkeeping.
@@ -24,6 +25,15 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+
+
+def refuse_bidirectional(config: Any) -> None:
+    """transformers honours `is_causal` in any family's config, and in a multimodal one at either level."""
+    if getattr(config, "is_causal", None) is False:
+        raise Refused(
+            "its attention is bidirectional (is_causal is false), as in an embedding or diffusion model, "
+            "so it cannot generate a token at a time; use the causal model that it was made from"
+        )
 
 
 class ConfigReader:
@@ -52,6 +62,15 @@ class ConfigReader:
             raise Refused(f"the activation {value!r} is not supported; these are: {', '.join(ACTIVATIONS)}")
         return ACTIVATIONS[value]
 
+    def require_if_stated(self, **implemented: list[object]) -> None:
+        """Check settings that published configs have and transformers ignores, though they change a model."""
+        for name, values in implemented.items():
+            if (value := getattr(self, name)) not in (None, *values):
+                raise Refused(
+                    f"its config sets {name} to {value!r}, and the decoder implements only {values[0]!r}; "
+                    f"{IF_HARMLESS}"
+                )
+
     def mark_read(self, *names: str) -> None:
         """Count these settings as read, since transformers has derived others from them."""
         self._read.update(names)
@@ -62,11 +81,7 @@ class ConfigReader:
         transformers ignores the keys that a family does not define, with the one exception of `is_causal`.
         """
         values = self._config.to_dict()
-        if values.get("is_causal") is False:
-            raise Refused(
-                "its attention is bidirectional (is_causal is false), as in an embedding or diffusion model, "
-                "so it cannot generate a token at a time; use the causal model that it was made from"
-            )
+        refuse_bidirectional(self._config)
         if unread := self._varying - self._read:
             raise self._varies(min(unread))
         self.mark_read("per_layer_config")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from batchgen.core.errors import Refused
-from batchgen.model.config import IF_HARMLESS
+from batchgen.model.config import DAMAGED, IF_HARMLESS
 
 Parameters = Mapping[str, Any]
 
@@ -82,6 +82,8 @@ def read_rope(parameters: Parameters, head_dim: int, max_length: int) -> Rope:
     for key, value in parameters.items():
         if value is not None and key not in COMMON_KEYS | SCALING_KEYS.get(kind, set()):
             raise Refused(f"its RoPE scaling {kind!r} sets {key}, which is not implemented; {IF_HARMLESS}")
+    if not parameters.get("rope_theta"):
+        raise Refused(f"its rope_theta is {parameters.get('rope_theta')}; {DAMAGED}")
     rotated = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
     # Proportional RoPE has the frequencies of a whole head, and leaves the slowest pairs unrotated.
     span, rotated = (head_dim, rotated // 2 * 2) if kind == "proportional" else (rotated, rotated)
@@ -92,7 +94,7 @@ def read_rope(parameters: Parameters, head_dim: int, max_length: int) -> Rope:
             length = parameters["original_max_position_embeddings"]
             rope = replace(rope, query_scale_beta=beta, query_scale_length=length)
     except KeyError as missing:
-        raise Refused(f"its RoPE scaling {kind!r} lacks {missing}") from None
+        raise Refused(f"its RoPE scaling {kind!r} lacks {missing}; {DAMAGED}") from None
     return rope
 
 

@@ -31,7 +31,10 @@ def shard_spec(spec: Spec, ranks: int) -> Spec:
 
     def share(size: int, name: str) -> int:
         if size % ranks:
-            raise Refused(f"--tensor-parallel {ranks} does not divide the model's {size} {name}")
+            fitting = " or ".join(str(each) for each in range(1, ranks + 8) if _divides(each, spec))
+            raise Refused(
+                f"--tensor-parallel {ranks} does not divide the model's {size} {name}; try {fitting}"
+            )
         return size // ranks
 
     def shard(layer: LayerSpec) -> LayerSpec:
@@ -50,6 +53,14 @@ def shard_spec(spec: Spec, ranks: int) -> Spec:
         )
 
     return replace(spec, layers=tuple(map(shard, spec.layers)))
+
+
+def _divides(ranks: int, spec: Spec) -> bool:
+    sizes = [
+        size for each in spec.attentions for size in (each.heads, ranks % each.kv_heads and each.kv_heads)
+    ]
+    sizes += [each.intermediate for layer in spec.layers for each in (layer, layer.mixture) if each]
+    return all(size % ranks == 0 for size in sizes)
 
 
 class Cut(NamedTuple):

@@ -114,5 +114,7 @@ def test_two_ranks_give_the_tokens_of_one_and_a_dead_rank_is_an_error(device, ti
 
 def test_a_degree_that_does_not_divide_the_model_is_refused(tiny_model):
     for ranks, reason in (4, "6 heads"), (3, "2 KV heads"), (6, "80 MLP units"):
-        with pytest.raises(batchgen.BatchgenError, match=f"does not divide the model's {reason}"):
+        with pytest.raises(
+            batchgen.BatchgenError, match=f"does not divide the model's {reason}; try 1 or 2$"
+        ):
             batchgen.Generator(tiny_model, tensor_parallel=ranks)

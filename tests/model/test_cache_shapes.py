@@ -78,7 +78,9 @@ def test_narrow_types_stay_close_to_transformers(variant, changes, option, tmp_p
     with batchgen.Generator(tiny.save(model, tmp_path), device="cpu", kv_cache="4MiB", **option) as generator:
         [result] = generator.score([TOKENS[:4]], [[TOKENS[4:60]]], logprobs=0)
     wanted = oracle.own_logprobs(model, TOKENS[:4], TOKENS[4:60])
-    assert 1e-3 < (torch.tensor(result.completions[0].token_logprobs) - wanted).abs().mean() < wanted.std() / 5
+    assert (
+        1e-3 < (torch.tensor(result.completions[0].token_logprobs) - wanted).abs().mean() < wanted.std() / 5
+    )
 
 
 @pytest.mark.parametrize("variant", ["gemma4-e", "deepseek-v3", "glm4-moe-lite"])
@@ -98,7 +100,12 @@ def test_only_latents_and_the_keys_of_their_owners_are_cached():
 
     assert token_bytes(model_type="deepseek_v3") == 61 * (512 + 64) * 2
     kinds = (["sliding_attention"] * 4 + ["full_attention"]) * 7
-    e2b = {"num_hidden_layers": 35, "layer_types": kinds, "num_kv_shared_layers": 20, "num_key_value_heads": 1}
+    e2b = {
+        "num_hidden_layers": 35,
+        "layer_types": kinds,
+        "num_kv_shared_layers": 20,
+        "num_key_value_heads": 1,
+    }
     assert token_bytes(model_type="gemma4_text", **e2b) == 2 * (12 * 256 + 3 * 512) * 2
 
 

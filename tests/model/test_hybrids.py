@@ -6,14 +6,13 @@ test_families.py compares every family's logits, greedy tokens and beams with th
 import json
 import re
 
-import numpy as np
 import pytest
 import torch
 from cache_sizes import cache_for
+from engine_features import TOKENS, assert_logprobs_equal, use_short_steps
 from safetensors.torch import save_file
 
 import batchgen
-import oracle
 import tiny
 from api_helpers import command, jsonl
 from batchgen.device.cpu import CpuPlatform
@@ -21,8 +20,6 @@ from batchgen.device.precision import Precision
 from batchgen.device.recurrent_states import RecurrentStates
 from batchgen.device.state_budget import state_slots
 from batchgen.model.checkpoint import Checkpoint, read_config, read_spec
-
-TOKENS = np.random.default_rng(0).integers(3, tiny.VOCAB, 300).tolist()
 
 
 @pytest.fixture(scope="module", params=["qwen3.5", "lfm2", "nemotron-h"])
@@ -37,24 +34,8 @@ def folder(tmp_path_factory):
     return tiny.save("qwen3.5", tmp_path_factory.mktemp("qwen3.5"))
 
 
-@pytest.fixture
-def short_steps(monkeypatch):
-    """Steps of 50 tokens, so that prompts are cut into chunks."""
-    start = CpuPlatform.__init__
-    monkeypatch.setattr(
-        CpuPlatform, "__init__", lambda self: start(self) or vars(self).update(max_seqs=16, token_budget=50)
-    )
-
-
-def assert_logprobs_equal(model, prompts, results):
-    for prompt, result in zip(prompts, results, strict=True):
-        assert result.completions
-        for each in result.completions:
-            wanted = oracle.own_logprobs(model, prompt, each.token_ids)
-            assert each.token_logprobs == pytest.approx(wanted.tolist(), abs=3e-4)
-
-
-def test_samples_scores_and_constraints_over_a_shared_prefix_in_chunks(hybrid, short_steps):
+def test_samples_scores_and_constraints_over_a_shared_prefix_in_chunks(hybrid, monkeypatch):
+    use_short_steps(monkeypatch)
     model, folder = hybrid
     prompts = [TOKENS[:128] + TOKENS[at : at + 5] for at in (150, 160, 170)]
     with batchgen.Generator(folder, device="cpu", kv_cache="4MiB") as generator:

@@ -93,7 +93,9 @@ def test_gemma_4_is_published_with_keys_that_its_last_layers_do_not_use_and_an_a
     spare = [f"language_model.layers.3.self_attn.{name}" for name in ("k_proj", "v_proj", "k_norm")]
     spare += ["audio_tower.output_proj", "embed_audio.embedding_projection"]
     stored = {name: each.clone() for name, each in tensors.items()}
-    save_file(stored | {f"model.{name}.weight": torch.ones(8) for name in spare}, tmp_path / "model.safetensors")
+    save_file(
+        stored | {f"model.{name}.weight": torch.ones(8) for name in spare}, tmp_path / "model.safetensors"
+    )
     assert_runs_like(tmp_path, model)
 
 
@@ -184,6 +186,11 @@ def test_a_checkpoints_code_is_never_run(folder, tmp_path, caplog):
         ),
         ({"per_layer_config": {"1": {"intermediate_size": 40}}}, "intermediate_size differs from layer to"),
         ({"is_causal": False}, "bidirectional .* use the causal model"),
+        ({"model_type": "mistral3", "is_causal": False}, "bidirectional"),
+        (
+            {"rope_parameters": {"rope_type": "default", "rope_theta": None}},
+            "rope_theta is None; compare its",
+        ),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 1.0, "alpha": 1000.0}},
             "'dynamic' sets alpha, .* remove it from config.json",

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from batchgen.core.errors import Refused
-from batchgen.model.config import ConfigReader
+from batchgen.model.config import IF_HARMLESS, ConfigReader
 from batchgen.model.rope import read_rope, yarn_length
 from batchgen.model.spec import AttentionSpec, LayerSpec, Mixer, MoeSpec, Spec
 
@@ -48,7 +48,9 @@ def rotary_attention(
     """Return the attention of the layers of one kind, which may have RoPE parameters of their own."""
     parameters = config.rope_parameters.get(kind, config.rope_parameters)
     if not partial and parameters.get("partial_rotary_factor", 1) != 1:
-        raise Refused("its config sets partial_rotary_factor, which this family does not have")
+        raise Refused(
+            f"its config sets partial_rotary_factor, which this family does not have; {IF_HARMLESS}"
+        )
     rope = read_rope(parameters, head_dim, config.max_position_embeddings)
     window = (config.sliding_window or 0) if kind == "sliding_attention" else 0
     return AttentionSpec(config.num_attention_heads, kv_heads, head_dim, head_dim**-0.5, rope, window)

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from batchgen.core.errors import Refused
-from batchgen.model.config import ConfigReader
+from batchgen.model.config import DAMAGED, IF_HARMLESS, ConfigReader
 from batchgen.model.families.common import (
     QK_NORMS,
     from_attentions,
@@ -18,7 +18,7 @@ from batchgen.model.spec import LatentAttentionSpec, MoeSpec, Spec, TensorNames
 
 def deepseek_v3(config: ConfigReader) -> Spec:
     if config.num_key_value_heads != config.num_attention_heads:
-        raise Refused("its latent attention must have as many KV heads as heads")
+        raise Refused(f"in latent attention, num_key_value_heads must equal num_attention_heads; {DAMAGED}")
     spec = from_attentions(config, [_latent_attention(config)] * config.num_hidden_layers)
     return with_deepseek_experts(with_attention_bias(spec, config), config)
 
@@ -29,7 +29,7 @@ def _latent_attention(config: ConfigReader) -> LatentAttentionSpec:
     rope, parameters = rotary_attention(config, "full_attention", 1, rotary_dim).rope, config.rope_parameters
     assert rope is not None
     if rope.query_scale_length:
-        raise Refused("its config sets llama_4_scaling_beta, which this family does not have")
+        raise Refused(f"its config sets llama_4_scaling_beta, which this family does not have; {IF_HARMLESS}")
     # YaRN's gain for the rotated dimensions is in the angles. This one applies to the whole score.
     factor = 1 if parameters["rope_type"] == "default" else max(parameters.get("factor") or 1, 1)
     gain = 1 + 0.1 * (parameters.get("mscale_all_dim") or 0) * math.log(factor)
@@ -59,6 +59,7 @@ def with_deepseek_experts(spec: Spec, config: ConfigReader) -> Spec:
     names = replace(spec.names, router_bias="mlp.gate.e_score_correction_bias")
     for depth in depths:
         names = names.ignoring(rf"layers\.{depth}\..*")
+    config.require_if_stated(scoring_func=["sigmoid"], topk_method=["noaux_tc"], moe_layer_freq=[1])
     kinds = config.mlp_layer_types or ["dense"] * config.first_k_dense_replace + ["sparse"] * len(spec.layers)
     mixture, shared = grouped_mixture(config), config.moe_intermediate_size * config.n_shared_experts
     return with_experts(replace(spec, names=names), mixture, shared, lambda depth: kinds[depth] == "sparse")
@@ -70,7 +71,9 @@ def grouped_mixture(config: ConfigReader) -> MoeSpec:
     groups, top_groups = config.n_group or 1, config.topk_group or 1
     size, spare = divmod(experts, groups)
     if spare or size < 2 or top_groups > groups or top_k > top_groups * size:
-        raise Refused(f"it cannot choose {top_k} of {experts} experts within {top_groups} of {groups} groups")
+        raise Refused(
+            f"it cannot choose {top_k} of {experts} experts within {top_groups} of {groups} groups; {DAMAGED}"
+        )
     return MoeSpec(
         experts,
         top_k,

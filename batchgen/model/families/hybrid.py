@@ -25,7 +25,7 @@ MULTI_TOKEN_PREDICTION = r"mtp\..*"
 
 def qwen3_5(config: ConfigReader, stored_by_head: bool = False) -> Spec:
     _require_silu(config, "hidden_act")
-    _require_if_stated(config, attn_output_gate=[True], output_gate_type=["swish", "silu"])
+    config.require_if_stated(attn_output_gate=[True], output_gate_type=["swish", "silu"])
     delta_net = LinearAttentionSpec(
         "delta",
         heads=config.linear_num_value_heads,
@@ -60,7 +60,7 @@ def lfm2(config: ConfigReader) -> Spec:
         "conv": ShortConvSpec(config.hidden_size, config.conv_L_cache, config.conv_bias),
     }
     config.mark_read("full_attn_idxs")
-    _require_if_stated(config, block_use_swiglu=[True], use_pos_enc=[True])
+    config.require_if_stated(block_use_swiglu=[True], use_pos_enc=[True])
     intermediate = _lfm2_intermediate(config)
     return Spec(
         vocab=config.vocab_size,
@@ -105,7 +105,7 @@ def granitemoehybrid(config: ConfigReader) -> Spec:
         bias=config.mamba_proj_bias,
     )
     _check_mamba(config, "hidden_act")
-    _require_if_stated(config, normalization_function=["rmsnorm"])
+    config.require_if_stated(normalization_function=["rmsnorm"])
     config.mark_read("mamba_expand", "mamba_chunk_size")
     spec = from_attentions(config, _mixers(config, {"full_attention": attention, "linear_attention": mamba}))
     up, down = ("shared_mlp.input_linear",), "shared_mlp.output_linear"
@@ -225,15 +225,6 @@ def _check_mamba(config: ConfigReader, activation: str) -> None:
     # transformers applies the limit to a prompt and not to generated tokens, so there is nothing to equal.
     if low > 0 or high < math.inf:
         raise Refused(f"its config limits the time step to [{low}, {high}], which is not supported")
-
-
-def _require_if_stated(config: ConfigReader, **implemented: list[object]) -> None:
-    """Check settings that published configs have and transformers ignores, although they change the model."""
-    for name, values in implemented.items():
-        if (value := getattr(config, name)) not in (None, *values):
-            raise Refused(
-                f"its config sets {name} to {value!r}, and the decoder implements only {values[0]!r}"
-            )
 
 
 def _require_silu(config: ConfigReader, name: str) -> None:
