@@ -30,6 +30,7 @@ class ModelRunner:
         spec, device = decoder.spec, platform.device
         self.decoder, self.config, self.device = decoder, config, device
         self.cache = KVCache(decoder, config, device, cache_dtype)
+        self._tables = self.cache.tables.unbind()  # of each KV cache group
         self.states = RecurrentStates(decoder, config, device) if config.recurrent else None
         self.graphs: CudaGraphs | None = None
         self.cpu_graphs: CpuGraphs | None = None
@@ -127,7 +128,7 @@ class ModelRunner:
             AttentionMetadata(
                 inputs["positions"], inputs[name], tables, self._launches, self._partial, self._partial_lse
             )
-            for name, tables in zip(self._slot_names, cache.tables, strict=True)
+            for name, tables in zip(self._slot_names, self._tables, strict=True)
         ]
         rotations = [replace(batch, positions=inputs["angle_rows"]) for batch in batches]
         attention = [

@@ -52,11 +52,13 @@ def test_a_wrong_kernel_sets_the_exit_status(tiny_model, monkeypatch, capsys):
 def test_a_cpu_graph_that_replays_nothing_is_found(tiny_model, monkeypatch, capsys):
     from batchgen_kernels.cpu import graphs
 
-    assert command("doctor", "--model", tiny_model, "--device", "cpu") == 0
-    if report(capsys)[0]["graphs"] == "unused":
-        pytest.skip("this CPU has no CPU graphs")
+    if graphs.IN_PARALLEL is None:
+        pytest.skip("this build of torch has no OpenMP for CPU graphs")
+    doctor = "doctor", "--model", tiny_model, "--device", "cpu", "--dtype", "float32"
+    assert command(*doctor) == 0
+    assert report(capsys)[0]["graphs"].startswith("ok")
     monkeypatch.setattr(graphs, "_replay", lambda *_: None)
-    assert command("doctor", "--model", tiny_model, "--device", "cpu") == 1
+    assert command(*doctor) == 1
     assert report(capsys)[0]["graphs"].startswith("FAILED")
 
 
