@@ -6,6 +6,9 @@ import transformers
 
 import batchgen
 import oracle
+from batchgen.core.options import EngineOptions, Options
+from batchgen.core.records import Row
+from batchgen.engine.text_engine import TextEngine
 
 pytestmark = pytest.mark.hub
 PROMPTS = [
@@ -44,6 +47,13 @@ def test_greedy_and_beams_equal_transformers(name):
         tokens, scores = oracle.beams(model, encode(text), eos, 12, 4, 4)
         assert [each.token_ids for each in result.completions] == tokens
         assert [each.score for each in result.completions] == pytest.approx(scores, abs=1e-3)
+
+
+def test_smollm2_is_given_the_ids_of_its_tokenizer_file():
+    """AutoTokenizer gives 198 twice for the blank line, which the model never saw in training."""
+    engine = TextEngine(EngineOptions("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu"))
+    [tokens] = engine.preview([Row(0, "Steps:\n\n1. Boil")], Options.parse({"chat": False}))
+    assert tokens == [21831, 42, 1116, 33, 30, 4499, 301]
 
 
 def test_an_unknown_model_is_refused():

@@ -35,6 +35,10 @@ class Tree(BaseModel, extra="forbid"):
     children: list["Tree"] = Field([], max_length=1)
 
 
+class Chain(BaseModel, extra="forbid"):
+    links: list[Annotated["Chain", Field(description="The next link.")]] = Field([], max_length=1)
+
+
 def short(kind):
     return Annotated[kind, Field(max_length=2)]
 
@@ -58,6 +62,7 @@ TYPES = {
     "UUID": uuid.UUID,
     "tuple": tuple[bool, Colour],
     "recursive": Tree,
+    "recursive with a description": Chain,
     "Any": short(list[Any]),
 }
 
