@@ -83,7 +83,7 @@ class _Finder:
     def _score(self, separator: str) -> tuple[tuple[float, ...], CsvLayout] | None:
         """Return a score and the layout that this separator gives, or None if it gives no plausible header.
 
-        Scores compare by whether the layout is sound, then by whether the header names a column that the job
+        Scores compare by how sound the layout is, then by whether the header names a column that the job
         expects, then by how early it comes, then by the share of rows that have as many cells as it has.
         """
         rows = self._sample(separator)
@@ -103,8 +103,8 @@ class _Finder:
         titles = sum(not row.cells[0].lower().startswith("sep=") for row in rows[:index] if row.cells)
         is_expected, is_whole_table = self._is_expected(header), not index and bool(body) and agreeing == 1
         # A row with a column's usual name in it is no reason to skip the header of a table that fits.
-        is_sound = is_whole_table or (is_expected and (not index or body_agrees))
-        score = (is_sound and not self._hints.as_in_first_release, is_expected, -index, agreeing)
+        soundness = 2 if is_whole_table or (is_expected and not index) else int(is_expected and body_agrees)
+        score = (0 if self._hints.as_in_first_release else soundness, is_expected, -index, agreeing)
         return score, CsvLayout(separator, padded, self._quoted, header, rows[index].last_line, titles)
 
     def _may_skip_titles(self, rows: list[CsvRow], index: int, body_agrees: bool) -> bool:

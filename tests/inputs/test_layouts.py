@@ -154,3 +154,8 @@ def test_a_folder_whose_name_begins_with_http():
     os.mkdir("http-logs")
     jsonl([{"prompt": "a"}], "http-logs/a.jsonl")
     assert prompts_of(read("http-logs")) == prompts_of(read("http-*/*.jsonl")) == ["a"]
+
+
+def test_the_word_prompt_in_a_row_does_not_displace_the_header_of_a_table_that_fits():
+    found = read(write("a.tsv", "label\tnote\n\tprompt, or not\na\tb, c\n"))
+    assert [row["note"] for row in found.rows] == ["prompt, or not", "b, c"]
