@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     from batchgen.api.dataset import generate_dataset
     from batchgen.api.generator import Generator, run
     from batchgen.api.map_step import MapStep
+    from batchgen.api.read import read
     from batchgen.core.errors import BatchgenError
     from batchgen.core.records import Completion, Result
 
 __version__ = "0.2.0"
-__all__ = ["BatchgenError", "Completion", "Generator", "MapStep", "Result", "generate_dataset", "run"]
+__all__ = ["BatchgenError", "Completion", "Generator", "MapStep", "Result", "generate_dataset", "read", "run"]
 
 # The module that defines each public name.
 _HOMES = {
@@ -27,6 +28,7 @@ _HOMES = {
     "MapStep": "api.map_step",
     "Result": "core.records",
     "generate_dataset": "api.dataset",
+    "read": "api.read",
     "run": "api.generator",
 }
 

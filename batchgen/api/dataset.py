@@ -39,7 +39,9 @@ def generate_dataset(
     resumes it, or returns at once. They are kept in the cache of `datasets`, unless `output` names a folder.
     """
     if not isinstance(dataset, datasets.Dataset):
-        advice = "pass one split of it" if isinstance(dataset, dict) else "use map with a MapStep"
+        advice = "pass one split of it" if isinstance(dataset, dict) else "use Generator.apply"
+        if isinstance(dataset, datasets.IterableDataset):
+            advice = "use map with a MapStep"
         raise Refused(f"generate_dataset needs a Dataset, not a {type(dataset).__name__}: {advice}")
     if dataset.format["type"] == "custom":
         raise Refused(

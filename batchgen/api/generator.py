@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tqdm.auto import tqdm
 
+from batchgen.api.typed import schema_of_row, with_parsed
 from batchgen.core.errors import Refused
-from batchgen.core.option_parsing import parse
+from batchgen.core.option_parsing import declared, flag
+from batchgen.core.option_parsing import parse as parse_options
 from batchgen.core.options import Decoding, EngineOptions, Options, Prompting, check_scoring
 from batchgen.core.records import Result, Row
 from batchgen.job.progress import Observer, ProgressDisplay, is_interactive
@@ -32,7 +34,7 @@ class Generator:
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
-        [given] = parse({"model": model, **options}, EngineOptions)
+        [given] = parse_options({"model": model, **options}, EngineOptions)
         from batchgen.engine.text_engine import TextEngine  # torch takes seconds to import
 
         self._engine = TextEngine(EngineOptions(**given))
@@ -46,6 +48,7 @@ class Generator:
         *,
         row_options: RowOptions | None = None,
         turns: bool = False,
+        parse: bool = False,
         progress: bool | None = None,
         **options: Any,
     ) -> list[Result]:
@@ -55,10 +58,41 @@ class Generator:
         user turns to answer one after another. `options` are the flags for prompts and decoding, such as
         `n=4, beam=4`, and `row_options` has a mapping for each prompt that overrides them. Each call gives
         other samples unless `seed` is passed. `progress` shows a bar, by default at a terminal or in a
-        notebook.
+        notebook. With `parse`, a result's `parsed` is its answer to `json_schema` as a Python value, which
+        is an instance if the schema is a Pydantic class.
         """
-        results = self.stream(prompts, row_options=row_options, turns=turns, **options)
+        results = self.stream(prompts, row_options=row_options, turns=turns, parse=parse, **options)
         return _collected(results, prompts, progress)
+
+    def apply(self, frame: Any, *, progress: bool | None = None, **options: Any) -> Any:
+        """Return a copy of a table, of the same kind and in the same order, with the output columns added.
+
+        `frame` is a pandas or polars frame or series, an Arrow table or a `Dataset`. `options` are the flags
+        for prompts, decoding and scoring, such as `template="Good or bad? {text}"`.
+        """
+        from batchgen.api.frames import frame_of
+        from batchgen.api.map_step import refuse_job_options
+        from batchgen.inputs.prompt_formats import PromptFormat
+        from batchgen.outputs.columns import results_table
+
+        table, parsed = frame_of(frame), Options.parse(options)
+        refuse_job_options(parsed, "use batchgen.run, or change the table before apply")
+        if fixed := options.keys() & declared(EngineOptions):
+            raise Refused(f"{flag(min(fixed))} is the engine's: pass it to Generator, not to apply")
+        parsed = replace(parsed, decoding={"seed": self._calls << 32, **parsed.decoding})
+        prompt_format = PromptFormat(table.schema, parsed, logging.getLogger("batchgen").warning)
+        self._check_open()
+        schema = prompt_format.result_schema(parsed.decoding, self._engine.resolve(parsed).has_reasoning)
+
+        def rows() -> Iterator[Row]:
+            start = 0
+            for batch in table.batches(prompt_format.columns):
+                yield from prompt_format.rows(start, batch, range(len(batch)))
+                start += len(batch)
+
+        self._calls += 1
+        results = _collected(self._results(rows(), parsed), frame, progress)
+        return table.extended(results_table(results, schema))
 
     def score(
         self,
@@ -73,7 +107,7 @@ class Generator:
         A prompt's item of `continuations` is text, token ids, or a list of either. Each continuation comes
         back as a completion, with `logprob` and `is_greedy`.
         """
-        prompting, decoding = parse(options, Prompting, Decoding)
+        prompting, decoding = parse_options(options, Prompting, Decoding)
         check_scoring(decoding)
         rows = (
             Row(index, prompt, continuations=() if following is None else following)
@@ -91,6 +125,7 @@ class Generator:
         *,
         row_options: RowOptions | None = None,
         turns: bool = False,
+        parse: bool = False,
         **options: Any,
     ) -> Stream[Result, None, None]:
         """Yield results in the order in which they finish. The arguments are those of `generate`.
@@ -98,17 +133,28 @@ class Generator:
         `prompts` may be endless: another thread reads it, up to about 35,000 prompts ahead.
         `result.row_index` is the position of the result's prompt.
         """
-        prompting, decoding = parse(options, Prompting, Decoding)
+        prompting, decoding = parse_options(options, Prompting, Decoding)
+        if parse and "json_schema" not in decoding and row_options is None:
+            raise Refused("--parse needs --json-schema, which gives the type of the result")
         if turns and decoding.get("choice"):
             raise Refused("--choice cannot be used with --turns")
         decoding.setdefault("seed", self._calls << 32)
-        rows = (
-            Row(index, prompt, own, is_conversation=turns)
-            for index, (prompt, own) in enumerate(_paired(prompts, row_options, "row_options"))
-        )
-        results = self._results(rows, _options(prompting, decoding))
+        pairs = _paired(prompts, row_options, "row_options")
+        schemas: dict[int, Any] = {}  # with `parse`, those of the rows that have no result yet
+
+        def rows() -> Iterator[Row]:
+            for index, (prompt, own) in enumerate(pairs):
+                if parse:
+                    schemas[index] = schema_of_row(own, options.get("json_schema"))
+                yield Row(index, prompt, own, is_conversation=turns)
+
+        def typed(results: Stream[Result, None, None]) -> Stream[Result, None, None]:
+            with closing(results):
+                yield from (with_parsed(each, schemas.pop(each.row_index)) for each in results)
+
+        results = self._results(rows(), _options(prompting, decoding))
         self._calls += 1
-        return results
+        return typed(results) if parse else results
 
     def close(self) -> None:
         self._closed = True
@@ -209,8 +255,9 @@ def _paired(prompts: Iterable[Any], others: Iterable[Any] | None, name: str) -> 
 
 def _check_list(items: object, name: str) -> None:
     kind = type(items)
-    if hasattr(kind, "columns"):  # iterating a table gives its columns, or their names
-        raise Refused(f"{name} must be a list, not a {kind.__name__}: pass one of its columns")
+    if hasattr(kind, "columns") or hasattr(kind, "column_names"):  # iterating it would not give prompts
+        advice = "pass one of its columns, or use apply"
+        raise Refused(f"{name} must be a list, not a {kind.__name__}: {advice}")
     if not (isinstance(items, Iterable) or hasattr(kind, "__getitem__")):
         raise Refused(f"{name} must be a list, not {items!r:.40}")
 

@@ -20,7 +20,7 @@ from batchgen.inputs.prompt_formats import PromptFormat
 from batchgen.model.hub import ModelFiles
 from batchgen.outputs.columns import results_table
 
-_PROMPT_OPTIONS = ("column", "template", "turns", "continuation", "row_options")
+_PROMPT_OPTIONS = ("column", "template", "turns", "continuation", "row_options", "text", "stride", "parse")
 
 # `datasets` may copy a step at any time, so engines are kept per process, and not in the step. The key holds
 # the process id, so that a forked process does not use its parent's engine.
@@ -36,10 +36,7 @@ class MapStep:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
         parsed = Options.parse({"model": model, **options})
-        for group, given in ((JobOptions, parsed.job), (ScaleOptions, parsed.scale)):
-            for name, (_, about) in declared(group).items():
-                if name not in _PROMPT_OPTIONS and getattr(given, name) != about.default:
-                    raise Refused(f"{flag(name)} is for a whole job: use generate_dataset, not a MapStep")
+        refuse_job_options(parsed, "use generate_dataset, not a MapStep")
         # Nothing here may touch a GPU, or `num_proc` could not fork.
         files = ModelFiles(parsed.engine.model, parsed.engine.revision)
         pinned = replace(parsed, engine=replace(parsed.engine, revision=files.revision))
@@ -74,7 +71,7 @@ class MapStep:
         with lock:
             model = engine.resolve(options)
             may_sample = model.decoding.temperature > 0 and (model.has_reasoning or not model.decoding.choice)
-            if (may_sample and not options.job.continuation) or any(row.options for row in rows):
+            if (may_sample and not options.job.is_scoring) or any(row.options for row in rows):
                 _check_samples_differ(has_indices=indices is not None)
             engine.load()
             steps = engine.stream(rows, options)
@@ -122,6 +119,14 @@ class MapStep:
             )
             _engines.setdefault(key, (text_engine(options), threading.Lock()))
         return _engines[key]
+
+
+def refuse_job_options(options: Options, advice: str) -> None:
+    """Refuse the options that concern files or workers, which rows in memory do not have."""
+    for group, given in ((JobOptions, options.job), (ScaleOptions, options.scale)):
+        for name, (_, about) in declared(group).items():
+            if name not in _PROMPT_OPTIONS and getattr(given, name) != about.default:
+                raise Refused(f"{flag(name)} is for a whole job: {advice}")
 
 
 def _with_defaults(options: Any) -> Any:

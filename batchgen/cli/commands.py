@@ -14,6 +14,7 @@ from batchgen import __version__
 from batchgen.cli.flags import engine_flags, job_command
 from batchgen.cli.streams import protect_standard_streams
 from batchgen.core.errors import BatchgenError, Refused
+from batchgen.core.plurals import counted
 from batchgen.engine.protocol import EngineFactory, text_engine
 from batchgen.job.progress import ProgressDisplay, printable
 
@@ -51,14 +52,13 @@ def score(context: typer.Context, **options: Any) -> None:
     """Compute the log-probabilities of given text.
 
     --continuation names the column of text, or of lists of texts, that follows each prompt.
+    --text names a column of whole texts of any length, and gives their perplexity.
     """
     from batchgen.job.definition import parse_arguments
 
-    if (
-        "continuation" not in options
-        and not parse_arguments((), {"job": options.get("job")})[1].job.continuation
-    ):
-        raise Refused("score needs --continuation, the column of text to score")
+    given = {name: value for name, value in options.items() if name != "inputs"}
+    if not parse_arguments((), given)[1].job.is_scoring:
+        raise Refused("score needs --continuation or --text, the column of text to score")
     _run_job(context.obj, options)
 
 
@@ -128,7 +128,8 @@ def export(
     vocabulary = identity.Vocabulary(job.manifest, context.obj)
     export(job, Path(file), vocabulary, flat=flat, raw=raw, overwrite=overwrite)
     _print(
-        [*summary.gaps(job), f"{file}: {job.shard_index.rows:,} of {job.manifest.rows:,} rows"], stderr=True
+        [*summary.gaps(job), f"{file}: {job.shard_index.rows:,} of {counted(job.manifest.rows, 'row')}"],
+        stderr=True,
     )
 
 

@@ -9,12 +9,14 @@ from itertools import islice
 from time import monotonic
 from typing import Any
 
+from batchgen.core.display import shorten
 from batchgen.core.errors import Refused, RowError
+from batchgen.core.plurals import counted
 from batchgen.core.records import Row
 from batchgen.engine.protocol import Engine, EngineFactory, ModelInfo, text_engine
 from batchgen.inputs import source
 from batchgen.job.definition import Inputs, Job, parse_arguments
-from batchgen.job.formatting import format_bytes, format_duration, format_settings, shorten
+from batchgen.job.formatting import format_bytes, format_duration, format_settings
 from batchgen.job.guards import errors_as
 from batchgen.job.progress import Observer
 
@@ -55,12 +57,12 @@ def plan(
     with errors_as(Refused), closing(make_engine(parsed.engine)) as engine:
         model = engine.resolve(parsed)
         settings = job.manifest(model).settings
-        yield f"{job.rows:,} rows, with prompts from {job.prompt_format.description}"
+        yield f"{counted(job.rows, 'row')}, with prompts from {job.prompt_format.description}"
         yield f"settings: {format_settings({**settings, 'device': model.device})}"
         survey = _survey(job, engine, model)
         _pass_on_notices(engine, job)
         for index, tokens in survey.shown:
-            yield from ("", f"row {index} as the model sees it, {len(tokens):,} tokens:")
+            yield from ("", f"row {index} as the model sees it, {counted(len(tokens), 'token')}:")
             yield from (f"  | {line}" for line in shorten(engine.text_of(tokens), 3000).split("\n"))
         yield ""
         readable = job.rows - survey.unreadable.total()
@@ -71,7 +73,7 @@ def plan(
         failing = survey.unreadable + Counter(
             {code: round(rows * scale) for code, rows in survey.rejected.items()}
         )
-        yield f"{failing.total():,} of {job.rows:,} rows would fail"
+        yield f"{failing.total():,} of {counted(job.rows, 'row')} would fail"
         for code, rows in failing.most_common():
             yield f"  {rows:,} with {code}, such as {survey.examples[code]}"
         if not survey.lengths:
@@ -122,7 +124,7 @@ def _sizes(lengths: list[int], good: int, job: Job, model: ModelInfo) -> Iterato
     total = round(sum(lengths) * good / len(lengths))
     median = lengths[len(lengths) // 2]
     yield f"prompt tokens: {total:,} in all, {median:,} at the median, {lengths[-1]:,} at most"
-    if not job.options.job.continuation and (model.has_reasoning or not model.decoding.choice):
+    if not job.options.job.is_scoring and (model.has_reasoning or not model.decoding.choice):
         yield f"output tokens: up to {good * model.decoding.n * model.decoding.max_tokens:,}"
     width = max(model.decoding.n, model.decoding.beam)
     longest_bytes = (lengths[-1] + width * model.decoding.max_tokens) * model.kv_bytes_per_token
@@ -154,7 +156,7 @@ def _trial(job: Job, engine: Engine, model: ModelInfo, survey: _Survey, good: in
         most_output = len(rows) * max(model.decoding.n, model.decoding.beam) * model.decoding.max_tokens
         tokens = engine.counters.prompt_tokens_computed + engine.counters.tokens_generated
         share = min(share, tokens / (survey.trial_tokens + most_output))
-    basis = f"a trial of {len(rows):,} rows for {format_duration(seconds)} on {model.device}"
+    basis = f"a trial of {counted(len(rows), 'row')} for {format_duration(seconds)} on {model.device}"
     if not share:
         return f"time: unknown, as {basis} gave no token"
     caveat = "" if finished == len(rows) else "; a rough figure, as the trial was cut off"

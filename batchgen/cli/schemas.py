@@ -111,9 +111,12 @@ def _one_or_many() -> Schema:
 
 def _shard_row() -> Schema:
     features = {needs for _, needs in COMPLETION_FIELDS.values() if needs}
-    row = _of_arrow(pa.struct(list(result_schema({*features, "choices"}))))
-    row["required"].remove("choices")
+    row = _of_arrow(pa.struct(list(result_schema({*features, "choices", "text"}))))
+    row["properties"]["parsed"] = {"description": "With --parse. Its type follows from --json-schema."}
+    row["required"] = result_schema(()).names
     completion = row["properties"]["completions"]["items"]
+    for name in ("logprob", "tokens", "bytes"):
+        row["properties"][name]["type"] = [row["properties"][name]["type"], "null"]
     completion["required"] = [name for name, (_, needs) in COMPLETION_FIELDS.items() if needs is None]
     return row
 

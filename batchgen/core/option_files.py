@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from batchgen.core.errors import Refused
+from batchgen.core.json_schemas import LITERALS, is_model_class, schema_of_class
 
-_LITERALS = ("const", "enum", "default", "examples")  # keywords whose values are data, not schemas
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")  # keywords that map names to schemas
 
 
@@ -62,11 +62,16 @@ def is_inline(value: Any) -> bool:
 
 
 def parse_schema(value: Any) -> str:
-    """Return a JSON Schema as compact text, given a file name, JSON text or a mapping."""
+    """Return a JSON Schema as compact text, given a file name, JSON text, a mapping or a Pydantic class."""
     source = "--json-schema"
+    if is_model_class(value):
+        try:
+            value = schema_of_class(value)
+        except Exception as error:  # a class's own hooks run here, and may raise anything
+            raise Refused(f"{value.__name__} has no JSON Schema: {str(error).splitlines()[0]}") from None
     if not is_inline(value):
         if not isinstance(value, str | os.PathLike):
-            raise ValueError("a file or a JSON object")
+            raise ValueError("a file, a JSON object or a Pydantic class")
         source, value = f"{source} {value}", read_text(value, source)
     try:
         schema = json.loads(value) if isinstance(value, str) else value
@@ -90,7 +95,7 @@ def _without_nulls(schema: Any, keys_are_names: bool = False) -> Any:
     if keys_are_names:
         return {key: _without_nulls(each) for key, each in schema.items() if each is not None}
     return {
-        key: each if key in _LITERALS else _without_nulls(each, key in _BY_NAME)
+        key: each if key in LITERALS else _without_nulls(each, key in _BY_NAME)
         for key, each in schema.items()
         if each is not None or key == "const"
     }

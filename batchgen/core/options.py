@@ -342,6 +342,14 @@ class JobOptions:
     continuation: str | None = option(
         None, "Score the text, or each of the texts, in this column instead of generating.", metavar="COLUMN"
     )
+    text: str | None = option(
+        None, "Score each whole text in this column, of any length, instead of generating.", metavar="COLUMN"
+    )
+    stride: int | None = option(
+        None,
+        "With --text, begin a window of --max-length tokens this often. The default is half a window.",
+        minimum=1,
+    )
     row_options: str | None = option(
         None, "Override the decoding options for each row with the object in this column.", metavar="COLUMN"
     )
@@ -360,6 +368,9 @@ class JobOptions:
         changes_results=False,
     )
     format: Literal["arrow", "parquet"] = option("arrow", "Write the shards in this format.")
+    parse: bool = option(
+        False, "Add the column parsed: the answer to --json-schema as a typed value.", heading="Constraints"
+    )
     keep: tuple[str, ...] = option((), "Copy only these input columns to the output.", metavar="COLUMN")
     drop: tuple[str, ...] = option((), "Leave this input column out of the output.", metavar="COLUMN")
     mirror: str | None = option(
@@ -377,7 +388,9 @@ class JobOptions:
 
     def __post_init__(self) -> None:
         for exclusive in (
-            ("column", "template", "template_file", "turns"),
+            ("column", "template", "template_file", "turns", "text"),
+            ("continuation", "text"),
+            ("text", "row_options"),
             ("continuation", "turns"),
             ("continuation", "row_options"),
             ("keep", "drop"),
@@ -389,11 +402,17 @@ class JobOptions:
         if self.template_file is not None:
             object.__setattr__(self, "template", self.template_file.template)
             object.__setattr__(self, "template_file", None)
-        for name in ("column", "continuation", "output", "mirror"):
+        if self.stride is not None and self.text is None:
+            raise Refused("--stride needs --text")
+        for name in ("column", "continuation", "text", "output", "mirror"):
             if getattr(self, name) == "":
                 raise Refused(f"{flag(name)} cannot be empty")
         if "://" in (self.output or ""):
             raise Refused("--output must be a local folder; use --mirror to copy it to a URL")
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.continuation is not None or self.text is not None
 
 
 _ADDRESS = re.compile(r"auto|([\w-]{1,63}(\.[\w-]{1,63})*|\[[\w:.]+\]):(?P<port>[0-9]{1,5})", re.ASCII)
@@ -478,8 +497,14 @@ class Options:
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """Check the given options, each alone and in combination, without reading the model."""
         job, prompting, decoding, engine, scale = parse(given, *GROUPS)
-        if "continuation" in job:
+        if "continuation" in job or "text" in job:
             check_scoring(decoding)
+        if "text" in job:
+            if unused := [name for name, value in prompting.items() if (name, value) != ("chat", False)]:
+                raise Refused(f"{flag(unused[0])} cannot be used with --text, which scores texts as they are")
+            prompting["chat"] = False
+        if job.get("parse") and "json_schema" not in decoding:
+            raise Refused("--parse needs --json-schema, which gives the type of the result")
         if Decoding.resolve(decoding).choice and "turns" in job:
             raise Refused("--choice cannot be used with --turns")
         if Prompting(**prompting).forces_call:

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from collections.abc import Sequence as Many
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from batchgen.core.display import as_html, result_lines
 from batchgen.core.errors import RowError
 from batchgen.core.matcher import Matcher
 from batchgen.core.options import Decoding
@@ -34,6 +35,7 @@ class Row:
     continuations: Any = None  # to score in place of generating: text or token ids, or a list of either
     tools: Any = None  # the row's own, as a list or as JSON text
     prefill: str | None = None  # --prefill, filled from the row's columns
+    is_document: bool = False  # `continuations` is one whole text, which is scored without a prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,18 +108,37 @@ class Result:
     error: str | None = None
     error_code: str | None = None
     choices: tuple[Choice, ...] | None = None
+    parsed: Any = None  # only a `Generator` sets this; a job's column is made from the completion
+    # With `--text`: the log-probability of the tokens that were scored, their number and their size in UTF-8.
+    logprob: float | None = None
+    tokens: int | None = None
+    bytes: int | None = None
 
     @property
     def completion(self) -> str | None:
         """The first completion's text; in a conversation, the first sample's last answer."""
-        if not self.completions:
-            return None
-        last_turn = self.completions[-1].turn
-        return next(each.text for each in self.completions if each.turn == last_turn)
+        main = main_completion(self.completions)
+        return None if main is None else main.text
 
     @classmethod
     def failed(cls, row_index: int, error: RowError, prompt_tokens: int = 0) -> Result:
         return cls(row_index, prompt_tokens, error=error.message, error_code=error.code)
+
+    def _lines(self) -> list[str]:
+        values = asdict(replace(self, parsed=None)) | {"parsed": self.parsed}
+        return [f"row {self.row_index}", *result_lines(values)]
+
+    def _repr_html_(self) -> str:
+        """IPython calls this for a result by itself, and `_repr_pretty_` for one in a list."""
+        return as_html(self._lines())
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text("\n".join(self._lines()))
+
+
+def main_completion(completions: Many[Completion]) -> Completion | None:
+    """Return the first completion; in a conversation, the first sample's last answer."""
+    return next((each for each in completions if each.turn == completions[-1].turn), None)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -145,10 +166,13 @@ class Logprobs:
     top_logprobs: np.ndarray  # [tokens, k]
 
     def __add__(self, later: Logprobs) -> Logprobs:
+        return Logprobs.joined([self, later])
+
+    @classmethod
+    def joined(cls, parts: Many[Logprobs]) -> Logprobs:
         import numpy as np
 
-        names = (each.name for each in fields(self))
-        return Logprobs(*(np.concatenate([getattr(self, name), getattr(later, name)]) for name in names))
+        return cls(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(cls)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from datetime import date
 
 import torch
 
+from batchgen.core import json_schemas
 from batchgen.core.errors import Refused, RowError, Stopped
 from batchgen.core.options import EngineOptions, Options
 from batchgen.core.records import Counters, Request, Result, Row
@@ -20,6 +21,7 @@ from batchgen.engine.stream import Stream
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.hub import ModelFiles
 from batchgen.text.constraints import Constraints
+from batchgen.text.documents import DocumentState
 from batchgen.text.processor import Processor
 from batchgen.text.settings import JobSettings
 from batchgen.text.tokenizer import Tokenizer
@@ -76,6 +78,8 @@ class TextEngine:
         settings, spec = self._settings(options).job, self._checkpoint.spec
         if settings.decoding.beam > self._platform.max_seqs:
             raise Refused(f"--beam can be at most {self._platform.max_seqs} on {self.device}")
+        if (options.job.stride or 0) > spec.max_length:
+            raise Refused(f"--stride can be at most a window's length, which is {spec.max_length} tokens")
         return ModelInfo(
             revision=self._checkpoint.revision,
             fingerprint=self._fingerprint,
@@ -94,7 +98,7 @@ class TextEngine:
     def preview(self, rows: list[Row], options: Options) -> list[list[int] | RowError]:
         """Return each row's prompt as token ids, or the reason why the row would fail."""
         return [
-            each.prompt.tolist()
+            (each.context.tokens if isinstance(each.context, DocumentState) else each.prompt).tolist()
             if isinstance(each, Request)
             else RowError(each.error_code or "", each.error or "")
             for each in self._processor(options).process_inputs(rows)
@@ -172,9 +176,8 @@ class TextEngine:
         )
 
     def _processor(self, options: Options) -> Processor:
-        if not (options.job.continuation or options.decoding.get("choice")):  # those generate nothing
+        if not (options.job.is_scoring or options.decoding.get("choice")):  # those generate nothing
             self._notices |= dict.fromkeys(self._checkpoint.generation_config.notices(options.decoding))
-        spec = self._checkpoint.spec
-        return Processor(
-            self._tokenizer, self._settings(options), spec.vocab, spec.max_length, self._notices.setdefault
-        )
+        settings, spec, notify = self._settings(options), self._checkpoint.spec, self._notices.setdefault
+        self._notices |= dict.fromkeys(json_schemas.notices(settings.job.decoding.json_schema))
+        return Processor(self._tokenizer, settings, spec.vocab, spec.max_length, notify, options.job.stride)

@@ -14,13 +14,13 @@ from typing import Any
 import pyarrow as pa
 
 from batchgen.outputs.arrow_compat import cast
+from batchgen.outputs.json_text import is_json, json_field
 
 MAX_COLUMNS = 10_000
 # Every row takes room for each leaf of each column's type, even if only one row has a value there.
 MAX_LEAVES = 256  # a column with more is stored as JSON text
 _MAX_TOTAL_LEAVES = 1024  # the same over a file's columns, not counting the first leaf of each
 _MAX_NESTING = 12  # well within the nesting that readers of Arrow and Parquet accept
-_JSON_METADATA = {b"batchgen": b"json"}
 
 # The type of the values that a column has had so far. It is None if all were null, a name such as "int" for
 # scalars, [item type] for lists, {key: value type} for objects, or _MIXED if no Arrow type holds them all.
@@ -129,23 +129,13 @@ def _arrow_type(seen: InferredType) -> pa.DataType | None:
     return None if seen is _MIXED else pa.null() if seen is None else _SCALARS.get(seen, pa.string())
 
 
-def json_field(name: str) -> pa.Field:
-    """Return a string field that is marked as holding JSON text."""
-    return pa.field(name, pa.string(), metadata=_JSON_METADATA)
-
-
-def is_json(field: pa.Field) -> bool:
-    """Return whether the field was made by `json_field`."""
-    return bool(field.metadata == _JSON_METADATA)
-
-
 def holds_json_type(kind: pa.DataType) -> bool:
-    """Return whether a type contains Arrow's JSON extension type at any depth.
+    """Return whether a type contains Arrow's JSON extension type, or a `json_field`, at any depth.
 
     `datasets` uses that type for messages whose fields differ.
     """
-    inner = (kind.field(index).type for index in range(kind.num_fields))
-    return isinstance(kind, pa.JsonType) or any(map(holds_json_type, inner))
+    inner = (kind.field(index) for index in range(kind.num_fields))
+    return isinstance(kind, pa.JsonType) or any(is_json(each) or holds_json_type(each.type) for each in inner)
 
 
 def parse_json_types(value: Any, kind: pa.DataType) -> Any:
@@ -161,7 +151,8 @@ def parse_json_types(value: Any, kind: pa.DataType) -> Any:
     elif is_list(kind):
         return [parse_json_types(item, kind.value_type) for item in value]
     elif pa.types.is_struct(kind):
-        return {each.name: parse_json_types(value[each.name], each.type) for each in kind}
+        types = {each.name: pa.json_() if is_json(each) else each.type for each in kind}
+        return {name: parse_json_types(value[name], each) for name, each in types.items()}
     elif pa.types.is_map(kind):
         return [(key, parse_json_types(item, kind.item_type)) for key, item in value]
     return value

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from batchgen.core.errors import Refused
 from batchgen.core.options import JobOptions
+from batchgen.core.plurals import counted
 from batchgen.inputs import files, formats
 from batchgen.inputs.files import InputFile
 from batchgen.inputs.hints import Hints
@@ -45,7 +46,7 @@ def with_layout(
         is_countable = file.kind in formats.DELIMITED and not options.explode
         if is_countable and (rows := sum(1 for _ in formats.records(file, was, 0))) != was.rows:
             raise Refused(
-                f"{file.path} has {rows:,} rows, but the version that began the job read {was.rows:,}; "
-                "pass --overwrite to start again"
+                f"{file.path} has {counted(rows, 'row')}, but the version that began the job read "
+                f"{was.rows:,}; pass --overwrite to start again"
             )
     return was

@@ -16,6 +16,7 @@ from batchgen.inputs.batch import RowBatch
 from batchgen.inputs.column_types import is_json, is_list, is_text
 from batchgen.inputs.template import MessagesTemplate, Reference, Template
 from batchgen.outputs.columns import result_schema
+from batchgen.outputs.parsed import parsed_field
 
 Values = Mapping[str, Any]
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
@@ -28,7 +29,7 @@ class PromptFormat:
     """Turns the rows of one job's input into prompts.
 
     The format is chosen once, from the options and the input's schema. `kind` is "column", "template",
-    "turns", "alpaca" or a key of `batch_files.PROVIDERS`, and `description` says the same in words.
+    "turns", "text", "alpaca" or a key of `batch_files.PROVIDERS`, and `description` says the same in words.
     """
 
     def __init__(
@@ -46,6 +47,8 @@ class PromptFormat:
         self._scored: Reference | None = None
         if options.continuation is not None:
             self._scored = Reference.parse(options.continuation, schema, "--continuation")
+        if options.text is not None:
+            self._scored = Reference.parse(options.text, schema, "--text")
         self.kind, self.description = self._choose(options)
         if self._scored:
             if self.provider:
@@ -68,6 +71,8 @@ class PromptFormat:
         if not (self.provider or legacy) and prompting.chat is not False:
             self.tools_column = self._find_tools()
             self.columns += filter(None, [self.tools_column])
+        if options.parse and (self.provider or self._rows_may_set("json_schema")):
+            raise Refused("--parse needs one schema for the whole job, and here a row may bring its own")
         if prompting.forces_call and not (self._may_have_tools() or "tools" in prompting.chat_option):
             raise Refused("--tool-choice needs tools: pass --tools, or give the input a column 'tools'")
         for notice in prompt_notices.find(schema, all_options, self.columns, self._templates):
@@ -93,8 +98,10 @@ class PromptFormat:
             "reasoning": thinks and not self._scored,
             "scores": self._scored is not None,
             "tools": self._may_have_tools() and not self._scored,
+            "text": self.kind == "text",
         }
-        return result_schema([name for name, is_on in features.items() if is_on])
+        parsed = parsed_field(decoding["json_schema"]) if self._options.job.parse else None
+        return result_schema([name for name, is_on in features.items() if is_on], parsed)
 
     def _rows_may_set(self, option: str) -> bool:
         if self._options_column is None:
@@ -111,6 +118,9 @@ class PromptFormat:
     def _choose(self, options: JobOptions) -> tuple[str, str]:
         """Set up the function that builds a row's prompt, and return the format's kind and description."""
         self._prompt: Callable[[Values], Any]
+        if options.text is not None:
+            self._prompt = lambda values: None
+            return "text", f"the whole texts in column {str(self._scored)!r}"
         if options.template is not None:
             given, schema = options.template, self._schema
             template = Template(given, schema) if isinstance(given, str) else MessagesTemplate(given, schema)
@@ -213,7 +223,10 @@ class PromptFormat:
         prompt, tools = self._prompt(values), self._tools(values)
         if self._scored:
             if (continuations := self._scored.value(values)) is None:
-                raise RowError("empty", f"the continuation in {str(self._scored)!r} is null")
+                what = "text" if self.kind == "text" else "continuation"
+                raise RowError("empty", f"the {what} in {str(self._scored)!r} is null")
+            if self.kind == "text":
+                return Row(index, continuations=continuations, is_document=True)
             return Row(index, prompt, continuations=continuations, tools=tools, prefill=prefill)
         options = (values[self._options_column] or None) if self._options_column else None
         return Row(index, prompt, options, self.kind == "turns", tools=tools, prefill=prefill)

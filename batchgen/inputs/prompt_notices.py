@@ -22,7 +22,7 @@ def find(
     schema: pa.Schema, options: Options, used: list[str], templates: Sequence[Template | MessagesTemplate]
 ) -> Iterator[str]:
     """Yield the notices for a job whose prompts read the columns in `used`."""
-    for field in schema:
+    for field in schema if options.job.text is None else ():
         advice = _PROMPT_PARTS.get(column_names.folded(field.name))
         if advice and field.name not in used and field.type != pa.null():
             yield f"column {field.name!r} is not part of the prompt: {advice.format(f'{{{field.name}}}')}"

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from batchgen.core.errors import Refused
+from batchgen.core.plurals import counted
 from batchgen.inputs import arrow_reader, column_names, csv_reader, formats
 from batchgen.inputs import column_types as types
 from batchgen.inputs.csv_layout import CsvLayout
@@ -94,7 +95,9 @@ class _SchemaBuilder:
         if failures and not seen:
             raise Refused(f"no row can be read; {first_error}")
         if failures:
-            self._notify(f"{failures:,} of {rows:,} rows cannot be read and will be errors; {first_error}")
+            self._notify(
+                f"{failures:,} of {counted(rows, 'row')} cannot be read and will fail; {first_error}"
+            )
         return [types.field_of(name, each) for name, each in seen.items()], rows
 
     def schema(self, found: list[InputFile], scanned: list[ScannedFile]) -> pa.Schema:

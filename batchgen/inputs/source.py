@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from batchgen.core.errors import Refused, Stopped
 from batchgen.core.options import JobOptions
+from batchgen.core.plurals import counted
 from batchgen.inputs import changes, column_names, files, first_release, formats
 from batchgen.inputs import column_types as types
 from batchgen.inputs.batch import RowBatch
@@ -33,7 +34,9 @@ def identify(inputs: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFi
         if file.kind == "job":
             output = Output.read(file.location, verify=True)
             if output.missing:
-                raise Refused(f"the job in {file.path} lacks {output.missing:,} rows: finish it first")
+                raise Refused(
+                    f"the job in {file.path} lacks {counted(output.missing, 'row')}: finish it first"
+                )
             found[index] = replace(file, fingerprint=output.shard_index.fingerprint())
     return found
 

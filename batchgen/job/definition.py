@@ -42,6 +42,10 @@ MAX_RANGE_ROWS = 16_384  # the input is cut into fixed ranges of rows, and no sh
 
 def parse_arguments(inputs: Inputs, given: Mapping[str, Any]) -> tuple[list[str], Options]:
     """Return the input paths and the options. The caller's arguments override those of a job file."""
+    if hasattr(
+        inputs, "shape"
+    ):  # iterating a frame would give the names of its columns, as if they were paths
+        raise Refused(f"a job reads files, not a {type(inputs).__name__}: save it, or use Generator.apply")
     paths = [fspath(each) for each in ([inputs] if isinstance(inputs, str | PathLike) else inputs)]
     given = dict(given)
     if (job_file := given.pop("job", None)) is None:

@@ -1,4 +1,4 @@
-"""Formats settings, durations, sizes and long texts for notices, errors and summaries."""
+"""Formats settings, durations and sizes for notices, errors and summaries."""
 
 import json
 import re
@@ -46,8 +46,3 @@ def format_bytes(size: float) -> str:
             return f"{size:.0f} {unit}"
         size /= 1024
     return f"{size:.1f} GiB"
-
-
-def shorten(text: str, width: int = 300) -> str:
-    """Cut the middle out of a long text. Both ends stay, since a prompt's instruction may be at either."""
-    return text if len(text) <= width else f"{text[: width * 2 // 3]} … {text[-(width // 3) :]}"

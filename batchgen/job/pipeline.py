@@ -15,13 +15,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
+from batchgen.core.display import as_html
 from batchgen.core.errors import Refused
 from batchgen.core.option_parsing import flag
 from batchgen.core.options import Options
+from batchgen.core.plurals import counted
 from batchgen.engine.protocol import EngineFactory, text_engine
 from batchgen.inputs import first_release
 from batchgen.inputs.urls import is_url
-from batchgen.job import identity
+from batchgen.job import identity, summary
 from batchgen.job.crashes import CrashLog
 from batchgen.job.definition import Inputs, Job, find_inputs, output_folder, parse_arguments
 from batchgen.job.distributed import child
@@ -32,6 +34,7 @@ from batchgen.job.progress import Observer, Progress
 from batchgen.job.worker import Worker
 from batchgen.outputs import disk
 from batchgen.outputs.manifest import Manifest
+from batchgen.outputs.reader import Output
 from batchgen.outputs.store import PartStore, Store, writing
 
 
@@ -57,6 +60,10 @@ class Finished:
 
     output: Path
     stats: dict[str, float]
+
+    def _repr_html_(self) -> str:
+        """Return what `batchgen show` prints, which a notebook displays."""
+        return as_html(summary.show(Output.read(self.output), 3))
 
 
 def run(
@@ -105,7 +112,7 @@ def run(
         if (parsed.scale.part or parsed.scale.workers) and not disk.has_links(disk.nearest(folder)):
             raise Refused(f"--workers and --part need hard links, which the file system of {folder} lacks")
         executor, manifest = prepare()
-        observer.notice(f"{job.rows:,} rows, with prompts from {job.prompt_format.description}")
+        observer.notice(f"{counted(job.rows, 'row')}, with prompts from {job.prompt_format.description}")
         if parsed.scale.part:
             observer.notice(f"part {parsed.scale.part} is {len(span):,} of them, from row {span.start:,} on")
         device = executor.load()
@@ -180,8 +187,8 @@ def _has_work(job: Job, span: range, store: Store, observer: Observer) -> bool:
         observer.notice(f"{f'part {part}' if part else 'the job'} is already finished")
         store.manifest = replace(store.manifest, rows=job.rows)  # --limit may have shrunk to what is done
         return False
-    retrying = f", of which {retried:,} failed and are tried again" if retried else ""
-    observer.notice(f"resuming: {shard_index.rows:,} rows are written{retrying}")
+    retrying = f", of which {retried:,} failed and will be tried again" if retried else ""
+    observer.notice(f"resuming: {counted(shard_index.rows, 'row is', 'rows are')} written{retrying}")
     return True
 
 

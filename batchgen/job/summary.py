@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from batchgen.core.display import result_lines, shorten, text_lines
+from batchgen.core.plurals import counted
 from batchgen.inputs.column_types import to_json
-from batchgen.job.formatting import format_duration, format_settings, shorten
-from batchgen.outputs.columns import input_names
+from batchgen.job.formatting import format_duration, format_settings
+from batchgen.outputs.columns import input_names, result_names
 from batchgen.outputs.reader import Output
 
 _CUT_OFF_WARNING_RATE = 0.2  # warn if more than this share of completions reached the length limit
-_MAX_COMPLETIONS = 4
 _MAX_COLUMNS = 6
 _MAX_SPANS = 8
 
@@ -19,27 +20,43 @@ _MAX_SPANS = 8
 def summary(output: Output) -> Iterator[str]:
     """Yield the job's state, its token and KV cache statistics, its failures by cause, and any warning."""
     stats = output.shard_index.stats()
-    seconds, written = stats["seconds"], f"{stats['rows']:,} of {output.manifest.rows:,} rows"
+    seconds, written = stats["seconds"], f"{stats['rows']:,} of {counted(output.manifest.rows, 'row')}"
     yield f"{output.folder}: {output.state}, {written}, {stats['errors']:,} failed"
     yield from gaps(output)
     if stats["completions"] and seconds:
-        yield (
-            f"{stats['prompt_tokens']:,} prompt tokens and {stats['output_tokens']:,} output tokens "
-            f"in {format_duration(seconds)}, {stats['output_tokens'] / seconds:,.0f} output tokens/s"
-        )
+        yield from _perplexity(stats) if "logprob" in stats else _speed(stats)
         yield (
             f"KV cache: {stats['kv_utilization']:.0%} of allocated slots in use, "
             f"{stats['kv_saved_by_sharing']:.0%} of blocks saved by sharing, "
-            f"{stats['preemptions']:,} preemptions"
+            f"{counted(stats['preemptions'], 'preemption')}"
         )
     for code, rows, first_row, message in output.causes():
         yield f"{rows:,} failed with {code}, such as row {first_row}: {shorten(message)}"
-    ignores_eos = output.manifest.settings.get("ignore_eos")
-    if stats["ended_by_length"] > _CUT_OFF_WARNING_RATE * stats["completions"] and not ignores_eos:
+    if unparsed := stats.get("unparsed"):
+        yield f"parsed is null in {counted(unparsed, 'row')} whose answer was cut off or does not fit"
+    cut_off, completions = stats["ended_by_length"], stats["completions"]
+    if cut_off > _CUT_OFF_WARNING_RATE * completions and not output.manifest.settings.get("ignore_eos"):
         yield (
-            f"warning: {stats['ended_by_length']:,} of {stats['completions']:,} completions were cut off "
-            "at the length limit; a higher --max-tokens lets them finish"
+            f"warning: {cut_off:,} of {counted(completions, 'completion')} "
+            f"{'was' if cut_off == 1 else 'were'} cut off at the length limit; "
+            "a higher --max-tokens lets them finish"
         )
+
+
+def _speed(stats: Mapping[str, float]) -> Iterator[str]:
+    tokens, seconds = stats["output_tokens"], stats["seconds"]
+    yield (
+        f"{counted(stats['prompt_tokens'], 'prompt token')} and {counted(tokens, 'output token')} "
+        f"in {format_duration(seconds)}, {tokens / seconds:,.0f} output tokens/s"
+    )
+
+
+def _perplexity(stats: Mapping[str, float]) -> Iterator[str]:
+    """Yield the figures of `--text`. They are taken over all tokens, and are not means over the rows."""
+    tokens, seconds, loss = stats["output_tokens"], stats["seconds"], -stats["logprob"]
+    yield f"{counted(tokens, 'token')} scored in {format_duration(seconds)}, {tokens / seconds:,.0f} tokens/s"
+    per_byte = f", {loss / np.log(2) / stats['bytes']:.4f} bits per byte" if stats["bytes"] else ""
+    yield f"perplexity {np.exp(loss / tokens):.4f}{per_byte}"
 
 
 def gaps(output: Output) -> Iterator[str]:
@@ -47,7 +64,7 @@ def gaps(output: Output) -> Iterator[str]:
     if output.manifest_error:
         yield f"{output.manifest_error}, so only the shards are read, and the job may have had more rows"
     if output.missing > 0:
-        yield f"{output.missing:,} rows are missing: {_missing_spans(output)}"
+        yield f"{counted(output.missing, 'row is', 'rows are')} missing: {_missing_spans(output)}"
     for name, cause in output.shard_index.damaged.items():
         yield f"the shard {name} is damaged ({cause}); running the job again replaces it"
     for name in sorted(output.shard_index.foreign):
@@ -77,14 +94,17 @@ def show(output: Output, rows: int) -> Iterator[str]:
     names = output.manifest.schema.names
     inputs = input_names(output.manifest.schema)
     # The prompt's column goes first, so that the limit on columns cannot hide it.
-    inputs.sort(key=lambda name: name != output.manifest.settings.get("column"))
+    inputs.sort(
+        key=lambda name: (
+            name != (output.manifest.settings.get("column") or output.manifest.settings.get("text"))
+        )
+    )
     tables = output.in_order()
     while rows > 0 and (table := next(tables, None)) is not None:
         for offset in range(min(rows, len(table))):
             yield ""
-            yield from _format_row(
-                {name: _as_python(table[name][offset]) for name in names}, inputs[:_MAX_COLUMNS]
-            )
+            row = {name: _as_python(table[name][offset]) for name in names}
+            yield from _format_row(row, inputs[:_MAX_COLUMNS], result_names(table.schema))
         rows -= len(table)
 
 
@@ -96,17 +116,8 @@ def _as_python(scalar: Any) -> Any:
         return "(unreadable)"
 
 
-def _format_row(row: Mapping[str, Any], inputs: list[str]) -> Iterator[str]:
+def _format_row(row: Mapping[str, Any], inputs: list[str], own: list[str]) -> Iterator[str]:
     yield f"row {row['row_index']}"
     for name in inputs:
-        yield f"  {name}: {shorten(row[name] if isinstance(row[name], str) else to_json(row[name]))}"
-    if row["error"] is not None:
-        yield f"  failed with {row['error_code']}: {shorten(row['error'])}"
-    for number, each in enumerate(row["completions"][:_MAX_COMPLETIONS], 1):
-        notes = [f"turn {each['turn']}"] if each.get("turn") is not None else []
-        notes += [f"score {each['score']:.3f}"] if each.get("score") is not None else []
-        yield f"  {number}. ({', '.join([*notes, each['finish_reason']])}) {shorten(each['text'])}"
-        for call in each.get("tool_calls") or ():
-            yield f"     calls {call['name']} with {shorten(call['arguments'])}"
-    if len(row["completions"]) > _MAX_COMPLETIONS:
-        yield f"  and {len(row['completions']) - _MAX_COMPLETIONS:,} more"
+        yield from text_lines(f"  {name}: ", row[name] if isinstance(row[name], str) else to_json(row[name]))
+    yield from result_lines({name: row[name] for name in own})

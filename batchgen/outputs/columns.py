@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from batchgen.core.records import Result, TopLogprobs
+from batchgen.core.records import Result, TopLogprobs, main_completion
+from batchgen.outputs.parsed import PARSED, parsed_array
 
 _TOP_TOKEN = pa.struct({"token_id": pa.int32(), "text": pa.string(), "logprob": pa.float32()})
 _TOP_LOGPROBS = pa.list_(pa.list_(_TOP_TOKEN))
 _CHOICES = pa.list_(pa.struct({"label": pa.string(), "probability": pa.float64()}))
+_TEXT_SCORES = {"logprob": pa.float64(), "tokens": pa.int64(), "bytes": pa.int64()}
 
 # Each field of a completion has a type, and the feature that adds it, or None if it is always present.
 COMPLETION_FIELDS: dict[str, tuple[pa.DataType, str | None]] = {
@@ -30,22 +32,24 @@ COMPLETION_FIELDS: dict[str, tuple[pa.DataType, str | None]] = {
 }
 
 
-def result_schema(features: Collection[str]) -> pa.Schema:
+def result_schema(features: Collection[str], parsed: pa.Field | None = None) -> pa.Schema:
     """Return the result columns of a job that uses `features`. Each is named after a `Result` attribute."""
     completion = {
         name: kind for name, (kind, needs) in COMPLETION_FIELDS.items() if needs in (None, *features)
     }
-    return pa.schema(
+    schema = pa.schema(
         {
             "row_index": pa.int64(),
             "prompt_tokens": pa.int32(),
             "completion": pa.string(),
             "completions": pa.list_(pa.struct(completion)),
             **({"choices": _CHOICES} if "choices" in features else {}),
+            **(_TEXT_SCORES if "text" in features else {}),
             "error": pa.string(),
             "error_code": pa.string(),
         }
     )
+    return schema if parsed is None else schema.insert(schema.get_field_index("error"), parsed)
 
 
 def has_tool_calls(schema: pa.Schema) -> bool:
@@ -79,6 +83,11 @@ def input_names(schema: pa.Schema) -> list[str]:
     return list(schema.names[: schema.get_field_index("row_index")])
 
 
+def result_names(schema: pa.Schema) -> list[str]:
+    """Return the names of the other columns. An input's own column may have the name of an optional one."""
+    return list(schema.names[schema.get_field_index("row_index") :])
+
+
 def _unique_name(name: str, taken: Collection[str]) -> str:
     while name in taken:
         name = f"input_{name}"
@@ -88,7 +97,13 @@ def _unique_name(name: str, taken: Collection[str]) -> str:
 def results_table(results: Sequence[Result], schema: pa.Schema) -> pa.Table:
     """Return a table of the results, with only the result columns of the output schema `schema`."""
     result_columns = list(schema)[len(input_names(schema)) :]
-    return pa.Table.from_arrays(_arrays(results, result_columns), schema=pa.schema(result_columns))
+    arrays = [
+        parsed_array((main_completion(each.completions) for each in results), field)
+        if field.name == PARSED
+        else _array(list(map(attrgetter(field.name), results)), field.type)
+        for field in result_columns
+    ]
+    return pa.Table.from_arrays(arrays, schema=pa.schema(result_columns))
 
 
 def _arrays(records: Sequence[Any], fields: Sequence[pa.Field]) -> list[pa.Array]:

@@ -7,7 +7,6 @@ itself, so it can be verified and counted without any other file.
 import json
 import re
 import zlib
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.outputs.arrow_compat import cast
+from batchgen.outputs.columns import result_names
 from batchgen.outputs.disk import describe
 
 DATA = "data"
@@ -62,10 +62,10 @@ def name_of(range_: int, sequence: int, format_: str) -> str:
     return f"{range_:06}-{sequence:05}.{format_}"
 
 
-def stats_of(table: pa.Table) -> Counter[str]:
+def stats_of(table: pa.Table) -> dict[str, float]:
     """Count the rows, errors, tokens and completions in a table of output rows."""
     completions = table["completions"].combine_chunks().flatten()
-    return Counter(
+    stats: dict[str, float] = dict(  # noqa: C408
         rows=len(table),
         errors=len(table) - table["error"].null_count,
         prompt_tokens=int(table["prompt_tokens"].to_numpy().sum()) if table["error"].null_count else 0,
@@ -73,6 +73,14 @@ def stats_of(table: pa.Table) -> Counter[str]:
         completions=len(completions),
         ended_by_length=completions.field("finish_reason").to_pylist().count("length"),
     )
+    own = result_names(table.schema)
+    if "parsed" in own:
+        nulls = table["completion"].filter(table["parsed"].is_null()).to_pylist()
+        stats["unparsed"] = sum(text is not None and text.strip() != "null" for text in nulls)
+    if "logprob" in own:
+        stats["logprob"] = sum(table["logprob"].drop_null().to_pylist())
+        stats["bytes"] = sum(table["bytes"].drop_null().to_pylist())
+    return stats
 
 
 def encode(name: str, table: pa.Table, stats: Mapping[str, float], job: float = 0.0) -> tuple[Shard, bytes]:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchgen.core.errors import BatchgenError, Refused, Stopped
+from batchgen.core.plurals import counted
 from batchgen.outputs import disk, shards
 from batchgen.outputs.manifest import MANIFEST, RECOVERY, Manifest, State, Unreadable
 from batchgen.outputs.mirror import Mirror
@@ -312,7 +313,7 @@ class Store:
         index = self.shard_index
         if missing := index.count_missing(span):
             raise Stopped(
-                f"the job ended with {len(span) - missing:,} of its {len(span):,} rows written; "
+                f"the job ended with {len(span) - missing:,} of its {counted(len(span), 'row')} written; "
                 "the same command generates the rest"
             )
         causes = {**index.damaged, **dict.fromkeys(index.foreign, "it belongs to another job")}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from batchgen.core.errors import RowError
 from batchgen.core.records import Request, RequestOutput, Result, Row
 from batchgen.text.detokenizer import Detokenizer
+from batchgen.text.documents import DocumentState, encode_document, find_windows
 from batchgen.text.prompts import PromptEncoder, PromptInput
 from batchgen.text.row_state import ChoiceState, GenerationState, RowState, ScoringState, TextComponents
 from batchgen.text.settings import JobSettings
@@ -27,8 +28,10 @@ class Processor:
         vocab: int,
         max_length: int,
         notify: Callable[[str], None] = lambda notice: None,
+        stride: int | None = None,
     ) -> None:
         self._settings, self._vocab = settings, vocab
+        self._window, self._stride = max_length, stride or max_length // 2
         encoder = PromptEncoder(tokenizer, vocab, max_length, notify)
         self._components = TextComponents(
             tokenizer, encoder, Detokenizer(tokenizer, settings.reasoning), settings.reasoning, notify
@@ -75,6 +78,12 @@ class Processor:
             )
         for notice in settings.checks.notices if settings.checks else ():
             components.notify(notice)
+        if row.is_document:
+            tokens = encode_document(row.continuations, components.tokenizer, self._vocab)
+            text = row.continuations if isinstance(row.continuations, str) else None
+            windows = find_windows(len(tokens), self._window, self._stride)
+            document = DocumentState(row.index, settings, components, text, tokens, windows)
+            return document, PromptInput(tokens[:1], prompting, max_tokens)
         if row.is_conversation:
             if settings.labels:
                 raise RowError("bad_options", "--choice cannot be used with --turns")

@@ -7,17 +7,16 @@ relaxed schema are checked against the original afterwards, by `answer_checks`.
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from batchgen.core.errors import Refused
+from batchgen.core.json_schemas import subschemas
 from batchgen.text.schema_graph import Schema
 
 FindProblem = Callable[[Schema], str | None]  # returns the reason why llguidance rejects a schema
 
-_LITERALS = ("const", "enum", "default", "examples")  # keywords whose values are data, not schemas
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependencies", "dependentSchemas")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _UNENFORCEABLE = (
     *(
@@ -73,7 +72,7 @@ def rewrite(text: str, find_problem: FindProblem) -> Rewritten:
         if problem is None:
             break
         before = json.dumps(result.schema)
-        for schema in _subschemas(result.schema):
+        for schema in subschemas(result.schema):
             rule(schema, result, find_problem)
         if json.dumps(result.schema) != before:
             problem = find_problem(result.schema)
@@ -82,23 +81,9 @@ def rewrite(text: str, find_problem: FindProblem) -> Rewritten:
     return result
 
 
-def _subschemas(root: Any) -> Iterator[Schema]:
-    """Yield every object that may be a schema. The caller may change each before its children are visited."""
-    waiting = [root]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, list):
-            waiting += value
-        elif isinstance(value, dict):
-            yield value
-            for keyword, child in value.items():
-                if keyword not in _LITERALS:
-                    waiting += child.values() if keyword in _BY_NAME and isinstance(child, dict) else [child]
-
-
 def _correct_numbers(result: Rewritten) -> None:
     """Deal with the numeric keywords that llguidance accepts, but does not enforce exactly."""
-    schemas = list(_subschemas(result.schema))
+    schemas = list(subschemas(result.schema))
     for schema in schemas:
         # A huge bound is dropped, which only works if it leaves the ordinary numbers in the range.
         low = max(_number(schema, name) or 0 for name in ("minimum", "exclusiveMinimum"))

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from batchgen.core.errors import Refused, RowError
+from batchgen.core.json_schemas import is_model_class, schema_of_class
 from batchgen.core.matcher import Matcher
 from batchgen.core.option_files import is_inline
 from batchgen.core.option_parsing import default_of, flag, parse
@@ -219,7 +220,9 @@ class JobSettings:
 
 
 def _to_json_value(value: Any) -> Any:
-    """Convert the array and mapping types that table libraries use into ones that `json` can write."""
+    """Convert the arrays and mappings of table libraries, and Pydantic classes, into what `json` writes."""
+    if is_model_class(value):
+        return schema_of_class(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):

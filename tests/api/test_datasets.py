@@ -247,7 +247,7 @@ def test_run_only_logs_when_nobody_watches(tiny_model, capsys, caplog):
     with caplog.at_level(logging.INFO, "batchgen"):
         batchgen.run(jsonl([{"prompt": "a"}]), model=tiny_model, max_tokens=1)
     assert not capsys.readouterr().err
-    assert "finished, 1 of 1 rows" in caplog.text
+    assert "finished, 1 of 1 row," in caplog.text
 
 
 def test_generate_dataset_says_what_to_do_with_other_kinds(dataset):

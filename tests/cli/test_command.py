@@ -88,7 +88,7 @@ def test_flags_reach_the_settings(capsys):
     assert (watch.engines[0].options.kv_cache, watch.engines[0].options.prefix_sharing) == (64 << 20, False)
     printed = capsys.readouterr()
     assert printed.out == ""
-    for words in ("column 'prompt'", "n=2", "beam=3", "dtype=float32", "1 of 1 rows, 0 failed"):
+    for words in ("column 'prompt'", "n=2", "beam=3", "dtype=float32", "1 of 1 row, 0 failed"):
         assert words in printed.err
 
 

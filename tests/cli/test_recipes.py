@@ -65,7 +65,7 @@ def test_a_recipe_takes_an_input_and_resumes(roomy_model, monkeypatch, capsys):
         patch.setattr(ProgressDisplay, "advance", interrupt)
         assert command(*make_commands("best-of-n", *variables)[0][1:]) == 130
     assert make("best-of-n", *variables) == [0, 0]
-    assert "resuming: 1 rows" in capsys.readouterr().err
+    assert "resuming: 1 row is" in capsys.readouterr().err
     assert [row["input_row_index"] for row in rows_of("my best")] == [0, 1, 1, 1, 1]
 
 

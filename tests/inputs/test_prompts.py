@@ -222,7 +222,7 @@ def test_a_job_with_no_such_mistake_gets_no_notice():
     row = {"text": "a", "context": "b", "system": None, "tools": [{"name": "f"}]}
     template = '{context} {text} {{other}} {{ other }} {other:.2} {"text": 1}'
     watch = run(jsonl([row]), template=template, system='As {"text": 1} or {other}')
-    assert watch.notices == ["1 rows, with prompts from the template"]
+    assert watch.notices == ["1 row, with prompts from the template"]
 
 
 @pytest.mark.parametrize("row", [{"text": "a"}, {"prompt": "a"}, {"prompt": "a", "id": 1}])

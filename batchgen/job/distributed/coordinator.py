@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from batchgen.core.errors import BatchgenError, Refused, Stopped
+from batchgen.core.plurals import counted
 from batchgen.job.crashes import EngineFault
 from batchgen.job.distributed.actor import Report
 from batchgen.job.distributed.partitioner import Partitioner, WorkerQueue
@@ -309,7 +310,7 @@ class _Run:
             raise Stopped(f"worker {slot.number} died {MAX_DEATHS} times while no row was finished: {cause}")
         slot.actor = self._spawn()
         count = sum(len(each.rows) for each in lost)
-        again = "1 row runs again" if count == 1 else f"{count:,} rows run again"
+        again = counted(count, "row runs again", "rows run again")
         if any(each.deaths >= SUSPECT_AFTER_DEATHS for each in lost):
             again += " by itself" if count == 1 else " in groups, to see whether one is the cause"
         self._notify(f"worker {slot.number} died ({cause}), and is replaced; {again}")
