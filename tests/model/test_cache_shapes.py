@@ -29,7 +29,8 @@ def test_samples_scores_and_constraints_over_a_shared_prefix_in_chunks(saved, mo
     prompts = [TOKENS[:128] + TOKENS[at : at + 5] for at in (150, 160, 170)]
     with batchgen.Generator(folder, device="cpu", kv_cache="4MiB") as generator:
         samples = generator.generate(prompts, n=3, temperature=1.0, max_tokens=5, logprobs=0, seed=0)
-        assert generator._engine.counters.prompt_tokens_computed == 128 + 3 * 5
+        # With sliding windows, a row computes the prefix's last block again rather than wait a step for it.
+        assert generator._engine.counters.prompt_tokens_computed - (128 + 3 * 5) in (0, 16)
         scores = generator.score(prompts[:1], [[TOKENS[200:260], TOKENS[:1], TOKENS[5:8]]], logprobs=0)
         digits = generator.generate(prompts[1:], regex="[0-9]{4}", n=2, temperature=1.0, logprobs=0)
     assert all(re.fullmatch("[0-9]{4}", each.text) for result in digits for each in result.completions)
