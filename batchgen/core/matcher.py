@@ -1,4 +1,4 @@
-"""The one hook through which text enters the engine."""
+"""The interface through which stop strings and constraints act on an engine that knows only token ids."""
 
 from __future__ import annotations
 

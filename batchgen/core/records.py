@@ -40,6 +40,8 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class TokenLogprob:
+    """One of the likeliest tokens at a position, with its log-probability."""
+
     token_id: int
     text: str
     logprob: float
@@ -94,6 +96,8 @@ class Completion:
 
 @dataclass(frozen=True, slots=True)
 class Choice:
+    """A label of `--choice`, with its probability."""
+
     label: str
     probability: float
 

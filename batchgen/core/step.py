@@ -22,12 +22,13 @@ SAMPLING_PARAMS = np.dtype(
     ]
 )
 
-# Attention takes three launches, and each may continue the results of those before it. The first two read
-# the keys that sequences share. The second also has the prompts and the pieces of split-KV. The last has
-# the single tokens. This says which of them are wide.
+# Attention takes three kernel launches, and each may continue the partial results of those before it. The
+# first two read the keys that sequences share. The second also computes the prompts and the pieces of
+# split-KV. The last reads each decoding sequence's own keys. A launch is wide if its spans have many queries,
+# as in prefill, and narrow if they have few, as in decoding.
 WIDE_LAUNCHES = (True, True, False)
 
-# Recurrent layers work through runs, as attention works through spans. A run is a row of four numbers:
+# A run is a recurrent layer's unit of work: some consecutive tokens of one sequence. It has four numbers:
 #   query   the index in the step of its first token
 #   count   the number of tokens, which may be 0 in a continued run
 #   source  the slot of the state that it starts from, or one of the two values below
@@ -58,7 +59,7 @@ class SchedulerConfig:
     overlap_scheduling: bool = False  # each step is scheduled while the one before it runs, if it can be
     pieces: int = 0  # split-KV cuts long sequences so that a step has about this many spans; 0 turns it off
     min_piece: int = 256  # the fewest keys in such a piece
-    short_length: int = 0  # LongRoPE rotates all keys of a longer sequence differently; 0 without LongRoPE
+    short_length: int = 0  # LongRoPE uses its long factors for sequences longer than this; 0 without it
 
     # Layers form KV cache groups, and a sequence has a block table for each. The first group keeps every
     # block. The others hold sliding-window layers, and free the blocks that their window has left.
@@ -94,13 +95,13 @@ class Move:
 
     kind: Literal["copy", "out", "in"]
     pairs: np.ndarray  # [count, 2]: from, to; within one move, nothing is both read and written
-    filled: np.ndarray | None = None  # [count]: only this many first slots need copying; None is all
+    filled: np.ndarray | None = None  # [count]: the leading slots of each block to copy; None copies all
     of_states: bool = False  # the pairs are slots of recurrent states, and not blocks
 
 
 @dataclass(frozen=True)
 class SamplingBatch:
-    """The draws of a step. A draw is a place at which one token is sampled or scored.
+    """The draws of a step. A draw uses one token's logits to sample, score or rank the next token.
 
     All arrays are [draws], in order of `source`.
     """
@@ -113,8 +114,8 @@ class SamplingBatch:
     no_eos: np.ndarray  # bool: the sequence may not end yet
     target: np.ndarray  # the token whose log-probability is wanted, or -1 for the sampled one
     params: np.ndarray  # SAMPLING_PARAMS
-    rules: np.ndarray | None = None  # the draw's set in `rule_table`, or None if no draw has any rules
-    rule_table: TokenRuleTable = EMPTY_TABLE  # its set 0 is empty
+    rules: np.ndarray | None = None  # the draw's set in `rule_table` (0 is empty), or None if all are 0
+    rule_table: TokenRuleTable = EMPTY_TABLE  # the sets of logit biases, bad words and stop tokens
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from batchgen_kernels.interface import Kernels
 
 
 class CpuPlatform:
+    """Implements `Platform` for a CPU."""
+
     def __init__(self) -> None:
         self.device = torch.device("cpu")
         self.max_seqs = 512

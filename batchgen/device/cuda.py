@@ -27,6 +27,8 @@ MIN_CAPABILITY = {torch.bfloat16: (8, 0), torch.float8_e4m3fn: (8, 9)}
 
 
 class CudaPlatform:
+    """Implements `Platform` for one NVIDIA GPU."""
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         properties = torch.cuda.get_device_properties(device)

@@ -1,4 +1,4 @@
-"""Captures a CUDA graph for each of some token counts. A step is padded to the next count and replayed."""
+"""Captures a CUDA graph for each bucket of token counts. A step is padded to its bucket and replayed."""
 
 import bisect
 import gc
@@ -20,6 +20,8 @@ def bucket_sizes(most: int) -> list[int]:
 
 
 class CudaGraphs:
+    """The captured graphs of the forward pass, one for each padded number of tokens."""
+
     def __init__(self, replays: dict[int, Callable[[], None]]) -> None:
         self._replays = replays
         self._sizes = sorted(replays)

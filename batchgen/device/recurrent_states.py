@@ -1,4 +1,4 @@
-"""The memory behind the slots of recurrent states, and its overflow in host memory."""
+"""The tensors that hold recurrent states on the device, and their swap space in host memory."""
 
 from functools import cached_property
 

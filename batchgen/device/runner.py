@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 
 class ModelRunner:
-    """Implements `Runner`. Its inputs and outputs lie at fixed addresses, so a graph can replay any step."""
+    """Owns the decoder, the KV cache's tensors and the sampler of one device. It implements `Runner`.
+
+    Its inputs and outputs lie at fixed addresses, so a graph can replay any step.
+    """
 
     def __init__(
         self, decoder: Decoder, config: SchedulerConfig, platform: Platform, cache_dtype: torch.dtype
@@ -43,7 +46,7 @@ class ModelRunner:
         self._layout = BufferLayout(
             dict.fromkeys(per_token, (int32, (config.token_budget,)))
             | {"id_slots": (int64, (config.token_budget,))}
-            | {"span_counts": (int32, (len(WIDE_LAUNCHES), ALIGNMENT // 4))}  # rows, so that each is aligned
+            | {"span_counts": (int32, (len(WIDE_LAUNCHES), ALIGNMENT // 4))}  # a padded row for each launch
         )
         self._input_buffer = self._layout.empty(device).zero_()
         self._inputs = self._layout.tensors(self._input_buffer)
@@ -63,7 +66,8 @@ class ModelRunner:
         self._partial = torch.empty(rows, heads, dim, dtype=torch.float32, device=device)
         self._partial_lse = self._partial.new_empty(rows, heads)
         self.hidden = torch.empty(config.token_budget, spec.hidden, dtype=decoder.dtype, device=device)
-        # The last layer's attention, where the rest of that layer is left to the tokens that yield logits.
+        # With `trim_last_layer`, this holds the output of the last layer's attention. The rest of that layer
+        # then runs only for the tokens that yield logits.
         self._attended: Tensor | None = None
         if platform.optimizations.trim_last_layer:
             self._attended = self.hidden.new_empty(config.token_budget, decoder.attended_width)

@@ -44,7 +44,8 @@ class EngineCore:
         scheduler, runner = self.scheduler, self.runner
         while step := scheduler.schedule():
             runner.forward(step)
-            # This loop repeats for as long as each step can be scheduled before the last one's result.
+            # Without overlap scheduling, `schedule_ahead` returns None and this loop runs once. With it, the
+            # loop repeats for as long as the next step can be scheduled before the current one's result.
             while step:
                 runner.sample(step.draws, scheduler.masks())
                 yield scheduler.take_outputs()

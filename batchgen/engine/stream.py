@@ -1,9 +1,9 @@
-"""Runs rows through the engine, with a thread each for reading, tokenizing and decoding.
+"""Runs rows through the engine, with a thread each for reading, tokenizing and detokenizing.
 
 The queues between them are bounded, so memory does not grow with the size of the input.
 
-rows -> [read] -> [tokenize] -> engine, on the caller's thread -> [decode] -> results
-                                  ^--------- next turns ------------'
+rows -> [read] -> [tokenize] -> engine, on the caller's thread -> [detokenize] -> results
+                                  ^---------- next turns -------------'
 """
 
 import threading
@@ -23,7 +23,7 @@ WINDOW_ROWS, WINDOW_TOKENS = 32_768, 2**25
 WINDOW_BYTES = 1 << 28
 BATCH = 128  # the rows that are tokenized together
 BATCHES_PER_STEP = 16  # the most batches that are submitted during one step
-UNDECODED_STEPS = 64  # the most steps by which the engine may be ahead of the decoding thread
+UNDECODED_STEPS = 64  # the most steps by which the engine may be ahead of the detokenizing thread
 POLL_SECONDS = 0.1  # how long a thread blocks before it checks whether the stream has ended
 STALL_SECONDS = 0.5  # if no row comes for this long, the engine starts with those that it has
 
@@ -70,7 +70,7 @@ def _size(value: Any, levels: int = 8) -> int:
 
 
 class Stream:
-    """One run of rows through an engine."""
+    """Feeds one iterable of rows to an `EngineCore`, and yields the results as they finish."""
 
     def __init__(
         self, engine: EngineCore, processor: Processor, stop: threading.Event, fill_seconds: float
@@ -110,7 +110,7 @@ class Stream:
                     self.finished = self._exhausted and not self._open_rows
                     if not (self.finished or self._engine.waiting):
                         self._wait_for_threads()
-            # What the engine has finished is not thrown away, whatever the reason for ending.
+            # Whatever ended the loop, the requests that have finished are still detokenized and yielded.
             while self._outputs.unfinished_tasks and threads[2].is_alive():
                 self._wait_for_threads()
             yield self._exchange()
@@ -119,7 +119,7 @@ class Stream:
         finally:
             self._closed.set()
             with suppress(Full):
-                self._outputs.put_nowait([])  # wakes the decoding thread, so a short call ends at once
+                self._outputs.put_nowait([])  # wakes the detokenizer, so a short call ends at once
             for thread in threads:
                 thread.join(1.0)  # the reader may be blocked inside the caller's iterator
 

@@ -26,12 +26,13 @@ from batchgen.text.processor import Processor
 from batchgen.text.settings import JobSettings
 from batchgen.text.tokenizer import Tokenizer
 
-# How long the engine waits for its first rows. On a CPU that is free, since tokenizing takes the same cores.
+# The longest time for which the engine collects rows before its first step, so that it can sort them by
+# prefix. On a CPU waiting costs nothing, since tokenizing would take the same cores later.
 FILL_SECONDS = {"cpu": 10.0, "cuda": 0.25}
 
 
 class TextEngine:
-    """Implements `Engine`, whose methods protocol.py describes."""
+    """Wraps an `EngineCore` with a tokenizer. It implements `Engine`, which protocol.py describes."""
 
     def __init__(
         self,

@@ -20,7 +20,7 @@ class AttentionContext(NamedTuple):
     """What one layer's attention needs besides its input."""
 
     batch: AttentionMetadata
-    rotation: AttentionMetadata  # `batch` with rows of the angle table as positions; LongRoPE shifts them
+    rotation: AttentionMetadata  # `batch` with RoPE's positions, which differ only under LongRoPE
     cache: PagedKV
 
 
@@ -105,7 +105,7 @@ class Identity:
 
 
 class Absent:
-    """Is both the body and the output projection of a sublayer that a layer does not have."""
+    """A no-op that stands for the body and the output projection of a sublayer that a layer lacks."""
 
     def __call__(self, x: Tensor, *context: Context) -> Tensor:
         return x
@@ -179,7 +179,7 @@ class Decoder:
         return x if out is None or in_place else out.copy_(x)
 
     def forward(self, x: Tensor, contexts: Sequence[Context], tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Run the layers as far as the last one's attention, and return its input and its output.
+        """Run the layers as far as the last one's attention, and return its residual stream and its output.
 
         Only a decoder with per-layer embeddings looks at `tokens` again.
         """

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's generation_config.json. A setting that changes tokens is either used or named."""
+"""Reads a checkpoint's generation_config.json. A setting that changes tokens is used, or gets a notice."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Admission: it starts waiting groups, as long as the pool is expected to hold them while they grow."""
+"""Admits waiting groups, as long as the pool is expected to hold them while they grow."""
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from batchgen.schedule.waiting import WaitingQueue
 
 
 class Admission:
+    """Holds the waiting queue, and moves groups from it to `Running` when the forecast has room for them."""
+
     def __init__(self, running: Running) -> None:
         self.waiting = WaitingQueue(by_prefix=running.cache.prefix_sharing)
         self._running, self._cache, self._config = running, running.cache, running.config
@@ -32,7 +34,7 @@ class Admission:
         (self.waiting.add_started if request.turn else self.waiting.add)(SequenceGroup(state, range(count)))
 
     def admit(self) -> None:
-        """Start as many groups as fill the next step. More would only hold blocks while they wait."""
+        """Start just enough groups to fill the next step. More would only hold blocks while they wait."""
         running, seqs, cache, waiting = self._running, self._running.seqs, self._cache, self.waiting
         backlog = sum(seqs.num_to_prefill(seq) for group in running.prefilling for seq in group.prefilling)
         tokens = self._config.token_budget - np.count_nonzero(seqs.decoding) - backlog

@@ -1,9 +1,11 @@
 """Beam search on forked block tables, by the rules of transformers' `generate`.
 
-A beam set is the `width` sequences of one search, and all sets of one width are handled at once. A candidate
-is a beam with one more token. Of a set's best candidates, those that end become hypotheses if they rank among
-the first `width`, and the best `width` that do not end are the next beams. The score of a hypothesis is the
-sum of its tokens' scores, divided by length ** length_penalty.
+A beam set is the `width` sequences of one search, where `width` is transformers' `num_beams`. Its first
+sequence, the leader, stands for the set in look-ups. All sets of one width are handled at once.
+
+A candidate is a beam with one more token, and each step ranks a set's candidates by score. A candidate that
+ends becomes a hypothesis if it is among the best `width`. The best `width` that do not end are the next
+beams. The score of a hypothesis is the sum of its tokens' scores, divided by length ** length_penalty.
 
 A step has two halves. `select_beams` does only what the next forward pass depends on, since the device waits
 for it. `advance_beams` does the rest, and can run once that pass has been launched.
@@ -37,7 +39,7 @@ class Selection:
     """The outcome of one step for some beam sets."""
 
     sets: BeamSets
-    # Each set's best continuations, best first. These are [sets, candidates].
+    # Each set's best candidates, best first. These are [sets, candidates].
     beam: np.ndarray  # the place in its set of the beam that it continues
     choice: np.ndarray  # its index in the step's flattened `candidates`
     token: np.ndarray
@@ -48,7 +50,7 @@ class Selection:
     # The next beams. These are [beams].
     chosen: np.ndarray  # its index in the flattened arrays above
     parents: np.ndarray  # the sequence that it continues
-    targets: np.ndarray  # the sequence that it goes on in
+    targets: np.ndarray  # the sequence that will hold it, which differs from its parent after a fork
 
 
 def beam_sets(seqs: Sequences, in_flight: InFlightStep) -> list[BeamSets]:
@@ -208,6 +210,7 @@ def _extend_beams(running: Running, selection: Selection, result: StepResult) ->
 
 
 def _finish(running: Running, group: SequenceGroup) -> None:
+    """End a search, and make its best `n` hypotheses the request's output."""
     state = group.state
     state.sequences = dict(enumerate(group.hypotheses[: state.request.decoding.n]))
     if not state.sequences:

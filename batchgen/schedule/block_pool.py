@@ -63,12 +63,12 @@ class BlockPool:
         return blocks
 
     def share(self, blocks: np.ndarray) -> None:
-        """Add a reference for each mention of a block that is in use or in the prefix cache."""
+        """Add a reference to each block, once for each time it is listed. It must be in use or cached."""
         self.used += self.count_unused(blocks)
         np.add.at(self.refs, blocks, 1)
 
     def release(self, blocks: np.ndarray) -> None:
-        """Drop a reference for each mention of a block."""
+        """Drop a reference to each block, once for each time it is listed."""
         np.subtract.at(self.refs, blocks, 1)
         unused = np.unique(blocks[self.refs[blocks] == 0])
         self.used -= len(unused)
@@ -77,7 +77,7 @@ class BlockPool:
         self._free.give(unused[~self._prefixes.holds(unused)])
 
     def _evict(self, count: int) -> None:
-        """Free the cached blocks that were released longest ago, the ends of sequences first."""
+        """Free the least recently used cached blocks. Among equals, those later in a sequence go first."""
         unused = np.flatnonzero((self.refs == 0) & self._prefixes.holds(slice(None)))
         # Finding them takes a pass over the pool, so a large pool evicts a few more than were asked for.
         count = min(max(count, self.size // 256), len(unused))

@@ -90,10 +90,10 @@ class BlockTables:
     def fork_in_place(
         self, parents: np.ndarray, children: np.ndarray, first: np.ndarray, end: np.ndarray
     ) -> None:
-        """Give each child its parent's keys at positions [first, end), but leave it its own last block.
+        """Give each child its parent's keys at positions [first, end), but keep the child's last block.
 
-        That block is the one to which position `end` will be written. The parent's filled slots are copied
-        into it, and the full blocks before it are shared.
+        Overlap scheduling needs this, since the next step already has a slot in that block for position
+        `end`. The parent's filled slots are copied into it, and the full blocks before it are shared.
         """
         parents, children = self.rows(parents), self.rows(children)
         first, end = first.repeat(self._groups), end.repeat(self._groups)
@@ -115,7 +115,7 @@ class BlockTables:
     def common_blocks(
         self, left: np.ndarray, right: np.ndarray, low: np.ndarray, high: np.ndarray
     ) -> np.ndarray:
-        """Return how many first blocks each pair of sequences shares, which is known to be in [low, high].
+        """Return how many leading blocks each pair of sequences shares, which is known to be in [low, high].
 
         It is a binary search for all pairs at once. Tables that agree on a block agree on all before it.
         """
@@ -143,7 +143,7 @@ class BlockTables:
             self.blocks[owners, indices] = 0
 
     def write(self, rows: np.ndarray, indices: np.ndarray, blocks: np.ndarray | list[int] | int) -> None:
-        """Set some entries, and note them for the device. The caller sees to the references."""
+        """Set some entries, and note them for the device. The caller updates the reference counts."""
         self.blocks[rows, indices] = blocks
         self._changed.append(rows * self.blocks.shape[1] + indices)
 

@@ -26,6 +26,8 @@ from batchgen.schedule.swap_space import SwapSpace
 
 
 class KVCacheManager:
+    """Allocates, forks and frees the sequences' blocks, for every kind of layer that a model has."""
+
     def __init__(self, config: SchedulerConfig, prefix_sharing: bool) -> None:
         self.config, self.prefix_sharing = config, prefix_sharing
         self.moves = Moves()
@@ -53,13 +55,13 @@ class KVCacheManager:
         return allocation
 
     def must_wait(self, allocation: Allocation) -> bool:
-        """Return whether a group had better wait until a running one has computed their common prefix."""
+        """Return whether a group should wait until a running one has computed their common prefix."""
         return bool(self.hybrid and self.hybrid.must_wait(allocation))
 
     def allocate(self, group: SequenceGroup, allocation: Allocation, common_lengths: Iterable[int]) -> None:
         """Take the planned blocks from the pool, and write their ids into the allocation's tables.
 
-        `common_lengths` are the numbers of first tokens that waiting prompts have in common with this one.
+        `common_lengths` are the lengths of the prefixes that waiting prompts share with this one.
         """
         if found := allocation.found():
             self.pool.share(np.array(found))  # This comes first, since taking blocks could evict these.
@@ -97,9 +99,9 @@ class KVCacheManager:
         return self.hybrid.prefill_slots(seq, first, count) if self.hybrid and count else count
 
     def copy_partial_block(self, seq: int, first: int, tokens: np.ndarray, is_long: bool) -> int:
-        """Copy the slots of the first of `tokens` from a cached block, and return how many were copied.
+        """Copy the KV of a prefix of `tokens` from a cached block, and return the length of that prefix.
 
-        A common prefix seldom ends where a block does. The rest of it is in the other prompt's next block.
+        A shared prefix seldom ends at a block boundary. Its full blocks are shared, and its tail is copied.
         """
         table, index = self.tables.of(seq), first // self.config.block_size
         block, count = self.prefixes.partial_match(table[:index], tokens, is_long)

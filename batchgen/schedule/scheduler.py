@@ -3,6 +3,8 @@
 Prefill, decoding, recomputation and scoring follow one rule: a sequence has tokens that are not in the KV
 cache yet, and a step computes some of them. Decoding sequences come first, and chunks of prompts fill the
 rest of the step's token budget.
+
+A sequence is a row number in the `Sequences` table, `seqs`. Throughout, `at` is an array of such numbers.
 """
 
 import numpy as np
@@ -22,7 +24,7 @@ from batchgen.schedule.step_builder import PrefillChunk, build_step
 
 
 class Scheduler:
-    """Continuous batching: sequences join and leave the batch between any two steps."""
+    """Schedules by continuous batching, in which sequences join and leave the batch between any two steps."""
 
     def __init__(self, config: SchedulerConfig, prefix_sharing: bool, counters: Counters) -> None:
         self.config = config
@@ -30,7 +32,7 @@ class Scheduler:
         self.running = Running(config, prefix_sharing, counters)
         self.admission = Admission(self.running)
         self._in_flight = InFlightStep(*np.zeros((5, 0), np.intp))  # the draws of the latest step
-        # This is set from `schedule_ahead` until the result of the step before has been applied.
+        # `schedule_ahead` sets this, and `update` clears it once the running step's result is applied.
         self._overlap: Overlap | None = None
 
     def submit(self, request: Request) -> None:
@@ -64,8 +66,8 @@ class Scheduler:
     def schedule_ahead(self) -> Step | None:
         """Return the next step while the latest one still runs, or None if it has to wait for the result.
 
-        It assumes that every sequence goes on to `max_tokens`. One that ends sooner computes one token in
-        vain. `complete` must be called on the step before it runs.
+        It assumes that every sequence goes on to `max_tokens`. One that ends sooner wastes one token's
+        work. `complete` must be called on the step before it runs.
         """
         running, seqs, config, in_flight = self.running, self.running.seqs, self.config, self._in_flight
         if not config.overlap_scheduling or config.draft_tokens or config.short_length:
@@ -82,7 +84,7 @@ class Scheduler:
         if not (len(at) or chunks):
             return None
         self._overlap = overlap
-        seqs.forked_from[:] = -1  # Duplicate samples cannot be found without their tokens.
+        seqs.forked_from[:] = -1  # The drawn tokens are not known yet, so equal samples cannot be merged.
         return self._build(at, np.ones_like(at), chunks)
 
     def complete(self, step: Step, result: StepResult) -> Step:
@@ -172,7 +174,7 @@ class Scheduler:
         return np.clip(config.token_budget - len(at) - starts(extra), 0, extra)
 
     def _schedule_prefills(self, budget: int) -> list[PrefillChunk]:
-        """Return chunks of at most `budget` tokens in all. No prompt starts before those ahead of it end."""
+        """Return chunks of prompts, in order of admission, that have at most `budget` tokens in all."""
         seqs, cache, counters = self.running.seqs, self.running.cache, self.counters
         chunks: list[PrefillChunk] = []
         for group in self.running.prefilling:
@@ -202,7 +204,10 @@ class Scheduler:
         return step
 
     def _fork_samples(self) -> None:
-        """Fork the samples that drew from another sequence's logits. A second call does no harm."""
+        """Give each sample that drew from another sequence's logits a fork of that sequence's blocks.
+
+        This is how the n samples of a request share one prefill. A second call does no harm.
+        """
         seqs, in_flight = self.running.seqs, self._in_flight
         forking = in_flight.seq != in_flight.table
         if forking.any():
@@ -222,7 +227,7 @@ class Scheduler:
         return selections
 
     def _accepted(self, in_flight: InFlightStep, draws: np.ndarray) -> np.ndarray:
-        """Return the draws whose input was the token that their sequence has just taken.
+        """Verify draft tokens: return the draws whose input is the token that their sequence has just taken.
 
         These draws were made without a mask, so they are rejected where a constraint now has one.
         """

@@ -14,6 +14,8 @@ from batchgen.schedule.moves import Moves
 
 
 class SwapSpace:
+    """Tracks the free host memory, and queues the copies that swap sequences out and back in."""
+
     def __init__(self, config: SchedulerConfig, tables: BlockTables, moves: Moves) -> None:
         self.free_blocks = FreeList(range(config.swap_blocks))
         self.free_states = FreeList(range(config.swap_states))

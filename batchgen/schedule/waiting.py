@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from batchgen.schedule.arrays import common_length
 from batchgen.schedule.groups import SequenceGroup
 
-SORTED_TOKENS = 8192  # Prompts are sorted by this many first tokens.
-MIN_JOINERS = 1024  # A sweep takes at least this many groups that arrive while it runs.
+SORTED_TOKENS = 8192  # Prompts are sorted by this many leading tokens.
+MIN_JOINERS = 1024  # At least this many groups may join a sweep that has begun.
 MAX_SKIPPED = 128  # Admission looks past at most this many groups in one step.
 
 
 class WaitingQueue:
-    """Groups that have already started go first. New ones go in sweeps, each of which is sorted by prompt.
+    """The groups that wait to be admitted. Preempted groups and later turns go first, and then new groups.
 
+    New groups go in sweeps. A sweep is one pass, in order of prompt, over the groups that are waiting.
     Sorting puts prompts with a common prefix side by side, so a prefix is computed once in a sweep, however
     the rows lie in the file. A group that arrives during a sweep joins it, if the sweep has not passed its
     place. A sweep takes only so many of those, so it ends, and no group waits for ever.
@@ -25,7 +26,7 @@ class WaitingQueue:
     """
 
     def __init__(self, by_prefix: bool) -> None:
-        self.tokens = 0  # in the prompts of the new groups
+        self.tokens = 0  # the number of tokens in the prompts of the new groups
         self._sorted_tokens = SORTED_TOKENS if by_prefix else 0
         self._started: deque[SequenceGroup] = deque()
         self._sweep: list[tuple[bytes, int, SequenceGroup]] = []  # sorted

@@ -2,7 +2,7 @@
 
 To go on from a prefix, sliding-window layers need the blocks of its last window, and recurrent layers need
 the state at its end. A state is too large to keep for every block. But the waiting prompts are known, so the
-first prompt with a prefix saves its state exactly where later ones part from it. Those wait for one step.
+first prompt with a prefix saves its state exactly where later ones diverge. Those wait for one step.
 """
 
 from collections.abc import Iterable
@@ -44,6 +44,8 @@ class HybridAllocation(Allocation):
 
 
 class HybridPrefills:
+    """Decides where in a shared prefix a hybrid model's prompt can start, and where it saves a state."""
+
     def __init__(
         self,
         config: SchedulerConfig,

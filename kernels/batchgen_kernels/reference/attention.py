@@ -18,6 +18,10 @@ def span_shape(group: int) -> SpanShape:
 def attend(
     queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float
 ) -> Tensor:
+    """Return the attention of queries [tokens, heads, dim], with the heads flattened.
+
+    `SPAN_FIELDS` in interface.py describes the eight numbers of a span.
+    """
     tokens, heads, _ = queries.shape
     _, kv_heads, block_size, dim = cache.values.shape
     output = queries.new_zeros(tokens, heads, dim)
