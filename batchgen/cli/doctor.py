@@ -203,7 +203,10 @@ def _model(name: str, spec: Spec, config: DeviceConfig) -> Iterator[tuple[str, s
         yield "share", f"one rank's of {options.tensor_parallel}; the sums between ranks are not checked"
     yield "shape", f"{len(spec.layers)} layers of {spec.hidden}, vocabulary {spec.vocab}"
     shapes = [
-        f"{each.heads} heads and {each.kv_heads} KV heads of {each.head_dim}" for each in spec.attentions
+        f"{each.heads} heads over a latent of {each.rank} and a rotary key of {each.rotary_dim}"
+        if isinstance(each, LatentAttentionSpec)
+        else f"{each.heads} heads and {each.kv_heads} KV heads of {each.head_dim}"
+        for each in spec.attentions
     ]
     yield "attention", "; ".join(dict.fromkeys(shapes))
     weights = precision.weight_bytes(spec)
