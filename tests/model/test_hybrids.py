@@ -5,6 +5,7 @@ test_families.py compares every family's logits, greedy tokens and beams with th
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from engine_features import TOKENS, assert_logprobs_equal, use_short_steps
 from safetensors.torch import save_file
 
 import batchgen
+import oracle
 import tiny
 from api_helpers import command, jsonl
 from batchgen.device.cpu import CpuPlatform
@@ -60,6 +62,28 @@ def test_a_preempted_sequence_gets_its_state_back(hybrid, preemption, monkeypatc
         results = generator.generate(prompts, n=2, temperature=1.0, max_tokens=20, logprobs=0, seed=0)
         assert generator._engine.counters.preemptions > 0
     assert ("in" in moves) == (preemption == "swap")
+    assert_logprobs_equal(model, prompts, results)
+
+
+@pytest.mark.parametrize("preemption", ["swap", "recompute"])
+def test_beams_and_early_ends_with_steps_scheduled_ahead_as_on_a_gpu(folder, preemption, monkeypatch):
+    def start_overlapping(self, start=CpuPlatform.__init__):
+        start(self)
+        self.optimizations = replace(self.optimizations, overlap_scheduling=True)
+
+    monkeypatch.setattr(CpuPlatform, "__init__", start_overlapping)
+    monkeypatch.setattr("batchgen.schedule.forecast.CAUTION", -1e9)  # admit too much, so as to preempt
+    model, prompts = tiny.build("qwen3.5"), [TOKENS[:12] + TOKENS[at : at + 8] for at in range(50, 110, 10)]
+    stops = list(range(3, tiny.VOCAB, 12))
+    kinds = [{"beam": 2, "n": 2}] * 3 + [{"n": 2, "temperature": 1.0, "stop_token_id": stops}] * 3
+    options = {"block_size": 4, "kv_cache": cache_for(56, folder), "preemption": preemption}
+    with batchgen.Generator(folder, device="cpu", **options) as generator:
+        results = generator.generate(prompts, row_options=kinds, max_tokens=16, logprobs=0, seed=0)
+        assert generator._engine.counters.preemptions > 0
+    for prompt, result in zip(prompts[:3], results, strict=False):
+        tokens, _ = oracle.beams(model, prompt, tiny.EOS, 16, 2, 2)
+        assert [each.token_ids for each in result.completions] == tokens
+    assert any(each.finish_reason == "stop" for result in results[3:] for each in result.completions)
     assert_logprobs_equal(model, prompts, results)
 
 
