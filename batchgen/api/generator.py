@@ -4,10 +4,10 @@ import logging
 import os
 from collections.abc import Generator as Stream
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from itertools import repeat
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from tqdm.auto import tqdm
 
@@ -17,9 +17,12 @@ from batchgen.core.option_parsing import declared, flag
 from batchgen.core.option_parsing import parse as parse_options
 from batchgen.core.options import Decoding, EngineOptions, Options, Prompting, check_scoring
 from batchgen.core.records import Result, Row
+from batchgen.core.status import shown_by
+from batchgen.engine.protocol import text_engine
 from batchgen.job.progress import Observer, ProgressDisplay, is_interactive
 
 if TYPE_CHECKING:
+    from batchgen.engine.text_engine import TextEngine
     from batchgen.job.definition import Inputs
     from batchgen.job.pipeline import Finished
 
@@ -35,10 +38,9 @@ class Generator:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
         [given] = parse_options({"model": model, **options}, EngineOptions)
-        from batchgen.engine.text_engine import TextEngine  # torch takes seconds to import
-
-        self._engine = TextEngine(EngineOptions(**given))
-        self._engine.load()
+        with _status_shown(None):
+            self._engine = cast("TextEngine", text_engine(EngineOptions(**given)))
+            self._engine.load()
         self._calls = 0
         self._closed = False
 
@@ -192,12 +194,12 @@ def run(inputs: "Inputs" = (), *, progress: bool | None = None, **options: Any) 
     resumes the job. `progress` shows a bar, the notices and the summary, by default at a terminal or in a
     notebook. Without it, the notices and the summary are logged.
     """
-    from batchgen.engine.protocol import text_engine
     from batchgen.job import pipeline, summary
     from batchgen.outputs.reader import Output
 
     observer = ProgressDisplay(bar=True) if _shows_progress(progress) else Observer()
-    finished = pipeline.run(inputs, make_engine=text_engine, observer=observer, **options)
+    with _status_shown(progress):
+        finished = pipeline.run(inputs, make_engine=text_engine, observer=observer, **options)
     for line in summary.summary(Output.read(finished.output)):
         observer.notice(line)
     return finished
@@ -216,6 +218,10 @@ def _options(prompting: dict[str, Any], decoding: dict[str, Any]) -> Options:
 
 def _shows_progress(progress: bool | None) -> bool:
     return is_interactive() if progress is None else progress
+
+
+def _status_shown(progress: bool | None) -> AbstractContextManager[None]:
+    return shown_by(ProgressDisplay(bar=False).notice) if _shows_progress(progress) else nullcontext()
 
 
 def _with_lists(result: Result) -> Result:
@@ -266,5 +272,9 @@ def _collected(
     results: Stream[Result, None, None], prompts: Iterable[Any], progress: bool | None
 ) -> list[Result]:
     total, hidden = len(prompts) if isinstance(prompts, Sized) else None, not _shows_progress(progress)
-    with closing(results), tqdm(results, total=total, unit="row", disable=hidden, delay=1) as counted:
+    with (
+        _status_shown(progress),
+        closing(results),
+        tqdm(results, total=total, unit="row", disable=hidden, delay=1) as counted,
+    ):
         return sorted(counted, key=lambda result: result.row_index)

@@ -1,7 +1,6 @@
 """Fills `Result.parsed` for a `Generator`, with plain JSON values or with instances of a Pydantic class."""
 
 import json
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,16 +8,12 @@ from typing import Any
 from batchgen.core.errors import RowError
 from batchgen.core.json_schemas import is_model_class
 from batchgen.core.options import CONSTRAINTS
-from batchgen.core.records import Result, main_completion
+from batchgen.core.records import Result, main_completion, own_options
 
 
-def schema_of_row(own_options: Any, default: Any) -> Any:
+def schema_of_row(row_options: Any, default: Any) -> Any:
     """Return the schema that a row's answer follows, or None if the row has another constraint."""
-    with suppress(ValueError, RecursionError):  # the engine fails such a row
-        own_options = json.loads(own_options) if isinstance(own_options, str) else own_options
-    if not isinstance(own_options, Mapping):
-        return default
-    own = {str(name).replace("-", "_"): value for name, value in own_options.items() if value is not None}
+    own = own_options(row_options)
     return own.get("json_schema") if own.keys() & CONSTRAINTS else default
 
 

@@ -6,15 +6,16 @@ import signal
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 
 from batchgen import __version__
 from batchgen.cli.flags import engine_flags, job_command
+from batchgen.cli.short_help import JobCommand
 from batchgen.cli.streams import protect_standard_streams
 from batchgen.core.errors import BatchgenError, Refused
-from batchgen.core.plurals import counted
+from batchgen.core.status import shown_by
 from batchgen.engine.protocol import EngineFactory, text_engine
 from batchgen.job.progress import ProgressDisplay, printable
 
@@ -36,23 +37,22 @@ def batchgen(
     """Offline batch generation for language models: prompts in, Arrow shards out."""
 
 
-@app.command()
+@app.command(cls=JobCommand)
 @job_command
 def run(context: typer.Context, **options: Any) -> None:
     """Generate a completion for every row.
 
-    An INPUT is a file, a folder, a glob or an fsspec URL. Run the same command again to resume.
+    An INPUT is a file, a folder, a glob or a URL. Run the command again to resume.
     """
     _run_job(context.obj, options)
 
 
-@app.command()
+@app.command(cls=JobCommand)
 @job_command
 def score(context: typer.Context, **options: Any) -> None:
     """Compute the log-probabilities of given text.
 
-    --continuation names the column of text, or of lists of texts, that follows each prompt.
-    --text names a column of whole texts of any length, and gives their perplexity.
+    It needs --continuation, or --text for the perplexity of whole texts.
     """
     from batchgen.job.definition import parse_arguments
 
@@ -70,7 +70,7 @@ def _run_job(make_engine: EngineFactory, options: dict[str, Any]) -> None:
     _print(summary.summary(Output.read(finished.output)), stderr=True)
 
 
-@app.command()
+@app.command(cls=JobCommand)
 @job_command
 def plan(
     context: typer.Context,
@@ -88,18 +88,27 @@ def plan(
 
 @app.command()
 def show(
-    output: str, rows: Annotated[int, typer.Option(min=0, metavar="N", help="Rows to print.")] = 3
+    output: str,
+    rows: Annotated[int, typer.Option(min=0, metavar="N", help="Rows, or mistakes, to print.")] = 3,
+    gold: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Compare the answers with this column of true ones.")
+    ] = None,
 ) -> None:
     """Print a job's progress, errors and first rows.
 
     OUTPUT is the job's folder or its mirror's URL. It works while the job runs.
     """
+    from batchgen.cli.gold import report
     from batchgen.inputs.files import reading
     from batchgen.job import summary
     from batchgen.outputs.reader import Output
 
     with reading(output):
-        lines = list(summary.show(Output.read(output, salvage=True), rows))
+        job = Output.read(output, salvage=True)
+        if gold is None:
+            lines = list(summary.show(job, rows))
+        else:
+            lines = [*summary.summary(job), "", *report(job, gold, rows)]
     _print(lines)
 
 
@@ -109,6 +118,14 @@ def export(
     output: str,
     file: str,
     flat: Annotated[bool, typer.Option("--flat", help="Write a row for each completion.")] = False,
+    form: Annotated[
+        Literal["messages", "wide"] | None,
+        typer.Option(
+            "--as",
+            help="messages: each chat with its answer, for training. "
+            "wide: a column for each label's probability, or each field of a JSON answer.",
+        ),
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="In CSV, leave formulas as they are.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
 ) -> None:
@@ -121,16 +138,15 @@ def export(
     from batchgen.job import identity, summary
     from batchgen.outputs.reader import Output
 
+    if flat and form:
+        raise Refused("--flat and --as cannot be used together")
     if "://" in file:
         raise Refused(f"export writes a local file, and {file} is a URL")
     with reading(output):
         job = Output.read(output, verify=True, salvage=True)
     vocabulary = identity.Vocabulary(job.manifest, context.obj)
-    export(job, Path(file), vocabulary, flat=flat, raw=raw, overwrite=overwrite)
-    _print(
-        [*summary.gaps(job), f"{file}: {job.shard_index.rows:,} of {counted(job.manifest.rows, 'row')}"],
-        stderr=True,
-    )
+    report = export(job, Path(file), vocabulary, "flat" if flat else form, raw=raw, overwrite=overwrite)
+    _print([*summary.gaps(job), f"{file}: {report}"], stderr=True)
 
 
 @app.command()
@@ -176,12 +192,11 @@ def execute(arguments: list[str], make_engine: EngineFactory = text_engine) -> i
     """Run a command and return its exit status. An error is printed as one line on stderr."""
     previous = {number: signal.signal(number, _on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        return (
-            typer.main.get_command(app).main(
-                arguments or ["--help"], "batchgen", standalone_mode=False, obj=make_engine
+        command = typer.main.get_command(app)
+        with shown_by(ProgressDisplay(bar=False).notice):
+            return (
+                command.main(arguments or ["--help"], "batchgen", standalone_mode=False, obj=make_engine) or 0
             )
-            or 0
-        )
     except _Signalled as signalled:
         message = "interrupted" + (
             "; the same command resumes" if arguments[:1] in (["run"], ["score"]) else ""

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from batchgen.cli.export_messages import ChatExport
+from batchgen.cli.export_wide import WideExport, completions_of
 from batchgen.cli.openai_results import RESULT_COLUMNS, OpenAIResults
 from batchgen.core.errors import Refused, Stopped
+from batchgen.core.plurals import counted
 from batchgen.inputs import column_names
 from batchgen.inputs.batch import RowBatch, explode_lists
 from batchgen.inputs.batch_files import PROVIDERS
@@ -23,6 +27,7 @@ from batchgen.job.identity import Vocabulary
 from batchgen.outputs import disk
 from batchgen.outputs.columns import empty_batch, input_names, output_schema
 from batchgen.outputs.manifest import Manifest
+from batchgen.outputs.parsed import PARSED, parsed_array
 from batchgen.outputs.reader import Output
 from batchgen.outputs.shards import DATA
 
@@ -36,17 +41,27 @@ def export(
     output: Output,
     target: Path,
     vocabulary: Vocabulary,
-    flat: bool = False,
+    form: str | None = None,
     raw: bool = False,
     overwrite: bool = False,
-) -> None:
-    """Write `target`, which appears whole or not at all. `vocabulary` is for OpenAI's log-probabilities."""
+) -> str:
+    """Write `target`, which appears whole or not at all, and return a few words on what it holds.
+
+    `form` is "flat", "wide", "messages" or None. `vocabulary` is for OpenAI's log-probabilities.
+    """
     suffix = target.suffix.lower()
     _check(output, target, raw, overwrite)
     schema = output.manifest.schema
     batches: Iterable[pa.RecordBatch] = (batch for table in output.in_order() for batch in table.to_batches())
-    if flat:
+    report = f"{output.shard_index.rows:,} of {counted(output.manifest.rows, 'row')}"
+    if form == "flat":
         schema, batches = _flattened(empty_batch(schema)).schema, map(_flattened, batches)
+    elif form == "wide":
+        wide = WideExport(output)
+        schema, batches = wide.schema, wide.batches()
+    elif form == "messages":
+        chats = ChatExport(output)
+        schema, batches, report = chats.schema, chats.batches(), chats.report
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with disk.unfinished(target.parent) as draft:
@@ -54,7 +69,7 @@ def export(
                 _write_csv(draft, schema, batches, raw)
             elif suffix != ".jsonl":
                 _write_table(draft, suffix, schema, batches)
-            elif output.manifest.shape in PROVIDERS and not flat:
+            elif output.manifest.shape in PROVIDERS and form is None:
                 _write_lines(draft, _openai_results(output.manifest, batches, vocabulary))
             else:
                 _write_lines(draft, _objects(batches))
@@ -62,6 +77,7 @@ def export(
             os.replace(draft, target)
     except (OSError, pa.ArrowException) as error:
         raise Stopped(f"cannot write {target}: {disk.describe(error)}") from error
+    return report
 
 
 def _check(output: Output, target: Path, raw: bool, overwrite: bool) -> None:
@@ -90,7 +106,12 @@ def _flattened(batch: pa.RecordBatch) -> pa.RecordBatch:
         **fields,
         **{name: rows.column(name) for name in rows.schema.names[first + 1 :]},
     }
-    schema = output_schema(list(rows.schema)[:first], pa.schema({name: ours[name].type for name in ours}))
+    own_fields = {name: pa.field(name, array.type) for name, array in ours.items()}
+    if PARSED in ours:  # the stored one is that of the row's first completion
+        own_fields[PARSED] = rows.schema.field(PARSED)
+        answers = chain.from_iterable(row or [None] for row in completions_of(batch.column("completions")))
+        ours[PARSED] = parsed_array(answers, own_fields[PARSED])
+    schema = output_schema(list(rows.schema)[:first], pa.schema(own_fields.values()))
     return pa.RecordBatch.from_arrays([*rows.columns[:first], *ours.values()], schema=schema)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from batchgen.cli.short_help import print_all_help
 from batchgen.core.option_parsing import declared, flag
 from batchgen.core.options import Decoding, EngineOptions, JobOptions, Prompting, ScaleOptions
 
@@ -24,9 +25,13 @@ _MAX_METAVAR = 10  # with a wider column, an 80-column terminal cuts off the nam
 def job_command(command: Command) -> Command:
     """Add a job's inputs and options to a command. Its `**options` gets only those that the user gave."""
     job_file = typer.Option(metavar="FILE", help="A TOML file of inputs and options. Flags override it.")
+    help_all = typer.Option(
+        "--help-all", help="Show every option.", callback=print_all_help, is_eager=True, expose_value=False
+    )
     added = [
         _parameter("inputs", list[str], typer.Argument(metavar="INPUT...", hidden=True)),
         _parameter("job", str, job_file),
+        _parameter("help_all", bool, help_all),
         *(_flag(group, name) for group in HEADINGS for name in declared(group)),
     ]
     return _with_parameters(command, added)

@@ -11,8 +11,9 @@ from typing import Any
 
 from batchgen.core.display import shorten
 from batchgen.core.errors import Refused, RowError
+from batchgen.core.options import CONSTRAINTS
 from batchgen.core.plurals import counted
-from batchgen.core.records import Row
+from batchgen.core.records import Row, own_options
 from batchgen.engine.protocol import Engine, EngineFactory, ModelInfo, text_engine
 from batchgen.inputs import source
 from batchgen.job.definition import Inputs, Job, parse_arguments
@@ -37,6 +38,7 @@ class _Survey:
     shown: list[tuple[int, list[int]]] = field(default_factory=list)
     trial: list[Row] = field(default_factory=list)
     trial_tokens: int = 0
+    most_output: int = 0  # tokens, over all the rows that are not known to fail
 
     def note(self, counts: Counter[str], row: Row, error: RowError) -> None:
         counts[error.code] += 1
@@ -79,7 +81,7 @@ def plan(
         if not survey.lengths:
             return
         good = round(len(survey.lengths) * scale)
-        yield from _sizes(survey.lengths, good, job, model)
+        yield from _sizes(survey, good, job, model)
         if trial:
             yield _trial(job, engine, model, survey, good)
             _pass_on_notices(engine, job)
@@ -93,12 +95,13 @@ def _pass_on_notices(engine: Engine, job: Job) -> None:
 def _survey(job: Job, engine: Engine, model: ModelInfo) -> _Survey:
     survey = _Survey()
     trial_rows = _TRIAL_ROWS["cpu" if model.device == "cpu" else "gpu"]
-    sample = _sample(job, survey)
+    sample = _sample(job, survey, model)
     while rows := list(islice(sample, 256)):
         previews = engine.preview(rows, job.options)
         for row, preview in zip(rows, previews, strict=True):
             if isinstance(preview, RowError):
                 survey.note(survey.rejected, row, preview)
+                survey.most_output -= _most_output(row, model)
                 continue
             survey.lengths.append(len(preview))
             if len(survey.shown) < _SHOWN_ROWS:
@@ -109,23 +112,44 @@ def _survey(job: Job, engine: Engine, model: ModelInfo) -> _Survey:
     return survey
 
 
-def _sample(job: Job, survey: _Survey) -> Iterator[Row]:
+def _sample(job: Job, survey: _Survey, model: ModelInfo) -> Iterator[Row]:
     """Yield the rows to tokenize, and record in `survey` those that cannot be read."""
     for start, chunk in job.source.chunks(job.prompt_format.columns, 0, job.rows):
         for row in job.prompt_format.rows(start, chunk, range(min(len(chunk), job.rows - start))):
             if row.error:
                 survey.note(survey.unreadable, row, row.error)
-            elif row.index * TOKENIZED_ROWS % job.rows < TOKENIZED_ROWS:
+                continue
+            survey.most_output += _most_output(row, model)
+            if row.index * TOKENIZED_ROWS % job.rows < TOKENIZED_ROWS:
                 yield row
 
 
-def _sizes(lengths: list[int], good: int, job: Job, model: ModelInfo) -> Iterator[str]:
-    lengths = sorted(lengths)
+def _most_output(row: Row, model: ModelInfo, with_beams: bool = False) -> int:
+    """Return the most tokens that a row's completions can have, or `with_beams` the most to generate."""
+    own, decoding = own_options(row.options), model.decoding
+
+    def number(name: str) -> int:
+        value = own.get(name)
+        return int(value if isinstance(value, int | float) and 0 < value < 2**63 else getattr(decoding, name))
+
+    labels = own.get("choice", () if own.keys() & CONSTRAINTS else decoding.choice)
+    if labels:  # a token has at least one byte, apart from the space that some tokenizers put first
+        labels = labels if isinstance(labels, list | tuple) else [labels]
+        longest = 1 + max(len(str(label).encode(errors="replace")) for label in labels)
+        return longest + (number("max_tokens") + model.closing_tokens if model.has_reasoning else 0)
+    turns = len(row.prompt) if row.is_conversation and isinstance(row.prompt, list) else 1
+    return turns * max(number("n"), number("beam") if with_beams else 1) * number("max_tokens")
+
+
+def _sizes(survey: _Survey, good: int, job: Job, model: ModelInfo) -> Iterator[str]:
+    lengths = sorted(survey.lengths)
     total = round(sum(lengths) * good / len(lengths))
     median = lengths[len(lengths) // 2]
     yield f"prompt tokens: {total:,} in all, {median:,} at the median, {lengths[-1]:,} at most"
-    if not job.options.job.is_scoring and (model.has_reasoning or not model.decoding.choice):
-        yield f"output tokens: up to {good * model.decoding.n * model.decoding.max_tokens:,}"
+    if not job.options.job.is_scoring and (
+        model.has_reasoning or not model.decoding.choice or job.options.job.row_options
+    ):
+        yield f"output tokens: up to {survey.most_output:,}"
     width = max(model.decoding.n, model.decoding.beam)
     longest_bytes = (lengths[-1] + width * model.decoding.max_tokens) * model.kv_bytes_per_token
     longest_bytes += width * model.state_bytes
@@ -153,7 +177,7 @@ def _trial(job: Job, engine: Engine, model: ModelInfo, survey: _Survey, good: in
     share = 1.0
     if finished < len(rows):
         # Short rows finish first, so the share is judged by tokens, with every row at its limit.
-        most_output = len(rows) * max(model.decoding.n, model.decoding.beam) * model.decoding.max_tokens
+        most_output = 0 if job.options.job.is_scoring else sum(_most_output(row, model, True) for row in rows)
         tokens = engine.counters.prompt_tokens_computed + engine.counters.tokens_generated
         share = min(share, tokens / (survey.trial_tokens + most_output))
     basis = f"a trial of {counted(len(rows), 'row')} for {format_duration(seconds)} on {model.device}"

@@ -5,8 +5,10 @@ A Row is tokenized into a Request. The engine returns a RequestOutput, which is 
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from collections.abc import Sequence as Many
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -36,6 +38,14 @@ class Row:
     tools: Any = None  # the row's own, as a list or as JSON text
     prefill: str | None = None  # --prefill, filled from the row's columns
     is_document: bool = False  # `continuations` is one whole text, which is scored without a prompt
+
+
+def own_options(given: Any) -> dict[str, Any]:
+    """Return the options that `Row.options` sets, unchecked. If they are malformed, the engine says so."""
+    with suppress(ValueError, RecursionError):
+        given = json.loads(given) if isinstance(given, str) else given
+    pairs = given.items() if isinstance(given, Mapping) else ()
+    return {str(name).replace("-", "_"): value for name, value in pairs if value is not None}
 
 
 @dataclass(frozen=True, slots=True)

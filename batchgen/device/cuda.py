@@ -12,6 +12,7 @@ import torch
 
 from batchgen.core.errors import Refused
 from batchgen.core.resources import available_memory, usable_cores
+from batchgen.core.status import announce
 from batchgen.device.checks.inputs import CheckInputs
 from batchgen.device.checks.self_check import AllRanks, SelfCheck, store_for
 from batchgen.device.cuda_graphs import CudaGraphs, bucket_sizes
@@ -60,6 +61,7 @@ class CudaPlatform:
 
     def run_self_check(self, kernels: Kernels, inputs: CheckInputs) -> SelfCheck:
         """Find out which kernels work for a model of these shapes. `prepare` later checks its graphs."""
+        announce(f"checking the kernels on {self.device}, which compiles them the first time")
         before = self._unreserved_bytes()
         self._self_check = SelfCheck(kernels, inputs, store_for(inputs))
         self._self_check.check_kernels()
@@ -93,6 +95,7 @@ class CudaPlatform:
         from batchgen_kernels.gpu.precompile import compile_for
 
         assert self._self_check is not None
+        announce("compiling the kernels and capturing CUDA graphs")
         compile_for(runner.warm_up, usable_cores())
         runner.warm_up()
         sizes = bucket_sizes(self.token_budget)

@@ -4,6 +4,7 @@ This module does not import torch, so a job that is refused or already finished 
 is the real implementation. Tests and benchmarks supply engines that have no model.
 """
 
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Protocol
 from batchgen.core.errors import RowError
 from batchgen.core.options import Decoding, EngineOptions, Options, Prompting
 from batchgen.core.records import Counters, Result, Row
+from batchgen.core.status import announce
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class ModelInfo:
     prompting: Prompting
     decoding: Decoding
     state_bytes: int = 0  # what recurrent layers keep for each sequence
+    closing_tokens: int = 0  # how many tokens end the reasoning when `--choice` has to cut it short
 
 
 class Engine(Protocol):
@@ -93,6 +96,8 @@ class EngineFactory(Protocol):
 
 def text_engine(options: EngineOptions, *, today: date | None = None, legacy: bool = False) -> Engine:
     """Construct the real engine. The model's files are looked up while torch imports, which takes seconds."""
+    if "torch" not in sys.modules:
+        announce(f"importing torch, and finding {options.model}")
     from batchgen.model.hub import find_in_background
 
     files = find_in_background(options.model, options.revision)

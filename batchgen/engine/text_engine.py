@@ -12,6 +12,7 @@ from batchgen.core import json_schemas
 from batchgen.core.errors import Refused, RowError, Stopped
 from batchgen.core.options import EngineOptions, Options
 from batchgen.core.records import Counters, Request, Result, Row
+from batchgen.core.status import announce
 from batchgen.device.config import DeviceConfig, find_platform
 from batchgen.device.loader import load_runner
 from batchgen.device.runner import ModelRunner
@@ -81,13 +82,15 @@ class TextEngine:
             raise Refused(f"--beam can be at most {self._platform.max_seqs} on {self.device}")
         if (options.job.stride or 0) > spec.max_length:
             raise Refused(f"--stride can be at most a window's length, which is {spec.max_length} tokens")
+        reasoning = self._constraints.reasoning(options.prompting)
         return ModelInfo(
             revision=self._checkpoint.revision,
             fingerprint=self._fingerprint,
             dtype=str(self._device_config.precision.dtype).removeprefix("torch."),
             device=self.device,
             max_length=spec.max_length,
-            has_reasoning=self._constraints.reasoning(options.prompting) is not None,
+            has_reasoning=reasoning is not None,
+            closing_tokens=len(reasoning.closing) if reasoning else 0,
             today=self._today,
             weight_bytes=self._device_config.precision.weight_bytes(spec),
             kv_bytes_per_token=self._device_config.precision.token_bytes(spec),
@@ -113,6 +116,7 @@ class TextEngine:
 
     def load(self) -> None:
         if self._runner is None:
+            announce(f"loading the weights on {self.device}")
             self._runner = load_runner(self._checkpoint, self._eos, self._device_config)
 
     def stream(

@@ -108,7 +108,7 @@ def is_same_request(options: Options, stored: Manifest) -> bool:
     }
 
 
-def check_input(found: Sequence[InputFile], stored: Manifest, folder: Path) -> None:
+def check_input(found: Sequence[InputFile], stored: Manifest, folder: Path | str) -> None:
     """Raise Refused unless the input files have the same contents as when the job began."""
     if len(found) != len(stored.inputs):
         raise Refused(

@@ -20,6 +20,7 @@ from batchgen.core.errors import Refused
 from batchgen.core.option_parsing import flag
 from batchgen.core.options import Options
 from batchgen.core.plurals import counted
+from batchgen.core.status import announce
 from batchgen.engine.protocol import EngineFactory, text_engine
 from batchgen.inputs import first_release
 from batchgen.inputs.urls import is_url
@@ -164,6 +165,7 @@ def _start_executor(config: ActorConfig, is_stuck: bool, stack: ExitStack) -> Ex
     """
     scale, folder, notices = config.job.options.scale, config.folder, config.notices
     if scale.workers:
+        announce(f"starting {counted(scale.workers, 'worker')} with Ray")
         from batchgen.job.distributed import ray_cluster
 
         stack.enter_context(ray_cluster.connected(scale.ray_address))

@@ -10,6 +10,7 @@ from batchgen.core.plurals import counted
 from batchgen.inputs.column_types import to_json
 from batchgen.job.formatting import format_duration, format_settings
 from batchgen.outputs.columns import input_names, result_names
+from batchgen.outputs.manifest import Manifest
 from batchgen.outputs.reader import Output
 
 _CUT_OFF_WARNING_RATE = 0.2  # warn if more than this share of completions reached the length limit
@@ -92,20 +93,24 @@ def show(output: Output, rows: int) -> Iterator[str]:
     if output.manifest.settings:
         yield f"settings: {format_settings(output.manifest.settings)}"
     names = output.manifest.schema.names
-    inputs = input_names(output.manifest.schema)
-    # The prompt's column goes first, so that the limit on columns cannot hide it.
-    inputs.sort(
-        key=lambda name: (
-            name != (output.manifest.settings.get("column") or output.manifest.settings.get("text"))
-        )
-    )
+    inputs = shown_columns(output.manifest)
     tables = output.in_order()
     while rows > 0 and (table := next(tables, None)) is not None:
         for offset in range(min(rows, len(table))):
             yield ""
             row = {name: _as_python(table[name][offset]) for name in names}
-            yield from _format_row(row, inputs[:_MAX_COLUMNS], result_names(table.schema))
+            yield from _format_row(row, inputs, result_names(table.schema))
         rows -= len(table)
+
+
+def shown_columns(manifest: Manifest) -> list[str]:
+    """Return a few of the input's columns. Those of the prompt go first, so the limit cannot hide them."""
+    settings, template = manifest.settings, str(manifest.settings.get("template"))
+
+    def is_in_prompt(name: str) -> bool:
+        return name in (settings.get("column"), settings.get("text")) or f"{{{name}}}" in template
+
+    return sorted(input_names(manifest.schema), key=is_in_prompt, reverse=True)[:_MAX_COLUMNS]
 
 
 def _as_python(scalar: Any) -> Any:

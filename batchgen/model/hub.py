@@ -15,6 +15,7 @@ from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_l
 from huggingface_hub.utils import tqdm
 
 from batchgen.core.errors import Refused
+from batchgen.core.status import announce
 
 # Everything but the weights. No code is among them, and none is ever run.
 SMALL_FILES = [
@@ -117,6 +118,7 @@ class ModelFiles:
             return file if file.is_file() else None
         if (self.folder / f"{name}.index.json").exists():
             return None
+        announce(f"downloading {name} of {self.name}")
         with self._hub_errors(self.revision):
             try:
                 return Path(hf_hub_download(self.name, name, revision=self.revision))

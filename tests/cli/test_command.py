@@ -58,13 +58,13 @@ def test_the_job_layer_imports_no_extras():
 
 
 def test_every_option_has_a_flag_and_is_documented(capsys):
-    assert command("run", "--help") == 0
+    assert command("run", "--help-all") == 0
     shown, manual = capsys.readouterr().out, (ROOT / "docs/options.md").read_text()
     # Only a row's first column counts, since one option's description may mention another.
     in_help = " ".join(re.findall(r"^[│|] (--\S+(?: +--\S+)?)", shown, re.MULTILINE))
     in_manual = " ".join(re.findall(r"^\| (`-.*?) \|", manual, re.MULTILINE))
     declared_flags = {flag(name) for group in GROUPS for name in declared(group)}
-    for text, others in ((in_help, {"--job", "--help"}), (in_manual, set())):
+    for text, others in ((in_help, {"--job", "--help", "--help-all"}), (in_manual, set())):
         flags = {each.replace("--no-", "--") for each in re.findall(r"--[a-z-]+", text)}
         assert flags - others == declared_flags
 

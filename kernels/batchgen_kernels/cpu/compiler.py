@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import logging
 import os
 import tempfile
 from collections.abc import Callable
@@ -60,6 +61,7 @@ class CompiledKernel:
         path = cache_folder() / f"{kernel.__name__.strip('_')}-{identity.hexdigest()[:32]}"
         code = _read(path)
         if code is None:
+            _announce_compiling()
             code = _compile(kernel, kinds)
             _write(path, code)
         self._linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())  # owns the code
@@ -67,6 +69,12 @@ class CompiledKernel:
         self._linker.finalize_object()
         self.address: int = self._linker.get_function_address("work")
         self.run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
+
+
+@functools.cache
+def _announce_compiling() -> None:
+    """Say once why the first steps are slow. batchgen shows this logger's lines while it starts."""
+    logging.getLogger("batchgen.status").info("compiling kernels for this processor; later runs reuse them")
 
 
 def cache_folder() -> Path:
