@@ -23,7 +23,7 @@ MAKE_VENV = test -x .venv/bin/pip || $(or $(PYTHON),python3) -m venv .venv
 PIP_INSTALL = .venv/bin/python -m pip install --quiet --prefer-binary --constraint constraints.txt --editable
 TWO_PROCESSES = $(shell $(RUN) -c 'import xdist' 2>/dev/null && echo --numprocesses 2 --dist loadfile)
 
-.PHONY: help install run test test-gpu test-simulated test-cards test-lowest test-newest check-wheels
+.PHONY: help install run test test-gpu test-simulated test-cards test-models test-lowest test-newest check-wheels
 .PHONY: fuzz soak lint schemas bench bench-gpu bench-host bench-cpu bench-paper
 .DEFAULT_GOAL := help
 
@@ -57,6 +57,9 @@ test-simulated: $(INSTALLED_DEV) ## run those on a simulated GPU
 
 test-cards: $(INSTALLED_DEV) ## compile every kernel for seven kinds of GPU, which needs none
 	$(RUN) -m pytest -q -s tests/kernels/sweep_cards.py $(ARGS)
+
+test-models: $(INSTALLED_DEV) ## a tiny model of every causal type of transformers; ARGS='gptj phi' chooses
+	$(RUN) tests/model/sweep_models.py $(ARGS)
 
 test-lowest: $(INSTALLED_DEV) ## the main job on the lowest allowed versions, beside the tested ones
 	$(RUN) -m scripts.compare_versions lowest $(ARGS)

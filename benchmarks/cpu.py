@@ -18,6 +18,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -99,10 +100,12 @@ def random_checkpoint(shape: str) -> str:
 # Each `start_` function loads an engine. The function that it returns answers a trial's prompts.
 
 
-def start_batchgen(setup: Trial) -> Callable[[Trial], Texts]:
+def start_batchgen(setup: Trial, model_impl: str = "auto") -> Callable[[Trial], Texts]:
     import batchgen
 
-    generator = batchgen.Generator(setup.model, device="cpu", **PRECISIONS[setup.precision])
+    generator = batchgen.Generator(
+        setup.model, device="cpu", model_impl=model_impl, **PRECISIONS[setup.precision]
+    )
     settings: dict[str, Any] = {"temperature": 0}
     if setup.job == "sample":
         settings = {"n": WAYS, "temperature": TEMPERATURE, "top_p": TOP_P, "seed": 0}
@@ -177,7 +180,12 @@ def start_openvino(setup: Trial) -> Callable[[Trial], Texts]:
     return answer
 
 
-ENGINES = {"batchgen": start_batchgen, "transformers": start_transformers, "openvino": start_openvino}
+ENGINES = {
+    "batchgen": start_batchgen,
+    "transformers": start_transformers,
+    "openvino": start_openvino,
+    "model-impl": partial(start_batchgen, model_impl="transformers"),
+}
 
 
 def measure(trial: Trial) -> dict[str, Any]:
@@ -238,7 +246,12 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--shape", help="time a shape of benchmarks/workloads.py with random weights, not the real model")
     add("--jobs", nargs="+", choices=JOBS, default=JOBS)
-    add("--engines", nargs="+", choices=list(ENGINES), help="by default, all that are set up")
+    add(
+        "--engines",
+        nargs="+",
+        choices=list(ENGINES),
+        help="model-impl is batchgen with transformers' layers; by default, the others that are set up",
+    )
     add("--precisions", nargs="+", choices=list(PRECISIONS), default=["float32", "default"])
     add("--prompts", type=int, default=64)
     add("--max-tokens", type=int, default=96)
@@ -253,7 +266,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--measure", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     arguments.engines = arguments.engines or [
-        name for name in ENGINES if name != "openvino" or arguments.openvino
+        "batchgen",
+        "transformers",
+        *(["openvino"] if arguments.openvino else []),
     ]
     if "openvino" in arguments.engines and not arguments.openvino:
         parser.error("the openvino engine needs --openvino FOLDER")
@@ -271,6 +286,7 @@ def main() -> None:
     print(f"{given.shape or MODEL}, {len(prompts)} prompts of {total} tokens in all, {given.threads} threads")
     steps = {"batchgen": [0], "transformers": given.transformers_batches, "openvino": given.openvino_steps}
     models = {"batchgen": model, "transformers": model, "openvino": str(Path(given.openvino or "").resolve())}
+    steps["model-impl"], models["model-impl"] = [0], model
     has_precision = {"float32": set(ENGINES), "default": {"batchgen", "openvino"}, "int8": {"batchgen"}}
     if "float32" in given.precisions and default_is_float32():
         print("On this processor batchgen's default is float32.")

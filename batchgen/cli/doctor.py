@@ -40,6 +40,7 @@ from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.recurrent_spec import LinearAttentionSpec
 from batchgen.model.rope import read_rope
 from batchgen.model.spec import AttentionSpec, LatentAttentionSpec, LayerSpec, MoeSpec, Spec, TensorNames
+from batchgen.model.transformers_impl.spec import TransformersSpec
 from batchgen_kernels.interface import Kernels
 
 LIBRARIES = ("torch", "triton", "transformers", "numpy", "numba", "llguidance")
@@ -69,7 +70,7 @@ def examine(given: Mapping[str, Any], say: Say) -> None:
 
     name, whole, stored, eos = BUILT_IN, _built_in(options), torch.bfloat16, {0}
     if "model" in given or os.environ.get("BATCHGEN_MODEL"):
-        checkpoint = Checkpoint(options.model, options.revision, options.max_length)
+        checkpoint = Checkpoint(options.model, options.revision, options.max_length, options.model_impl)
         name, whole, stored, eos = options.model, checkpoint.spec, checkpoint.dtype, checkpoint.eos
     config = DeviceConfig.choose(whole, stored, platform, options)
     loader, kernels = ModelLoader(whole, config, eos), platform.kernels()
@@ -199,6 +200,8 @@ def _built_in(options: EngineOptions) -> Spec:
 def _model(name: str, spec: Spec, config: DeviceConfig) -> Iterator[tuple[str, str]]:
     platform, precision, options = config.platform, config.precision, config.options
     yield "name", name
+    if isinstance(spec, TransformersSpec):
+        yield "layers", "transformers', which a job checks at loading; only the kernels are checked here"
     if options.tensor_parallel > 1:
         yield "share", f"one rank's of {options.tensor_parallel}; the sums between ranks are not checked"
     yield "shape", f"{len(spec.layers)} layers of {spec.hidden}, vocabulary {spec.vocab}"
@@ -239,6 +242,10 @@ def _routes(
     def name(dtype: torch.dtype) -> str:
         return str(dtype).removeprefix("torch.")
 
+    if isinstance(inputs.spec, TransformersSpec) and not (
+        inputs.spec.capturable and inputs.device.type == "cuda"
+    ):
+        steps = "eager: transformers' layers cannot be captured here"
     yield "type", name(precision.dtype) + (f" ({precision.notice})" if precision.notice else "")
     is_imitated = precision.fp8_cache and not precision.has_fp8
     yield "KV cache type", name(precision.cache_dtype) + (", imitating FP8's rounding" if is_imitated else "")

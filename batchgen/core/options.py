@@ -307,6 +307,11 @@ class EngineOptions:
         "from the prompt.",
         changes_results=False,
     )
+    model_impl: Literal["auto", "native", "transformers"] = option(
+        "auto",
+        "Run the model with batchgen's own decoder (native) or with transformers' layers, which is slower. "
+        "auto uses the decoder if it knows the model's family.",
+    )
 
     def __post_init__(self) -> None:
         if self.swap_space is not None and self.preemption == "recompute":

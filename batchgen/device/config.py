@@ -13,6 +13,7 @@ from batchgen.device.platform import Platform
 from batchgen.device.precision import Precision
 from batchgen.model.sharding import shard_spec
 from batchgen.model.spec import Spec
+from batchgen.model.transformers_impl.spec import TransformersSpec
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class DeviceConfig:
         """Return the config for a model, or refuse options that do not suit the model or the platform."""
         precision = Precision.choose(spec, stored_dtype, platform, options)
         ranks, device = options.tensor_parallel, platform.device
+        if ranks > 1 and isinstance(spec, TransformersSpec):
+            raise Refused(
+                "--tensor-parallel does not support a model that runs with transformers' layers "
+                "(--model-impl transformers); run a worker on each GPU instead"
+            )
         shard_spec(spec, ranks)  # It refuses a number of ranks that does not divide the model.
         if options.speculate and spec.recurrent_layers:
             raise Refused(

@@ -20,6 +20,7 @@ from batchgen.device.platform import Optimizations
 from batchgen.device.runner import ModelRunner
 from batchgen.device.sampler import BYTES_PER_LOGIT
 from batchgen.model.spec import Spec
+from batchgen.model.transformers_impl.spec import TransformersSpec
 from batchgen_kernels.interface import Kernels
 
 GIB = 2**30
@@ -98,6 +99,9 @@ class CudaPlatform:
         announce("compiling the kernels and capturing CUDA graphs")
         compile_for(runner.warm_up, usable_cores())
         runner.warm_up()
+        spec = runner.decoder.spec
+        if isinstance(spec, TransformersSpec) and not spec.capturable:
+            return
         sizes = bucket_sizes(self.token_budget)
         self._self_check.install_graphs(
             runner, lambda: CudaGraphs.capture(runner.run_model, sizes), self.all_ranks

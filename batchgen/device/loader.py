@@ -28,6 +28,7 @@ from batchgen.model.decoder import Decoder
 from batchgen.model.fusion import fuse_decoder
 from batchgen.model.sharding import ShardedWeights, shard_spec
 from batchgen.model.spec import Spec
+from batchgen.model.transformers_impl.spec import TransformersSpec
 from batchgen.model.weights import Weights
 from batchgen_kernels.interface import Kernels
 
@@ -45,6 +46,10 @@ def load_runner(checkpoint: Checkpoint, eos: Iterable[int], config: DeviceConfig
         )
     for notice in filter(None, [config.precision.notice, *checkpoint.notices]):
         log.warning(notice)
+    if isinstance(checkpoint.spec, TransformersSpec):
+        from batchgen.device.transformers_loader import TransformersLoader
+
+        return TransformersLoader(checkpoint, config, eos).load(checkpoint.weights)
     loader = ModelLoader(checkpoint.spec, config, eos)
     if config.options.tensor_parallel == 1:
         return loader.load(checkpoint.weights)

@@ -61,7 +61,7 @@ class ModelRunner:
             for count, wide in zip(self._inputs["span_counts"], WIDE_LAUNCHES, strict=True)
         )
         # Only sequences with one token each have partial results, and they come first in a step.
-        rows, heads = config.max_seqs + config.pieces, spec.attentions[0].heads
+        rows, heads = config.max_seqs + config.pieces, max(each.heads for each in spec.attentions)
         dim = max(each.head_dim for each in spec.attentions)
         self._partial = torch.empty(rows, heads, dim, dtype=torch.float32, device=device)
         self._partial_lse = self._partial.new_empty(rows, heads)

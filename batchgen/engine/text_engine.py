@@ -46,7 +46,7 @@ class TextEngine:
         self._options = options
         self._platform = find_platform(options.device)
         self._checkpoint = checkpoint = Checkpoint(
-            files or options.model, options.revision, options.max_length
+            files or options.model, options.revision, options.max_length, options.model_impl
         )
         self._device_config = DeviceConfig.choose(checkpoint.spec, checkpoint.dtype, self._platform, options)
         self._today = today or date.today()

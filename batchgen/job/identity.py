@@ -93,7 +93,8 @@ class Vocabulary:
     """The tokens of a stored job's model. The tokenizer is loaded when the first one is asked for."""
 
     def __init__(self, stored: Manifest, make_engine: EngineFactory) -> None:
-        options = EngineOptions(stored.model.name, stored.model.revision, device="cpu")
+        model_impl = stored.settings.get("model_impl", "auto")
+        options = EngineOptions(stored.model.name, stored.model.revision, device="cpu", model_impl=model_impl)
         engine = cache(lambda: make_engine(options))
         self.text: Callable[[int], str] = cache(lambda token: engine().text_of([token]))
         self.bytes: Callable[[int], bytes] = cache(lambda token: engine().bytes_of(token))

@@ -19,16 +19,22 @@ from batchgen.model.lora import MergedWeights, check_adapter
 from batchgen.model.quantized import fp8_block
 from batchgen.model.spec import Spec
 from batchgen.model.stacked_experts import UnstackedWeights
+from batchgen.model.transformers_impl.spec import TransformersSpec, Unsupported
 from batchgen.model.weights import StoredWeights, Weights
 
 GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+NAMES_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation(_internal)?")
 
 
 class Checkpoint:
     """A model's config, spec and generation settings. For a LoRA adapter, they are its base model's."""
 
     def __init__(
-        self, source: str | ModelFiles, revision: str | None = None, max_length: int | None = None
+        self,
+        source: str | ModelFiles,
+        revision: str | None = None,
+        max_length: int | None = None,
+        model_impl: str = "auto",
     ) -> None:
         self.files = own = ModelFiles(source, revision) if isinstance(source, str) else source
         model = own.name
@@ -48,10 +54,35 @@ class Checkpoint:
         with _refusals_name(model):
             self._fp8_block = fp8_block(stored.get("quantization_config"))
             self.config = read_config(stored)
-            self.spec = read_spec(self.config, max_length)
+            if model_impl == "native" or (model_impl == "auto" and _is_native(self.config)):
+                self.spec = read_spec(self.config, max_length)
+            else:
+                self.spec = self._transformers_spec(stored, max_length)
         self._stored = stored
         self._generation = self.files.read_json("generation_config.json") or stored
         self.generation_config = GenerationConfig(self._generation)
+
+    def _transformers_spec(self, stored: dict[str, Any], max_length: int | None) -> Spec:
+        from batchgen.model.transformers_impl.inspection import trace_spec
+
+        lacks = "--model-impl transformers does not support"
+        if self._adapter is not None:
+            raise Refused(f"{lacks} LoRA adapters; merge it into its base with PEFT first")
+        if stored.get("quantization_config"):
+            raise Refused(f"{lacks} quantized checkpoints; use the original one, with --quantize if need be")
+        try:
+            return trace_spec(self.config, max_length)
+        except Unsupported as reason:
+            raise Refused(f"{reason}; {self.alternative}") from None
+
+    @property
+    def alternative(self) -> str:
+        """What to try if transformers' layers cannot run the model."""
+        if _is_native(self.config):
+            return "batchgen's own decoder knows this family, so try --model-impl native"
+        return (
+            f"run it with transformers' own generate, or choose one of these families: {_native_families()}"
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -72,8 +103,12 @@ class Checkpoint:
 
     @property
     def notices(self) -> list[str]:
-        """What the config asks for that is left out here, as transformers leaves it out."""
+        """Whether the model runs slowly, and what its config asks for that is left out here."""
         notices = []
+        if isinstance(self.spec, TransformersSpec):
+            why = "" if _is_native(self.config) else f"batchgen's decoder lacks {self.config.model_type}, so "
+            notices.append(f"{why}{self.files.name} runs with transformers' layers, which is slower")
+            notices += [f"{self.files.name}: {self.spec.notice}"] if self.spec.notice else []
         if any(name.startswith("AutoModel") for name in self._stored.get("auto_map") or ()):
             notices.append(
                 f"{self.files.name} comes with model code of its own, which is never run; "
@@ -85,6 +120,8 @@ class Checkpoint:
 
     def weights(self) -> Weights:
         """Return the weights, downloading them if need be."""
+        if isinstance(self.spec, TransformersSpec):
+            return StoredWeights(self.files.weights())
         aliases = self.spec.names.aliases
         base = UnstackedWeights(StoredWeights(self.files.weights(), self._fp8_block, aliases), self.spec)
         if self._adapter is None:
@@ -108,34 +145,47 @@ def _refusals_name(model: str) -> Iterator[None]:
 def read_config(stored: dict[str, Any]) -> Any:
     """Return transformers' config object for the contents of a config.json."""
     family = stored.get("model_type")
-    if not isinstance(family, str) or (family not in FAMILIES and family not in MULTIMODAL):
-        raise _unknown_family(family)
+    if not isinstance(family, str):
+        raise Refused("its config.json has no model_type, so it is not a model in the format of transformers")
     heads = stored.get("architectures") or ["ForCausalLM"]
-    if not any(name.endswith(GENERATING_HEADS) for name in heads):
+    if not any(name.endswith((*GENERATING_HEADS, "Decoder")) for name in heads):
         raise Refused(f"it is a {heads[0]}, which does not generate text; use a causal language model")
     if family not in transformers.CONFIG_MAPPING:
-        raise Refused(f"transformers {transformers.__version__} does not know {family!r}; upgrade it")
+        advice = "upgrade it"
+        if stored.get("auto_map"):
+            advice = (
+                "the checkpoint's own code is never run, so upgrade it or look for a converted checkpoint"
+            )
+        raise Refused(f"transformers {transformers.__version__} does not know {family!r}; {advice}")
     try:
-        config = transformers.CONFIG_MAPPING[family].from_dict(_with_special_floats(stored))
+        config = transformers.CONFIG_MAPPING[family].from_dict(_cleaned(stored))
+        config.get_text_config()  # It raises if there are several.
     except Exception as error:  # Each family validates its config with exceptions of its own.
         raise Refused(f"its config.json is not valid: {' '.join(str(error).split())}") from None
     _refuse_custom_class(stored.get("auto_map") or {}, config)
     return config
 
 
-def _with_special_floats(stored: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy of a config. JSON has no infinity, so transformers saves {"__float__": "Infinity"}."""
-    return json.loads(
-        json.dumps(stored),
-        object_hook=lambda each: float(each["__float__"]) if each.keys() == {"__float__"} else each,
-    )
+def _cleaned(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of a config without the settings, at any depth, that could name code to fetch and run."""
+
+    def clean(each: dict[str, Any]) -> Any:
+        if each.keys() == {"__float__"}:  # JSON has no infinity, so transformers saves it in this way.
+            return float(each["__float__"])
+        return {name: value for name, value in each.items() if not NAMES_CODE.fullmatch(name)}
+
+    return json.loads(json.dumps(stored), object_hook=clean)
 
 
 def read_spec(config: Any, max_length: int | None = None) -> Spec:
     """Return the spec of a config's text model, for sequences of at most `max_length` tokens."""
     text = config.get_text_config()
-    if text.model_type not in FAMILIES:
-        raise _unknown_family(text.model_type)
+    if not _is_native(config):
+        family = config.model_type if text.model_type in FAMILIES else text.model_type
+        raise Refused(
+            f"batchgen's decoder does not know {family!r}, so try --model-impl transformers; "
+            f"it knows {_native_families()}"
+        )
     reader = ConfigReader(text)
     spec = FAMILIES[text.model_type](reader)
     if text is not config:
@@ -154,9 +204,13 @@ def read_spec(config: Any, max_length: int | None = None) -> Spec:
     return replace(spec, max_length=length)
 
 
-def _unknown_family(family: object) -> Refused:
-    known = sorted({name.removesuffix("_text") for name in FAMILIES} | set(MULTIMODAL))
-    return Refused(f"its architecture {family!r} is not supported; these are: {', '.join(known)}")
+def _is_native(config: Any) -> bool:
+    text = config.get_text_config()
+    return text.model_type in FAMILIES and (text is config or config.model_type in MULTIMODAL)
+
+
+def _native_families() -> str:
+    return ", ".join(sorted({name.removesuffix("_text") for name in FAMILIES} | set(MULTIMODAL)))
 
 
 def _refuse_custom_class(auto_map: dict[str, Any], config: Any) -> None:

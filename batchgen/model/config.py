@@ -7,7 +7,10 @@ from batchgen.core.errors import Refused
 from batchgen_kernels.interface import Activation
 
 DAMAGED = "compare its config.json with that of the model it was made from"
-IF_HARMLESS = "if you know that it makes no difference, remove it from config.json in a copy of the model"
+IF_HARMLESS = (
+    "try --model-impl transformers, or if you know that it makes no difference, remove it from config.json "
+    "in a copy of the model"
+)
 
 # These settings are for training, for other kinds of head, or for bookkeeping.
 IRRELEVANT_SETTINGS = re.compile(
@@ -59,7 +62,10 @@ class ConfigReader:
     def activation(self, name: str) -> Activation:
         value = getattr(self, name)
         if value not in ACTIVATIONS:
-            raise Refused(f"the activation {value!r} is not supported; these are: {', '.join(ACTIVATIONS)}")
+            raise Refused(
+                f"the activation {value!r} is not supported; these are: {', '.join(ACTIVATIONS)}; "
+                "try --model-impl transformers"
+            )
         return ACTIVATIONS[value]
 
     def require_if_stated(self, **implemented: list[object]) -> None:

@@ -41,6 +41,7 @@ class StoredWeights:
     ) -> None:
         self._fp8_block = fp8_block
         self._loaders: dict[str, Callable[[], Tensor]] = {}
+        self._as_stored: dict[str, Callable[[], Tensor]] = {}
         for file in files:
             try:
                 loaders = _open_safetensors(file) if file.suffix == ".safetensors" else _open_pickled(file)
@@ -52,6 +53,7 @@ class StoredWeights:
                 raise Refused(
                     f"{file} holds more than tensors, and batchgen never runs a checkpoint's code"
                 ) from None
+            self._as_stored |= loaders
             self._loaders |= {_our_name(name, aliases): load for name, load in loaders.items()}
 
     def __contains__(self, name: str) -> bool:
@@ -76,6 +78,10 @@ class StoredWeights:
                 f"the tensor {name} has the shape {tuple(tensor.shape)}, but the config implies {shape}"
             )
         return tensor
+
+    def take_all(self) -> dict[str, Tensor]:
+        """Return every tensor as it is stored, and under the name that it has in its file."""
+        return {name: load() for name, load in self._as_stored.items()}
 
     def refuse_unused(self, ignored: str) -> None:
         unused = [name for name in self._loaders if not re.fullmatch(f"{ignored}|{UNUSED_SCALES}", name)]

@@ -171,8 +171,8 @@ def test_a_checkpoints_code_is_never_run(folder, tmp_path, caplog):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported; these are: .*gemma2, .*llama"),
-        ({"model_type": "removed"}, "architecture None"),
+        ({"model_type": "mamba"}, "linear_attention layers.*these families: .*gemma2, .*llama"),
+        ({"model_type": "removed"}, "has no model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized .*awq"),
         ({"hidden_act": "mish"}, "'mish' is not supported; these are: silu"),
@@ -196,7 +196,10 @@ def test_a_checkpoints_code_is_never_run(folder, tmp_path, caplog):
             "'dynamic' sets alpha, .* remove it from config.json",
         ),
         ({"auto_map": {"AutoModelForCausalLM": "own.LoopedLlama"}}, "own.LoopedLlama, .* remove auto_map"),
-        ({"model_type": "mistral3", "text_config": {"model_type": "bert"}}, "'bert' is not supported"),
+        (
+            {"model_type": "mistral3", "text_config": {"model_type": "bert"}},
+            "no causal language model for 'mistral3'",
+        ),
         ({"is_encoder_decoder": True}, "sets is_encoder_decoder to True"),
         ({"num_key_value_heads": 4}, "cannot share"),
         ({"hidden_size": "wide"}, "config.json is not valid"),

@@ -1,6 +1,6 @@
 """Builds a small copy of a model with random weights, on which `batchgen doctor` checks a replay."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from torch import Tensor
 
@@ -39,6 +39,7 @@ class RandomWeights:
 
 def small_spec(spec: Spec) -> Spec:
     """Return the spec with one layer of each kind, but at least two: a CPU graph omits most of the last."""
+    spec = Spec(**{each.name: getattr(spec, each.name) for each in fields(Spec)})  # It is for our decoder.
     # The scale of the scores is not part of a layer's kind, since in GPT-2 every layer may have its own.
     spec = spec.with_attention(lambda _, each: {"scale": each.head_dim**-0.5})
     layers = tuple(dict.fromkeys(spec.layers))
