@@ -100,8 +100,8 @@ class ModelBuilder:
 
         def sublayer(index: int, body: Callable[..., Tensor], out: Linear) -> Sublayer:
             kinds = names.norms_in, names.norms_out, names.norms_sum
-            norms = [self._hidden_norm(load, kind[index]) if kind else None for kind in kinds]
-            return Sublayer(self.kernels, body, out, *norms)
+            norm_in, norm_out, norm_sum = (kind and self._hidden_norm(load, kind[index]) for kind in kinds)
+            return Sublayer(self.kernels, body, out, norm_in, norm_out, norm_sum)
 
         mixer, absent = layer.attention, Sublayer(self.kernels, Absent(), Absent(), None, None, None)
         if isinstance(mixer, AttentionSpec):

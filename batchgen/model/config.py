@@ -73,8 +73,8 @@ class ConfigReader:
         for name, values in implemented.items():
             if (value := getattr(self, name)) not in (None, *values):
                 raise Refused(
-                    f"its config sets {name} to {value!r}, and the decoder implements only {values[0]!r}; "
-                    f"{IF_HARMLESS}"
+                    f"its config sets {name} to {value!r}, and the decoder implements only {values[0]!r}, "
+                    "as does transformers; run it with its authors' own code"
                 )
 
     def mark_read(self, *names: str) -> None:

@@ -69,7 +69,7 @@ def with_per_layer_embeddings(decoder: Decoder, load: WeightLoader) -> PerLayerE
     # A layer's scale moves from its MLP to the sublayer that now comes last.
     layers = tuple((attention, replace(mlp, scale=1.0)) for attention, mlp in decoder.layers)
     return PerLayerEmbeddingDecoder(
-        **vars(decoder) | {"layers": layers},
+        **vars(replace(decoder, layers=layers)),
         table=table if load.device.type == "cpu" else load.place(table),  # On a CPU it stays mapped.
         project=load.linear(["per_layer_model_projection"], hidden, [table.shape[1]]),
         # The projection should be divided by the root of `hidden`, which only the norm's epsilon notices.

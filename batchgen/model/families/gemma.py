@@ -68,7 +68,7 @@ def gemma4(config: ConfigReader) -> Spec:
 
 def _gemma4_attentions(config: ConfigReader) -> list[AttentionSpec]:
     """The full-attention layers have larger heads. The last layers may read the keys of earlier ones."""
-    kinds, attentions = layer_types(config, "listed"), []
+    kinds, attentions = layer_types(config, "listed"), list[AttentionSpec]()
     with_own_keys = kinds[: max(len(kinds) - config.num_kv_shared_layers, 0)]
     for depth, kind in enumerate(kinds):
         if kind not in with_own_keys:
