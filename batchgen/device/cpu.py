@@ -61,10 +61,9 @@ class CpuPlatform:
         from batchgen_kernels.cpu.graphs import CpuGraphs
 
         runner.cpu_graphs = CpuGraphs()
-        # Huge pages give the cache far fewer page faults as it fills, and fewer TLB misses.
+        # Huge pages give the KV cache far fewer page faults as it fills, and fewer TLB misses.
         if hasattr(mmap, "MADV_HUGEPAGE"):
-            states = [runner.states.history, runner.states.matrices] if runner.states else []
-            for pool in *runner.cache.pools, *states:
+            for pool in runner.cache.pools:
                 start, size = pool.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE, pool.nbytes
                 ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
