@@ -7,10 +7,8 @@ from batchgen.core.errors import Refused
 from batchgen_kernels.interface import Activation
 
 DAMAGED = "compare its config.json with that of the model it was made from"
-IF_HARMLESS = (
-    "try --model-impl transformers, or if you know that it makes no difference, remove it from config.json "
-    "in a copy of the model"
-)
+IF_HARMLESS = "if you know that it makes no difference, remove it from config.json in a copy of the model"
+TRY_TRANSFORMERS = "try --model-impl transformers"  # This is no advice for what transformers would ignore.
 
 # These settings are for training, for other kinds of head, or for bookkeeping.
 IRRELEVANT_SETTINGS = re.compile(
@@ -64,7 +62,7 @@ class ConfigReader:
         if value not in ACTIVATIONS:
             raise Refused(
                 f"the activation {value!r} is not supported; these are: {', '.join(ACTIVATIONS)}; "
-                "try --model-impl transformers"
+                f"{TRY_TRANSFORMERS}"
             )
         return ACTIVATIONS[value]
 
@@ -96,9 +94,9 @@ class ConfigReader:
             if changed and name not in self._read and not IRRELEVANT_SETTINGS.fullmatch(name):
                 raise Refused(
                     f"its config sets {name} to {values[name]!r:.60}, and the decoder implements only "
-                    f"{default!r:.60}; {IF_HARMLESS}"
+                    f"{default!r:.60}; {TRY_TRANSFORMERS}, or {IF_HARMLESS}"
                 )
 
     @staticmethod
     def _varies(name: str) -> Refused:
-        return Refused(f"its {name} differs from layer to layer, which is not supported in this family")
+        return Refused(f"its {name} differs from layer to layer, which the decoder lacks; {TRY_TRANSFORMERS}")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from batchgen.core.errors import Refused
-from batchgen.model.config import DAMAGED, IF_HARMLESS
+from batchgen.model.config import DAMAGED, IF_HARMLESS, TRY_TRANSFORMERS
 
 Parameters = Mapping[str, Any]
 
@@ -78,7 +78,9 @@ def read_rope(parameters: Parameters, head_dim: int, max_length: int) -> Rope:
     """Return the RoPE that a config's `rope_parameters` describe, or refuse them."""
     kind = parameters.get("rope_type", "default")
     if kind not in SCALINGS:
-        raise Refused(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(SCALINGS)}")
+        raise Refused(
+            f"RoPE scaling {kind!r} is not supported; these are: {', '.join(SCALINGS)}; {TRY_TRANSFORMERS}"
+        )
     for key, value in parameters.items():
         if value is not None and key not in COMMON_KEYS | SCALING_KEYS.get(kind, set()):
             raise Refused(f"its RoPE scaling {kind!r} sets {key}, which is not implemented; {IF_HARMLESS}")

@@ -178,7 +178,7 @@ def test_a_checkpoints_code_is_never_run(folder, tmp_path, caplog):
         ({"hidden_act": "mish"}, "'mish' is not supported; these are: silu"),
         (
             {"rope_parameters": {"rope_type": "axial", "rope_theta": 10.0}},
-            "'axial' is not supported",
+            "'axial' is not supported; .* try --model-impl transformers",
         ),
         (
             {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
@@ -193,7 +193,7 @@ def test_a_checkpoints_code_is_never_run(folder, tmp_path, caplog):
         ),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 1.0, "alpha": 1000.0}},
-            "'dynamic' sets alpha, .* remove it from config.json",
+            "'dynamic' sets alpha, which is not implemented; if you know .* remove it from config.json",
         ),
         ({"auto_map": {"AutoModelForCausalLM": "own.LoopedLlama"}}, "own.LoopedLlama, .* remove auto_map"),
         (

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 from batchgen.core.errors import Refused
-from batchgen.model.config import IF_HARMLESS, ConfigReader
+from batchgen.model.config import IF_HARMLESS, TRY_TRANSFORMERS, ConfigReader
 from batchgen.model.rope import read_rope, yarn_length
 from batchgen.model.spec import AttentionSpec, LayerSpec, Mixer, MoeSpec, Spec
 
@@ -37,7 +37,9 @@ def layer_types(config: ConfigReader, windows: Windows) -> list[str]:
     if windows == "listed":
         kinds = config.layer_types or kinds
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise Refused(f"it has layers of the kind {min(unknown)}, which this family does not have here")
+        raise Refused(
+            f"it has layers of the kind {min(unknown)}, which the decoder lacks; {TRY_TRANSFORMERS}"
+        )
     config.mark_read("sliding_window", "use_sliding_window", "max_window_layers")
     return kinds
 

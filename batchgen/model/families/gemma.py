@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from batchgen.core.errors import Refused
-from batchgen.model.config import ConfigReader
+from batchgen.model.config import DAMAGED, ConfigReader
 from batchgen.model.families.common import (
     NORMS_OUT,
     QK_NORMS,
@@ -41,7 +41,7 @@ def gemma4(config: ConfigReader) -> Spec:
     attentions = _gemma4_attentions(config)
     spec = with_attention_bias(from_attentions(config, attentions, "hidden_activation"), config)
     if config.vocab_size_per_layer_input != spec.vocab and config.hidden_size_per_layer_input:
-        raise Refused("its per-layer embeddings do not have the same vocabulary as the model")
+        raise Refused(f"its per-layer embeddings do not have the same vocabulary as the model; {DAMAGED}")
 
     experts = config.num_experts, config.top_k_experts, config.moe_intermediate_size
     mixture = MoeSpec(*experts, renormalize=True, parallel=True) if config.enable_moe_block else None
