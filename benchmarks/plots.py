@@ -31,7 +31,7 @@ def plot_paper(figures: dict[str, Any], path: Path) -> None:
             panel.bar_label(
                 panel.bar(places + offset, heights, 0.4, color=colour, label=label), fmt="%.1f", size=8
             )
-        panel.set_xticks(places, list(map(str, values)))
+        panel.set_xticks(places, list(map(str, values)), size=8 if len(values) > 3 else None)
         _finish(panel, title)
 
     def lines(title: str, series: dict[str, dict[int, float]], logarithmic: bool = False) -> None:
