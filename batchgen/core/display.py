@@ -5,6 +5,8 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from batchgen.core.plurals import counted
+
 _MAX_COMPLETIONS = 4
 _MAX_LABELS = 8
 _MAX_TOKENS = 12
@@ -32,7 +34,7 @@ def result_lines(result: Mapping[str, Any]) -> Iterator[str]:
     if result["error"] is not None:
         yield f"  failed with {result['error_code']}: {shorten(result['error'])}"
     elif result.get("tokens") is not None:
-        yield f"  logprob {result['logprob']:.3f} over {result['tokens']:,} tokens"
+        yield f"  logprob {result['logprob']:.3f} over {counted(result['tokens'], 'token')}"
         yield from _token_lines(result["completions"][0])
         return
     for number, each in enumerate(result["completions"][:_MAX_COMPLETIONS], 1):

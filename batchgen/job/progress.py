@@ -120,9 +120,12 @@ class ProgressDisplay(Observer):
         parts = [f"{self._finished:,}/{self._total:,} rows"]
         if self._failed:
             parts.append(f"{self._failed:,} failed")
-        if seconds:
+        new_rows = self._finished - self._finished_before
+        if seconds and self._tokens:
             parts.append(f"{self._tokens / seconds:,.0f} tokens/s")
-        if (new_rows := self._finished - self._finished_before) > 0:
+        elif seconds and new_rows > 0:  # labels and scores generate no tokens
+            parts.append(f"{new_rows / seconds:,.1f} rows/s")
+        if new_rows > 0:
             # Rows finish in bursts, so only the mean over the whole run predicts the time left.
             parts.append(f"{format_duration((self._total - self._finished) * seconds / new_rows)} left")
         return ", ".join([*parts, f"KV {self._kv_used:.0%}"])

@@ -46,9 +46,12 @@ def summary(output: Output) -> Iterator[str]:
 
 def _speed(stats: Mapping[str, float]) -> Iterator[str]:
     tokens, seconds = stats["output_tokens"], stats["seconds"]
+    rate = f"{tokens / seconds:,.0f} output tokens/s"
+    if not stats["tokens_generated"]:  # the work of labels and scores is in their prompts
+        rate = f"{stats['rows'] / seconds:,.1f} rows/s"
     yield (
         f"{counted(stats['prompt_tokens'], 'prompt token')} and {counted(tokens, 'output token')} "
-        f"in {format_duration(seconds)}, {tokens / seconds:,.0f} output tokens/s"
+        f"in {format_duration(seconds)}, {rate}"
     )
 
 
