@@ -20,6 +20,7 @@ from batchgen.model import families
 from batchgen.model.config import ConfigReader
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES.remove(ROOT / "docs/tutorial.md")  # its blocks share one folder, so it has a test of its own
 MODEL = r"(?<=--model )\S+|(?<=MODEL=)\S+|HuggingFaceTB/[\w.-]+|Qwen/[\w.-]+"
 REMOTE = {r"s3://": "memory://", r"hf://\S+": "prompts.parquet"}
 # These start other processes, which have tests of their own. Here their jobs are only planned.
