@@ -324,7 +324,7 @@ VARIANTS = {
 
 def build(variant, seed=0, **changes):
     """Its weights are far from their initial values, so that a norm or a bias that is left out shows."""
-    family, settings = VARIANTS[variant]
+    family, settings = VARIANTS[variant] if isinstance(variant, str) else variant
     settings = copy.deepcopy(settings)
     settings.get("text_config", settings).update(changes)
     config = transformers.AutoConfig.for_model(family, **settings)

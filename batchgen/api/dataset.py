@@ -60,7 +60,9 @@ def generate_dataset(
             source = draft.replace(cache / f"dataset-{key}.arrow")
     options["output"] = parsed.job.output or cache / key
     try:
-        output = Output.read(generator.run(source, progress=progress, **options).output)
+        output = Output.read(
+            generator.run(source, progress=progress, image_folder=os.getcwd(), **options).output
+        )
     except Refused:
         # The copy is as large as the dataset, and a call with corrected options makes another.
         if not disk.is_locked(Path(os.path.expanduser(options["output"]))):  # its holder reads this copy

@@ -20,7 +20,17 @@ from batchgen.inputs.prompt_formats import PromptFormat
 from batchgen.model.hub import ModelFiles
 from batchgen.outputs.columns import results_table
 
-_PROMPT_OPTIONS = ("column", "template", "turns", "continuation", "row_options", "text", "stride", "parse")
+_PROMPT_OPTIONS = (
+    "column",
+    "template",
+    "image",
+    "turns",
+    "continuation",
+    "row_options",
+    "text",
+    "stride",
+    "parse",
+)
 
 # `datasets` may copy a step at any time, so engines are kept per process, and not in the step. The key holds
 # the process id, so that a forked process does not use its parent's engine.

@@ -1,5 +1,6 @@
 """`batchgen plan` reports what a job would do, without writing anything."""
 
+import re
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -15,8 +16,7 @@ from batchgen.core.options import CONSTRAINTS
 from batchgen.core.plurals import counted
 from batchgen.core.records import Row, own_options
 from batchgen.engine.protocol import Engine, EngineFactory, ModelInfo, text_engine
-from batchgen.inputs import source
-from batchgen.job.definition import Inputs, Job, parse_arguments
+from batchgen.job.definition import Inputs, Job, find_inputs, parse_arguments
 from batchgen.job.formatting import format_bytes, format_duration, format_settings
 from batchgen.job.guards import errors_as
 from batchgen.job.progress import Observer
@@ -25,6 +25,7 @@ TOKENIZED_ROWS = 50_000  # a longer input is read whole, but only evenly spaced 
 TRIAL_SECONDS = 20.0
 _TRIAL_ROWS = {"cpu": 32, "gpu": 2048}  # enough to fill a batch
 _SHOWN_ROWS = 3
+_REPEATED = re.compile(r"(<[^<>\s]*image[^<>\s]*>)\1{3,}")
 
 
 @dataclass
@@ -55,7 +56,7 @@ def plan(
 ) -> Iterator[str]:
     """Yield the lines of the report, each as soon as it is known. Only the trial loads the weights."""
     paths, parsed = parse_arguments(inputs, options)
-    job = Job.open(source.identify(paths), parsed, None, (observer or Observer()).notice)
+    job = Job.open(find_inputs(paths, parsed), parsed, None, (observer or Observer()).notice)
     with errors_as(Refused), closing(make_engine(parsed.engine)) as engine:
         model = engine.resolve(parsed)
         settings = job.manifest(model).settings
@@ -65,7 +66,7 @@ def plan(
         _pass_on_notices(engine, job)
         for index, tokens in survey.shown:
             yield from ("", f"row {index} as the model sees it, {counted(len(tokens), 'token')}:")
-            yield from (f"  | {line}" for line in shorten(engine.text_of(tokens), 3000).split("\n"))
+            yield from (f"  | {line}" for line in shorten(_prompt_text(engine, tokens), 3000).split("\n"))
         yield ""
         readable = job.rows - survey.unreadable.total()
         tokenized = len(survey.lengths) + survey.rejected.total()
@@ -85,6 +86,11 @@ def plan(
         if trial:
             yield _trial(job, engine, model, survey, good)
             _pass_on_notices(engine, job)
+
+
+def _prompt_text(engine: Engine, tokens: list[int]) -> str:
+    """Return a prompt's text, in which each run of image tokens is only counted."""
+    return _REPEATED.sub(lambda run: f"{run[1]}[x{len(run[0]) // len(run[1])}]", engine.text_of(tokens))
 
 
 def _pass_on_notices(engine: Engine, job: Job) -> None:

@@ -3,20 +3,22 @@
 The result is in the form that transformers' chat templates take:
 
     {"role": "user", "content": "text"}
-    {"role": "user", "content": [{"type": "text", "text": "text"}, ...]}
+    {"role": "user", "content": [{"type": "text", "text": "text"}, {"type": "image", "image": value}, ...]}
     {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {}}}]}
     {"role": "tool", "content": "text"}
 
 A call's arguments are always an object, and no field of a message is null. Other fields, such as `name`,
-`id` and `tool_call_id`, pass through. Reading a chat that was already read changes nothing.
+`id` and `tool_call_id`, pass through. Reading a chat that was already read changes nothing. An image's value
+is left as it was given, and is missing from a part that only marks the place for one.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 from batchgen.core.errors import RowError
+from batchgen.core.image_sources import is_pil_image
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
@@ -31,6 +33,10 @@ _ROLES = {
 # Some templates have an `observation` role of their own, so this only applies to ShareGPT's `from`.
 _SPEAKERS = _ROLES | {"observation": "tool", "function_response": "tool"}
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image", "image_pil")
+# The fields that may hold the image of a part, and those that have no bearing on what the model sees.
+_IMAGE_FIELDS = ("image", "image_url", "image_pil", "url", "path", "base64", "source")
+_IMAGE_NOTES = ("type", "detail", "index", "uuid", "cache_control")
 
 
 def is_chat(value: Any) -> bool:
@@ -73,7 +79,7 @@ def texts_of(message: Message) -> list[str]:
     """Return the texts of a message's content: one for each part. An object as content has none."""
     content = message.get("content")
     if isinstance(content, list):
-        return [part["text"] for part in content]
+        return [part["text"] for part in content if "text" in part]
     return [content] if isinstance(content, str) else []
 
 
@@ -81,8 +87,50 @@ def with_texts(message: Message, change: Callable[[str], str]) -> Message:
     """Return a copy of a message in which `change` was applied to each of its `texts_of`."""
     content = message.get("content")
     if isinstance(content, list):
-        return message | {"content": [part | {"text": change(part["text"])} for part in content]}
+        parts = [part | {"text": change(part["text"])} if "text" in part else part for part in content]
+        return message | {"content": parts}
     return message | {"content": change(content)} if isinstance(content, str) else dict(message)
+
+
+def image_parts(messages: list[Message]) -> list[dict[str, Any]]:
+    """Return the parts of a chat that are images, in order."""
+    contents = [each["content"] for each in messages if type(each.get("content")) is list]
+    return [part for content in contents for part in content if "text" not in part]
+
+
+def with_image_parts(messages: list[Message], change: Callable[[dict[str, Any]], Any]) -> list[Message]:
+    """Return a copy of a chat in which `change` was applied to each of its `image_parts`."""
+    return [
+        each | {"content": [part if "text" in part else change(part) for part in each["content"]]}
+        if type(each.get("content")) is list
+        else each
+        for each in messages
+    ]
+
+
+def with_images(messages: list[Message], images: Sequence[Any]) -> list[Message]:
+    """Return a copy of a chat, with these images before the text of its last user message.
+
+    If the chat marks places for images, as the data sets for training do, the images go there instead.
+    """
+    if places := sum("image" not in part for part in image_parts(messages)):
+        if places != len(images):
+            reason = f"the chat has {places} image parts without an image, and --image gives {len(images)}"
+            raise RowError("malformed", reason)
+        rest = iter(images)
+        return with_image_parts(
+            messages, lambda part: part | ({} if "image" in part else {"image": next(rest)})
+        )
+    messages = with_image_parts(messages, dict)
+    if images:
+        users = [at for at, each in enumerate(messages) if each["role"] == "user"]
+        if not users:
+            raise RowError("malformed", "the chat has no user message to put the images in")
+        content = messages[users[-1]].get("content", [])
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        parts = [*({"type": "image", "image": each} for each in images), *parts]
+        messages[users[-1]] = messages[users[-1]] | {"content": parts}
+    return messages
 
 
 def with_system(system: Any, messages: list[Message]) -> list[Message]:
@@ -129,6 +177,7 @@ def _content(message: Message, what: str) -> Message:
         return {}
     if message["role"] == "tool" and content is not None and not _has_parts(content):
         # A tool may return any value. Templates take text, and some of them take an object.
+        content = _plain(content)  # It is not made of parts, so it may not hold an image.
         return {} if isinstance(content, dict) else {"content": json.dumps(content, ensure_ascii=False)}
     if not isinstance(content, list):
         raise RowError("malformed", f"{what} has no text as its content")
@@ -138,8 +187,11 @@ def _content(message: Message, what: str) -> Message:
         kind, text = part.get("type"), part.get("value") if part.get("text") is None else part["text"]
         if kind == "thinking" and isinstance(part.get("thinking"), str):
             thoughts.append(part["thinking"])
+        elif _is_image_part(part):
+            parts.append(_image_part(part, what))
         elif kind not in _TEXT_PARTS:
-            raise RowError("unsupported", f"{what} has a part of type {kind!r:.40}; only text is supported")
+            reason = f"{what} has a part of type {kind!r:.40}; only text and images are supported"
+            raise RowError("unsupported", reason)
         elif isinstance(text, str):
             parts.append({"type": "text", "text": text})
         else:
@@ -147,9 +199,41 @@ def _content(message: Message, what: str) -> Message:
     return {"content": parts or ""} | ({"reasoning_content": "\n".join(thoughts)} if thoughts else {})
 
 
+def _is_image_part(part: Mapping[str, Any]) -> bool:
+    kind = part.get("type")
+    if kind is None:  # Qwen's examples leave out the type.
+        return part.get("image") is not None and part.keys() <= {"type", "image", "text"}
+    return isinstance(kind, str) and kind in _IMAGE_PARTS
+
+
+def _image_part(given: dict[str, Any], what: str) -> dict[str, Any]:
+    """Read an image part in the form of transformers, OpenAI, Anthropic or vLLM."""
+    fields = {
+        name: value
+        for name, value in given.items()
+        if name not in _IMAGE_NOTES and value is not None and not (isinstance(value, str) and not value)
+    }
+    if unknown := [name for name in fields if name not in _IMAGE_FIELDS]:
+        raise RowError("unsupported", f"{what} has an image with {unknown[0]!r:.40}, which is not supported")
+    if len(fields) > 1:
+        raise RowError("malformed", f"{what} has an image part with both {' and '.join(fields)}")
+    if not fields:
+        return {"type": "image"}
+    [(name, value)] = fields.items()
+    if isinstance(value, Mapping) and value.get("url"):
+        value = value["url"]
+    elif isinstance(value, Mapping) and name == "source":
+        if not isinstance(value.get("data"), str):
+            raise RowError("unsupported", f"{what} has an image whose source is not base64")
+        name, value = "base64", value["data"]
+    if name == "base64" and isinstance(value, str) and not value.startswith("data:"):
+        value = f"data:;base64,{value}"
+    return {"type": "image", "image": value}
+
+
 def _has_parts(content: Any) -> bool:
     """Return whether a tool's result is a list of content parts, and not a list that the tool returned."""
-    kinds = (*_TEXT_PARTS[1:], "image", "image_url", "input_image")
+    kinds = (*_TEXT_PARTS[1:], *_IMAGE_PARTS)
     return is_chat(content) and all(isinstance(each, dict) and each.get("type") in kinds for each in content)
 
 
@@ -177,19 +261,23 @@ def _parsed(value: Any, what: str) -> Any:
         raise RowError("malformed", f"{what} cannot be read as JSON: {value!r:.60}") from None
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def _plain(value: Any, depth: int = 0, in_content: bool = False) -> Any:
     """Return a copy in JSON's types, from those of NumPy, Arrow or Pydantic."""
     if value is None or isinstance(value, str | int | float):
         return value
     if depth > 100:
         raise RowError("malformed", "the chat is nested too deeply")
     if isinstance(value, Mapping):
-        return {str(key): _plain(each, depth + 1) for key, each in value.items()}
+        if in_content and _is_image_part(value):  # It may hold bytes or a PIL image.
+            return dict(value)
+        return {str(key): _plain(each, depth + 1, key == "content") for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each, depth + 1) for each in value]
+        return [_plain(each, depth + 1, in_content) for each in value]
+    if is_pil_image(value):
+        raise RowError("malformed", "put an image in a content part, as {'type': 'image', 'image': image}")
     for method in ("tolist", "model_dump", "isoformat"):
         if hasattr(value, method):
-            return _plain(getattr(value, method)(), depth + 1)
+            return _plain(getattr(value, method)(), depth + 1, in_content)
     if isinstance(value, Decimal):
         return float(value)
     raise RowError("malformed", f"the chat holds {value!r:.40}, which is not text or a JSON value")

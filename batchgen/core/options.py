@@ -60,6 +60,9 @@ class Prompting:
         "With required it must call one, and with a tool's name it must call that one.",
         metavar="MODE|NAME",
     )
+    image_pixels: int | None = option(
+        None, "Scale larger images down to this many pixels.", minimum=1, metavar="N"
+    )
 
     @property
     def offered_tools(self) -> str | None:
@@ -339,6 +342,9 @@ class JobOptions:
         metavar="FILE",
         changes_results=False,  # `template` takes its contents
     )
+    image: tuple[str, ...] = option(
+        (), "Put the images in this column before the text of the last user message.", metavar="COLUMN"
+    )
     turns: str | None = option(
         None,
         "Read a list of user turns from this column, and answer them one after another.",
@@ -396,6 +402,7 @@ class JobOptions:
             ("column", "template", "template_file", "turns", "text"),
             ("continuation", "text"),
             ("text", "row_options"),
+            ("text", "image"),
             ("continuation", "turns"),
             ("continuation", "row_options"),
             ("keep", "drop"),
@@ -497,6 +504,8 @@ class Options:
     engine: EngineOptions = field(default_factory=EngineOptions)
     scale: ScaleOptions = field(default_factory=ScaleOptions)
     parse_calls: bool = True  # if not, tool calls stay in the text, as the output has no field for them
+    has_images: bool | None = None  # whether any row has one, if the rows are known beforehand
+    needs_images: bool = False  # every row has one, so a model that takes none is refused, as for --image
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:

@@ -20,6 +20,7 @@ from batchgen.core.options import Decoding
 if TYPE_CHECKING:
     import numpy as np
 
+    from batchgen.core.images import PromptImage
     from batchgen.core.token_rules import TokenRules
 
 FinishReason = Literal["stop", "length"]
@@ -38,6 +39,8 @@ class Row:
     tools: Any = None  # the row's own, as a list or as JSON text
     prefill: str | None = None  # --prefill, filled from the row's columns
     is_document: bool = False  # `continuations` is one whole text, which is scored without a prompt
+    images: tuple[Any, ...] = ()  # the values of --image; a chat may have more in its messages
+    folder: str | None = None  # where the relative paths of images begin, if not in the working directory
 
 
 def own_options(given: Any) -> dict[str, Any]:
@@ -169,6 +172,7 @@ class Request:
     continuations: tuple[np.ndarray, ...] = ()  # token ids to score, in place of generating
     token_rules: TokenRules | None = None
     context: Any = None  # the caller's own, which the engine hands back untouched
+    images: tuple[PromptImage, ...] = ()  # in the order in which they stand in the prompt
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -222,6 +226,7 @@ class Counters:
     drafts_accepted: int = 0
     preemptions: int = 0
     blocks_swapped: int = 0
+    images_encoded: int = 0  # the times that an image went through the vision tower
     # Summed over steps:
     slots_filled: int = 0  # slots that hold a token
     slots_allocated: int = 0

@@ -1,10 +1,11 @@
 """The messages between the scheduler and the device: a Step goes one way, and a StepResult comes back."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from batchgen.core.images import Pixels
 from batchgen.core.token_rules import EMPTY_TABLE, TokenRuleTable
 
 # The options by which a sequence's next token is chosen, as one NumPy record.
@@ -84,6 +85,11 @@ class SchedulerConfig:
         return min(-(-self.max_length // self.block_size), self.blocks)
 
     @property
+    def image_tokens(self) -> int:
+        """The size of the encoder cache in tokens, apart from the images of prompts that are in prefill."""
+        return 2 * self.token_budget
+
+    @property
     def max_state_runs(self) -> int:
         """The most runs that recurrent layers can get in one step."""
         return 2 * self.max_seqs + self.saved_states
@@ -127,6 +133,25 @@ class Masks:
     bits: np.ndarray  # [masks, words] int32, lowest bit first; tokens past the last word are not allowed
 
 
+class ImagePlace(NamedTuple):
+    """Some consecutive tokens of one image, in a step."""
+
+    image: int  # the number by which the encoder cache knows it
+    first: int  # the index of the first of them among the image's tokens
+    queries: np.ndarray  # their indices in the step
+
+
+@dataclass(frozen=True)
+class ImageBatch:
+    """What images add to a step. The vision tower's output for each is kept in the encoder cache."""
+
+    new: dict[int, Pixels]  # the images to encode, by their numbers
+    kept: frozenset[int] | None  # if there are any, all that the encoder cache is to hold afterwards
+    places: list[ImagePlace]
+    rope_positions: np.ndarray  # [3, tokens]: M-RoPE's time, row and column; without it, `positions`
+    last_keys: np.ndarray  # [tokens]: the last position that each sees, where an image's tokens see ahead
+
+
 @dataclass(frozen=True)
 class Step:
     """One forward pass. Every array is a snapshot, which the scheduler does not change afterwards."""
@@ -141,6 +166,7 @@ class Step:
     spans: tuple[np.ndarray, ...]  # [count, 8] for each launch of attention; see batchgen_kernels.interface
     draws: SamplingBatch
     state_runs: np.ndarray | None = None  # [count, 4] int32, if the model has recurrent layers
+    images: ImageBatch | None = None  # in every step from the first request with an image on
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import Any
 from batchgen.core.errors import Refused, Stopped
 from batchgen.device.checks.self_check import CudaContextLost
 from batchgen.device.config import DeviceConfig, find_platform
+from batchgen.device.images import ImageEncoder
 from batchgen.device.loader import ModelLoader
 from batchgen.device.tensor_parallel import FollowerRank
 from batchgen.model.checkpoint import Checkpoint
@@ -36,6 +37,7 @@ def follow(connection: Connection) -> None:
         checkpoint = Checkpoint(options.model, options.revision, options.max_length)
         rank = FollowerRank(index, config, rendezvous, connection.send, inbox.get)
         runner = ModelLoader(checkpoint.spec, config).load(checkpoint.weights, rank)
+        runner.images = ImageEncoder(checkpoint, runner.decoder, config.platform)  # Each rank has a tower.
         while True:
             runner.forward(inbox.get())
     except Refused as refusal:

@@ -5,7 +5,7 @@ Jobs, every rank of a tensor-parallel model, `batchgen doctor` and the benchmark
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from batchgen.core.step import Move, SchedulerConfig
 from batchgen.device.checks.inputs import CheckInputs
 from batchgen.device.config import DeviceConfig
 from batchgen.device.cuda import CudaPlatform
+from batchgen.device.images import ImageEncoder, image_bytes
 from batchgen.device.kv_layout import kv_layout
 from batchgen.device.platform import common_span_shape, fastest
 from batchgen.device.precision import Precision
@@ -36,8 +37,13 @@ MAX_SLOTS = 2**31 - 1  # Slot numbers are int32 on the device.
 TIMED_BLOCKS, TIMED_TOKENS = 16, 512  # the amount of work that `_measure_swap_cost` times
 
 
-def load_runner(checkpoint: Checkpoint, eos: Iterable[int], config: DeviceConfig) -> ModelRunner:
-    """Load a checkpoint for a job. Under `--tensor-parallel`, this also starts the other ranks."""
+def load_runner(
+    checkpoint: Checkpoint, eos: Iterable[int], config: DeviceConfig, has_images: bool | None = False
+) -> ModelRunner:
+    """Load a checkpoint for a job. Under `--tensor-parallel`, this also starts the other ranks.
+
+    `has_images` is None if the rows are not known. A vision tower is then loaded at the first image.
+    """
     log = logging.getLogger("batchgen")
     if config.precision.imitated:
         log.warning(
@@ -51,11 +57,20 @@ def load_runner(checkpoint: Checkpoint, eos: Iterable[int], config: DeviceConfig
 
         return TransformersLoader(checkpoint, config, eos).load(checkpoint.weights)
     loader = ModelLoader(checkpoint.spec, config, eos)
-    if config.options.tensor_parallel == 1:
-        return loader.load(checkpoint.weights)
+    takes_all_memory = config.platform.device.type == "cuda" and not config.options.kv_cache
+    needs_room = (has_images or (has_images is None and takes_all_memory)) and checkpoint.has_vision_tower
+    if needs_room:
+        with suppress(Refused):  # Without an image processor, say, rows with images fail.
+            loader.reserved_bytes = image_bytes(checkpoint, config.platform, config.precision.dtype)
     with ExitStack() as cleanup:
-        leader = LeaderRank(config, checkpoint.revision, cleanup)
-        return leader.hand_over(loader.load(checkpoint.weights, leader))
+        leader = (
+            LeaderRank(config, checkpoint.revision, cleanup) if config.options.tensor_parallel > 1 else None
+        )
+        runner = loader.load(checkpoint.weights, leader)
+        runner.images = ImageEncoder(checkpoint, runner.decoder, config.platform)
+        if has_images and needs_room:
+            runner.images.load()
+        return leader.hand_over(runner) if leader else runner
 
 
 class ModelLoader:
@@ -67,6 +82,7 @@ class ModelLoader:
     def __init__(self, spec: Spec, config: DeviceConfig, eos: Iterable[int] = ()) -> None:
         self.config = config
         self.spec = shard_spec(spec, config.options.tensor_parallel)  # the part that one rank holds
+        self.reserved_bytes = 0  # what the KV cache has to leave free, for images
         self._whole_spec = spec
         self._eos = tuple(sorted(token for token in eos if 0 <= token < spec.vocab))
         self._layout = kv_layout(self.spec)
@@ -179,7 +195,7 @@ class ModelLoader:
 
     def _refuse_if_too_large(self, precision: Precision) -> None:
         platform, kv_cache = self.config.platform, self.config.options.kv_cache
-        weight_bytes = precision.weight_bytes(self.spec)
+        weight_bytes = precision.weight_bytes(self.spec) + self.reserved_bytes
         if platform.device.type == "cpu":  # Lookup tables stay mapped from their files.
             weight_bytes -= self.spec.lookup_parameters * precision.dtype.itemsize
         if weight_bytes + (kv_cache or 0) > (free := platform.free_bytes()):
@@ -205,8 +221,10 @@ class ModelLoader:
             states = state_slots(options.kv_cache, self._state_bytes, longest_bytes, platform.max_seqs)
             return (options.kv_cache - states.bytes) // self._block_bytes, states
         room = platform.kv_cache_bytes(self.spec, self.config.precision.dtype)
-        if platform.device.type == "cpu":  # All ranks share one memory.
+        if platform.device.type == "cpu":  # All ranks share one memory, most of which stays free anyway.
             room //= options.tensor_parallel
+        else:
+            room -= self.reserved_bytes
         states = state_slots(room, self._state_bytes, longest_bytes, platform.max_seqs)
         room -= states.bytes
         # The int32 token ids and block tables come out of the same memory. A block table has a column for

@@ -9,6 +9,7 @@ from torch import Tensor, int32, int64
 
 from batchgen.core.step import WIDE_LAUNCHES, Masks, Move, SamplingBatch, SchedulerConfig, Step, StepResult
 from batchgen.device.cuda_graphs import CudaGraphs
+from batchgen.device.images import ImageEncoder, ImageInputs
 from batchgen.device.kv_cache import KVCache
 from batchgen.device.platform import Platform
 from batchgen.device.recurrent_states import RecurrentStates
@@ -35,6 +36,7 @@ class ModelRunner:
         self.cache = KVCache(decoder, config, device, cache_dtype)
         self._tables = self.cache.tables.unbind()  # of each KV cache group
         self.states = RecurrentStates(decoder, config, device) if config.recurrent else None
+        self.images: ImageEncoder | None = None  # The loader sets this if it has a checkpoint.
         self.graphs: CudaGraphs | None = None
         self.cpu_graphs: CpuGraphs | None = None
         self._sampler = Sampler(decoder, self.cache, config.eos, platform.max_logits)
@@ -80,7 +82,13 @@ class ModelRunner:
             (self.states if self.states and move.of_states else self.cache).move(move)
         self.cache.update_tables(step.table_changes)
         self._upload_inputs(step)
-        self.compute(len(step.tokens))
+        if step.images and step.images.places:
+            assert self.images is not None
+            # The padded sizes are those for which the kernels have been compiled.
+            count = self.graphs.padded(len(step.tokens)) if self.graphs else len(step.tokens)
+            self.run_model(count, self.images.inputs(step.images, count))
+        else:
+            self.compute(len(step.tokens))
         self._finish_last_layer(step.draws.source)
 
     def _upload_inputs(self, step: Step) -> None:
@@ -89,7 +97,11 @@ class ModelRunner:
         inputs = self._layout.arrays(staged)
         inputs["tokens"][:count] = step.tokens
         inputs["positions"][:count] = step.positions
-        inputs["angle_rows"][:count] = step.positions + step.is_long * self.config.max_length
+        rope_positions = step.images.rope_positions[0] if step.images else step.positions
+        inputs["angle_rows"][:count] = rope_positions + step.is_long * self.config.max_length
+        if self.images and step.images:
+            for place in step.images.places:
+                inputs["tokens"][place.queries] = self.images.family.filler_token
         for name, slots in zip(self._slot_names, self.cache.layer_slots(step.slots), strict=True):
             inputs[name][:count] = slots
         inputs["id_slots"][:count] = inputs["slots0"][:count]
@@ -110,22 +122,25 @@ class ModelRunner:
             self.run_model(count)
 
     @torch.inference_mode()
-    def run_model(self, count: int) -> None:
+    def run_model(self, count: int, images: ImageInputs | None = None) -> None:
         """Run the decoder eagerly. This is what a CUDA graph captures."""
         tokens, positions, slots = (
             self._inputs[name][:count] for name in ("tokens", "positions", "id_slots")
         )
         self.cache.token_ids.view(-1).index_copy_(0, slots, tokens)
         self.decoder.embed(tokens, positions, out=self.hidden[:count])
-        x, attended = (
-            self.cpu_graphs.replay(self._run_layers, count) if self.cpu_graphs else self._run_layers(count)
-        )
+        if images:
+            images.embed(self.hidden)
+        if self.cpu_graphs and not images:
+            x, attended = self.cpu_graphs.replay(self._run_layers, count)
+        else:
+            x, attended = self._run_layers(count, images)
         if self._attended is None:  # most families add in place, and torch skips a copy onto itself
             self.hidden[:count] = self.decoder.finish_last_layer(x, attended)
         else:
             self.hidden[:count], self._attended[:count] = x, attended
 
-    def _run_layers(self, count: int) -> tuple[Tensor, Tensor]:
+    def _run_layers(self, count: int, images: ImageInputs | None = None) -> tuple[Tensor, Tensor]:
         """Run the layers as far as the last one's attention. This is what a CPU graph captures."""
         cache, inputs = self.cache, {name: tensor[:count] for name, tensor in self._inputs.items()}
         batches = [
@@ -140,7 +155,8 @@ class ModelRunner:
             for group, kv in zip(cache.layer_groups, cache.layers, strict=True)
         ]
         contexts = layer_contexts(self.decoder.spec, attention, self.states.layers if self.states else ())
-        return self.decoder.forward(self.hidden[:count], contexts, inputs["tokens"])
+        decoder, contexts = images.apply(self.decoder, contexts) if images else (self.decoder, contexts)
+        return decoder.forward(self.hidden[:count], contexts, inputs["tokens"])
 
     def _finish_last_layer(self, sources: np.ndarray) -> None:
         if self._attended is not None and len(sources):

@@ -13,6 +13,7 @@ from contextlib import suppress
 from queue import Empty, Full, Queue, SimpleQueue
 from typing import Any
 
+from batchgen.core.image_sources import is_pil_image
 from batchgen.core.records import Request, RequestOutput, Result, Row
 from batchgen.engine.core import EngineCore
 from batchgen.text.processor import Processor
@@ -42,6 +43,8 @@ class HeldBytes:
 
     def add(self, row: Row) -> None:
         size = _size(row.prompt) + _size(row.options) + _size(row.continuations)
+        if row.images:
+            size += _size(row.images)
         with self._changed:
             self._sizes[row.index] = self._sizes.get(row.index, 0) + size
             self._total += size
@@ -63,6 +66,8 @@ def _size(value: Any, levels: int = 8) -> int:
     if isinstance(value, Mapping):
         value = list(value.values())
     if not isinstance(value, list | tuple):
+        if value is not None and is_pil_image(value):
+            return 4 * value.width * value.height
         return size if isinstance(size := getattr(value, "nbytes", 0), int) else 0
     if not (value and levels) or isinstance(value[0], int):
         return 8 * len(value)

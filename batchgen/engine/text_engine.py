@@ -10,6 +10,7 @@ import torch
 
 from batchgen.core import json_schemas
 from batchgen.core.errors import Refused, RowError, Stopped
+from batchgen.core.images import ImageProcessor
 from batchgen.core.options import EngineOptions, Options
 from batchgen.core.records import Counters, Request, Result, Row
 from batchgen.core.status import announce
@@ -64,6 +65,8 @@ class TextEngine:
         self.counters = Counters()
         self._notices: dict[str, None] = {}  # an ordered set, which the stream's threads add to
         self._notices_taken = 0
+        self._images: ImageProcessor | None = None
+        self._has_images: bool | None = None  # as in the options that were last resolved
 
     @property
     def kv_tokens(self) -> int:
@@ -83,16 +86,25 @@ class TextEngine:
         if (options.job.stride or 0) > spec.max_length:
             raise Refused(f"--stride can be at most a window's length, which is {spec.max_length} tokens")
         reasoning = self._constraints.reasoning(options.prompting)
+        self._has_images, fingerprint = options.has_images, self._fingerprint
+        weight_bytes = self._device_config.precision.weight_bytes(spec)
+        # If only some rows have images and the model takes none, those rows fail and the job goes on.
+        needs_images = options.needs_images or options.job.image
+        if needs_images or (options.has_images and self._checkpoint.has_vision_tower):
+            self._image_processor()
+            vision = self._checkpoint.vision
+            fingerprint += f"+{vision.fingerprint}" if options.job.image else ""
+            weight_bytes += vision.parameters * self._device_config.precision.dtype.itemsize
         return ModelInfo(
             revision=self._checkpoint.revision,
-            fingerprint=self._fingerprint,
+            fingerprint=fingerprint,
             dtype=str(self._device_config.precision.dtype).removeprefix("torch."),
             device=self.device,
             max_length=spec.max_length,
             has_reasoning=reasoning is not None,
             closing_tokens=len(reasoning.closing) if reasoning else 0,
             today=self._today,
-            weight_bytes=self._device_config.precision.weight_bytes(spec),
+            weight_bytes=weight_bytes,
             kv_bytes_per_token=self._device_config.precision.token_bytes(spec),
             state_bytes=self._device_config.precision.state_bytes(spec),
             prompting=settings.prompting,
@@ -117,7 +129,7 @@ class TextEngine:
     def load(self) -> None:
         if self._runner is None:
             announce(f"loading the weights on {self.device}")
-            self._runner = load_runner(self._checkpoint, self._eos, self._device_config)
+            self._runner = load_runner(self._checkpoint, self._eos, self._device_config, self._has_images)
 
     def stream(
         self, rows: Iterable[Row], options: Options, stop: threading.Event | None = None
@@ -169,6 +181,13 @@ class TextEngine:
                 raise Stopped("this stream was given up: its generator has been closed or used again")
             yield
 
+    def _image_processor(self) -> ImageProcessor:
+        """Return the model's image processor, or raise Refused if it cannot be given images."""
+        if self._images is None:
+            spell = self._tokenizer.special_spelling
+            self._images = self._checkpoint.vision.image_processor(spell, self._notices.setdefault)
+        return self._images
+
     def _settings(self, options: Options) -> JobSettings:
         defaults = self._checkpoint.generation_config.defaults
         return JobSettings(
@@ -185,4 +204,12 @@ class TextEngine:
             self._notices |= dict.fromkeys(self._checkpoint.generation_config.notices(options.decoding))
         settings, spec, notify = self._settings(options), self._checkpoint.spec, self._notices.setdefault
         self._notices |= dict.fromkeys(json_schemas.notices(settings.job.decoding.json_schema))
-        return Processor(self._tokenizer, settings, spec.vocab, spec.max_length, notify, options.job.stride)
+        return Processor(
+            self._tokenizer,
+            settings,
+            spec.vocab,
+            spec.max_length,
+            notify,
+            options.job.stride,
+            self._image_processor,
+        )

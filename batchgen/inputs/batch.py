@@ -22,6 +22,7 @@ class RowBatch:
     errors: dict[int, RowError] = field(default_factory=dict)  # keyed by the row's offset in the batch
     # A text file's rows before conversion to Arrow. Prompts use these, so that a CSV cell `12` stays text.
     records: list[dict[str, Any]] | None = None
+    folder: str | None = None  # see `Row.folder`
 
     def __len__(self) -> int:
         return len(self.batch)

@@ -63,7 +63,7 @@ class ChangeDetector:
         A remote file is only looked at for the first batch after it is opened, as that takes a request.
         """
         file = self._file
-        is_due = rows_agree and file.kind != "job" and (is_first or not is_url(file.path))
+        is_due = rows_agree and file.kind not in ("job", "images") and (is_first or not is_url(file.path))
         if is_due and (stamp := file.current_stamp()) != self._stamp:
             now = files.inspect(file.location)
             if rows_agree := is_unchanged(now, self._scanned):

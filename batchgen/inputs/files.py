@@ -9,13 +9,14 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from batchgen.core.errors import BatchgenError, Refused
+from batchgen.inputs import image_folders
 from batchgen.inputs.urls import is_http, is_url, redacted
 from batchgen.outputs.disk import LOCK, describe
 from batchgen.outputs.manifest import MANIFEST
@@ -54,12 +55,21 @@ class InputFile:
     """One input file. Its fingerprint is a hash of its contents, which identifies it when a job resumes."""
 
     location: str = field(repr=False)  # a local path or a URL, which may hold a secret
-    kind: str  # a value of SUFFIXES, or "job" for the folder of an earlier job
+    kind: str  # a value of SUFFIXES, "job" for the folder of an earlier job, or "images"
     size: int = 0
     fingerprint: str = ""
     codec: str | None = None  # "gzip" or "zstd" if the file is compressed
     stamp: str | None = None  # `current_stamp` from just before the fingerprint was taken
     http: "HttpFile | None" = None  # the file itself, or the archive that holds it
+    members: tuple[str, ...] = field(default=(), repr=False)  # Any number of image files count as one input.
+    image_folder: str | None = None  # replaces `folder`
+
+    @property
+    def folder(self) -> str:
+        """Where the relative paths of images in this file's rows begin."""
+        if self.image_folder or self.kind in ("job", image_folders.KIND):
+            return self.image_folder or os.getcwd()
+        return self.path if is_url(self.path) else os.path.dirname(os.path.abspath(self.path))
 
     @cached_property
     def path(self) -> str:
@@ -101,7 +111,9 @@ def stem(name: str) -> str:
     """Return an input's name without folders or suffixes: `data/reviews.jsonl.gz` gives `reviews`."""
     fixed = re.split(r"[*?\[]", redacted(name) if is_url(name) else os.path.abspath(name))[0].rstrip("/-_.")
     base = _COMPRESSED.sub("", posixpath.basename(fixed))
-    return (posixpath.splitext(base)[0] if _suffix(base) in SUFFIXES else base) or "input"
+    return (
+        posixpath.splitext(base)[0] if _suffix(base) in (*SUFFIXES, *image_folders.SUFFIXES) else base
+    ) or "input"
 
 
 @contextmanager
@@ -115,19 +127,27 @@ def reading(path: str, error_type: type[BatchgenError] = Refused) -> Iterator[No
         raise error_type(f"cannot read {redacted(path)}: {redacted(describe(error))}") from error
 
 
-def find(names: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFile]:
+def find(names: Sequence[str], outputs: Sequence[str] = (), prefer_images: bool = False) -> list[InputFile]:
     """Return the files that `names` refer to, in the order given and sorted within each folder or glob.
 
-    `outputs` are the folders that this job writes to. A glob never matches them.
+    `outputs` are the folders that this job writes to. A glob never matches them. A folder gives its image
+    files if it has no data files, or with `prefer_images` if it has any.
     """
     if not names:
         raise Refused("no input is given")
-    files = []
+    paths = []
     for name in names:
         with reading(name):
-            paths = _expand(name if is_url(name) else os.path.expanduser(name), outputs)
-        files += [inspect(path) for path in paths]
-    return files
+            paths += _expand(name if is_url(name) else os.path.expanduser(name), outputs, prefer_images)
+    is_image = list(map(image_folders.is_image_file, paths))
+    if not any(is_image):
+        return [inspect(path) for path in paths]
+    if not all(is_image):
+        image, other = (redacted(paths[is_image.index(each)]) for each in (True, False))
+        raise Refused(f"{image} is an image, and {other} is not: name only one kind, as in 'photos/*.jpg'")
+    with reading(names[0]):
+        fingerprint = image_folders.fingerprint(paths, _CHECKSUM_KEYS)
+    return [InputFile(names[0], image_folders.KIND, fingerprint=fingerprint, members=tuple(paths))]
 
 
 def inspect(location: str) -> InputFile:
@@ -166,7 +186,7 @@ def _http_part(name: str) -> str | None:
     return outer if inner.startswith(("zip://", "tar://")) and is_http(outer) else None
 
 
-def _expand(name: str, outputs: Sequence[str]) -> list[str]:
+def _expand(name: str, outputs: Sequence[str], prefer_images: bool) -> list[str]:
     """Return the paths of the files that one path, folder, glob or URL refers to."""
     if is_http(name):
         return [name]
@@ -186,13 +206,13 @@ def _expand(name: str, outputs: Sequence[str]) -> list[str]:
     if not is_pattern and not fs.isdir(path):
         return [name]
     remote = is_url(name)
-    found = [
-        each
-        for match in matches
-        for each in (_list_folder(fs, match, remote) if fs.isdir(match) else [match])
-    ]
-    if not found:
-        raise Refused(f"{name} holds no file that ends in {', '.join(SUFFIXES)}")
+
+    def files_in(list_folder: Callable[[str], list[str]]) -> list[str]:
+        return [each for match in matches for each in (list_folder(match) if fs.isdir(match) else [match])]
+
+    listers = [lambda folder: _list_folder(fs, folder, remote), partial(image_folders.list_images, fs)]
+    if not (found := files_in(listers[prefer_images]) or files_in(listers[not prefer_images])):
+        raise Refused(f"{name} holds no image, and no file that ends in {', '.join(SUFFIXES)}")
     outer = "".join(name.partition("::")[1:])  # a file in an archive needs the archive's own URL after it
     return [fs.unstrip_protocol(each) + outer if remote else _shortened(each) for each in found]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from batchgen.inputs import arrow_reader, csv_layout, json_layout, row_sizes
+from batchgen.inputs import arrow_reader, csv_layout, image_folders, json_layout, row_sizes
 from batchgen.inputs import column_types as types
 from batchgen.inputs.batch import RowBatch
 from batchgen.inputs.csv_reader import csv_records
@@ -47,6 +47,8 @@ def records(file: InputFile, scanned: ScannedFile, skip: int) -> Iterator[Record
 
 def batches(file: InputFile, scanned: ScannedFile, schema: pa.Schema, skip: int) -> Iterator[RowBatch]:
     """Yield the columns of `schema` in batches of bounded size, leaving out the first `skip` rows."""
+    if file.members:
+        return image_folders.batches(file.members, schema, skip)
     read = _table_chunks if file.kind in arrow_reader.KINDS else _text_chunks
     return read(file, scanned, schema, skip)
 

@@ -23,6 +23,7 @@ class Hints:
     @classmethod
     def of(cls, options: JobOptions) -> Self:
         paths = [options.column, options.turns, options.continuation, options.row_options, options.explode]
+        paths += options.image
         paths += re.findall(r"\{([^{}]+)\}", str(options.template or ""))
         names = {folded(name) for path in paths if path for name in (path, path.partition(".")[0])}
         return cls(frozenset(names), options.header, options.quoting, options.turns is not None)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ from batchgen.core.records import Row
 from batchgen.inputs import batch_files, column_names, prompt_notices
 from batchgen.inputs.batch import RowBatch
 from batchgen.inputs.column_types import is_json, is_list, is_text
+from batchgen.inputs.image_columns import ImageColumns, may_hold_parts, may_hold_paths
 from batchgen.inputs.template import MessagesTemplate, Reference, Template
 from batchgen.outputs.columns import result_schema
 from batchgen.outputs.parsed import parsed_field
@@ -49,7 +51,12 @@ class PromptFormat:
             self._scored = Reference.parse(options.continuation, schema, "--continuation")
         if options.text is not None:
             self._scored = Reference.parse(options.text, schema, "--text")
+        self.images = ImageColumns(options.image, schema)
+        self._holds_chats = False
         self.kind, self.description = self._choose(options)
+        self.may_have_image_parts = self._may_have_image_parts()
+        self.may_have_image_paths = any(may_hold_paths(schema.field(name)) for name in self.images.columns)
+        self.columns += self.images.columns
         if self._scored:
             if self.provider:
                 raise Refused(f"--continuation cannot be used with {self.provider.name} batch requests")
@@ -109,6 +116,14 @@ class PromptFormat:
         kind = self._schema.field(self._options_column).type
         return not pa.types.is_struct(kind) or kind.get_field_index(option) >= 0
 
+    def _may_have_image_parts(self) -> bool:
+        if self.kind == "template":
+            return any(isinstance(each, MessagesTemplate) and each.images for each in self._templates)
+        if self.kind in ("turns", "alpaca", "text"):
+            return False
+        field = self._body if self.provider else self._schema.field(self._reference.column)
+        return may_hold_parts(field) or (is_text(field.type) and bool(self.provider or self._holds_chats))
+
     def _may_have_tools(self) -> bool:
         in_requests = self.provider is not None and batch_files.may_have_tools(self._body)
         return bool(
@@ -125,7 +140,12 @@ class PromptFormat:
             given, schema = options.template, self._schema
             template = Template(given, schema) if isinstance(given, str) else MessagesTemplate(given, schema)
             self._use_template(template)
-            if not self.columns:
+            for name in self.images.columns:
+                if isinstance(given, str) and name in self.columns and not is_text(schema.field(name).type):
+                    raise Refused(
+                        f"--image puts {name!r} before the text, so leave {{{name}}} out of --template"
+                    )
+            if not self.columns and not self.images.columns:
                 listed = column_names.listed(schema.names)
                 raise Refused(f"--template names no column in braces, as in {{name}}; there are {listed}")
             self._prompt = template.fill
@@ -184,6 +204,8 @@ class PromptFormat:
             usual.pop("text", None)  # Alpaca's `text` is the other three joined, answer and all
         if len(usual) == 1:
             return None if "instruction" in usual else next(iter(usual.values()))
+        if self.images.columns and set(self._schema.names) <= set(self.images.columns):
+            raise Refused("there are only images, so pass --template with the text to send with each")
         if len(self._schema) == 1 and self._scored:
             raise Refused(
                 f"the only column, {self._scored.column!r}, is the continuation, so there is no prompt: "
@@ -193,6 +215,7 @@ class PromptFormat:
         if len(self._schema) == 1 and self._schema.names[0].isidentifier():
             return str(self._schema.names[0])
         others = [each for each in self._schema if not self._scored or each.name != self._scored.column]
+        others = [each for each in others if each.name not in self.images.columns]
         possible = [each for each in others if is_text(each.type) or is_list(each.type) or is_json(each)]
         candidates = column_names.listed(list(usual.values()) or [each.name for each in possible or others])
         raise Refused(
@@ -209,17 +232,26 @@ class PromptFormat:
                 continue
             values = {name: column[offset] for name, column in columns.items()}
             try:
-                row = self._row(index, values)
+                row = self._row(index, values, chunk.folder)
+                if self.images.columns:
+                    row = self._with_images(row, values)
             except RowError as error:
                 row = Row(index, error=error)
             except RecursionError:  # the readers do not limit the depth of JSON text inside a cell
                 row = Row(index, error=RowError("malformed", "the row is nested too deeply"))
             yield row
 
-    def _row(self, index: int, values: Values) -> Row:
+    def _with_images(self, row: Row, values: Values) -> Row:
+        if not (images := self.images.values(values)):
+            self.notify(
+                "some rows have no image in the columns of --image, so the model gets only their text"
+            )
+        return replace(row, images=images)
+
+    def _row(self, index: int, values: Values, folder: str | None) -> Row:
         prefill = self._prefill.fill(values) if self._prefill else None
         if self.provider:
-            return Row(index, *self._request(self.provider, values), prefill=prefill)
+            return Row(index, *self._request(self.provider, values), prefill=prefill, folder=folder)
         prompt, tools = self._prompt(values), self._tools(values)
         if self._scored:
             if (continuations := self._scored.value(values)) is None:
@@ -227,9 +259,11 @@ class PromptFormat:
                 raise RowError("empty", f"the {what} in {str(self._scored)!r} is null")
             if self.kind == "text":
                 return Row(index, continuations=continuations, is_document=True)
-            return Row(index, prompt, continuations=continuations, tools=tools, prefill=prefill)
+            return Row(
+                index, prompt, continuations=continuations, tools=tools, prefill=prefill, folder=folder
+            )
         options = (values[self._options_column] or None) if self._options_column else None
-        return Row(index, prompt, options, self.kind == "turns", tools=tools, prefill=prefill)
+        return Row(index, prompt, options, self.kind == "turns", tools=tools, prefill=prefill, folder=folder)
 
     def _request(self, provider: batch_files.Provider, values: Values) -> tuple[Any, dict[str, Any]]:
         """Return the prompt and the options of a line of a batch file."""

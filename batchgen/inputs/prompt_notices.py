@@ -14,7 +14,7 @@ _PROMPT_PARTS = {
     **dict.fromkeys(("system", "system_prompt"), "put {} in a system message of a --template-file"),
     **dict.fromkeys(("context", "documents"), "put {} in --template"),
     **dict.fromkeys(("tools", "functions"), "a chat's tools are read from a column 'tools' of JSON lists"),
-    **dict.fromkeys(("image", "images"), "the model gets only text"),
+    **dict.fromkeys(("image", "images"), "to show its images to the model, name it in --image"),
 }
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from batchgen.core.errors import Refused
 from batchgen.core.plurals import counted
-from batchgen.inputs import arrow_reader, column_names, csv_reader, formats
+from batchgen.inputs import arrow_reader, column_names, csv_reader, formats, image_folders
 from batchgen.inputs import column_types as types
 from batchgen.inputs.csv_layout import CsvLayout
 from batchgen.inputs.files import InputFile, reading
@@ -41,7 +41,9 @@ class _SchemaBuilder:
         with reading(file.path):
             layout = formats.find_layout(file, self._hints, self._notify)
             scanned = ScannedFile(file.path, file.kind, file.size, file.fingerprint, 0, layout=layout)
-            if file.kind in arrow_reader.KINDS:
+            if file.members:
+                fields, rows = [pa.field(image_folders.COLUMN, pa.string())], len(file.members)
+            elif file.kind in arrow_reader.KINDS:
                 fields, rows = (
                     [types.plain_field(each) for each in arrow_reader.schema_of(file)],
                     arrow_reader.count_rows(file),

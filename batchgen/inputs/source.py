@@ -27,9 +27,11 @@ from batchgen.outputs.reader import Output
 Notify = Callable[[str], None]
 
 
-def identify(inputs: Sequence[str], outputs: Sequence[str] = ()) -> list[InputFile]:
+def identify(
+    inputs: Sequence[str], outputs: Sequence[str] = (), prefer_images: bool = False
+) -> list[InputFile]:
     """Return the input files with their fingerprints. Of a large file, only samples are read."""
-    found = files.find(inputs, outputs)
+    found = files.find(inputs, outputs, prefer_images)
     for index, file in enumerate(found):
         if file.kind == "job":
             output = Output.read(file.location, verify=True)
@@ -116,6 +118,7 @@ class Source:
                     at = first + skip
                     for chunk in self._read(file, scanned, columns, skip):
                         detector.check(at + len(chunk) <= end, is_first=at == first + skip)
+                        chunk.folder = file.folder
                         yield at, chunk
                         at += len(chunk)
                         if at >= stop:

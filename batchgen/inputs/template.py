@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from batchgen.core.chats import Message, texts_of, with_texts
+from batchgen.core.chats import Message, image_parts, texts_of, with_image_parts, with_texts
 from batchgen.core.errors import Refused, RowError
 from batchgen.inputs import column_names
 from batchgen.inputs.column_types import is_json, is_list, json_default, to_json
@@ -114,17 +114,36 @@ class Template:
 
 
 class MessagesTemplate:
-    """A list of messages, such as few-shot turns, in which each text of a content is a `Template`."""
+    """A list of messages, such as few-shot turns, in which each text of a content is a `Template`.
+
+    So is an image that is given as text. If that is only `{column}`, the column may hold any kind of image.
+    """
 
     def __init__(self, messages: list[Message], schema: pa.Schema) -> None:
         self._messages = messages
-        self._templates = {text: Template(text, schema) for each in messages for text in texts_of(each)}
+        self.images = [part["image"] for part in image_parts(messages) if isinstance(part.get("image"), str)]
+        texts = [*(text for each in messages for text in texts_of(each)), *self.images]
+        self._templates = {text: Template(text, schema) for text in texts}
         self.references = [each for template in self._templates.values() for each in template.references]
         self.sources = list(self._templates)
 
     def fill(self, row: Mapping[str, Any]) -> list[Message]:
         """Return the chat for one row. Raise RowError if a value that it needs is null."""
-        return [with_texts(each, lambda text: self._templates[text].fill(row)) for each in self._messages]
+        chat = [with_texts(each, lambda text: self._templates[text].fill(row)) for each in self._messages]
+        return with_image_parts(chat, lambda part: self._fill_image(part, row)) if self.images else chat
+
+    def _fill_image(self, part: dict[str, Any], row: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(text := part.get("image"), str):
+            return part
+        template = self._templates[text]
+        is_whole = template.references and _BRACES.fullmatch(text)
+        value = template.references[0].value(row) if is_whole else None
+        return part | {"image": template.fill(row) if value is None else value}
+
+
+def has_places(text: str) -> bool:
+    """Return whether a template may name a column, whatever the columns are."""
+    return any(found[2] and '"' not in found[2] for found in _BRACES.finditer(text))
 
 
 def foreign_places(text: str, columns: list[str]) -> list[tuple[str, str]]:

@@ -17,16 +17,18 @@ from batchgen.core.option_parsing import parse
 from batchgen.core.options import GROUPS, Options
 from batchgen.core.prompt_files import are_inline_tools, is_jinja, is_template_name
 from batchgen.engine.protocol import ModelInfo
-from batchgen.inputs import column_names, files
+from batchgen.inputs import column_names, files, image_folders
 from batchgen.inputs.files import InputFile
 from batchgen.inputs.prompt_formats import PromptFormat
 from batchgen.inputs.source import Source, identify
+from batchgen.inputs.template import has_places
 from batchgen.inputs.urls import is_url
 from batchgen.job import identity
+from batchgen.job.image_files import scan_images
 from batchgen.outputs import shards
 from batchgen.outputs.columns import empty_batch, has_tool_calls, output_schema
 from batchgen.outputs.disk import describe
-from batchgen.outputs.manifest import CHECKPOINT_RULES, Manifest, ModelIdentity
+from batchgen.outputs.manifest import CHECKPOINT_RULES, ImageFiles, Manifest, ModelIdentity
 
 Inputs = str | PathLike[str] | Iterable[str | PathLike[str]]
 # These options may name a file, which is relative to the job file. Each has a test for values that do not.
@@ -84,7 +86,10 @@ def output_folder(paths: list[str], options: Options) -> Path:
 def find_inputs(paths: list[str], options: Options) -> list[InputFile]:
     """Return the input files, leaving out the job's own output and mirror, which a glob may match."""
     outputs = [str(output_folder(paths, options)), options.job.mirror] if paths else []
-    return identify(paths, [each for each in outputs if each])
+    # A template that names no column can only be meant for images, whatever else their folder holds.
+    job = options.job
+    prefer_images = isinstance(job.template, str) and not has_places(job.template) and not job.image
+    return identify(paths, [each for each in outputs if each], prefer_images)
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,7 @@ class Job:
     source: Source
     prompt_format: PromptFormat
     kept: list[str]  # the input's columns that reach the output
+    images: ImageFiles | None = None
 
     @classmethod
     def open(
@@ -105,6 +111,8 @@ class Job:
             source = Source.resume(found, stored, options.job, notify)
         else:
             source = Source.scan(found, options.job, notify)
+        if found[0].kind == image_folders.KIND and not options.job.image:
+            options = replace(options, job=replace(options.job, image=(image_folders.COLUMN,)))
         legacy = stored is not None and stored.checkpoint_rules == 1
         prompt_format = PromptFormat(source.schema, options, notify, legacy)
         kept = kept_columns(source.schema.names, options.job.keep, options.job.drop)
@@ -119,7 +127,10 @@ class Job:
             kept = [name for name in source.schema.names if name in (*kept, *needed)]
         if stored and not has_tool_calls(stored.schema):  # 0.1.0 began this job, and left no room for them
             options = replace(options, parse_calls=False)
-        return cls(options, source, prompt_format, kept)
+        job = cls(options, source, prompt_format, kept)
+        scan = scan_images(source, prompt_format, job.rows, stored, notify)
+        options = replace(options, has_images=scan.has_images, needs_images=scan.in_every_row)
+        return replace(job, options=options, images=scan.files)
 
     @property
     def rows(self) -> int:
@@ -140,6 +151,7 @@ class Job:
             checkpoint_rules=CHECKPOINT_RULES,
             shape=self.prompt_format.kind,
             inputs=self.source.scanned,
+            images=self.images,
             range_rows=MAX_RANGE_ROWS,
             input_schema=self.source.stored_schema,
             schema=self._shard_schema(self.prompt_format.result_schema(settings, model.has_reasoning)),

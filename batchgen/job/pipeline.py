@@ -72,16 +72,18 @@ def run(
     *,
     make_engine: EngineFactory = text_engine,
     observer: Observer | None = None,
+    image_folder: str | None = None,
     **options: Any,
 ) -> Finished:
     """Generate a result for every row of the inputs. The options are the command's, with `_` for `-`.
 
+    `image_folder` is where the relative paths of images begin, if that is not beside each input file.
     Raises Refused if no work was done, and Stopped if the job ended early.
     """
     observer = observer or Observer()
     paths, parsed = parse_arguments(inputs, options)
     _check_scale(parsed)
-    found = find_inputs(paths, parsed)
+    found = [replace(file, image_folder=image_folder) for file in find_inputs(paths, parsed)]
     folder = output_folder(paths, parsed)
     with writing(folder), ExitStack() as stack:
         store = stack.enter_context(closing(_open_store(folder, parsed, observer)))
@@ -102,7 +104,7 @@ def run(
             return executor, executor.prepare(stored)
 
         if stored:
-            if not identity.is_same_request(parsed, stored):
+            if not identity.is_same_request(job.options, stored):
                 prepare()  # refuses a different job before any shard is fetched or deleted
             store.resume(stored)
             if not _has_work(job, span, store, observer):

@@ -61,7 +61,14 @@ class Worker:
         if stored is None:
             return now
         identity.check_settings(now, stored, self._folder, options.job.retry_errors)
-        return replace(stored, rows=now.rows, settings=now.settings, given=now.given, inputs=now.inputs)
+        return replace(
+            stored,
+            rows=now.rows,
+            settings=now.settings,
+            given=now.given,
+            inputs=now.inputs,
+            images=now.images,
+        )
 
     def load(self) -> str:
         """Load the weights, and return the name of the device."""

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -21,6 +22,9 @@ from batchgen.model.spec import Spec
 from batchgen.model.stacked_experts import UnstackedWeights
 from batchgen.model.transformers_impl.spec import TransformersSpec, Unsupported
 from batchgen.model.weights import StoredWeights, Weights
+
+if TYPE_CHECKING:
+    from batchgen.model.vision.model import VisionModel
 
 GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 NAMES_CODE = re.compile(r"auto_map|_?(attn|experts)_implementation(_internal)?")
@@ -117,6 +121,21 @@ class Checkpoint:
         if "attn_factor" in (getattr(self.config.get_text_config(), "rope_parameters", None) or ()):
             notices.append(f"{self.files.name} sets YaRN's attn_factor, which is ignored, as in transformers")
         return notices
+
+    @property
+    def has_vision_tower(self) -> bool:
+        """Whether the model has a vision tower of a family that can be run."""
+        from batchgen.model.vision.families import FAMILIES
+
+        is_known = self.config.model_type in FAMILIES and not isinstance(self.spec, TransformersSpec)
+        return is_known and self.config.vision_config is not None
+
+    @cached_property
+    def vision(self) -> "VisionModel":
+        """The model's image processor and vision tower. Raises Refused if it cannot be given images."""
+        from batchgen.model.vision.model import VisionModel
+
+        return VisionModel(self)
 
     def weights(self) -> Weights:
         """Return the weights, downloading them if need be."""

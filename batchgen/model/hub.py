@@ -31,6 +31,7 @@ SMALL_FILES = [
     "*.index.json",
 ]
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"  # not in SMALL_FILES, which decide stored fingerprints
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # nor are these
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 SAMPLES, SAMPLE_BYTES = 64, 4096
 
@@ -158,7 +159,7 @@ class ModelFiles:
 
 def _download_small_files(model: str, revision: str | None) -> Path:
     """Return the model's folder in the hub's cache. Without the hub, it has only what was cached before."""
-    patterns = [*SMALL_FILES, _NAMED_TEMPLATES]
+    patterns = [*SMALL_FILES, _NAMED_TEMPLATES, *PROCESSOR_FILES]
     try:
         return Path(
             snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=_SilentProgress)

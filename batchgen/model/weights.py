@@ -15,7 +15,7 @@ from batchgen.core.errors import Refused
 from batchgen.model.quantized import FP8_TYPES, SCALE_SUFFIXES, UNUSED_SCALES, widen
 
 Shape = tuple[int | None, ...]  # None is any size
-NAME_PREFIXES = re.compile(r"^((base_model|model|transformer|language_model)\.)+")
+NAME_PREFIXES = re.compile(r"^((base_model|model|transformer|language_model|text_model)\.)+")
 MISMATCH = "check that config.json and the weights come from the same model"
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

@@ -53,7 +53,7 @@ class ScannedFile:
     """One input file, as it was when the job began."""
 
     path: Annotated[str, "The file's path or URL. It is not part of the job's identity."]
-    kind: Annotated[str, "The file's format: parquet, arrow, jsonl, json, csv, tsv, text or job."]
+    kind: Annotated[str, "The file's format: parquet, arrow, jsonl, json, csv, tsv, text, images or job."]
     size: Annotated[int, "The file's size in bytes."]
     fingerprint: Annotated[str, "A hash of the file's contents, or of samples if the file is large."]
     rows: Annotated[int, "The number of rows, counted after --explode."]
@@ -68,6 +68,16 @@ class ScannedFile:
     stamp: Annotated[
         str | None, "A large file's inode and times, or its store's checksum. It changes with any write."
     ] = None
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    """The image files that a job's rows name by their paths."""
+
+    rows: Annotated[int, "The number of first rows that this covers."]
+    files: Annotated[int, "The number of paths in those rows. It is 0 if they hold their images themselves."]
+    stamp: Annotated[str, "A hash of the files' inodes and times. It changes with any write."]
+    sha256: Annotated[str, "A hash of the files' contents, in the order of the rows."]
 
 
 @dataclass(frozen=True)
@@ -103,6 +113,7 @@ class Manifest:
     ] = 1
     shape: Annotated[str, "How a row becomes a prompt: column, template, turns, alpaca or a provider's name."]
     inputs: Annotated[list[ScannedFile], "The input files, in order."]
+    images: Annotated[ImageFiles | None, "The image files, if the rows were found to have images."] = None
     range_rows: Annotated[int, "The number of rows in a range. Each shard holds rows of only one range."]
     input_schema: Annotated[pa.Schema, "The input's Arrow schema, serialized, in base64."]
     schema: Annotated[pa.Schema, "The shards' Arrow schema, serialized, in base64."]
@@ -148,6 +159,8 @@ class Manifest:
 
     def encode(self) -> bytes:
         stored = {each.name: getattr(self, each.name) for each in fields(self)}
+        if self.images is None:
+            del stored["images"]
         return json.dumps(stored, indent=2, default=_encode).encode() + b"\n"
 
 

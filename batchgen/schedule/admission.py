@@ -7,6 +7,7 @@ from batchgen.core.records import Request
 from batchgen.schedule.allocation import Allocation
 from batchgen.schedule.forecast import Forecast
 from batchgen.schedule.groups import RequestState, SequenceGroup
+from batchgen.schedule.images import ImageScheduler, longest_unsplit
 from batchgen.schedule.running import Running
 from batchgen.schedule.waiting import WaitingQueue
 
@@ -30,6 +31,8 @@ class Admission:
             self._running.finish(state, count)
             return
         self._longest = max(self._longest, max_tokens)
+        if request.images:
+            self._running.number_images(state)
         # A conversation's later turns go ahead of new requests, while its history is still cached.
         (self.waiting.add_started if request.turn else self.waiting.add)(SequenceGroup(state, range(count)))
 
@@ -40,6 +43,8 @@ class Admission:
         tokens = self._config.token_budget - np.count_nonzero(seqs.decoding) - backlog
         if not (waiting and len(seqs.free) and tokens > 0):
             return
+        if images := running.images:
+            self._prepare_images(images)
         forecast, free_seqs = Forecast(running, self._longest), len(seqs.free)
         admitted: dict[SequenceGroup, Allocation] = {}
         while free_seqs and tokens > 0 and (group := waiting.first()):
@@ -56,6 +61,9 @@ class Admission:
                 if (cache.states and cache.states.is_crowded) or not waiting.skip():
                     break
                 continue
+            if images and (error := images.wait_for(group.request, min(allocation.num_computed))):
+                group.state.error = error
+                continue
             spare = cache.pool.available - allocation.num_taken - allocation.num_reserved
             # An empty pool takes any group that can make one step, so the oldest group always advances.
             if spare >= 0 and forecast.add(group, allocation.num_own, spare if running.groups else np.inf):
@@ -70,6 +78,18 @@ class Admission:
         waiting.rewind()
         if admitted:
             self._start(admitted)
+            if images:
+                images.start(admitted)
+                self._prepare_images(images)
+
+    def _prepare_images(self, images: ImageScheduler) -> None:
+        """Have the next images decoded, and evict the blocks of those that the sweep has left behind.
+
+        Such blocks are seldom asked for again, and on a CPU each block that the pool hands out takes memory.
+        """
+        images.prefetch(self._running.prefilling, self.waiting.upcoming())
+        pool, tokens = self._cache.pool, 2 * max(self._config.image_tokens, images.longest_prompt)
+        pool.trim(max(pool.used, tokens // self._config.block_size * self._config.groups))
 
     def _start(self, admitted: dict[SequenceGroup, Allocation]) -> None:
         """Give the groups their sequences, and the sequences their block tables."""
@@ -96,6 +116,9 @@ class Admission:
             reason = f"--beam {beam} is above this device's {config.max_seqs} sequences"
             advice = "; each needs a recurrent state, so raise --kv-cache" if config.recurrent else ""
             return RowError("too_wide", reason + advice)
+        if state.request.images and (size := longest_unsplit(state.request.images)) > config.token_budget:
+            reason = f"an image has {size} tokens that see each other, and a step takes {config.token_budget}"
+            return RowError("too_long", f"{reason}; lower --image-pixels")
         at_least = length + max(state.earliest_end - 1, 0)
         return self._too_large(at_least) if at_least > self._cache.windows.capacity else None
 

@@ -56,7 +56,8 @@ class BlockPool:
     def take(self, count: int) -> np.ndarray:
         """Return `count` blocks, each with one reference."""
         if count > len(self._free):
-            self._evict(count - len(self._free))
+            # Finding them takes a pass over the pool, so a large pool evicts a few more than it has to.
+            self._evict(max(count - len(self._free), self.size // 256))
         blocks = self._free.take(count)
         self.refs[blocks] = 1
         self.used += count
@@ -76,11 +77,15 @@ class BlockPool:
         self._released_at[unused] = self._clock
         self._free.give(unused[~self._prefixes.holds(unused)])
 
+    def trim(self, count: int) -> None:
+        """Evict cached blocks until about `count` of them are left without a reference."""
+        if (excess := self.available - len(self._free) - count) > count // 4:  # to make the pass worthwhile
+            self._evict(excess)
+
     def _evict(self, count: int) -> None:
         """Free the least recently used cached blocks. Among equals, those later in a sequence go first."""
         unused = np.flatnonzero((self.refs == 0) & self._prefixes.holds(slice(None)))
-        # Finding them takes a pass over the pool, so a large pool evicts a few more than were asked for.
-        count = min(max(count, self.size // 256), len(unused))
+        count = min(count, len(unused))
         rank = (self._released_at[unused] << 24) - self._prefixes.depth[unused]
         evicted = unused[np.argpartition(rank, count - 1)[:count]]
         self._prefixes.remove(evicted)

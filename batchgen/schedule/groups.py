@@ -23,6 +23,7 @@ class RequestState:
     unfinished: int  # the samples, continuations or beams that have not ended
     sequences: dict[int, SequenceOutput] = field(default_factory=dict)  # by sample number or rank
     error: RowError | None = None
+    submitted: Request | None = None  # the caller's own, if `request` has image numbers in its prompt
 
     @property
     def earliest_end(self) -> int:
@@ -33,9 +34,10 @@ class RequestState:
         return min(options.min_tokens, self.max_tokens) if may_stop else self.max_tokens
 
     def output(self) -> RequestOutput:
+        request = self.submitted or self.request
         if self.error:
-            return RequestOutput(self.request, error=self.error)
-        return RequestOutput(self.request, tuple(self.sequences[key] for key in sorted(self.sequences)))
+            return RequestOutput(request, error=self.error)
+        return RequestOutput(request, tuple(self.sequences[key] for key in sorted(self.sequences)))
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ def write_drafts(seqs: Sequences, at: np.ndarray, spare: int) -> np.ndarray:
         if not spare:
             break
         draft = _look_up(seqs, at[place])[: min(spare, room[place])]
+        if seqs.group[at[place]].request.images:  # The draft ends before any image's number.
+            draft = draft[np.logical_and.accumulate(draft >= 0)]
         seqs.write(at[place], draft, start=length[place])
         counts[place] = len(draft)
         spare -= len(draft)

@@ -6,6 +6,7 @@ from batchgen.core.errors import RowError
 from batchgen.core.records import Counters, RequestOutput
 from batchgen.core.step import SchedulerConfig
 from batchgen.schedule.groups import RequestState, SequenceGroup
+from batchgen.schedule.images import ImageScheduler
 from batchgen.schedule.kv_cache_manager import KVCacheManager
 from batchgen.schedule.length_predictor import LengthPredictor
 from batchgen.schedule.sequences import Sequences
@@ -25,7 +26,13 @@ class Running:
         self.groups: dict[SequenceGroup, None] = {}  # an ordered set, oldest first
         self.prefilling: dict[SequenceGroup, None] = {}  # those of them that do not decode yet
         self.outputs: list[RequestOutput] = []
+        self.images: ImageScheduler | None = None  # from the first request with an image on
         self._counters = counters
+
+    def number_images(self, state: RequestState) -> None:
+        """Put the numbers of a new request's images into its prompt."""
+        self.images = self.images or ImageScheduler(self.config, self._counters)
+        state.submitted, state.request = state.request, self.images.numbered(state.request)
 
     def is_end(self, seqs: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """Return whether each token ends its sequence, as an EOS or a stop token. `seqs` is broadcast."""

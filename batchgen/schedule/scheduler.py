@@ -15,6 +15,7 @@ from batchgen.schedule.admission import Admission
 from batchgen.schedule.arrays import starts
 from batchgen.schedule.beams import Selection, advance_beams, beam_sets, select_beams
 from batchgen.schedule.groups import SequenceGroup
+from batchgen.schedule.images import chunk_end
 from batchgen.schedule.in_flight import DROPPED, InFlightStep
 from batchgen.schedule.overlap import Overlap
 from batchgen.schedule.prompt_lookup import write_drafts
@@ -182,7 +183,10 @@ class Scheduler:
                 if budget and cache.copies_partial_blocks:
                     self.running.copy_partial_block(seq)
                 first, remaining = int(seqs.num_computed[seq]), seqs.num_to_prefill(seq)
-                if count := cache.prefill_slots(seq, first, min(remaining, budget)):
+                count = min(remaining, budget)
+                if group.request.images:
+                    count = chunk_end(group.request.images, first, first + count) - first
+                if count := cache.prefill_slots(seq, first, count):
                     budget -= count
                     ends_prompt = count == remaining and not seqs.num_generated[seq]
                     drawing = [] if not ends_prompt else [seq] if group.is_beam else group.seqs
@@ -199,6 +203,9 @@ class Scheduler:
 
     def _build(self, decoding: np.ndarray, counts: np.ndarray, chunks: list[PrefillChunk]) -> Step:
         step, self._in_flight = build_step(self.running, decoding, counts, chunks, self._overlap)
+        if images := self.running.images:
+            sizes = [(self.running.seqs.group[chunk.seq].request, len(chunk.tokens)) for chunk in chunks]
+            step = images.add_to(step, self._in_flight, sizes, self.running.prefilling)
         self.counters.steps += 1
         self.running.cache.count_usage(self.running.seqs.num_computed, self.counters)
         return step

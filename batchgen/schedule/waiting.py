@@ -10,6 +10,7 @@ from batchgen.schedule.groups import SequenceGroup
 
 SORTED_TOKENS = 8192  # Prompts are sorted by this many leading tokens.
 MIN_JOINERS = 1024  # At least this many groups may join a sweep that has begun.
+MAX_UPCOMING = 1024  # `upcoming` looks at most this far.
 MAX_SKIPPED = 128  # Admission looks past at most this many groups in one step.
 
 
@@ -22,6 +23,7 @@ class WaitingQueue:
     place. A sweep takes only so many of those, so it ends, and no group waits for ever.
 
     Groups with a much larger `max_tokens` go before the others, so that they do not run alone at the end.
+    Groups with images go before those, and are sorted by their first image, so that it is encoded once.
     The caller limits the number of groups that wait.
     """
 
@@ -66,6 +68,12 @@ class WaitingQueue:
             self._joiners_left = max(len(self._sweep), MIN_JOINERS)
         return self._sweep[self._skipped][2] if self._skipped < len(self._sweep) else None
 
+    def upcoming(self) -> Iterator[SequenceGroup]:
+        """Return the first groups, in the order in which they are going to be admitted."""
+        self.first()  # This begins the next sweep, if it is due.
+        in_order = itertools.chain(self._started, (group for *_, group in self._sweep))
+        return itertools.islice(in_order, MAX_UPCOMING)
+
     def pop(self) -> SequenceGroup:
         """Remove and return the group that `first` returns."""
         if self._started:
@@ -92,10 +100,16 @@ class WaitingQueue:
             if not (length := common_length(prompt, other[:-1])):
                 return
             yield length
+            if (images := group.request.images) and length <= images[0].positions[0]:
+                return  # The later groups have other images, and are not in the order of their prompts.
             # No token id is all ones, so this sorts after every prompt that has so much in common.
-            bound = key[: 1 + length * prompt.itemsize] + b"\xff" * prompt.itemsize
+            bound = key[: (5 if images else 1) + length * prompt.itemsize] + b"\xff" * prompt.itemsize
             prompt, place = prompt[: length - 1], bisect.bisect(self._sweep, (bound,), place + 1)
 
     def _key(self, group: SequenceGroup) -> bytes:
+        prompt = group.request.prompt
+        if images := group.request.images:
+            number = -int(prompt[images[0].positions[0]])
+            return b"\0" + number.to_bytes(4) + prompt[: self._sorted_tokens].tobytes()
         size_class = min(group.request.decoding.max_tokens.bit_length() // 2, 255)
-        return bytes([255 - size_class]) + group.request.prompt[: self._sorted_tokens].tobytes()
+        return bytes([255 - size_class]) + prompt[: self._sorted_tokens].tobytes()

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any, Literal, NamedTuple
 
-from batchgen.core.chats import Message, Tool, texts_of
+from batchgen.core.chats import Message, Tool, image_parts, texts_of
 
 _MARKER = re.compile("@@[0-9]+@@")
 # Marks of a part that was printed whole, and of an object that was printed by Python and not as JSON.
@@ -61,7 +61,7 @@ class Dialect(NamedTuple):
 
     def _message(self, message: Message) -> Message:
         message = {"content": "", **message} if self.blank_content else dict(message)
-        if "content" in message and self.content != "same":
+        if "content" in message and self.content != "same" and not image_parts([message]):
             is_object = isinstance(message["content"], dict)
             texts = [_to_json(message["content"])] if is_object else texts_of(message)
             as_parts = self.content == "parts" or (self.content == "user_parts" and message["role"] == "user")

@@ -37,11 +37,22 @@ class ChatTemplates:
         if not sources and file.is_file() and not legacy:  # in transformers, only processors read this file
             sources = template_in_json(read_text(file, "the chat template"), str(file))
         self.sources: dict[str, str] = {"default": sources} if isinstance(sources, str) else sources or {}
+        # transformers renders a chat with images through the processor, whose template may be another one.
+        self._processor_file = (
+            file if file.is_file() and not (folder / "chat_template.jinja").is_file() else None
+        )
         self._compiled = lru_cache(8)(lambda source: ChatTemplate(source, hf_tokenizer, backend, today))
 
-    def find(self, prompting: Prompting) -> "ChatTemplate | None":
+    @cached_property
+    def _processor_source(self) -> str | None:
+        file = self._processor_file
+        return template_in_json(read_text(file, "the chat template"), str(file)) if file else None
+
+    def find(self, prompting: Prompting, for_images: bool = False) -> "ChatTemplate | None":
         """Return the template that the options ask for, or the model's default, or None if it has none."""
         name = prompting.chat_option.get("chat_template", prompting.chat_template)
+        if name is None and for_images:
+            name = self._processor_source
         if name is None:
             name = "tool_use" if prompting.offered_tools and "tool_use" in self.sources else "default"
             if name not in self.sources:

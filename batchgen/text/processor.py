@@ -1,11 +1,13 @@
 """This module turns rows into requests for the engine, and the engine's outputs into results."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from batchgen.core.errors import RowError
 from batchgen.core.records import Request, RequestOutput, Result, Row
 from batchgen.text.detokenizer import Detokenizer
 from batchgen.text.documents import DocumentState, encode_document, find_windows
+from batchgen.text.images import FindProcessor, has_images, no_processor, open_images
 from batchgen.text.prompts import PromptEncoder, PromptInput
 from batchgen.text.row_state import ChoiceState, GenerationState, RowState, ScoringState, TextComponents
 from batchgen.text.settings import JobSettings
@@ -29,7 +31,9 @@ class Processor:
         max_length: int,
         notify: Callable[[str], None] = lambda notice: None,
         stride: int | None = None,
+        image_processor: FindProcessor = no_processor,
     ) -> None:
+        self._image_processor = image_processor
         self._settings, self._vocab = settings, vocab
         self._window, self._stride = max_length, stride or max_length // 2
         encoder = PromptEncoder(tokenizer, vocab, max_length, notify)
@@ -43,7 +47,10 @@ class Processor:
         states: dict[int, tuple[RowState, PromptInput]] = {}
         for index, row in enumerate(rows):
             try:
-                states[index] = self._create_state(row)
+                state, item = self._create_state(row)
+                if has_images(item.prompt, row):
+                    item = self._with_images(state, item, row)
+                states[index] = state, item
             except RowError as error:
                 outcomes[index] = Result.failed(row.index, error)
         encoded = self._components.encoder.encode([item for _, item in states.values()])
@@ -52,7 +59,8 @@ class Processor:
                 outcomes[index] = Result.failed(state.index, tokens)
             else:
                 state.pending_requests = 1
-                outcomes[index] = state.start(tokens)
+                request = state.start(tokens)
+                outcomes[index] = state.images.attach(request) if state.images else request
         return [outcomes[index] for index in range(len(rows))]
 
     def process_output(self, output: RequestOutput) -> list[Request | Result]:
@@ -63,8 +71,17 @@ class Processor:
         row: RowState = output.request.context
         row.error = row.error or output.error
         following = [] if row.error else row.process_output(output)
+        if row.images:
+            following = list(map(row.images.attach, following))
         row.pending_requests += len(following) - 1
         return [*following] if row.pending_requests else [row.result()]
+
+    def _with_images(self, state: RowState, item: PromptInput, row: Row) -> PromptInput:
+        """Open a row's images, and return its first prompt with them."""
+        chat, state.images = open_images(item.prompt, row, item.prompting, self._image_processor)
+        if isinstance(state, GenerationState) and state.turns:  # They stay in the conversation's first turn.
+            state.turns[0] = chat[0]["content"]
+        return replace(item, prompt=chat, images=state.images)
 
     def _create_state(self, row: Row) -> tuple[RowState, PromptInput]:
         """Validate a row, and return its state and the first prompt to tokenize."""

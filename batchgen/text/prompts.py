@@ -10,6 +10,7 @@ from batchgen.core.chats import Message, with_system
 from batchgen.core.errors import RowError
 from batchgen.core.options import Prompting
 from batchgen.text.chat_template import ChatTemplate
+from batchgen.text.images import ChatImages
 from batchgen.text.tokenizer import Tokenizer
 from batchgen.text.truncation import ChatTruncator, keep, overflow
 from batchgen.text.validation import Prompt, checked_text
@@ -23,6 +24,7 @@ class PromptInput:
     prompting: Prompting
     max_tokens: int
     reserved_tokens: int = 1  # how many tokens must fit after the prompt
+    images: ChatImages | None = None  # those in the chat's image parts
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class _Chat:
     template: ChatTemplate
     messages: list[Message]
     prompting: Prompting
+    images: ChatImages | None
 
     def render(self, messages: list[Message]) -> str:
         variables = self.prompting.chat_option
@@ -39,6 +42,8 @@ class _Chat:
             messages = [*messages, {"role": "assistant", "content": prefill}]
             variables = {**variables, "add_generation_prompt": False, "continue_final_message": True}
         text = self.template.render(messages, self.prompting.offered_tools, variables)
+        if self.images:
+            text = self.images.expand(text)
         return checked_text(text, "the chat in its template")  # a template can write any field or variable
 
 
@@ -65,7 +70,7 @@ class PromptEncoder:
                 elif isinstance(item.prompt, str) and not item.prompting.chat:
                     texts[None][index] = self._plain_text(item.prompt, item.prompting)
                 else:
-                    chats[index] = chat = self._chat(item.prompt, item.prompting)
+                    chats[index] = chat = self._chat(item.prompt, item.prompting, item.images)
                     text = chat.render(chat.messages)
                     if overflow(self._tokenizer, text, self.max_length):
                         encoded[index] = self._truncate_chat(chat, item, f"{len(text)} characters")
@@ -127,8 +132,8 @@ class PromptEncoder:
             return np.zeros(0, np.int32)
         return self._tokenizer.encode_following([self._checked_prefill(prompting)])[0]
 
-    def _chat(self, prompt: str | list[Message], prompting: Prompting) -> _Chat:
-        template = self._tokenizer.chat_templates.find(prompting)
+    def _chat(self, prompt: str | list[Message], prompting: Prompting, images: ChatImages | None) -> _Chat:
+        template = self._tokenizer.chat_templates.find(prompting, for_images=images is not None)
         if template is None:
             raise RowError("template", "the prompt is a chat, and the model has no default chat template")
         if isinstance(prompt, str):
@@ -148,11 +153,13 @@ class PromptEncoder:
             raise RowError(
                 "bad_options", "--prefill cannot follow a chat that ends with the assistant's message"
             )
-        return _Chat(template, with_system(prompting.system, prompt), prompting)
+        return _Chat(template, with_system(prompting.system, prompt), prompting, images)
 
     def _fit(self, tokens: np.ndarray, chat: _Chat | None, item: PromptInput) -> np.ndarray:
         """Return the tokens if they fit the model. Otherwise truncate them, or raise a `too_long` error."""
-        self._check(tokens, "the prompt")
+        if item.images:
+            item.images.check(tokens)
+        self._check(item.images.text_tokens(tokens) if item.images else tokens, "the prompt")
         if len(tokens) + item.reserved_tokens <= self.max_length:
             return tokens
         described = f"{len(tokens)} tokens"
@@ -174,6 +181,9 @@ class PromptEncoder:
 
     def _truncated_size(self, item: PromptInput, described: str) -> int:
         """Return the size to cut a prompt to. It leaves `max_tokens`, or half the model's length if less."""
+        if item.images and item.images.num_tokens + item.reserved_tokens >= self.max_length:
+            reason = f"the images alone have {item.images.num_tokens} tokens, and the model takes"
+            raise RowError("too_long", f"{reason} {self.max_length}; see --image-pixels")
         if not item.prompting.truncate or item.reserved_tokens >= self.max_length:
             raise self._too_long(described)
         return self.max_length - max(min(item.max_tokens, self.max_length // 2), item.reserved_tokens)

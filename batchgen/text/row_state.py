@@ -7,6 +7,7 @@ continuations, or choosing among labels.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from batchgen.core.matcher import Matcher
 from batchgen.core.options import Decoding
 from batchgen.core.records import Choice, Completion, Request, RequestOutput, Result, SequenceOutput
 from batchgen.text.detokenizer import Detokenizer
+from batchgen.text.images import ChatImages
 from batchgen.text.labels import Labels
 from batchgen.text.prompts import PromptEncoder, PromptInput
 from batchgen.text.reasoning import (
@@ -54,6 +56,7 @@ class RowState(ABC):
     completions: dict[tuple[int, int], Completion] = field(default_factory=dict, init=False)
     choices: tuple[Choice, ...] | None = field(default=None, init=False)
     error: RowError | None = field(default=None, init=False)
+    images: ChatImages | None = field(default=None, init=False)  # those of every prompt of the row
 
     @abstractmethod
     def start(self, prompt: np.ndarray) -> Request:
@@ -88,7 +91,7 @@ class GenerationState(RowState):
     After a conversation's first turn, each sample has its own history and so its own requests.
     """
 
-    turns: list[str] | None  # the user's messages, or None for a single prompt
+    turns: list[Any] | None  # the contents of the user's messages, or None for a single prompt
 
     def history(self, turn: int, sample: int) -> list[Message]:
         """Return one sample's messages, up to and including the user's message of `turn`."""
@@ -164,7 +167,10 @@ class GenerationState(RowState):
 
     def _next_turn(self, turn: int, samples: range) -> list[Request]:
         prompting, max_tokens = self.settings.prompting, self.settings.decoding.max_tokens
-        inputs = [PromptInput(self.history(turn, sample), prompting, max_tokens) for sample in samples]
+        inputs = [
+            PromptInput(self.history(turn, sample), prompting, max_tokens, images=self.images)
+            for sample in samples
+        ]
         requests = []
         for sample, tokens in zip(samples, self.components.encoder.encode(inputs), strict=True):
             if isinstance(tokens, RowError):

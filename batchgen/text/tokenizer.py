@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from batchgen.core.errors import Refused
 from batchgen.text.chat_template import ChatTemplates
 from batchgen.text.control_tokens import ControlTokens
 from batchgen.text.tokenizer_loader import load_tokenizer
@@ -81,6 +82,13 @@ class Tokenizer:
         if getattr(self._hf_tokenizer, "response_template", None) is None:
             return None
         return self._hf_tokenizer.get_response_parser(prefix="", tools=tools)
+
+    def special_spelling(self, name: str | None, token: int) -> str:
+        """Return the special token that has this name, such as `boi_token`, or else the one with this id."""
+        spelling = (name and getattr(self._hf_tokenizer, name, None)) or self._backend.id_to_token(token)
+        if spelling is None:
+            raise Refused(f"the model's tokenizer lacks the token {token}, which its config names for images")
+        return spelling
 
     def token_id(self, spelling: str) -> int | None:
         return self._backend.token_to_id(spelling)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from batchgen.core.chats import Message, is_chat, read_messages, texts_of
+from batchgen.core.chats import Message, image_parts, is_chat, read_messages, texts_of
 from batchgen.core.errors import RowError
 
 Prompt = str | list[Message] | np.ndarray
@@ -96,6 +96,6 @@ def _checked_chat(messages: list[Message]) -> list[Message]:
         for number, message in enumerate(messages, 1)
         for text in texts_of(message)
     ]
-    if not any(text.strip() for text in texts) and all(map(texts_of, messages)):
+    if not any(text.strip() for text in texts) and all(map(texts_of, messages)) and not image_parts(messages):
         raise RowError("empty", "the prompt's messages are empty")
     return messages

@@ -64,6 +64,12 @@ class AttentionMetadata:
     launches: tuple[Launch, ...]  # they run in order, so one may continue an earlier one's partial results
     partial: Tensor  # [rows, heads, >= dim] float32: attention over the keys that have been seen so far
     partial_lse: Tensor  # [rows, heads] float32: the logsumexp of their scores, in a base of the kernel's
+    # [tokens] int32: the last position that each token sees, if that is not its own. It is never before it.
+    last_keys: Tensor | None = None
+
+    @property
+    def last_seen(self) -> Tensor:
+        return self.positions if self.last_keys is None else self.last_keys
 
 
 class PagedKV(NamedTuple):
@@ -366,9 +372,9 @@ class Kernels(Protocol):
         """Return paged attention over the batch's spans, [tokens, heads * the values' dim].
 
         `queries` is [tokens, heads, dim], and may be strided by token. A query sees the keys of its span up
-        to its own position, which may be none of them. If `window` is not 0, it sees only the last `window`
-        positions. If `softcap` is not 0, each scaled score becomes softcap * tanh(score / softcap). The
-        output of a token that is in no span is undefined.
+        to `batch.last_seen`, which may be none of them. If `window` is not 0, it sees none that lie `window`
+        or more positions before its own. If `softcap` is not 0, each scaled score becomes
+        softcap * tanh(score / softcap). The output of a token that is in no span is undefined.
         """
 
     def gate(self, x: Tensor, gate: Tensor, sigmoid: bool) -> Tensor:

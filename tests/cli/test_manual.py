@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tiny
+import tiny_vision
 from api_helpers import ROOT, command, jsonl, make_commands
 from batchgen.api import map_step
 from batchgen.model import families
@@ -45,6 +46,9 @@ def enter_folder_of_inputs(folder, monkeypatch):
     Path("reviews/b.jsonl.gz").write_bytes(
         gzip.compress(Path(jsonl([{"text": "a"}], "reviews/a.jsonl")).read_bytes())
     )
+    Path("photos").mkdir()
+    tiny_vision.picture(0).save("photos/dog.jpg")
+    pq.write_table(pa.table({"image": [Path("photos/dog.jpg").read_bytes()]}), "pages.parquet")
     Path("reviews.csv").write_text("text\nfine\n")
     shutil.copy("reviews.csv", "extra.csv")
     Path("titles.txt").write_text("\n".join(f"title {number}" for number in range(20)))
@@ -83,8 +87,12 @@ def test_the_examples_work(page, roomy_model, tmp_path, monkeypatch):
     monkeypatch.setattr(map_step, "_engines", {})
     enter_folder_of_inputs(tmp_path / "start", monkeypatch)
     names, unrun = {}, []
+    stand_ins = {MODEL: str(roomy_model), **REMOTE}
+    if any("SmolVLM" in text for _, text in blocks(page)):
+        seeing = str(tiny_vision.Tiny("smolvlm", tmp_path / "SmolVLM").folder)
+        stand_ins = {MODEL: lambda name: seeing if "SmolVLM" in name[0] else str(roomy_model), **REMOTE}
     for number, (language, text) in enumerate(blocks(page)):
-        for pattern, stand_in in {MODEL: str(roomy_model), **REMOTE}.items():
+        for pattern, stand_in in stand_ins.items():
             text = re.sub(pattern, stand_in, text)
         if language == "python" and "-> Spec:" in text:
             check_family(text)

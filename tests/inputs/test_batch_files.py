@@ -137,9 +137,9 @@ def test_bedrock_prompts_are_sent_as_their_makers_would():
         (responses(previous_response_id="r"), "unsupported", "'previous_response_id'"),
         (responses(tools=[{"type": "web_search"}]), "unsupported", "'tools.0.type' 'web_search'"),
         (
-            responses(input=[{"role": "user", "content": [{"type": "input_image"}]}]),
+            responses(input=[{"role": "user", "content": [{"type": "input_file"}]}]),
             "unsupported",
-            "input_image",
+            "input_file",
         ),
         (
             anthropic(messages=[{"role": "user", "content": [{"type": "document"}]}]),
@@ -147,12 +147,12 @@ def test_bedrock_prompts_are_sent_as_their_makers_would():
             "document",
         ),
         (anthropic(messages=None, max_tokens=1), "malformed", "needs 'messages'"),
-        (bedrock(messages=[{"role": "user", "content": [{"image": {}}]}]), "unsupported", "content.0.image"),
+        (bedrock(messages=[{"role": "user", "content": [{"video": {}}]}]), "unsupported", "content.0.video"),
         (bedrock(prompt="a", num_generations=2), "unsupported", "'num_generations'"),
         (
-            gemini([{"parts": [{"text": "a"}, {"fileData": {}}]}]),
+            gemini([{"parts": [{"text": "a"}, {"fileData": {"mimeType": "video/mp4"}}]}]),
             "unsupported",
-            "'contents.0.parts.1.fileData'",
+            "'contents.0.parts.1.fileData.mimeType'",
         ),
         (gemini(tools=[{"googleSearch": {}}]), "unsupported", "googleSearch"),
         (gemini(generationConfig={"topP": 0.1, "top_p": 0.2}), "malformed", "given twice"),

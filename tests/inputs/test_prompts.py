@@ -145,7 +145,7 @@ def test_openai_lines_have_their_own_options():
         (request("a", best_of=2), "'best_of'"),
         (request("a", stream=True), "'stream'"),
         (request("a", never_heard_of=1), "'never_heard_of'"),
-        (request("a", messages=[{"role": "user", "content": [{"type": "image_url"}]}]), "only text"),
+        (request("a", messages=[{"role": "user", "content": [{"type": "input_audio"}]}]), "only text"),
         (request("a", "/v1/embeddings", input="a"), "/v1/embeddings"),
         (request("a", "/v1/completions", prompt=["a", "b"]), "several prompts"),
         (request("a", "/v1/completions"), "needs 'prompt'"),

@@ -3,11 +3,14 @@
 An attention layer stores a number for every token, and "attends" by summing hashes of the stored numbers
 along the step's spans. There are two with full attention, and one for each sliding-window group. A recurrent
 layer keeps the same sum as its state. A wrong block, table, state, copy, swap or span changes the output.
+An image's tokens are embedded from its pixels, which are one number, and may see each other.
 `expected` works out the same answers from whole sequences, with no cache and no scheduler.
 """
 
 import numpy as np
 
+from batchgen.core.errors import RowError
+from batchgen.core.images import Image, Pixels
 from batchgen.core.step import CONTINUED, WIDE_LAUNCHES, ZERO_STATE, Ranking, SchedulerConfig, StepResult
 from batchgen.schedule.sequences import row_noise
 
@@ -39,18 +42,67 @@ def embed(tokens, is_long):
     )
 
 
+def image(content, grid, mrope=False, bidirectional=False):
+    """An image with a token for each cell of the grid. One whose content is negative cannot be decoded."""
+    count = grid[0] * grid[1]
+
+    def load():
+        if content < 0:
+            raise RowError("bad_image", "it is cut off")
+        return Pixels([{"content": content}], count)
+
+    digest = repr((content, grid, mrope, bidirectional)).encode()
+    return Image(digest, "", count, load, grid=grid if mrope else None, bidirectional=bidirectional)
+
+
+def features_of(pixels):
+    return (
+        1000 * (1 + pixels.parts[0]["content"]) + np.arange(pixels.num_tokens, dtype=np.uint64)
+    ) << np.uint64(8)
+
+
+def rotate(values, rope_positions, positions):
+    """This changes only the tokens whose three positions are not simply their place in the sequence."""
+    shifts = np.array([7919, 104729, 15485863]) @ (positions - rope_positions)
+    return values + (shifts.astype(np.uint64) << np.uint64(8))
+
+
+def inputs_of(sequence, is_long, images):
+    """Each token's embedding, and the last position that it sees, worked out one token at a time."""
+    values, last_keys = embed(sequence, is_long), np.arange(len(sequence))
+    cells = {}
+    for image, positions in images:
+        values[positions] = features_of(image.load())
+        if image.bidirectional:
+            last_keys[positions] = positions[-1]
+        if image.grid:
+            cells |= {at: divmod(index, image.grid[1]) for index, at in enumerate(positions.tolist())}
+    rope_positions, following = [], 0
+    for at in range(len(sequence)):
+        row, column = cells.get(at, (0, 0))
+        origin = following if (row, column) == (0, 0) else rope_positions[-1][0]
+        rope_positions.append((origin, origin + row, origin + column))
+        following = max(following, *(each + 1 for each in rope_positions[-1]))
+    return rotate(values, np.array(rope_positions).T, np.arange(len(sequence))), last_keys
+
+
 def layers_of(config):
     """The (KV cache group, plane) of each layer, or None for a recurrent one."""
     windows = [(group, group % PLANES) for group in range(1, config.groups)]
     return [(0, 0), *windows, *[None] * config.recurrent, (0, 1)]
 
 
-def state_of(sequence, is_long, config):
-    values = embed(sequence, is_long)
+def state_of(sequence, is_long, config, images=()):
+    if images:
+        values, last_keys = inputs_of(sequence, is_long, images)
+    else:
+        last_keys = np.arange(len(sequence))
+        values = embed(sequence, is_long)
     for layer in layers_of(config):
-        values = scramble(values, np.arange(len(values))).cumsum()
+        sums = scramble(values, np.arange(len(values))).cumsum()
+        values = sums[last_keys] if layer else sums
         if layer and layer[0]:
-            values[config.window :] -= values[: -config.window].copy()
+            values[config.window :] -= sums[: -config.window]
     return int(values[-1])
 
 
@@ -82,6 +134,7 @@ class FakeRunner:
         self.host_recurrent = rng.integers(2**60, size=(config.swap_states, 1), dtype=np.uint64)
         self.tables = np.zeros((config.groups, config.max_seqs, config.table_width), int)
         self.steps = []
+        self.features = {}  # the encoder cache
 
     def forward(self, step):
         config, count = self.config, len(step.tokens)
@@ -103,9 +156,21 @@ class FakeRunner:
         self.tables.ravel()[step.table_changes[:, 0]] = step.table_changes[:, 1]
         assert (self.tables.take(step.table_changes[:, 0]) == step.table_changes[:, 1]).all()  # in any order
 
-        self.states = embed(step.tokens, step.is_long)
+        self.states = self._embed(step)
         for layer in layers_of(config):
             self.states = self._attend(step, *layer) if layer else self._recur(step)
+
+    def _embed(self, step):
+        assert step.tokens.min() >= 0
+        values = embed(step.tokens, step.is_long)
+        if not (images := step.images):
+            return values
+        if images.kept is not None:
+            self.features |= {number: features_of(pixels) for number, pixels in images.new.items()}
+            self.features = {number: self.features[number] for number in images.kept}
+        for number, first, queries in images.places:
+            values[queries] = self.features[number][first : first + len(queries)]
+        return rotate(values, images.rope_positions, step.positions)
 
     def _recur(self, step):
         runs, inputs, output = step.state_runs.tolist(), scramble(self.states, step.positions).tolist(), {}
@@ -140,7 +205,8 @@ class FakeRunner:
                 ]
                 for row in range(count):
                     stop = step.positions[query + row] + 1
-                    seen = (stop - config.window if group else 0, stop)
+                    last_key = step.images.last_keys[query + row] if step.images else stop - 1
+                    seen = (stop - config.window if group else 0, last_key + 1)
                     first, last = (min(max(each, start), end) - start for each in seen)
                     total = sums[last] - sums[first]
                     total += (
@@ -191,7 +257,9 @@ def expected(request, config):
 
     def look(tokens, matcher):
         length = len(prompt) + max(map(len, request.continuations), default=len(tokens))
-        logprobs = logprobs_of(state_of(prompt + tokens, 0 < config.short_length < length, config))
+        logprobs = logprobs_of(
+            state_of(prompt + tokens, 0 < config.short_length < length, config, request.images)
+        )
         return logprobs, allowed(logprobs, len(tokens) < options.min_tokens, matcher and matcher.mask())
 
     def ending(tokens, matcher):

@@ -93,18 +93,20 @@ def check_top(request, sequence, config):
     assert details.top_tokens.shape == details.top_logprobs.shape == (len(sequence.tokens), count)
     for place in range(len(sequence.tokens) if count else 0):
         length = len(prompt) + max(map(len, request.continuations), default=place)
-        state = fake.state_of(prompt + sequence.tokens[:place], 0 < config.short_length < length, config)
+        state = fake.state_of(
+            prompt + sequence.tokens[:place], 0 < config.short_length < length, config, request.images
+        )
         logprobs = fake.logprobs_of(state)
         best = np.argsort(-logprobs)[:count]
         assert details.top_tokens[place].tolist() == best.tolist()
         assert details.top_logprobs[place].tolist() == logprobs[best].tolist()
 
 
-def run(seed, config, sharing, kinds=KINDS):
+def run(seed, config, sharing, kinds=KINDS, change=lambda request, rng: request, check=check):
     rng = np.random.default_rng(seed)
     root = rng.integers(2, fake.VOCAB, rng.integers(0, 12)).tolist()
     prefixes = [[], root, *(root + rng.integers(2, fake.VOCAB, rng.integers(14)).tolist() for _ in range(2))]
-    requests = [random_request(row, rng, prefixes, kinds) for row in range(rng.integers(1, 16))]
+    requests = [change(random_request(row, rng, prefixes, kinds), rng) for row in range(rng.integers(1, 16))]
 
     engine, pending, answers, steps = (
         EngineCore(fake.FakeRunner(config), prefix_sharing=sharing),

@@ -167,8 +167,11 @@ def _paged(
         Launch(integers(spans), integers([len(spans)]), wide, shape.wide * wide)
         for spans, wide in zip(launches, WIDE_LAUNCHES, strict=True)
     )
+    # Some tokens of the prompt see each other, as those of an image may.
+    last_keys = [COMMON_KEYS - 3 if COMMON_KEYS - 6 <= each < COMMON_KEYS - 3 else each for each in positions]
+    lse = partial[..., 0].clone()
     batch = AttentionMetadata(
-        integers(positions), integers([0]), tables, launched, partial, partial[..., 0].clone()
+        integers(positions), integers([0]), tables, launched, partial, lse, integers(last_keys)
     )
     return batch, planes.to(inputs.precision.cache_dtype)
 

@@ -2,7 +2,13 @@
 
 from typing import Any
 
-from batchgen.inputs.batch_files.chat_builder import ChatBuilder, function_tool, named_choice, schema_format
+from batchgen.inputs.batch_files.chat_builder import (
+    ChatBuilder,
+    data_url,
+    function_tool,
+    named_choice,
+    schema_format,
+)
 from batchgen.inputs.batch_files.fields import Fields
 
 _RENAMED = {
@@ -46,11 +52,16 @@ def _add_content(chat: ChatBuilder, role: str, holder: Fields, name: str) -> Non
         chat.add_text(role, holder.need(name, str))
     for block in holder.children(name):
         block.ignore("cache_control", "citations", "signature", "caller")
-        kind = block.only("type", "text", "thinking", "redacted_thinking", "tool_use", "tool_result")
+        kind = block.only("type", "text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result")
         if kind == "thinking":
             chat.add_thought(block.need("thinking", str))
         elif kind == "redacted_thinking":
             block.ignore("data")  # only Anthropic can decrypt it
+        elif kind == "image":
+            source = block.child("source")
+            source.ignore("media_type")
+            is_url = source.only("type", "base64", "url") == "url"
+            chat.add_image(role, source.need("url", str) if is_url else data_url(source.need("data", str)))
         elif kind == "tool_use":
             chat.add_call(block.need("name", str), block.take("input", dict), block.take("id", str))
         elif kind == "tool_result":

@@ -7,7 +7,13 @@ import json
 from typing import Any
 
 from batchgen.inputs.batch_files import anthropic, openai
-from batchgen.inputs.batch_files.chat_builder import ChatBuilder, function_tool, named_choice, schema_format
+from batchgen.inputs.batch_files.chat_builder import (
+    ChatBuilder,
+    data_url,
+    function_tool,
+    named_choice,
+    schema_format,
+)
 from batchgen.inputs.batch_files.fields import Fields
 
 _RENAMED = {
@@ -79,6 +85,16 @@ def _add_block(chat: ChatBuilder, role: str, block: Fields) -> None:
     block.ignore("cachePoint")
     if "text" in block:
         chat.add_text(role, block.take("text", str))
+    if "image" in block:
+        image = block.child("image")
+        image.ignore("format")
+        source = image.child("source")
+        if "s3Location" in source:
+            location = source.child("s3Location")
+            location.ignore("bucketOwner")
+            chat.add_image(role, location.need("uri", str))
+        else:
+            chat.add_image(role, data_url(source.need("bytes", str)))
     if "reasoningContent" in block:
         thought = block.child("reasoningContent").child("reasoningText")
         thought.ignore("signature")

@@ -6,7 +6,7 @@ from batchgen.core.chats import Message, Tool
 
 
 class ChatBuilder:
-    """A `ChatBuilder` groups a sequence of blocks (texts, thoughts, calls and results) into messages.
+    """A `ChatBuilder` groups a sequence of blocks (texts, images, thoughts, calls and results) into messages.
 
     Consecutive blocks of one role make one message, unless `end_message` comes between them.
     """
@@ -20,6 +20,10 @@ class ChatBuilder:
 
     def add_text(self, role: str, text: str) -> None:
         self._message(role).setdefault("content", []).append({"type": "text", "text": text})
+
+    def add_image(self, role: str, image: str) -> None:
+        """Add an image, given as a `data:` URL, a path, or an address that will fail the row."""
+        self._message(role).setdefault("content", []).append({"type": "image", "image": image})
 
     def add_thought(self, text: str) -> None:
         message = self._message("assistant")
@@ -36,7 +40,11 @@ class ChatBuilder:
     def chat(self) -> list[Message]:
         """Return the messages. A content of one text is written as that text, and not as a list of parts."""
         for message in self.messages:
-            if message["role"] != "tool" and len(parts := message.get("content", ())) == 1:
+            if (
+                message["role"] != "tool"
+                and len(parts := message.get("content", ())) == 1
+                and "text" in parts[0]
+            ):
                 message["content"] = parts[0]["text"]
             elif "content" not in message and "tool_calls" not in message:
                 message["content"] = ""
@@ -68,3 +76,8 @@ def allowed_choice(mode: Any, names: list[Any]) -> dict[str, Any]:
 def schema_format(schema: Any) -> dict[str, Any]:
     """Return the `response_format` that enforces a JSON Schema."""
     return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
+def data_url(base64: str) -> str:
+    """Return an image's URL. Its media type is left out, since the format is told from the bytes."""
+    return f"data:;base64,{base64}"

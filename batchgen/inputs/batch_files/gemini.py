@@ -5,7 +5,13 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from batchgen.inputs.batch_files.chat_builder import ChatBuilder, allowed_choice, function_tool, schema_format
+from batchgen.inputs.batch_files.chat_builder import (
+    ChatBuilder,
+    allowed_choice,
+    data_url,
+    function_tool,
+    schema_format,
+)
 from batchgen.inputs.batch_files.fields import Fields
 
 _RENAMED = {
@@ -58,6 +64,14 @@ def _add_part(chat: ChatBuilder, role: str, part: Fields) -> None:
         chat.add_thought(part.take("text", str) or "")
     if "text" in part:
         chat.add_text("assistant" if role.lower() == "model" else role, part.take("text", str))
+    for name in ("inlineData", "fileData"):
+        if name in part:
+            file = part.child(name)
+            file.ignore("displayName")
+            if not (kind := file.take("mimeType", str) or "image/").startswith("image/"):
+                raise file.unsupported("mimeType", kind)
+            image = file.need("fileUri", str) if name == "fileData" else data_url(file.need("data", str))
+            chat.add_image("assistant" if role.lower() == "model" else role, image)
     if "functionCall" in part:
         call = part.child("functionCall")
         chat.add_call(call.need("name", str), call.take("args", dict), call.take("id", str))

@@ -65,20 +65,34 @@ def _messages(request: Fields) -> list[dict[str, Any]]:
             # One turn of the assistant is several items: its reasoning, its message and its calls.
             if (role := item.need("role", str)) != "assistant":
                 chat.end_message()
-            for text in _texts(item, "content") or [""]:
-                chat.add_text(role, text)
+            _add_content(chat, role, item)
     return chat.chat()
 
 
 def _texts(item: Fields, name: str) -> list[str]:
     if isinstance(item.peek(name), str | None):
         return [item.need(name)]
-    texts = []
-    for part in item.children(name):
-        part.only("type", "input_text", "output_text", "text")
-        part.ignore("annotations", "logprobs")
-        texts.append(part.need("text", str))
-    return texts
+    return list(map(_text, item.children(name)))
+
+
+def _text(part: Fields) -> str:
+    part.only("type", "input_text", "output_text", "text")
+    part.ignore("annotations", "logprobs")
+    return part.need("text", str)
+
+
+def _add_content(chat: ChatBuilder, role: str, item: Fields) -> None:
+    if isinstance(item.peek("content"), str | None):
+        return chat.add_text(role, item.need("content"))
+    if not (parts := item.children("content")):
+        chat.add_text(role, "")
+    for part in parts:
+        if part.peek("type") == "input_image":
+            part.ignore("type", "detail")
+            part.only("file_id")  # such a file is on OpenAI's servers
+            chat.add_image(role, part.need("image_url", str))
+        else:
+            chat.add_text(role, _text(part))
 
 
 def _tool(tool: Fields) -> dict[str, Any]:

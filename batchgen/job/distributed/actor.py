@@ -92,7 +92,7 @@ class Actor:
             for file in job.source.files:
                 if file.kind == "job":
                     read_manifest(file.location)
-                elif files.inspect(file.location).fingerprint != file.fingerprint:
+                elif not file.members and files.inspect(file.location).fingerprint != file.fingerprint:
                     raise Refused(f"its {file.path} is another file")
             if not marker.exists() or self._config.folder.resolve() != folder:
                 raise Refused(f"it does not see {self._config.folder}")

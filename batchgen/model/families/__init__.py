@@ -42,15 +42,17 @@ FAMILIES: dict[str, Callable[[ConfigReader], Spec]] = {
 }
 
 # Multimodal checkpoints hold a text model of one of the families above. Each has a pattern for the tensors of
-# its other parts, which are not loaded.
+# its other parts, which the decoder does not load.
 MULTIMODAL = {
     "gemma3": r"(vision_tower|multi_modal_projector)\..*",
     "gemma4": r"(vision_tower|audio_tower|embed_vision|embed_audio)\..*",
     "gemma4_unified": r"(vision_embedder|embed_vision|embed_audio)\..*",
+    "idefics3": r"(vision_model|connector)\..*",
     "mistral3": r"(vision_tower|multi_modal_projector)\..*",
     "qwen2_5_vl": r"visual\..*",
     "qwen3_5": r"visual\..*",
     "qwen3_5_moe": r"visual\..*",
     "qwen3_vl": r"visual\..*",
     "qwen3_vl_moe": r"visual\..*",
+    "smolvlm": r"(vision_model|connector)\..*",
 }

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from batchgen.core.images import PromptImage
 from batchgen.core.step import SchedulerConfig
 from batchgen.schedule.allocation import Allocation, sequences_of
 from batchgen.schedule.arrays import common_length
 from batchgen.schedule.groups import SequenceGroup
 from batchgen.schedule.hybrid.recurrent_states import RecurrentStates
 from batchgen.schedule.hybrid.sliding_windows import SlidingWindows
+from batchgen.schedule.images import chunk_end, longest_unsplit
 from batchgen.schedule.prefix_cache import PrefixCache
 
 MIN_GAIN = 2  # Fewer blocks than this are not worth saving a state for, or waiting for.
@@ -26,6 +28,7 @@ class Prefill:
     """What a sequence has to leave for others while it computes its tokens. Lengths are in blocks."""
 
     end: int  # in tokens: where its prefill ends
+    images: tuple[PromptImage, ...] = ()
     nodes: list[int] = field(default_factory=list)  # those of its prompt in the prefix cache
     saves: dict[int, int] = field(default_factory=dict)  # the slot for the state at each of these lengths
     children: list[tuple[int, int]] = field(default_factory=list)  # (length, the sequence that forks there)
@@ -70,6 +73,9 @@ class HybridPrefills:
         plan.num_resumed = resumed = self._resumable(plan.nodes)
         cached_windows = windows.cached_tables(plan.nodes[:resumed])
 
+        # Image tokens that see each other need their blocks all at once.
+        images = group.request.images
+        first_blocks = windows.initial_blocks + (-(-longest_unsplit(images) // size) if images else 0)
         own_in_all = most_held = allocated = 0  # These count the blocks of one sliding-window group.
         for index, (sample, tokens) in enumerate(sequences):
             shared, parent = cached[:resumed], None
@@ -78,14 +84,14 @@ class HybridPrefills:
                 shared = plan.tables[-config.groups][:forks_at]
                 parent = max(each for each in range(index) if plan.num_computed[each] < forks_at * size)
             own = -(-len(tokens) // size) - len(shared)
-            initial = min(own, windows.initial_blocks)
+            initial = min(own, first_blocks)
             tables = [shared + plan.new_entries(own)]
             tables += [
                 table + plan.new_entries(initial) if parent is None else [] for table in cached_windows
             ]
             plan.add(sample, tables, len(shared) * size)
             plan.parents.append(parent)
-            plan.prefills.append(Prefill(end=len(tokens) - bool(group.saved)))
+            plan.prefills.append(Prefill(len(tokens) - bool(group.saved), images))
             plan.num_to_prefill += plan.prefills[-1].end - len(shared) * size
             own_in_all += own
             most_held += initial + (0 if parent is None else windows.reach)
@@ -150,7 +156,7 @@ class HybridPrefills:
         if seq in self._unforked:
             return 0
         prefill, size, states = self._prefills[seq], self._config.block_size, self._states
-        end = self._windows.extend(seq, first + count, prefill.nodes)
+        end = chunk_end(prefill.images, first, self._windows.extend(seq, first + count, prefill.nodes))
         passed = range(first // size + 1, end // size + 1)  # the lengths in blocks that this chunk reaches
         self._stop_computing(prefill, prefill.nodes[first // size : end // size])
         for length, child in prefill.children:

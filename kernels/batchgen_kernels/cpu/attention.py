@@ -57,7 +57,7 @@ def attend(
         _attend(
             UNTIL_DONE, launch.spans.contiguous(), launch.count, tasks, queries, queries.stride(0), out,
             heads, kv_heads, dim, usual_dim, value_dim, cache.keys, cache.values, block_size,
-            batch.tables, batch.tables.stride(0), batch.positions,
+            batch.tables, batch.tables.stride(0), batch.positions, batch.last_seen,
             batch.partial, batch.partial_lse, scale, window, softcap,
         )  # fmt: skip
     return out
@@ -68,7 +68,7 @@ def _attend(
     task: int, spans: Pointer, span_count: Pointer, tasks: int, queries: Pointer, stride: int, out: Pointer,
     heads: int, kv_heads: int, any_dim: int, usual_dim: Constant, value_dim: int, keys: Pointer,
     values: Pointer, block_size: int, tables: Pointer, table_width: int, positions: Pointer,
-    partial: Pointer, partial_lse: Pointer, scale: float, window: int, softcap: float,
+    last_seen: Pointer, partial: Pointer, partial_lse: Pointer, scale: float, window: int, softcap: float,
 ) -> int:  # fmt: skip
     items = span_count[0] * kv_heads
     each = max(1, min(ITEMS, items // tasks))
@@ -98,7 +98,7 @@ def _attend(
             for row in range(rows):
                 position = positions[query + token]
                 lowest[row] = max(span[3], position - window + 1 if window else 0)
-                highest[row] = min(span[4] - 1, position)
+                highest[row] = min(span[4] - 1, last_seen[query + token])
                 start, end = min(start, lowest[row]), max(end, highest[row] + 1)
                 own = queries + (query + token) * stride + (kv_head * group + head) * dim
                 for at in range(0, width, LANES):

@@ -46,7 +46,7 @@ def _scores_in_slices(queries, keys, live, DIM: tl.constexpr, DEPTH: tl.constexp
 
 @triton.jit
 def _attend_to_keys(
-    q, q_rotated, top, mass, acc, keys_ptr, values_ptr, table, start, end, position, scale,
+    q, q_rotated, top, mass, acc, keys_ptr, values_ptr, table, start, end, position, last_seen, scale,
     BLOCK_STRIDE: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr, BLOCK: tl.constexpr,
     KEYS: tl.constexpr, DEPTH: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
     INDEX: tl.constexpr, MASKED: tl.constexpr,
@@ -81,7 +81,7 @@ def _attend_to_keys(
         if SOFTCAP > 0:  # tanh(x) is 2 sigmoid(2x) - 1
             score = (2 * tl.sigmoid(score * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP / scale)
         if MASKED:
-            seen = key[None, :] < tl.minimum(position + 1, end)[:, None]
+            seen = key[None, :] < tl.minimum(last_seen + 1, end)[:, None]
             if WINDOW:
                 seen &= key[None, :] > (position - WINDOW)[:, None]
             score = tl.where(seen, score, -float("inf"))
@@ -96,8 +96,8 @@ def _attend_to_keys(
 
 @triton.jit
 def attend_kernel(
-    queries_ptr, keys_ptr, values_ptr, out_ptr, partial_ptr, lse_ptr, positions_ptr, tables_ptr,
-    spans_ptr, count_ptr, cursor_ptr, scale,
+    queries_ptr, keys_ptr, values_ptr, out_ptr, partial_ptr, lse_ptr, positions_ptr, last_seen_ptr,
+    tables_ptr, spans_ptr, count_ptr, cursor_ptr, scale,
     QUERY_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, PADDED_DIM: tl.constexpr, ROTATED: tl.constexpr, BLOCK: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, WIDE: tl.constexpr, LARGE: tl.constexpr, TILES: tl.constexpr,
@@ -120,7 +120,7 @@ def attend_kernel(
             end = tl.where(item % TILES * ROWS < count * GROUP, end, start)  # A spare tile reads no keys.
         # The tile's spare rows repeat the last query, so they need no masks until the results are stored.
         offset, head = tl.minimum(row // GROUP, count - 1), kv_head * GROUP + row % GROUP
-        position = tl.load(positions_ptr + query + offset)
+        position, last_seen = tl.load(positions_ptr + query + offset), tl.load(last_seen_ptr + query + offset)
         q = queries_ptr + ((query + offset) * QUERY_STRIDE + head * (DIM + ROTATED))[:, None]
         q_rotated = q
         if DEPTH == PADDED_DIM:
@@ -153,12 +153,12 @@ def attend_kernel(
         elif WIDE and DEPTH == PADDED_DIM:  # keys that every query sees need no masks
             whole = start + tl.maximum(tl.minimum(tl.min(position) + 1, end) - start, 0) // COLUMNS * COLUMNS
             top, mass, acc = _attend_to_keys(
-                q, q_rotated, top, mass, acc, keys, values, table, start, whole, position, scale,
+                q, q_rotated, top, mass, acc, keys, values, table, start, whole, position, last_seen, scale,
                 BLOCK_STRIDE, DIM, ROTATED, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, False,
             )  # fmt: skip
             start = whole
         top, mass, acc = _attend_to_keys(
-            q, q_rotated, top, mass, acc, keys, values, table, start, end, position, scale,
+            q, q_rotated, top, mass, acc, keys, values, table, start, end, position, last_seen, scale,
             BLOCK_STRIDE, DIM, ROTATED, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, True,
         )  # fmt: skip
 
@@ -196,8 +196,8 @@ def attend(
         longest = max(launch.longest, shape.wide if launch.wide else shape.narrow)
         launch_fitted(
             attend_kernel, card, tile, lambda tile: card.processors * tile.programs,
-            queries, *cache, out, batch.partial, batch.partial_lse, batch.positions, batch.tables,
-            launch.spans, launch.count, launch.cursor, scale,
+            queries, *cache, out, batch.partial, batch.partial_lse, batch.positions, batch.last_seen,
+            batch.tables, launch.spans, launch.count, launch.cursor, scale,
             queries.stride(0), batch.tables.shape[1], heads, kv_heads, dim, padded_dim(dim), key_dim - dim,
             block_size, window, float(softcap), launch.wide, cache.keys.numel() >= 2**31,
             triton.cdiv(longest * group, tile.rows),

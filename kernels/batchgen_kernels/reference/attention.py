@@ -40,7 +40,8 @@ def attend(
             if softcap:
                 scores = softcap * torch.tanh(scores / softcap)
             behind = batch.positions[query : query + count, None, None] - key
-            hidden = (behind < 0) | (behind >= window) if window else behind < 0
+            ahead = key > batch.last_seen[query : query + count, None, None]
+            hidden = ahead | (behind >= window) if window else ahead
             scores = scores.masked_fill(hidden, -torch.inf)
 
             earlier = [slice(row, row + count) for row in range(source, source + 1 + more) if source >= 0]

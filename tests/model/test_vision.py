@@ -1,0 +1,74 @@
+"""Each family of vision-language models against transformers' own model and processor."""
+
+import pytest
+import torch
+import transformers
+
+import batchgen
+import tiny_vision
+from batchgen.device.cpu import CpuPlatform
+from tiny_vision import chat, picture
+
+A, B, TALL = picture(1), picture(2), picture(3, 14, 40)
+CHATS = [
+    chat("No image here."),
+    chat(A, "What is this?"),
+    chat(B, "What is this?"),  # the same tokens as the row before
+    chat(A, "What is that?"),
+    chat("Compare ", TALL, " with ", B, " please."),
+]
+
+
+@pytest.fixture(scope="module", params=tiny_vision.VARIANTS)
+def model(request, tmp_path_factory):
+    return tiny_vision.Tiny(request.param, tmp_path_factory.mktemp("vision"))
+
+
+@pytest.fixture
+def small_steps(monkeypatch):
+    """Steps that end inside images, and cannot hold two of the largest."""
+    init = CpuPlatform.__init__
+
+    def small(self):
+        init(self)
+        self.token_budget, self.max_seqs = 77, 16
+
+    monkeypatch.setattr(CpuPlatform, "__init__", small)
+
+
+def test_greedy_tokens_and_beams_equal_transformers(model, small_steps):
+    with batchgen.Generator(model.folder, device="cpu", block_size=4) as generator:
+        greedy = generator.generate(CHATS, max_tokens=6)
+        assert generator._engine.counters.images_encoded == 3
+        [beams] = generator.generate(CHATS[-1:], max_tokens=6, beam=3, n=3)
+    eos = model.tokenizer.eos_token_id
+    for given, result in zip(map(model.inputs, CHATS), greedy, strict=True):
+        [tokens], [logprob] = tiny_vision.generate(model.model, given, eos, 6)
+        assert (result.error, result.prompt_tokens) == (None, given["input_ids"].shape[1])
+        assert result.completions[0].token_ids == tokens
+        assert result.completions[0].logprob == pytest.approx(logprob, abs=2e-4)
+    assert (
+        abs(greedy[1].completions[0].logprob - greedy[2].completions[0].logprob) > 2e-3
+    )  # the image matters
+    tokens, scores = tiny_vision.generate(model.model, given, eos, 6, num_beams=3, num_return_sequences=3)
+    assert [each.token_ids for each in beams.completions] == tokens
+    assert [each.score for each in beams.completions] == pytest.approx(scores, abs=2e-4)
+
+
+@pytest.mark.hub
+def test_smolvlm_equals_transformers():
+    """Each image is one tile here. `make check-images` compares them at their full size."""
+    name, one_tile = "HuggingFaceTB/SmolVLM-256M-Instruct", {"size": {"longest_edge": 512}}
+    chats = [chat("Name a colour."), chat(A, "Describe this."), chat(A, B, "Are these two alike?")]
+    with batchgen.Generator(name, device="cpu", dtype="float32") as generator:
+        results = generator.generate(chats, max_tokens=6, image_pixels=512 * 512)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(name, backend="pil")
+    for each, result in zip(chats, results, strict=True):
+        given = tiny_vision.inputs(processor, processor, each, **one_tile)
+        [tokens], [logprob] = tiny_vision.generate(model, given, processor.tokenizer.eos_token_id, 6)
+        assert (result.prompt_tokens, result.completions[0].token_ids) == (
+            given["input_ids"].shape[1],
+            tokens,
+        )
+        assert result.completions[0].logprob == pytest.approx(logprob, abs=1e-3)
