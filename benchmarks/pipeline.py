@@ -57,6 +57,9 @@ class InstantEngine:
     def load(self):
         pass
 
+    def partial_rows(self):
+        return {}
+
     def take_notices(self) -> list[str]:
         return []
 

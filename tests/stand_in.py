@@ -69,6 +69,9 @@ class StandIn:
     def load(self):
         self.loaded = True
 
+    def partial_rows(self):
+        return {}
+
     def take_notices(self):
         return []
 

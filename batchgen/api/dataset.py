@@ -52,6 +52,8 @@ def generate_dataset(
         raise Refused("generate_dataset returns every row, so it cannot run a --part; use batchgen.run")
     options["model"] = model
     _, parsed = parse_arguments((), options)
+    if parsed.job.update and not parsed.job.output:
+        raise Refused("update needs output, the folder that holds the earlier results")
     cache = Path(datasets.config.HF_DATASETS_CACHE, "batchgen")
     with writing(cache):
         cache.mkdir(parents=True, exist_ok=True)

@@ -195,12 +195,11 @@ def run(inputs: "Inputs" = (), *, progress: bool | None = None, **options: Any) 
     notebook. Without it, the notices and the summary are logged.
     """
     from batchgen.job import pipeline, summary
-    from batchgen.outputs.reader import Output
 
     observer = ProgressDisplay(bar=True) if _shows_progress(progress) else Observer()
     with _status_shown(progress):
         finished = pipeline.run(inputs, make_engine=text_engine, observer=observer, **options)
-    for line in summary.summary(Output.read(finished.output)):
+    for line in summary.after_run(finished.output):
         observer.notice(line)
     return finished
 

@@ -64,10 +64,9 @@ def score(context: typer.Context, **options: Any) -> None:
 
 def _run_job(make_engine: EngineFactory, options: dict[str, Any]) -> None:
     from batchgen.job import pipeline, summary
-    from batchgen.outputs.reader import Output
 
     finished = pipeline.run(make_engine=make_engine, observer=_display(), **options)
-    _print(summary.summary(Output.read(finished.output)), stderr=True)
+    _print(summary.after_run(finished.output), stderr=True)
 
 
 @app.command(cls=JobCommand)

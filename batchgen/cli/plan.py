@@ -5,10 +5,13 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import count, islice
 from time import monotonic
 from typing import Any
+
+import numpy as np
 
 from batchgen.core.display import shorten
 from batchgen.core.errors import Refused, RowError
@@ -16,10 +19,15 @@ from batchgen.core.options import CONSTRAINTS
 from batchgen.core.plurals import counted
 from batchgen.core.records import Row, own_options
 from batchgen.engine.protocol import Engine, EngineFactory, ModelInfo, text_engine
-from batchgen.job.definition import Inputs, Job, find_inputs, parse_arguments
+from batchgen.job import update
+from batchgen.job.definition import Inputs, Job, find_inputs, output_folder, parse_arguments
 from batchgen.job.formatting import format_bytes, format_duration, format_settings
 from batchgen.job.guards import errors_as
 from batchgen.job.progress import Observer
+from batchgen.job.reuse.copying import Reuse
+from batchgen.job.reuse.sources import open_sources
+from batchgen.job.worker import open_engine
+from batchgen.outputs.reader import read_manifest
 
 TOKENIZED_ROWS = 50_000  # a longer input is read whole, but only evenly spaced rows are tokenized
 TRIAL_SECONDS = 20.0
@@ -56,19 +64,30 @@ def plan(
 ) -> Iterator[str]:
     """Yield the lines of the report, each as soon as it is known. Only the trial loads the weights."""
     paths, parsed = parse_arguments(inputs, options)
-    job = Job.open(find_inputs(paths, parsed), parsed, None, (observer or Observer()).notice)
-    with errors_as(Refused), closing(make_engine(parsed.engine)) as engine:
+    found, notify = find_inputs(paths, parsed), cache((observer or Observer()).notice)
+    sources = update.sources_of(output_folder(paths, parsed), parsed)
+    job = replace(
+        Job.open(found, parsed, None, notify), origin=read_manifest(sources[0]) if sources else None
+    )
+    with errors_as(Refused), closing(open_engine(job, None, make_engine)) as engine:
         model = engine.resolve(parsed)
-        settings = job.manifest(model).settings
+        manifest = job.manifest(model)
         yield f"{counted(job.rows, 'row')}, with prompts from {job.prompt_format.description}"
-        yield f"settings: {format_settings({**settings, 'device': model.device})}"
-        survey = _survey(job, engine, model)
+        yield f"settings: {format_settings({**manifest.settings, 'device': model.device})}"
+        reuse = Reuse(job, manifest, None)
+        reuse.find(open_sources(sources, job, manifest, notify), range(job.rows), None, notify)
+        left = job.rows - reuse.kept
+        if sources or parsed.job.update:
+            yield reuse.describe(left)
+        if sources and not left:
+            return
+        survey = _survey(job, engine, model, reuse.is_kept)
         _pass_on_notices(engine, job)
         for index, tokens in survey.shown:
             yield from ("", f"row {index} as the model sees it, {counted(len(tokens), 'token')}:")
             yield from (f"  | {line}" for line in shorten(_prompt_text(engine, tokens), 3000).split("\n"))
         yield ""
-        readable = job.rows - survey.unreadable.total()
+        readable = left - survey.unreadable.total()
         tokenized = len(survey.lengths) + survey.rejected.total()
         scale = readable / tokenized if tokenized else 1.0
         if scale > 1:
@@ -76,7 +95,7 @@ def plan(
         failing = survey.unreadable + Counter(
             {code: round(rows * scale) for code, rows in survey.rejected.items()}
         )
-        yield f"{failing.total():,} of {counted(job.rows, 'row')} would fail"
+        yield f"{failing.total():,} of {counted(left, 'row')} would fail"
         for code, rows in failing.most_common():
             yield f"  {rows:,} with {code}, such as {survey.examples[code]}"
         if not survey.lengths:
@@ -84,7 +103,8 @@ def plan(
         good = round(len(survey.lengths) * scale)
         yield from _sizes(survey, good, job, model)
         if trial:
-            yield _trial(job, engine, model, survey, good)
+            caveat = "; it will be less, since rows that go on were timed from their start"
+            yield _trial(job, engine, model, survey, good) + (caveat if reuse.continued else "")
             _pass_on_notices(engine, job)
 
 
@@ -98,10 +118,10 @@ def _pass_on_notices(engine: Engine, job: Job) -> None:
         job.prompt_format.notify(notice)
 
 
-def _survey(job: Job, engine: Engine, model: ModelInfo) -> _Survey:
+def _survey(job: Job, engine: Engine, model: ModelInfo, is_kept: np.ndarray) -> _Survey:
     survey = _Survey()
     trial_rows = _TRIAL_ROWS["cpu" if model.device == "cpu" else "gpu"]
-    sample = _sample(job, survey, model)
+    sample = _sample(job, survey, model, is_kept)
     while rows := list(islice(sample, 256)):
         previews = engine.preview(rows, job.options)
         for row, preview in zip(rows, previews, strict=True):
@@ -118,15 +138,17 @@ def _survey(job: Job, engine: Engine, model: ModelInfo) -> _Survey:
     return survey
 
 
-def _sample(job: Job, survey: _Survey, model: ModelInfo) -> Iterator[Row]:
+def _sample(job: Job, survey: _Survey, model: ModelInfo, is_kept: np.ndarray) -> Iterator[Row]:
     """Yield the rows to tokenize, and record in `survey` those that cannot be read."""
-    for start, chunk in job.source.chunks(job.prompt_format.columns, 0, job.rows):
-        for row in job.prompt_format.rows(start, chunk, range(min(len(chunk), job.rows - start))):
+    left, places = np.count_nonzero(~is_kept), count()
+    for start, chunk in job.source.chunks(job.prompt_columns, 0, job.rows):
+        offsets = np.flatnonzero(~is_kept[start : start + len(chunk)]).tolist()
+        for row, place in zip(job.rows_of(start, chunk, offsets), places, strict=False):
             if row.error:
                 survey.note(survey.unreadable, row, row.error)
                 continue
             survey.most_output += _most_output(row, model)
-            if row.index * TOKENIZED_ROWS % job.rows < TOKENIZED_ROWS:
+            if place * TOKENIZED_ROWS % left < TOKENIZED_ROWS:
                 yield row
 
 

@@ -23,3 +23,7 @@ class RowError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+class JobChanged(Refused):
+    """The command is not the job that its output folder holds."""

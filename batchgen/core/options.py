@@ -74,6 +74,7 @@ class Prompting:
         return self.tool_choice not in ("auto", "none")
 
 
+PROMPT_LIMITS = ("truncate", "max_length")  # These may change with --retry-errors.
 SAMPLING_ONLY = ("temperature", "top_p", "top_k", "min_p")
 BEAMS_ONLY = ("length_penalty", "early_stopping")
 PROCESSORS = ("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "bad_word")
@@ -371,6 +372,11 @@ class JobOptions:
     quoting: Literal["auto", "csv", "none"] = option(
         "auto", "Say whether quotes in a CSV or TSV file enclose cells (csv) or are part of the text (none)."
     )
+    key: str | None = option(
+        None,
+        "Derive each row's random numbers from its value in this unique column, and not from its position.",
+        metavar="COLUMN",
+    )
     limit: int | None = option(None, "Process only the first N rows.", minimum=0, changes_results=False)
     output: str | None = option(
         None,
@@ -391,6 +397,17 @@ class JobOptions:
         changes_results=False,
     )
     overwrite: bool = option(False, "Delete an earlier job in the output folder.", changes_results=False)
+    update: bool = option(
+        False,
+        "If the input or the options have changed, keep the results that still hold and generate the rest.",
+        changes_results=False,
+    )
+    reuse: tuple[str, ...] = option(
+        (),
+        "Take the results that hold from another job's output, which is only read.",
+        metavar="OUTPUT",
+        changes_results=False,
+    )
     retry_errors: bool = option(
         False,
         "Run the failed rows again. --truncate and --max-length may differ from the first run.",
@@ -407,6 +424,7 @@ class JobOptions:
             ("continuation", "row_options"),
             ("keep", "drop"),
             ("overwrite", "retry_errors"),
+            ("overwrite", "update"),
         ):
             used = [flag(name) for name in exclusive if getattr(self, name) != getattr(JobOptions, name)]
             if len(used) > 1:
@@ -416,9 +434,11 @@ class JobOptions:
             object.__setattr__(self, "template_file", None)
         if self.stride is not None and self.text is None:
             raise Refused("--stride needs --text")
-        for name in ("column", "continuation", "text", "output", "mirror"):
+        for name in ("column", "continuation", "text", "key", "output", "mirror"):
             if getattr(self, name) == "":
                 raise Refused(f"{flag(name)} cannot be empty")
+        if "" in self.reuse:
+            raise Refused("--reuse cannot be empty")
         if "://" in (self.output or ""):
             raise Refused("--output must be a local folder; use --mirror to copy it to a URL")
 

@@ -9,7 +9,7 @@ import json
 from collections.abc import Mapping
 from collections.abc import Sequence as Many
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from batchgen.core.display import as_html, result_lines
@@ -41,6 +41,8 @@ class Row:
     is_document: bool = False  # `continuations` is one whole text, which is scored without a prompt
     images: tuple[Any, ...] = ()  # the values of --image; a chat may have more in its messages
     folder: str | None = None  # where the relative paths of images begin, if not in the working directory
+    key: int | None = None  # what its noise comes from, if that is not its index
+    partial: tuple[PartialCompletion, ...] = ()  # what an earlier run has generated for it
 
 
 def own_options(given: Any) -> dict[str, Any]:
@@ -130,6 +132,8 @@ class Result:
     logprob: float | None = None
     tokens: int | None = None
     bytes: int | None = None
+    # How many of its completions' tokens were taken from an equal row or from another job.
+    reused_tokens: int = field(default=0, repr=False, compare=False)
 
     @property
     def completion(self) -> str | None:
@@ -162,7 +166,7 @@ def main_completion(completions: Many[Completion]) -> Completion | None:
 class Request:
     """A prompt in token ids, and how to continue it."""
 
-    row: int
+    row: int  # the row's key or index, from which its noise comes
     prompt: np.ndarray  # [tokens] int32
     decoding: Decoding
     matcher: Matcher | None = None
@@ -171,6 +175,7 @@ class Request:
     continued: bool = False  # a later request will start with this one's prompt and answer
     continuations: tuple[np.ndarray, ...] = ()  # token ids to score, in place of generating
     token_rules: TokenRules | None = None
+    partial: tuple[PartialCompletion, ...] = ()  # tokens that its samples go on from
     context: Any = None  # the caller's own, which the engine hands back untouched
     images: tuple[PromptImage, ...] = ()  # in the order in which they stand in the prompt
 
@@ -193,6 +198,19 @@ class Logprobs:
         return cls(*(np.concatenate([getattr(part, each.name) for part in parts]) for each in fields(cls)))
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class PartialCompletion:
+    """The tokens that one completion of an unfinished row has so far, which may be all of them."""
+
+    turn: int
+    sample: int
+    tokens: np.ndarray  # [tokens] int32
+    logprob: float
+    has_stopped: bool  # whether it has ended for another reason than its length
+    details: Logprobs | None = None
+    reused_tokens: int = 0  # how many of the tokens were taken from an equal row or from another job
+
+
 @dataclass(frozen=True, slots=True)
 class SequenceOutput:
     """One completion in token ids."""
@@ -212,6 +230,7 @@ class RequestOutput:
     request: Request
     sequences: tuple[SequenceOutput, ...] = ()
     error: RowError | None = None
+    is_copy: bool = False  # it was generated for an equal request
 
 
 @dataclass(slots=True)

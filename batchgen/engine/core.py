@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from batchgen.core.records import Counters, Request, RequestOutput
+from batchgen.core.records import Counters, PartialCompletion, Request, RequestOutput
 from batchgen.core.step import Runner
+from batchgen.schedule.partial import partial_completions
 from batchgen.schedule.scheduler import Scheduler
 
 
@@ -13,7 +14,7 @@ class EngineCore:
     def __init__(
         self, runner: Runner, *, prefix_sharing: bool = True, counters: Counters | None = None
     ) -> None:
-        self.runner = runner
+        self.runner, self.shares_prefixes = runner, prefix_sharing
         self.scheduler = Scheduler(runner.config, prefix_sharing, counters or Counters())
 
     @property
@@ -56,6 +57,10 @@ class EngineCore:
                     runner.forward(scheduler.complete(step, result))
                 scheduler.update(result)
         yield scheduler.take_outputs()
+
+    def partial_completions(self) -> dict[Request, list[PartialCompletion]]:
+        """Return what the unfinished requests have generated. It may be called wherever `steps` yields."""
+        return partial_completions(self.scheduler.running, self.scheduler.admission.waiting.started)
 
     def run(self, requests: Iterable[Request]) -> list[RequestOutput]:
         """Return the outputs of all these requests, in the order in which they finish."""

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from batchgen.core.errors import RowError
 from batchgen.core.options import Decoding, EngineOptions, Options, Prompting
-from batchgen.core.records import Counters, Result, Row
+from batchgen.core.records import Counters, PartialCompletion, Result, Row
 from batchgen.core.status import announce
 
 
@@ -35,6 +35,7 @@ class ModelInfo:
     decoding: Decoding
     state_bytes: int = 0  # what recurrent layers keep for each sequence
     closing_tokens: int = 0  # how many tokens end the reasoning when `--choice` has to cut it short
+    uses_date: bool = False  # whether the chat template reads `today`
 
 
 class Engine(Protocol):
@@ -73,6 +74,12 @@ class Engine(Protocol):
         """Yield one result for each row, in order of finishing, in lists that come often and may be empty.
 
         `rows` may be read from another thread. Once `stop` is set, it yields what is finished and ends.
+        """
+
+    def partial_rows(self) -> dict[int, tuple[PartialCompletion, ...]]:
+        """Return what the latest stream has generated for its unfinished rows, by their index.
+
+        It may be called between two steps, or after the stream has ended. See `Row.partial`.
         """
 
     def take_notices(self) -> list[str]:

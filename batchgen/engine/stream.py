@@ -14,8 +14,9 @@ from queue import Empty, Full, Queue, SimpleQueue
 from typing import Any
 
 from batchgen.core.image_sources import is_pil_image
-from batchgen.core.records import Request, RequestOutput, Result, Row
+from batchgen.core.records import PartialCompletion, Request, RequestOutput, Result, Row
 from batchgen.engine.core import EngineCore
+from batchgen.engine.duplicates import Duplicates
 from batchgen.text.processor import Processor
 
 # The engine may reorder the rows that have been read ahead. These are the limits of that window.
@@ -45,6 +46,8 @@ class HeldBytes:
         size = _size(row.prompt) + _size(row.options) + _size(row.continuations)
         if row.images:
             size += _size(row.images)
+        if row.partial:
+            size += sum(each.tokens.nbytes for each in row.partial)
         with self._changed:
             self._sizes[row.index] = self._sizes.get(row.index, 0) + size
             self._total += size
@@ -88,6 +91,7 @@ class Stream:
         self._outputs: Queue[list[RequestOutput]] = Queue(UNDECODED_STEPS)
         self._decoded: SimpleQueue[list[Request | Result]] = SimpleQueue()  # drained at every step
         self._held = HeldBytes()
+        self._duplicates = Duplicates()
         self._wake = threading.Event()
         self._closed = threading.Event()
         self._failure: BaseException | None = None
@@ -107,7 +111,8 @@ class Stream:
             while not (self.finished or self._stop.is_set() or self._failure):
                 for outputs in self._engine.steps():
                     if outputs:
-                        self._hand_off(outputs)
+                        copies = [copy for each in outputs for copy in self._duplicates.copies_of(each)]
+                        self._hand_off(outputs + copies)
                     yield self._exchange()
                     if self._stop.is_set() or self._failure:
                         break
@@ -128,20 +133,25 @@ class Stream:
             for thread in threads:
                 thread.join(1.0)  # the reader may be blocked inside the caller's iterator
 
+    def partial_rows(self) -> dict[int, tuple[PartialCompletion, ...]]:
+        """Return what has been generated for the unfinished rows, by their index."""
+        return self._processor.partial_rows(self._engine.partial_completions())
+
     def _fill_window(self) -> None:
         """Submit rows until the window is full, the time is up or the input stalls."""
         began = latest = time.monotonic()
         while self._has_room() and not (self._stop.is_set() or self._failure) and len(self._results) < BATCH:
-            waiting, now = self._engine.waiting, time.monotonic()
+            open_rows, now = self._open_rows, time.monotonic()
             if now - began > self._fill_seconds or now - latest > STALL_SECONDS:
                 return
             self._wait_for_threads()
             self._take_rows()
-            latest = time.monotonic() if self._engine.waiting > waiting else latest
+            latest = time.monotonic() if self._open_rows > open_rows else latest
 
     def _has_room(self) -> bool:
-        engine = self._engine
-        return not self._exhausted and engine.waiting < WINDOW_ROWS and engine.waiting_tokens < WINDOW_TOKENS
+        rows = self._engine.waiting + self._duplicates.waiting
+        tokens = self._engine.waiting_tokens + self._duplicates.waiting_tokens
+        return not self._exhausted and rows < WINDOW_ROWS and tokens < WINDOW_TOKENS
 
     def _wait_for_threads(self) -> None:
         if self._decoded.empty() and (self._tokenized.empty() or not self._has_room()):
@@ -168,7 +178,8 @@ class Stream:
     def _take(self, batch: list[Request | Result]) -> None:
         for each in batch:
             if isinstance(each, Request):
-                self._engine.submit(each)
+                if not (self._engine.shares_prefixes and self._duplicates.hold(each)):
+                    self._engine.submit(each)
             else:
                 self._results.append(each)
                 self._held.remove(each.row_index)

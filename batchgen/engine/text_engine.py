@@ -12,7 +12,7 @@ from batchgen.core import json_schemas
 from batchgen.core.errors import Refused, RowError, Stopped
 from batchgen.core.images import ImageProcessor
 from batchgen.core.options import EngineOptions, Options
-from batchgen.core.records import Counters, Request, Result, Row
+from batchgen.core.records import Counters, PartialCompletion, Request, Result, Row
 from batchgen.core.status import announce
 from batchgen.device.config import DeviceConfig, find_platform
 from batchgen.device.loader import load_runner
@@ -104,6 +104,7 @@ class TextEngine:
             has_reasoning=reasoning is not None,
             closing_tokens=len(reasoning.closing) if reasoning else 0,
             today=self._today,
+            uses_date=bool(settings.template and "strftime_now" in settings.template.source),
             weight_bytes=weight_bytes,
             kv_bytes_per_token=self._device_config.precision.token_bytes(spec),
             state_bytes=self._device_config.precision.state_bytes(spec),
@@ -156,6 +157,9 @@ class TextEngine:
                     yield results
         except torch.OutOfMemoryError:
             raise Stopped(f"{self.device} ran out of memory; run again with a smaller --kv-cache") from None
+
+    def partial_rows(self) -> dict[int, tuple[PartialCompletion, ...]]:
+        return self._stream.partial_rows() if self._stream else {}
 
     def take_notices(self) -> list[str]:
         notices = list(self._notices)[self._notices_taken :]

@@ -2,7 +2,7 @@
 
 import time
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from os.path import expanduser  # unlike Path's, it leaves ~name alone if there is no such user
@@ -16,14 +16,16 @@ from batchgen.core.option_files import is_inline
 from batchgen.core.option_parsing import parse
 from batchgen.core.options import GROUPS, Options
 from batchgen.core.prompt_files import are_inline_tools, is_jinja, is_template_name
+from batchgen.core.records import Row
 from batchgen.engine.protocol import ModelInfo
 from batchgen.inputs import column_names, files, image_folders
+from batchgen.inputs.batch import RowBatch
 from batchgen.inputs.files import InputFile
 from batchgen.inputs.prompt_formats import PromptFormat
 from batchgen.inputs.source import Source, identify
 from batchgen.inputs.template import has_places
 from batchgen.inputs.urls import is_url
-from batchgen.job import identity
+from batchgen.job import identity, row_identity
 from batchgen.job.image_files import scan_images
 from batchgen.outputs import shards
 from batchgen.outputs.columns import empty_batch, has_tool_calls, output_schema
@@ -68,6 +70,13 @@ def _read_job_file(path: Path) -> tuple[list[str], dict[str, Any]]:
             raise Refused("inputs must be a path or a list of paths")
         if "input" in table:
             raise Refused("there is no option 'input'; did you mean 'inputs'?")
+        if isinstance(reuse := table.get("reuse"), str | list):
+            table["reuse"] = [
+                path.parent / expanduser(each)
+                if isinstance(each, str) and each and not is_url(each)
+                else each
+                for each in ([reuse] if isinstance(reuse, str) else reuse)
+            ]
         for key, value in table.items():
             is_not_a_path = _FILE_OPTIONS.get(key.replace("-", "_"))
             if is_not_a_path and isinstance(value, str) and not is_not_a_path(value):
@@ -85,7 +94,7 @@ def output_folder(paths: list[str], options: Options) -> Path:
 
 def find_inputs(paths: list[str], options: Options) -> list[InputFile]:
     """Return the input files, leaving out the job's own output and mirror, which a glob may match."""
-    outputs = [str(output_folder(paths, options)), options.job.mirror] if paths else []
+    outputs = [str(output_folder(paths, options)), options.job.mirror, *options.job.reuse] if paths else []
     # A template that names no column can only be meant for images, whatever else their folder holds.
     job = options.job
     prefer_images = isinstance(job.template, str) and not has_places(job.template) and not job.image
@@ -101,6 +110,9 @@ class Job:
     prompt_format: PromptFormat
     kept: list[str]  # the input's columns that reach the output
     images: ImageFiles | None = None
+    key_column: str | None = None
+    # An earlier job that a new one takes results from. The new one gets its dtype, revision and date.
+    origin: Manifest | None = None
 
     @classmethod
     def open(
@@ -127,10 +139,26 @@ class Job:
             kept = [name for name in source.schema.names if name in (*kept, *needed)]
         if stored and not has_tool_calls(stored.schema):  # 0.1.0 began this job, and left no room for them
             options = replace(options, parse_calls=False)
-        job = cls(options, source, prompt_format, kept)
+        key = options.job.key and column_names.require(options.job.key, source.schema.names, "--key")
+        if key and not stored:
+            row_identity.check_keys(source, key)
+        job = cls(options, source, prompt_format, kept, key_column=key)
         scan = scan_images(source, prompt_format, job.rows, stored, notify)
         options = replace(options, has_images=scan.has_images, needs_images=scan.in_every_row)
         return replace(job, options=options, images=scan.files)
+
+    @property
+    def prompt_columns(self) -> list[str]:
+        """The input's columns that `rows_of` needs."""
+        return [*self.prompt_format.columns, *filter(None, [self.key_column])]
+
+    def rows_of(self, start: int, chunk: RowBatch, offsets: Sequence[int]) -> Iterator[Row]:
+        """Yield a `Row` for each of `offsets` in a batch whose first row has the index `start`."""
+        if self.key_column is None:
+            return self.prompt_format.rows(start, chunk, offsets)
+        keys = chunk.values(self.key_column)
+        rows = self.prompt_format.rows(start, chunk, offsets)
+        return (replace(row, key=row_identity.key_of(keys[row.index - start])) for row in rows)
 
     @property
     def rows(self) -> int:
@@ -148,6 +176,7 @@ class Job:
             model=ModelIdentity(self.options.engine.model, model.revision, model.fingerprint),
             created=time.time(),
             today=model.today.isoformat(),
+            uses_date=model.uses_date,
             checkpoint_rules=CHECKPOINT_RULES,
             shape=self.prompt_format.kind,
             inputs=self.source.scanned,

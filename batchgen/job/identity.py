@@ -14,20 +14,25 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from batchgen.core.errors import Refused
+from batchgen.core.errors import JobChanged, Refused
 from batchgen.core.option_parsing import declared, default_of, flag
-from batchgen.core.options import GROUPS, EngineOptions, Options
+from batchgen.core.options import GROUPS, PROMPT_LIMITS, SAMPLING_ONLY, EngineOptions, Options
 from batchgen.engine.protocol import EngineFactory, ModelInfo
 from batchgen.inputs.changes import is_unchanged
 from batchgen.inputs.files import InputFile
 from batchgen.job.formatting import format_value
 from batchgen.outputs.manifest import Manifest
 
-_MAY_CHANGE_ON_RETRY = ("truncate", "max_length")
 # The model's fingerprint is compared in place of these, so a model may be moved or renamed.
 _MODEL_NAMES = ("model", "revision")
 _STAMP_KEY = "model_stamp"
-_ADVICE = "choose another --output, or pass --overwrite to start again"
+ADVICE = "pass --update to keep the results that still hold, or --overwrite to start again"
+# These only shape the output, or reach a result through what is read into its `Row`.
+_NO_EFFECT_ON_A_ROW = (
+    *("column", "template", "turns", "continuation", "text", "row_options", "prefill", "image", "key"),
+    *("explode", "header", "quoting", "format", "keep", "drop", "parse"),
+)
+_SAMPLES_ONLY = ("seed", *(name for name in SAMPLING_ONLY if name != "temperature"))
 
 
 def _as_stored(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,43 +115,81 @@ def is_same_request(options: Options, stored: Manifest) -> bool:
 
 
 def check_input(found: Sequence[InputFile], stored: Manifest, folder: Path | str) -> None:
-    """Raise Refused unless the input files have the same contents as when the job began."""
+    """Raise JobChanged unless the input files have the same contents as when the job began."""
     if len(found) != len(stored.inputs):
-        raise Refused(
+        raise JobChanged(
             f"the input has changed: the job in {folder} had {len(stored.inputs)} files, "
-            f"and now there are {len(found)}; {_ADVICE}"
+            f"and now there are {len(found)}; {ADVICE}"
         )
     for file, was in zip(found, stored.inputs, strict=True):
         if not is_unchanged(file, was):
-            raise Refused(f"the input {file.path} has changed since the job in {folder} began; {_ADVICE}")
+            raise JobChanged(f"the input {file.path} has changed since the job in {folder} began; {ADVICE}")
 
 
 def check_settings(manifest: Manifest, stored: Manifest, folder: Path, retry_errors: bool) -> None:
-    """Raise Refused, naming what changed, unless the model and the settings are those of the stored job."""
+    """Raise JobChanged, naming what changed, unless the model and the settings are the stored job's."""
     defaults = _defaults()
     if unknown := sorted(stored.settings.keys() - defaults.keys()):
         raise Refused(f"the job in {folder} has the option {flag(unknown[0])}, which needs a newer batchgen")
     if manifest.model.fingerprint != stored.model.fingerprint:
         was, now = (f"{each.name} ({each.fingerprint[:12]})" for each in (stored.model, manifest.model))
-        raise Refused(f"the job in {folder} began with the --model {was}, not {now}; {_ADVICE}")
-    may_change = (*_MODEL_NAMES, *(_MAY_CHANGE_ON_RETRY if retry_errors else ()))
-    # An option that did not exist when the job began counts as its default.
-    before = defaults | stored.settings
-    changed = [
-        name for name, value in manifest.settings.items() if value != before[name] and name not in may_change
-    ]
-    if changed:
-        changes = ", ".join(
-            f"{flag(name)} was {_format(before[name])} and is now {_format(manifest.settings[name])}"
-            for name in changed
+        raise JobChanged(f"the job in {folder} began with the --model {was}, not {now}; {ADVICE}")
+    may_change = (*_MODEL_NAMES, *(PROMPT_LIMITS if retry_errors else ()))
+    if changed := [name for name in _changed(manifest, stored) if name not in may_change]:
+        changes = _describe(changed, manifest, stored)
+        could_retry = set(changed) <= set(PROMPT_LIMITS)
+        advice = (
+            "pass --retry-errors to apply this to the failed rows, or --update to all"
+            if could_retry
+            else ADVICE
         )
-        could_retry = set(changed) <= set(_MAY_CHANGE_ON_RETRY)
-        advice = "pass --retry-errors to apply this to the failed rows" if could_retry else _ADVICE
-        raise Refused(f"the job in {folder} has other settings: {changes}; {advice}")
+        raise JobChanged(f"the job in {folder} has other settings: {changes}; {advice}")
     if manifest.shape != stored.shape:
-        raise Refused(
-            f"the job in {folder} took its prompts from {stored.shape}, not {manifest.shape}; {_ADVICE}"
+        raise JobChanged(
+            f"the job in {folder} took its prompts from {stored.shape}, not {manifest.shape}; {ADVICE}"
         )
+
+
+def why_results_differ(manifest: Manifest, earlier: Manifest) -> str | None:
+    """Return why a row gets another result in a new job than in an earlier one, or None if it need not.
+
+    A change of --max-tokens or --n is judged row by row.
+    """
+    if unknown := sorted(earlier.settings.keys() - _defaults().keys()):
+        return f"it has the option {flag(unknown[0])}, which needs a newer batchgen"
+    if manifest.model.fingerprint != earlier.model.fingerprint:
+        was, now = (f"{each.name} ({each.fingerprint[:12]})" for each in (earlier.model, manifest.model))
+        return f"--model was {was} and is now {now}"
+    may_change = [*_MODEL_NAMES, *_NO_EFFECT_ON_A_ROW, *_SAMPLES_ONLY, "max_tokens", "n"]
+    if not earlier.settings.get("truncate"):  # Each of its successful rows fitted as it was.
+        may_change.append("truncate")
+    if changed := [name for name in _changed(manifest, earlier) if name not in may_change]:
+        return _describe(changed, manifest, earlier)
+    if manifest.uses_date and manifest.today != earlier.today:
+        return f"the chat template's date was {earlier.today} and is now {manifest.today}"
+    return None
+
+
+def why_samples_differ(manifest: Manifest, earlier: Manifest) -> str | None:
+    """Return why sampled rows get other results, in a new job whose other rows need not."""
+    changed = [name for name in _changed(manifest, earlier) if name in _SAMPLES_ONLY]
+    if manifest.settings["key"] and not earlier.settings.get("key"):
+        changed.append("key")
+    return _describe(changed, manifest, earlier) or None
+
+
+def _changed(manifest: Manifest, stored: Manifest) -> list[str]:
+    """Return the settings that differ. One that did not exist when a job began counts as its default."""
+    before = _defaults() | stored.settings
+    return [name for name, value in (before | manifest.settings).items() if value != before[name]]
+
+
+def _describe(names: list[str], manifest: Manifest, stored: Manifest) -> str:
+    before = _defaults() | stored.settings
+    return ", ".join(
+        f"{flag(name)} was {_format(before[name])} and is now {_format(manifest.settings[name])}"
+        for name in names
+    )
 
 
 def _format(value: Any) -> str:

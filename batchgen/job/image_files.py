@@ -15,12 +15,14 @@ from itertools import islice
 from pathlib import Path
 
 from batchgen.core.chats import image_parts, is_chat, read_messages
-from batchgen.core.errors import Refused, RowError
+from batchgen.core.errors import JobChanged, RowError
 from batchgen.core.image_sources import image_source, read_image_file
+from batchgen.core.records import Row
 from batchgen.inputs.files import InputFile
 from batchgen.inputs.prompt_formats import PromptFormat
 from batchgen.inputs.source import Source
 from batchgen.inputs.urls import is_url
+from batchgen.job.identity import ADVICE
 from batchgen.outputs.manifest import ImageFiles, Manifest
 
 _THREADS, _AT_ONCE = 4, 1024
@@ -44,15 +46,12 @@ def scan_images(
     stored: Manifest | None,
     notify: Callable[[str], None],
 ) -> ImageScan:
-    """Look through a job's first `rows` rows. Raise Refused if the files of a stored job have changed."""
+    """Look through a job's first `rows` rows. Raise JobChanged if the files of a stored job have changed."""
     was, by_option = stored and stored.images, bool(prompt_format.images.columns)
     if was and was.files:
         scan = _Scan(source, prompt_format, was.rows)
         if scan.stamp != was.stamp and scan.sha256(notify) != was.sha256:
-            raise Refused(
-                "the job's image files have changed since it began; "
-                "choose another --output, or pass --overwrite to start again"
-            )
+            raise JobChanged(f"the job's image files have changed since it began; {ADVICE}")
         was = replace(was, stamp=scan.stamp)
     if stored and rows <= (was.rows if was else stored.rows):
         return ImageScan(by_option or bool(was), files=was or None)
@@ -118,14 +117,23 @@ class _Scan:
         """Yield the images of each row, without those that will fail it."""
         for start, chunk in self._source.chunks(self._format.columns, 0, self._rows):
             for row in self._format.rows(start, chunk, range(min(len(chunk), self._rows - start))):
-                values, sources = list(row.images), []
-                with suppress(RowError):
-                    if is_chat(row.prompt):
-                        values += [part.get("image") for part in image_parts(read_messages(row.prompt))]
-                for value in values:
-                    with suppress(RowError):
-                        sources.append(image_source(value, row.folder, ""))
-                yield sources
+                yield _sources_of(row)
+
+
+def _sources_of(row: Row) -> list[object]:
+    values, sources = list(row.images), []
+    with suppress(RowError):
+        if is_chat(row.prompt):
+            values += [part.get("image") for part in image_parts(read_messages(row.prompt))]
+    for value in values:
+        with suppress(RowError):
+            sources.append(image_source(value, row.folder, ""))
+    return sources
+
+
+def file_hashes(row: Row) -> list[bytes]:
+    """Return a hash of each image file that a row names."""
+    return [_hash_file(each) for each in _sources_of(row) if isinstance(each, Path)]
 
 
 def _hash_file(path: Path) -> bytes:

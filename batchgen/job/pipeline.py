@@ -6,14 +6,16 @@
 
 import os
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
+
+import numpy as np
 
 from batchgen.core.display import as_html
 from batchgen.core.errors import Refused
@@ -23,8 +25,9 @@ from batchgen.core.plurals import counted
 from batchgen.core.status import announce
 from batchgen.engine.protocol import EngineFactory, text_engine
 from batchgen.inputs import first_release
+from batchgen.inputs.files import InputFile
 from batchgen.inputs.urls import is_url
-from batchgen.job import identity, summary
+from batchgen.job import identity, summary, update
 from batchgen.job.crashes import CrashLog
 from batchgen.job.definition import Inputs, Job, find_inputs, output_folder, parse_arguments
 from batchgen.job.distributed import child
@@ -32,11 +35,13 @@ from batchgen.job.distributed.actor import ActorConfig, Notices
 from batchgen.job.distributed.coordinator import Coordinator
 from batchgen.job.guards import FailureRateGuard, deferred_signals
 from batchgen.job.progress import Observer, Progress
+from batchgen.job.reuse.copying import Reuse
+from batchgen.job.reuse.sources import Location, open_sources, reused_outputs
 from batchgen.job.worker import Worker
 from batchgen.outputs import disk
 from batchgen.outputs.manifest import Manifest
-from batchgen.outputs.reader import Output
-from batchgen.outputs.store import PartStore, Store, writing
+from batchgen.outputs.reader import Output, read_manifest
+from batchgen.outputs.store import Store, open_store, writing
 
 
 class Executor(Protocol):
@@ -44,6 +49,9 @@ class Executor(Protocol):
 
     def prepare(self, stored: Manifest | None) -> Manifest:
         """Return the job's manifest without loading weights. Raises Refused if `stored` is another job's."""
+
+    def needs_model(self, partitions: Iterable[np.ndarray]) -> bool:
+        """Return whether any of these rows may reach the model. If not, `generate` works without `load`."""
 
     def load(self) -> str:
         """Load the weights, and return the name of the device."""
@@ -85,14 +93,34 @@ def run(
     _check_scale(parsed)
     found = [replace(file, image_folder=image_folder) for file in find_inputs(paths, parsed)]
     folder = output_folder(paths, parsed)
-    with writing(folder), ExitStack() as stack:
-        store = stack.enter_context(closing(_open_store(folder, parsed, observer)))
+    notify = cache(observer.notice)  # An update may open the input more than once, and says each thing once.
+    run_job = partial(_run_job, paths, found, make_engine, observer, notify)
+    with writing(folder):
+        if parsed.job.update:
+            return Finished(folder, update.run(folder, parsed, run_job, notify))
+        return Finished(folder, run_job(folder, parsed, reused_outputs(folder, parsed)))
+
+
+def _run_job(
+    paths: list[str],
+    found: list[InputFile],
+    make_engine: EngineFactory,
+    observer: Observer,
+    notify: Callable[[str], None],
+    folder: Path,
+    parsed: Options,
+    sources: list[Location],
+) -> dict[str, float]:
+    """Begin or resume the job in `folder`, with the results in `sources` that hold, and return its stats."""
+    with ExitStack() as stack:
+        store = stack.enter_context(closing(open_store(folder, parsed, observer.notice)))
         stored = store.find([file.path for file in found if not is_url(file.path)], parsed.job.overwrite)
         if stored:
             found = first_release.same_files(paths, found, stored.inputs, observer.notice)
             identity.check_input(found, stored, folder)
-        notices = Notices(observer.notice)
-        job = Job.open(found, parsed, stored, notices)
+        notices = Notices(notify)
+        origin = read_manifest(sources[0]) if sources and not stored else None
+        job = replace(Job.open(found, parsed, stored, notices), origin=origin)
         span = parsed.scale.span(job.rows)
         crashes = CrashLog(folder, span)
 
@@ -100,7 +128,8 @@ def run(
         @cache
         def prepare() -> tuple[Executor, Manifest]:
             config = ActorConfig(job, notices, folder, make_engine, parsed.scale.workers or 1, os.getcwd())
-            executor = stack.enter_context(closing(_start_executor(config, crashes.is_stuck(stored), stack)))
+            executor = _start_executor(config, crashes.is_stuck(stored), stack, observer.notice)
+            stack.callback(executor.close)
             return executor, executor.prepare(stored)
 
         if stored:
@@ -110,7 +139,7 @@ def run(
             if not _has_work(job, span, store, observer):
                 crashes.clear(of_all_parts=not parsed.scale.part)
                 store.finish()
-                return Finished(folder, store.shard_index.stats())
+                return store.shard_index.stats()
         store.check_writable()
         if (parsed.scale.part or parsed.scale.workers) and not disk.has_links(disk.nearest(folder)):
             raise Refused(f"--workers and --part need hard links, which the file system of {folder} lacks")
@@ -118,25 +147,33 @@ def run(
         observer.notice(f"{counted(job.rows, 'row')}, with prompts from {job.prompt_format.description}")
         if parsed.scale.part:
             observer.notice(f"part {parsed.scale.part} is {len(span):,} of them, from row {span.start:,} on")
-        device = executor.load()
+        own = Output(folder, store.manifest, store.shard_index) if stored else None
+        reuse = stack.enter_context(closing(Reuse(job, manifest, disk.nearest(folder))))
+        if sources:
+            reuse.find(open_sources(sources, job, manifest, notify), span, own, notify)
+            observer.notice(reuse.describe(sum(map(len, reuse.left(span, own)))))
+        needs_model = not (sources or parsed.job.update) or executor.needs_model(reuse.left(span, own))
+        device = executor.load() if needs_model else None
         with deferred_signals() as stop:
             on_disk = manifest if stored else store.create(manifest, parsed.job.overwrite)
             if on_disk.created != manifest.created:
                 # Another --part created the job while this one was loading, so this one resumes it.
                 identity.check_input(found, on_disk, folder)
-                manifest, device = executor.prepare(on_disk), executor.load()
+                manifest, device = executor.prepare(on_disk), device and executor.load()
             earlier_errors = store.shard_index.count_failed(span)
             store.start_run(manifest, parsed.job.retry_errors)
-            guard = FailureRateGuard(chain.from_iterable(store.shard_index.missing(span)), earlier_errors)
             shown = {"device": device, "workers": parsed.scale.workers}
             try:
-                with crashes.recording(store.shard_index, stop):
-                    _generate(executor, store, span, guard, stop, observer, {**manifest.settings, **shown})
+                reuse.publish(store, stop)
+                guard = FailureRateGuard(chain.from_iterable(store.shard_index.missing(span)), earlier_errors)
+                if not stop.is_set() and (needs_model or store.shard_index.count_missing(span)):
+                    with crashes.recording(store.shard_index, stop):
+                        _generate(executor, store, span, guard, stop, observer, manifest.settings | shown)
             finally:
                 store.finish()
         store.check_complete(span)
         crashes.clear(of_all_parts=not parsed.scale.part)
-        return Finished(folder, store.shard_index.stats())
+        return store.shard_index.stats()
 
 
 def _check_scale(options: Options) -> None:
@@ -153,28 +190,24 @@ def _check_scale(options: Options) -> None:
             raise Refused("--workers needs Ray, which is not installed: pip install 'batchgen[ray]'")
 
 
-def _open_store(folder: Path, options: Options, observer: Observer) -> Store:
-    if options.scale.part:
-        return PartStore(folder, options.scale.span, observer.notice)
-    return Store(folder, options.job.mirror, observer.notice)
-
-
-def _start_executor(config: ActorConfig, is_stuck: bool, stack: ExitStack) -> Executor:
+def _start_executor(
+    config: ActorConfig, is_stuck: bool, stack: ExitStack, notify: Callable[[str], None]
+) -> Executor:
     """Return a `Worker`, or a `Coordinator` if the engines are to run in other processes.
 
     They do with `--workers`, and `stack` then closes the connection to Ray. They also do if the job
     `is_stuck` in a series of crashes, since this process must outlive a crash to find the row that causes it.
     """
-    scale, folder, notices = config.job.options.scale, config.folder, config.notices
+    scale, folder = config.job.options.scale, config.folder
     if scale.workers:
         announce(f"starting {counted(scale.workers, 'worker')} with Ray")
         from batchgen.job.distributed import ray_cluster
 
         stack.enter_context(ray_cluster.connected(scale.ray_address))
-        return Coordinator(ray_cluster.Spawner(config), scale.workers, folder, notices, is_stuck)
+        return Coordinator(ray_cluster.Spawner(config), scale.workers, folder, notify, is_stuck)
     if is_stuck and child.is_importable(config.make_engine):
-        notices("the last runs crashed, so the engine runs in a child process, to find any row that kills it")
-        return Coordinator(lambda: child.ChildHandle(config), 1, folder, notices, faults_are_deaths=True)
+        notify("the last runs crashed, so the engine runs in a child process, to find any row that kills it")
+        return Coordinator(lambda: child.ChildHandle(config), 1, folder, notify, faults_are_deaths=True)
     return Worker(config.job, folder, config.make_engine)
 
 

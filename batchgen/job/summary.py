@@ -1,15 +1,19 @@
 """Describes a job's output as lines of text, for the end of a run and for `batchgen show`."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from batchgen.core.display import result_lines, shorten, text_lines
+from batchgen.core.errors import BatchgenError
 from batchgen.core.plurals import counted
 from batchgen.inputs.column_types import to_json
 from batchgen.job.formatting import format_duration, format_settings
+from batchgen.outputs import updates
 from batchgen.outputs.columns import input_names, result_names
+from batchgen.outputs.disk import describe
 from batchgen.outputs.manifest import Manifest
 from batchgen.outputs.reader import Output
 
@@ -18,14 +22,30 @@ _MAX_COLUMNS = 6
 _MAX_SPANS = 8
 
 
+def after_run(folder: Path) -> list[str]:
+    """Return the summary at the end of a run. The rows are written by then, so a failed read is no error."""
+    try:
+        return list(summary(Output.read(folder)))
+    except (OSError, BatchgenError) as error:
+        return [f"the run has finished, but {folder} cannot be read for its summary: {describe(error)}"]
+
+
 def summary(output: Output) -> Iterator[str]:
     """Yield the job's state, its token and KV cache statistics, its failures by cause, and any warning."""
     stats = output.shard_index.stats()
     seconds, written = stats["seconds"], f"{stats['rows']:,} of {counted(output.manifest.rows, 'row')}"
     yield f"{output.folder}: {output.state}, {written}, {stats['errors']:,} failed"
     yield from gaps(output)
+    if (computed := stats["output_tokens_computed"]) < stats["output_tokens"]:
+        yield (
+            f"{computed:,} of {counted(stats['output_tokens'], 'output token')} had to be computed, given "
+            f"equal rows and earlier jobs; {counted(stats['rows_reused'], 'row was', 'rows were')} reused"
+        )
     if stats["completions"] and seconds:
-        yield from _perplexity(stats) if "logprob" in stats else _speed(stats)
+        yield from _speed(stats)
+    if stats["completions"] and "logprob" in stats:
+        yield from _perplexity(stats)
+    if stats["completions"] and seconds:
         yield (
             f"KV cache: {stats['kv_utilization']:.0%} of allocated slots in use, "
             f"{stats['kv_saved_by_sharing']:.0%} of blocks saved by sharing, "
@@ -40,15 +60,19 @@ def summary(output: Output) -> Iterator[str]:
         yield (
             f"warning: {cut_off:,} of {counted(completions, 'completion')} "
             f"{'was' if cut_off == 1 else 'were'} cut off at the length limit; "
-            "a higher --max-tokens lets them finish"
+            "a higher --max-tokens with --update lets them finish"
         )
 
 
 def _speed(stats: Mapping[str, float]) -> Iterator[str]:
-    tokens, seconds = stats["output_tokens"], stats["seconds"]
+    tokens, seconds = stats["output_tokens_computed"], stats["seconds"]
+    if "logprob" in stats:
+        speed = f"{tokens / seconds:,.0f} tokens/s"
+        yield f"{counted(tokens, 'token')} scored in {format_duration(seconds)}, {speed}"
+        return
     rate = f"{tokens / seconds:,.0f} output tokens/s"
     if not stats["tokens_generated"]:  # the work of labels and scores is in their prompts
-        rate = f"{stats['rows'] / seconds:,.1f} rows/s"
+        rate = f"{(stats['rows'] - stats['rows_reused']) / seconds:,.1f} rows/s"
     yield (
         f"{counted(stats['prompt_tokens'], 'prompt token')} and {counted(tokens, 'output token')} "
         f"in {format_duration(seconds)}, {rate}"
@@ -57,8 +81,7 @@ def _speed(stats: Mapping[str, float]) -> Iterator[str]:
 
 def _perplexity(stats: Mapping[str, float]) -> Iterator[str]:
     """Yield the figures of `--text`. They are taken over all tokens, and are not means over the rows."""
-    tokens, seconds, loss = stats["output_tokens"], stats["seconds"], -stats["logprob"]
-    yield f"{counted(tokens, 'token')} scored in {format_duration(seconds)}, {tokens / seconds:,.0f} tokens/s"
+    tokens, loss = stats["output_tokens"], -stats["logprob"]
     per_byte = f", {loss / np.log(2) / stats['bytes']:.4f} bits per byte" if stats["bytes"] else ""
     yield f"perplexity {np.exp(loss / tokens):.4f}{per_byte}"
 
@@ -69,6 +92,8 @@ def gaps(output: Output) -> Iterator[str]:
         yield f"{output.manifest_error}, so only the shards are read, and the job may have had more rows"
     if output.missing > 0:
         yield f"{counted(output.missing, 'row is', 'rows are')} missing: {_missing_spans(output)}"
+    if isinstance(output.folder, Path) and updates.folders(output.folder):
+        yield "an --update of this job is unfinished, and these are the results from before it"
     for name, cause in output.shard_index.damaged.items():
         yield f"the shard {name} is damaged ({cause}); running the job again replaces it"
     for name in sorted(output.shard_index.foreign):

@@ -106,6 +106,10 @@ class Manifest:
     model: Annotated[ModelIdentity, "The model that the job began with."]
     created: Annotated[float, "When the job began, in seconds since 1970. It is also the job's id."]
     today: Annotated[str, "The date that the chat template sees."]
+    uses_date: Annotated[bool, "Whether the chat template reads that date."] = False
+    replaces: Annotated[list[float], "The ids of the jobs that this one has replaced through --update."] = (
+        field(default_factory=list)
+    )
     checkpoint_rules: Annotated[
         int,
         "How the checkpoint is read. 1 uses AutoTokenizer. 2 follows tokenizer.json, and also applies the "

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchgen.core.errors import Refused, Stopped
-from batchgen.outputs import shards, time_limits
+from batchgen.outputs import partial_rows, shards, time_limits
 from batchgen.outputs.disk import describe
 from batchgen.outputs.manifest import MANIFEST, Manifest, Unreadable
 from batchgen.outputs.remote import RemoteFolder
@@ -39,6 +39,7 @@ class Mirror:
         self._wanted: tuple[Manifest, list[Shard]] | None = None  # what the mirror should come to hold
         self._copied: dict[str, Shard] = {}  # the shards that it is known to have
         self._copied_manifest: Manifest | None = None
+        self._copied_partial: set[str] = set()  # its files of partial rows
         self._changed, self._finishing = threading.Event(), threading.Event()
         self._is_closed = False
         self._thread: threading.Thread | None = None
@@ -103,6 +104,13 @@ class Mirror:
         if fetched:
             self._notify(f"fetched {fetched:,} shards from {self.url}")
 
+    def restore_partial_rows(self, write: Callable[[str, bytes], None]) -> None:
+        """Pass `write` the name and the bytes of each file of partial rows that only the mirror has."""
+        sizes = self._remote.partial_files()
+        self._copied_partial = set(sizes)
+        for name in sizes.keys() - partial_rows.names(self._folder):
+            write(name, self._remote.read(name, sizes[name]))
+
     def _equal_to_local(self, shard_index: ShardIndex, sizes: dict[str, int]) -> dict[str, Shard]:
         """Return the shards that are the same locally and in the mirror.
 
@@ -131,9 +139,9 @@ class Mirror:
             self._copied.pop(name, None)
 
     def clear(self) -> None:
-        """Delete the job from the mirror. The manifest goes last, because it identifies the shards."""
-        self._remote.sweep()
-        self.remove([*self._remote.sizes(), MANIFEST])
+        """Delete the job from the mirror."""
+        self._remote.clear()
+        self._copied, self._copied_partial = {}, set()
 
     def update(self, manifest: Manifest, local_shards: Iterable[Shard]) -> None:
         """Tell the upload thread what the output folder holds now."""
@@ -218,6 +226,26 @@ class Mirror:
                 batch[shard] = content
         if batch or manifest != self._copied_manifest:
             self._upload(batch, manifest)
+        self._copy_partial_rows()
+
+    def _copy_partial_rows(self) -> None:
+        """Upload the new files of partial rows, and only then delete those that they have replaced."""
+        local, batch = set(partial_rows.names(self._folder)), dict[str, bytes]()
+        waiting = sorted(local - self._copied_partial)
+        while waiting and not self._is_closed:
+            try:
+                batch[waiting[-1]] = (self._folder / waiting[-1]).read_bytes()
+            except FileNotFoundError:  # A later file has just replaced it, and `update` is about to say so.
+                return
+            waiting.pop()
+            is_full = sum(map(len, batch.values())) >= _MAX_UPLOAD_BYTES
+            if not waiting or is_full or len(batch) == self._remote.files_per_upload:
+                self._remote.upload(batch)
+                self._copied_partial.update(batch)
+                batch = {}
+        if (replaced := self._copied_partial - local) and not self._is_closed:
+            self._remote.remove(sorted(replaced))
+            self._copied_partial -= replaced
 
     def _upload(self, batch: dict[Shard, bytes], manifest: Manifest | None) -> None:
         """Upload some shards, and then the manifest if one is given."""

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchgen.core.errors import Stopped
-from batchgen.outputs import disk, shards
+from batchgen.outputs import disk, shards, updates
 from batchgen.outputs.arrow_compat import bytes_of
 from batchgen.outputs.manifest import Manifest, ModelIdentity, Unreadable
 from batchgen.outputs.remote import RemoteFolder, RemoteShardIndex
@@ -96,7 +96,18 @@ class Output:
             rows = table["row_index"].to_numpy()
             if (len(rows), shards.bounds(rows)) == (shard.stats["rows"], shard.rows):
                 return table
-        raise Stopped(
+        raise self._changed(shard)
+
+    def load_with_provenance(self, shard: shards.Shard) -> tuple[pa.Table, np.ndarray | None]:
+        """Return a shard's rows, verified, and their provenance if it has any."""
+        with suppress(FileNotFoundError):
+            if shards.is_intact(shard, content := self.shard_index.content(shard.name)):
+                table = shards.read(shard.name, pa.BufferReader(content), self.manifest.schema)
+                return table, shards.provenance_in(shard.name, content, table["row_index"].to_numpy())
+        raise self._changed(shard)
+
+    def _changed(self, shard: shards.Shard) -> Stopped:
+        return Stopped(
             f"the shard {shard.name} of {self.folder} was deleted or changed while it was being read"
         )
 
@@ -155,8 +166,8 @@ def _locate(
     if isinstance(location, str) and "://" in location:
         remote = RemoteFolder(location)
         return remote.url, remote.manifest, partial(RemoteShardIndex, remote)
-    folder = Path(location)
-    return folder, partial(Manifest.read, folder), partial(ShardIndex, folder)
+    with_manifest, with_data = updates.job_in(folder := Path(location))
+    return folder, partial(Manifest.read, with_manifest), partial(ShardIndex, with_data)
 
 
 _BLANK_MANIFEST = Manifest(

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchgen.core.errors import Refused
-from batchgen.outputs import shards
+from batchgen.outputs import partial_rows, shards
 from batchgen.outputs.manifest import MANIFEST, Manifest, Unreadable
 from batchgen.outputs.shard_index import ShardIndex
 from batchgen.outputs.time_limits import RemoteError, Requests
@@ -57,6 +57,14 @@ class RemoteFolder:
         except FileNotFoundError:
             return {}
         return {posixpath.basename(each["name"]): each["size"] or 0 for each in entries}
+
+    def entries(self) -> dict[str, int]:
+        """Return the size in bytes of everything beside the manifest, by name."""
+        return self._list(self._root)
+
+    def partial_files(self) -> dict[str, int]:
+        """Return the size in bytes of each file of partial rows."""
+        return {name: size for name, size in self.entries().items() if partial_rows.NAME.fullmatch(name)}
 
     def sizes(self) -> dict[str, int]:
         """Return the size in bytes of each shard, sorted by name."""
@@ -129,6 +137,11 @@ class RemoteFolder:
             with suppress(FileNotFoundError):
                 self._requests.run(partial(self._fs.rm_file, self._path(name)), passes=(FileNotFoundError,))
 
+    def clear(self) -> None:
+        """Delete the job. The manifest goes last, because it identifies the shards."""
+        self.sweep()
+        self.remove([*self.partial_files(), *self.sizes(), MANIFEST])
+
     def sweep(self) -> None:
         """Delete the temporary files of uploads that were interrupted."""
         if not self._is_object_store:
@@ -169,10 +182,13 @@ class RemoteShardIndex(ShardIndex):
     def inspect(self, name: str, verify: bool = False) -> tuple[shards.Shard, np.ndarray]:
         if name not in self._sizes:
             raise FileNotFoundError(name)
-        return shards.decode(name, self._remote.read(name, self._sizes[name]))
+        return shards.decode(name, self.content(name))
+
+    def content(self, name: str) -> bytes:
+        return self._remote.read(name, self._sizes[name])
 
     def load(self, name: str, schema: pa.Schema | None) -> pa.Table:
-        content = self._remote.read(name, self._sizes[name])
+        content = self.content(name)
         if name in self.shards and not shards.is_intact(self.shards[name], content):
             raise Refused(f"the shard {name} of {self._remote.url} changed while it was being read")
         return shards.read(name, pa.BufferReader(content), schema)

@@ -27,6 +27,7 @@ _BASE_STATS = (
     "completions",
     "ended_by_length",
     "seconds",
+    "rows_reused",
 )
 _MAX_GAP = 1000  # the most numbers in a gap of a folder listing that `ShardIndex.read` looks for
 
@@ -76,7 +77,7 @@ class ShardIndex:
     """
 
     def __init__(self, folder: Path, manifest: Manifest, scratch: Path | None = None) -> None:
-        self.folder, self._scratch = folder, scratch or folder
+        self.folder, self.scratch = folder, scratch or folder
         self.shards: dict[str, Shard] = {}
         self.damaged: dict[str, str] = {}  # maps a damaged shard's name to the cause
         self.foreign: set[str] = set()  # the shards with rows of another job
@@ -89,7 +90,7 @@ class ShardIndex:
         # Finished ranges share one array, and so do untouched ones, to keep a large job's index small.
         self._all, self._none = np.ones(self._range_rows, bool), np.zeros(self._range_rows, bool)
 
-    # These three are all that reads the files, and `remote.RemoteShardIndex` overrides them.
+    # These four are all that reads the files, and `remote.RemoteShardIndex` overrides them.
 
     def names(self) -> list[str]:
         """Return the sorted names of the files that are named like shards, indexed or not."""
@@ -102,6 +103,10 @@ class ShardIndex:
     def load(self, name: str, schema: pa.Schema | None) -> pa.Table:
         """Return a shard's rows."""
         return shards.load(self.path(name), schema)
+
+    def content(self, name: str) -> bytes:
+        """Return a shard's bytes."""
+        return self.path(name).read_bytes()
 
     def read(self, verify: bool = True, only: Container[int] | None = None) -> None:
         """Index the shards that have appeared since the last call.
@@ -187,13 +192,24 @@ class ShardIndex:
 
         return filter(len, (within(each) for each in self.ranges_of(span) if done.get(each) is not self._all))
 
+    def are_done(self, rows: np.ndarray) -> np.ndarray:
+        """Return which of some rows are done."""
+        done, (ranges, offsets) = np.zeros(len(rows), bool), np.divmod(rows, self._range_rows)
+        for range_ in np.unique(ranges).tolist():
+            done[ranges == range_] = self._done.get(range_, self._none)[offsets[ranges == range_]]
+        return done
+
     def count_missing(self, span: range) -> int:
         return sum(map(len, self.missing(span)))
 
-    def count_failed(self, span: range) -> int:
+    def failed(self, span: range) -> Iterator[np.ndarray]:
+        """Yield the indices of the failed rows in `span`, one array for each shard."""
         failed = (each for each in self.shards.values() if each.failed and each.range in self.ranges_of(span))
         indices = (self.inspect(shard.name)[1] for shard in failed)
-        return sum(int(((span.start <= rows) & (rows < span.stop)).sum()) for rows in indices)
+        return filter(len, (rows[(span.start <= rows) & (rows < span.stop)] for rows in indices))
+
+    def count_failed(self, span: range) -> int:
+        return sum(map(len, self.failed(span)))
 
     def extent(self) -> int:
         """Return the index of the last finished row plus one, or 0 if no row is done."""
@@ -202,10 +218,17 @@ class ShardIndex:
             max(used) * self._range_rows + int(np.flatnonzero(self._done[max(used)])[-1]) + 1 if used else 0
         )
 
-    def publish(self, table: pa.Table, work: Mapping[str, float]) -> Shard | None:
+    def publish(
+        self,
+        table: pa.Table,
+        work: Mapping[str, float],
+        origins: np.ndarray | None = None,
+        is_reused: bool = False,
+    ) -> Shard | None:
         """Write a table as a new shard, leaving out the rows that another writer has already published.
 
         The rows must be sorted and belong to one range. `work` holds counters to store in the shard's stats.
+        `origins` is the rows' provenance, and `is_reused` says that they all come from another job.
         Return the shard, or None if nothing was left to write.
         """
         range_ = table["row_index"][0].as_py() // self._range_rows if len(table) else 0
@@ -220,9 +243,13 @@ class ShardIndex:
                 return None
             if not fresh.all():
                 table, rows = table.filter(fresh), rows[fresh]
-            shard, content = shards.encode(name, table, {**work, **shards.stats_of(table)}, self._job)
+                origins = None if origins is None else origins[fresh]
+            stats = {**work, **shards.stats_of(table)}
+            if is_reused:
+                stats |= {"rows_reused": stats["rows"], "output_tokens_reused": stats["output_tokens"]}
+            shard, content = shards.encode(name, table, stats, self._job, origins)
             try:
-                disk.publish(self.path(name), content, self._scratch)
+                disk.publish(self.path(name), content, self.scratch)
             except FileExistsError:
                 if not self._index_shard(name, verify=False):
                     raise
@@ -253,11 +280,12 @@ class ShardIndex:
         If its name or any of its rows is taken, only its new successful rows are published, as a new shard.
         """
         if shard.name not in self.shards and not self._overlaps_done(shard, rows):
-            disk.publish(self.path(shard.name), content, self._scratch)
+            disk.publish(self.path(shard.name), content, self.scratch)
             self._add(shard, rows)
             return True
         if not shard.failed:
-            self.publish(shards.read(shard.name, pa.BufferReader(content), self._schema), {})
+            table = shards.read(shard.name, pa.BufferReader(content), self._schema)
+            self.publish(table, {}, shards.provenance_in(shard.name, content, rows))
         return False
 
     def start(self) -> None:
@@ -275,12 +303,13 @@ class ShardIndex:
                 self._done[shard.range][rows - shard.range * self._range_rows] = False
                 self._totals.subtract(self.shards.pop(name).stats)
             self.damaged.pop(name, None)
-            disk.delete(self.path(name), self._scratch)
+            disk.delete(self.path(name), self.scratch)
         disk.sync(self.folder / DATA)
 
     def stats(self) -> dict[str, float]:
         """Return the sums of the shards' stats, their peak of KV cache, and the ratios that follow."""
         sums = {name: self._totals[name] for name in (*_BASE_STATS, *Counters().as_dict(), *self._totals)}
+        sums["output_tokens_computed"] = sums["output_tokens"] - sums.pop("output_tokens_reused", 0)
         sums["kv_peak_bytes"] = max(
             (each.stats.get("kv_peak_bytes", 0) for each in self.shards.values()), default=0
         )

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from batchgen.outputs import provenance
 from batchgen.outputs.arrow_compat import cast
 from batchgen.outputs.columns import result_names
 from batchgen.outputs.disk import describe
@@ -22,6 +23,7 @@ from batchgen.outputs.disk import describe
 DATA = "data"
 NAME = re.compile(r"(\d{6,})-(\d{5,})\.(arrow|parquet)")
 _JOB_KEY, _STATS_KEY, _CHECKSUM_KEY = b"batchgen.job", b"batchgen.figures", b"batchgen.checksum"
+_PROVENANCE_KEY = b"batchgen.provenance"
 # The checksum is computed over the file with this placeholder in it, and then replaces the placeholder.
 _PLACEHOLDER = b"batchgen-crc32:________"
 _DECODED_BYTES = 1 << 20  # of a Parquet shard at a time
@@ -83,9 +85,20 @@ def stats_of(table: pa.Table) -> dict[str, float]:
     return stats
 
 
-def encode(name: str, table: pa.Table, stats: Mapping[str, float], job: float = 0.0) -> tuple[Shard, bytes]:
-    """Serialize a table in the format that `name` ends in, and return the shard and its bytes."""
+def encode(
+    name: str,
+    table: pa.Table,
+    stats: Mapping[str, float],
+    job: float = 0.0,
+    origins: np.ndarray | None = None,
+) -> tuple[Shard, bytes]:
+    """Serialize a table in the format that `name` ends in, and return the shard and its bytes.
+
+    `origins` is the provenance of its rows.
+    """
+    rows = table["row_index"].to_numpy()
     metadata = {
+        **({} if origins is None else {_PROVENANCE_KEY: provenance.encode(origins, rows)}),
         _JOB_KEY: json.dumps(job).encode(),
         _STATS_KEY: json.dumps(stats).encode(),
         _CHECKSUM_KEY: _PLACEHOLDER,
@@ -103,7 +116,7 @@ def encode(name: str, table: pa.Table, stats: Mapping[str, float], job: float = 
     checksum = _checksum(content)
     # Only the last placeholder, in the footer, is replaced. The user's data could contain the same text.
     content = checksum.join(content.rsplit(_PLACEHOLDER, 1))
-    return Shard(name, stats, checksum, job, bounds(table["row_index"].to_numpy())), content
+    return Shard(name, stats, checksum, job, bounds(rows)), content
 
 
 def bounds(rows: np.ndarray) -> range:
@@ -164,6 +177,15 @@ def _inspect(name: str, stream: pa.NativeFile) -> tuple[Shard, np.ndarray]:
         return Shard(name, stats, metadata[_CHECKSUM_KEY], job, bounds(rows)), rows
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise Damaged(describe(error)) from error
+
+
+def provenance_in(name: str, content: bytes, rows: np.ndarray) -> np.ndarray | None:
+    """Return the provenance of a verified shard's rows, or None if the version that wrote it kept none."""
+    stream = pa.BufferReader(content)
+    metadata = (
+        pq.read_metadata(stream) if name.endswith(".parquet") else pa.ipc.open_file(stream).schema
+    ).metadata
+    return provenance.decode(metadata[_PROVENANCE_KEY], rows) if _PROVENANCE_KEY in metadata else None
 
 
 def load(path: Path, schema: pa.Schema | None) -> pa.Table:

@@ -11,8 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchgen.core.errors import BatchgenError, Refused, Stopped
+from batchgen.core.options import PROMPT_LIMITS, Options
 from batchgen.core.plurals import counted
-from batchgen.outputs import disk, shards
+from batchgen.outputs import disk, partial_rows, shards, updates
 from batchgen.outputs.manifest import MANIFEST, RECOVERY, Manifest, State, Unreadable
 from batchgen.outputs.mirror import Mirror
 from batchgen.outputs.reader import Output
@@ -58,7 +59,7 @@ class Store:
         self._mirror = Mirror(mirror, folder, notify) if mirror else None
         self.scratch = folder  # until `_claim` makes one
         self._resources = ExitStack()
-        self._has_lock = self._has_started = False
+        self._has_lock = self._has_started = self._mirror_is_outdated = False
         # A finished job needs no writing, so this is raised only once there is something to write.
         self._write_error: BatchgenError | None = None
 
@@ -74,6 +75,7 @@ class Store:
         if (self.folder / MANIFEST).exists() or (self.folder / disk.LOCK).exists():
             with self._write_error_deferred():
                 self._take_lock()
+                updates.complete(self.folder)
         if overwrite:
             self.check_writable()
             self._check_shards_belong(_if_readable(lambda: Manifest.read(self.folder)))
@@ -86,8 +88,16 @@ class Store:
         if self._mirror is None:
             return local
         remote = self._mirror.manifest()
+        if local and remote and local.created in remote.replaces:
+            raise Refused(
+                f"{self._mirror.url} holds an update of the job in {self.folder}: to go on with that, "
+                "move the folder away or choose another --output"
+            )
+        self._mirror_is_outdated = bool(local and remote and remote.created in local.replaces)
         if remote:
-            is_other_job = local is not None and local.created != remote.created
+            is_other_job = (
+                not self._mirror_is_outdated and local is not None and local.created != remote.created
+            )
         else:
             is_other_job = not self._mirror.accepts(local)
         self._mirror.check(remote or (None if is_other_job else local))
@@ -200,6 +210,9 @@ class Store:
         self._claim()
         if self._mirror and overwrite:
             self._mirror.clear()
+            updates.remove_all_from_mirror(self._mirror.url, self._notify)
+        if overwrite:
+            updates.remove_all(self.folder)
         self._clear()
         # The empty shard is written first, because without one `datasets` loads the manifest as data.
         self._open(manifest)
@@ -210,11 +223,31 @@ class Store:
 
     def _clear(self) -> None:
         """Delete the files that batchgen wrote. The manifest goes last, because it identifies the shards."""
+        self._delete_partial_rows()
         for name in reversed(shard_names(self.folder)):
             disk.delete(self.folder / shards.DATA / name, self.scratch)
         if (self.folder / shards.DATA).is_dir():
             disk.sync(self.folder / shards.DATA)
         disk.delete(self.folder / MANIFEST, self.scratch)
+
+    def _delete_partial_rows(self) -> None:
+        for name in partial_rows.names(self.folder):
+            disk.delete(self.folder / name, self.scratch)
+
+    def _tidy_partial_rows(self) -> None:
+        """Delete the files of partial rows that are damaged, or whose rows are all done."""
+        for name in [] if self._write_error else partial_rows.names(self.folder):
+            try:
+                rows = partial_rows.rows_in(self.folder, name, self.manifest.created)
+                if not self.shard_index.are_done(rows).all():
+                    continue
+            except FileNotFoundError:  # another part's
+                continue
+            except shards.Damaged as damage:
+                self._notify(
+                    f"{self.folder / name} is damaged ({damage}), so the unfinished rows in it start again"
+                )
+            disk.delete(self.folder / name, self.scratch)
 
     def _claim_and_open(self, manifest: Manifest) -> None:
         self._check_same_job(manifest)  # so that a run which will be refused does not stop another
@@ -245,7 +278,13 @@ class Store:
                 self._notify(f"the shard {self.shard_index.path(name)} is damaged ({cause}), and is replaced")
             self.shard_index.remove(self.shard_index.damaged)
         if self._mirror:
+            if self._mirror_is_outdated:  # It holds the job that an update has replaced.
+                self._mirror.clear()
             self._mirror.restore(self.shard_index)
+            self._mirror.restore_partial_rows(
+                lambda name, content: disk.publish(self.folder / name, content, self.scratch)
+            )
+        self._tidy_partial_rows()
         self.shard_index.start()
 
     def start_run(self, manifest: Manifest, retry_errors: bool) -> None:
@@ -253,6 +292,8 @@ class Store:
 
         The manifest can differ from the stored one by a higher `--limit` or by the settings of a retry.
         """
+        if any(self.manifest.settings.get(name) != manifest.settings.get(name) for name in PROMPT_LIMITS):
+            self._delete_partial_rows()  # Their tokens may have followed another prompt.
         self.manifest, self._has_started = manifest, True
         self._save("running")
         if retry_errors:
@@ -286,7 +327,10 @@ class Store:
         try:
             if self._has_started:
                 self._recount()
-            is_current = (self.manifest.state, self.manifest.stats) == ("finished", self.shard_index.stats())
+                self._tidy_partial_rows()
+            stated = self.manifest.stats  # An earlier version stated fewer figures.
+            agrees = "rows" in stated and stated.items() <= self.shard_index.stats().items()
+            is_current = self.manifest.state == "finished" and agrees
             if not (is_current or self._write_error):
                 self._save_final_state()
         finally:
@@ -366,6 +410,7 @@ class PartStore(Store):
             )
         self.shard_index.read(verify=False)
         self._check_no_foreign_shard()
+        self._tidy_partial_rows()
         self.shard_index.start()
 
     def save(self) -> None:
@@ -379,3 +424,10 @@ class PartStore(Store):
             written = len(self.shard_index.shards)
             super()._save_final_state()
             self.shard_index.read(verify=False)
+
+
+def open_store(folder: Path, options: Options, notify: Callable[[str], None]) -> Store:
+    """Return the kind of store that a run with these options needs."""
+    if options.scale.part:
+        return PartStore(folder, options.scale.span, notify)
+    return Store(folder, options.job.mirror, notify)

@@ -8,6 +8,7 @@ from batchgen.schedule.allocation import Allocation
 from batchgen.schedule.forecast import Forecast
 from batchgen.schedule.groups import RequestState, SequenceGroup
 from batchgen.schedule.images import ImageScheduler, longest_unsplit
+from batchgen.schedule.partial import groups_of
 from batchgen.schedule.running import Running
 from batchgen.schedule.waiting import WaitingQueue
 
@@ -31,10 +32,15 @@ class Admission:
             self._running.finish(state, count)
             return
         self._longest = max(self._longest, max_tokens)
-        if request.images:
+        groups = [SequenceGroup(state, range(count))]
+        if request.partial and options.beam == 1 and not request.continuations:
+            groups = groups_of(state, self._config.eos)
+            self._running.finish(state, len(state.sequences))
+        if request.images and groups:
             self._running.number_images(state)
-        # A conversation's later turns go ahead of new requests, while its history is still cached.
-        (self.waiting.add_started if request.turn else self.waiting.add)(SequenceGroup(state, range(count)))
+        for group in groups:
+            # A conversation's later turns go ahead of new requests, while its history is still cached.
+            (self.waiting.add_started if request.turn else self.waiting.add)(group)
 
     def admit(self) -> None:
         """Start just enough groups to fill the next step. More would only hold blocks while they wait."""

@@ -57,7 +57,7 @@ class SavedSequence:
     logprob: float
     score: float
     is_greedy: bool
-    matcher: Any  # the state that `Matchers.save` gave
+    matcher: Any  # the state that `Matchers.save` gave, or None if it has to be found from the tokens
     entries: np.ndarray | None  # its log-probabilities, as the `LogprobStore` keeps them
     swapped: SwappedSequence | None = None  # None if it has to be recomputed
 

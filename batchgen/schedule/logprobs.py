@@ -79,5 +79,13 @@ def entries_of(result: StepResult, draws: np.ndarray, logprobs: np.ndarray) -> n
     return entries
 
 
+def entries_from(details: Logprobs) -> np.ndarray:
+    """Return the entries that `logprobs_of` would turn into `details`."""
+    entries = np.empty((len(details.own), 1 + 2 * details.top_tokens.shape[1]), np.float32)
+    entries[:, 0], entries[:, 2::2] = details.own, details.top_logprobs
+    entries.view(np.int32)[:, 1::2] = details.top_tokens
+    return entries
+
+
 def logprobs_of(entries: np.ndarray) -> Logprobs:
     return Logprobs(entries[:, 0], entries.view(np.int32)[:, 1::2], entries[:, 2::2])

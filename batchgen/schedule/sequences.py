@@ -1,6 +1,7 @@
 """The running sequences, as NumPy columns. A step has thousands, which is too many for an object each."""
 
 import hashlib
+from functools import reduce
 
 import numpy as np
 
@@ -175,7 +176,10 @@ class Sequences:
         )
         if saved.entries is not None:
             self.logprobs.restore(seq, saved.entries)
-        self.matchers.restore(seq, saved.matcher)
+        matcher, first = saved.matcher, self.group[seq].request.matcher
+        if matcher is None and first is not None:
+            matcher = reduce(lambda state, token: state.after(token), saved.tokens.tolist(), first)
+        self.matchers.restore(seq, matcher)
 
     def _reserve(self, length: int) -> None:
         if length > self.tokens.shape[1]:

@@ -41,6 +41,11 @@ class WaitingQueue:
     def __len__(self) -> int:
         return len(self._started) + len(self._sweep) + len(self._next_sweep)
 
+    @property
+    def started(self) -> list[SequenceGroup]:
+        """The groups of the requests that have run before: preempted ones, split ones and later turns."""
+        return list(self._started)
+
     def add(self, group: SequenceGroup) -> None:
         """Add a new group."""
         self.tokens += len(group.request.prompt)

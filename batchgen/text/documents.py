@@ -102,6 +102,7 @@ class DocumentState(RowState):
             logprob=whole.logprob,
             tokens=len(whole.tokens),
             bytes=self._scored_bytes(),
+            reused_tokens=sum(self._reused((at, 0), len(each.tokens)) for at, each in enumerate(parts)),
         )
 
     def _scored_bytes(self) -> int:

@@ -4,6 +4,7 @@ There is one subclass of `RowState` for each thing that a row can ask for: gener
 continuations, or choosing among labels.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
@@ -15,7 +16,18 @@ from batchgen.core.chats import Message, read_messages
 from batchgen.core.errors import RowError
 from batchgen.core.matcher import Matcher
 from batchgen.core.options import Decoding
-from batchgen.core.records import Choice, Completion, Request, RequestOutput, Result, SequenceOutput
+from batchgen.core.records import (
+    Choice,
+    Completion,
+    Logprobs,
+    PartialCompletion,
+    Request,
+    RequestOutput,
+    Result,
+    Row,
+    SequenceOutput,
+    TopLogprobs,
+)
 from batchgen.text.detokenizer import Detokenizer
 from batchgen.text.images import ChatImages
 from batchgen.text.labels import Labels
@@ -57,6 +69,10 @@ class RowState(ABC):
     choices: tuple[Choice, ...] | None = field(default=None, init=False)
     error: RowError | None = field(default=None, init=False)
     images: ChatImages | None = field(default=None, init=False)  # those of every prompt of the row
+    key: int | None = field(default=None, init=False)
+    earlier: tuple[PartialCompletion, ...] = field(default=(), init=False)  # from an earlier run
+    # For each completion that has any, the number of tokens that this job did not generate for this row.
+    reused: dict[tuple[int, int], int] = field(default_factory=dict, init=False)
 
     @abstractmethod
     def start(self, prompt: np.ndarray) -> Request:
@@ -71,7 +87,38 @@ class RowState(ABC):
         if self.error:
             return Result.failed(self.index, self.error, self.prompt_tokens)
         completions = tuple(self.completions[key] for key in sorted(self.completions))
-        return Result(self.index, self.prompt_tokens, completions, choices=self.choices)
+        reused = sum(self._reused(key, len(each.token_ids)) for key, each in self.completions.items())
+        return Result(self.index, self.prompt_tokens, completions, choices=self.choices, reused_tokens=reused)
+
+    def carry_over(self, row: Row) -> None:
+        """Take on a row's key, and what an earlier run has generated for it."""
+        self.key, self.earlier = row.key, row.partial
+        self.reused.update(((each.turn, each.sample), each.reused_tokens) for each in row.partial)
+
+    def with_carried_over(self, request: Request) -> Request:
+        """Return one of the row's requests with the row's key, and with the tokens to go on from."""
+        if self.key is None and not self.earlier:
+            return request
+        samples = range(request.first_sample, request.first_sample + request.decoding.n)
+        partial = tuple(each for each in self.earlier if each.turn == request.turn and each.sample in samples)
+        return replace(request, row=self.index if self.key is None else self.key, partial=partial)
+
+    def note_copy(self, output: RequestOutput) -> None:
+        """Record that a request's tokens all come from an equal one."""
+        turn, first = output.request.turn, output.request.first_sample
+        self.reused.update(((turn, first + at), sys.maxsize) for at in range(len(output.sequences)))
+
+    def partial(self, running: list[PartialCompletion]) -> tuple[PartialCompletion, ...]:
+        """Return all that the row has generated, given what its requests in the engine have."""
+        # Another thread may be adding a completion, so the dictionary is copied first.
+        whole = [_as_partial(*key, each) for key, each in self.completions.copy().items()]
+        latest = {(each.turn, each.sample): each for each in (*self.earlier, *whole, *running)}
+        return tuple(
+            replace(each, reused_tokens=self._reused(key, len(each.tokens))) for key, each in latest.items()
+        )
+
+    def _reused(self, key: tuple[int, int], tokens: int) -> int:
+        return min(self.reused.get(key, 0), tokens)
 
     def _first_phase(self, reasoning: ReasoningParser, prompt: np.ndarray) -> ReasoningPhase:
         """Return the phase in which generation starts. After a prefill, it is too late to start thinking."""
@@ -82,6 +129,14 @@ class RowState(ABC):
     def _scoring_request(self, prompt: np.ndarray, given: tuple[np.ndarray, ...]) -> Request:
         plain = Decoding(logprobs=self.settings.decoding.logprobs)
         return Request(self.index, prompt, plain, continuations=given, context=self)
+
+
+def _as_partial(turn: int, sample: int, completion: Completion) -> PartialCompletion:
+    top, details = completion.top_logprobs, None
+    if isinstance(top, TopLogprobs):
+        details = Logprobs(np.array(completion.token_logprobs, np.float32), top.token_id, top.logprob)
+    tokens, has_stopped = np.array(completion.token_ids, np.int32), completion.finish_reason == "stop"
+    return PartialCompletion(turn, sample, tokens, completion.logprob, has_stopped, details)
 
 
 @dataclass

@@ -344,3 +344,27 @@ def test_plan_and_show(model, capsys):
     shown = capsys.readouterr().out
     assert "none of the formats" in shown
     assert "IHDR" not in shown
+
+
+@pytest.mark.parametrize("in_chat", [False, True])
+def test_an_update_sees_an_image_that_changed_under_its_name(in_chat, run, wanted):
+    def row(name):
+        parts = [{"type": "image", "image": name}, {"type": "text", "text": QUESTION}]
+        return (
+            {"messages": [{"role": "user", "content": parts}]}
+            if in_chat
+            else {"prompt": QUESTION, "file": name}
+        )
+
+    options = {"image": None if in_chat else "file", "update": True}
+    for name in ("1.png", "2.png", "3.png"):
+        A.save(name)
+    source = jsonl([row("1.png"), row("2.png"), row("3.png")])
+    run(source, max_tokens=2, **options)
+    assert Output.read("out").shard_index.stats()["output_tokens_computed"] == 2  # The rows are equal.
+    B.save("2.png")
+    rows = run(source, **options)
+    assert [each["completions"][0]["logprob"] for each in rows] == [wanted["A"], wanted["B"], wanted["A"]]
+    assert Output.read("out").shard_index.stats()["output_tokens_computed"] == 1 + 3
+    A.save("2.png")
+    assert run(source, **options)[1]["completions"][0]["logprob"] == wanted["A"]

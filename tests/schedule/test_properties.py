@@ -1,6 +1,7 @@
 """Whatever the pool, the step and the mix of requests: right tokens, no leaked block, no stall."""
 
 from dataclasses import replace
+from itertools import islice
 
 import fake
 import numpy as np
@@ -208,6 +209,40 @@ def test_any_job_that_is_mostly_planned_early(seed, config, sharing):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("batchgen.schedule.forecast.CAUTION", -1000)
         run(seed, config, sharing, {"greedy": 0.2, "samples": 0.35, "beams": 0.42, "scores": 0.03})
+
+
+@settings(max_examples=40)
+@given(seed=st.integers(0, 2**32), config=machines() | hybrid_machines(), sharing=st.booleans())
+def test_a_job_that_is_stopped_again_and_again_goes_on_from_its_tokens(seed, config, sharing):
+    rng, answers, steps = np.random.default_rng(seed), [], 1
+    kinds = {"greedy": 0.3, "samples": 0.6, "beams": 0.05, "scores": 0.05}
+    pending = {row: random_request(row, rng, [[], [3, 4, 5, 6, 7]], kinds) for row in range(6)}
+    while pending:
+        engine, steps = EngineCore(fake.FakeRunner(config), prefix_sharing=sharing), steps * 2
+        for request in pending.values():
+            engine.submit(request)
+        for finished in islice(engine.steps(), steps + rng.integers(3)):
+            answers += finished
+        for request, partial in engine.partial_completions().items():
+            latest = {each.sample: each for each in (*request.partial, *partial)}
+            pending[request.row] = replace(request, partial=tuple(latest.values()))
+        for answer in answers:
+            pending.pop(answer.request.row, None)
+    assert len(answers) == 6
+    for answer in answers:
+        check(answer, config)
+
+
+def test_only_the_tokens_after_a_partial_completion_are_generated():
+    config = fake.config()
+    request = Request(0, np.arange(2, 8, dtype=np.int32), Decoding(n=3, temperature=1, ignore_eos=True))
+    request = replace(request, decoding=replace(request.decoding, max_tokens=20))
+    first, second = (EngineCore(fake.FakeRunner(config)) for _ in range(2))
+    first.submit(request)
+    list(islice(first.steps(), 8))
+    [answer] = second.run([replace(request, partial=tuple(first.partial_completions()[request]))])
+    check(answer, config)
+    assert [each.scheduler.counters.tokens_generated for each in (first, second)] == [3 * 7, 3 * 13]
 
 
 @pytest.mark.parametrize("swap_blocks", [0, 100])

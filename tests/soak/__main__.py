@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections import Counter
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # thread pools do not survive a fork
@@ -26,15 +27,20 @@ import pyarrow.parquet as pq
 import tiny
 from batchgen.cli import commands
 from batchgen.engine.protocol import text_engine
-from batchgen.job import definition, writer
+from batchgen.job import definition, worker, writer
 from batchgen.job.distributed import actor
-from batchgen.outputs import mirror
+from batchgen.outputs import mirror, updates
 
 from .faults import BUGS, draw_fault
 from .processes import LOG, Processes
 
 ROWS = 200
-KINDS = {"local": [], "mirrored": ["--mirror", "mirror"], "two workers": ["--workers", "2"]}
+KINDS = {
+    "local": [],
+    "mirrored": ["--mirror", "mirror"],
+    "two workers": ["--workers", "2"],
+    "updated": ["--update", "--mirror", "mirror"],
+}
 _MAX_FAULTS_PER_JOB = 12
 
 
@@ -44,10 +50,14 @@ def prepare(root):
     prompts = ["" if at % 29 == 3 else f"Say {chance.randrange(60)}." for at in range(ROWS)]
     options = [json.dumps({"max_tokens": chance.randint(1, 8)}) for _ in prompts]
     pq.write_table(pa.table({"prompt": prompts, "options": options}), root / "in.parquet")
+    # The job before an update had other prompts in some rows, and other limits in most.
+    prompts = [prompt + "!" * (at % 5 == 0) for at, prompt in enumerate(prompts)]
+    options = [json.dumps({"max_tokens": 4}) if at % 3 else each for at, each in enumerate(options)]
+    pq.write_table(pa.table({"prompt": prompts, "options": options}), root / "earlier.parquet")
     model = tiny.save("llama", root / "model")
     # With these, a job of 200 rows has dozens of shards in several ranges.
     definition.MAX_RANGE_ROWS, writer.FLUSH_ROWS, writer.FLUSH_SECONDS = 50, 24, (0.01, 0.01)
-    mirror.RETRY_SECONDS, actor.REPORT_SECONDS = 0.001, 0.02
+    mirror.RETRY_SECONDS, actor.REPORT_SECONDS, worker.SAVE_SECONDS = 0.001, 0.02, 0.03
     flags = f"--model {model} --device cpu --no-chat --temperature 1 --n 2 --row-options options"
     return ["run", str(root / "in.parquet"), *flags.split(), "--kv-cache", "1MiB"]
 
@@ -104,12 +114,14 @@ class SoakedJob:
     def soak(self, max_faults):
         with closing(Processes(text_engine, has_locks=self._chance.random() < 0.7)) as processes:
             while self.faults.total() < max_faults:
-                fault = draw_fault(self._chance, self._kind == "mirrored", self._kind == "two workers")
-                if self._run(processes, fault) == 0:
+                if self._run(processes, self._draw_fault()) == 0:
                     return
                 if self.faults.total() < max_faults and self._chance.random() < 0.15:
                     self._harm_files()
             self._run(processes, None)
+
+    def _draw_fault(self):
+        return draw_fault(self._chance, self._kind == "mirrored", self._kind == "two workers")
 
     def _run(self, processes, fault):
         retry = ["--retry-errors"] if self._chance.random() < 0.15 else []
@@ -165,6 +177,41 @@ class SoakedJob:
             self.faults["bit flipped in a shard"] += 1
 
 
+class SoakedUpdate(SoakedJob):
+    """A mirrored `--update`. It must hold the whole earlier job until it holds the whole new one."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._folders, self._earlier = ["out", "mirror"], visible_rows("../earlier")
+        for folder in self._folders:
+            shutil.copytree("../earlier", folder)
+
+    def _draw_fault(self):
+        """An update makes more operations than a job. A shard that is deleted would be the earlier job's."""
+        while (fault := draw_fault(self._chance, True, False)).kind == "shard deleted":
+            pass
+        return replace(fault, at=fault.at * self._chance.choice([1, 2, 3]))
+
+    def _check(self, is_finished):
+        if is_finished:
+            assert not [*Path("out").glob(".[up]*"), *Path("mirror").glob(".[up]*")], "files are left over"
+            return super()._check(is_finished)
+        # A new machine must find one of the two jobs whole, too.
+        for folders in ([updates.job_in(Path("out"))[1]], ["mirror", *Path("mirror").glob(".update-*")]):
+            wholes = [rows for rows in map(visible_rows, folders) if len(rows) == ROWS]
+            is_being_fetched = folders[0] != "mirror" and self.faults["output folder lost"]
+            assert wholes or is_being_fetched, f"{folders[0]} has neither job whole"
+            for rows in wholes:
+                for index, row in () if rows == self._earlier else rows.items():
+                    check_equal(row, self._expected[index])
+
+    def _harm_files(self):
+        """Between two runs, lose the machine."""
+        if os.path.exists("out"):
+            os.rename("out", f"lost-{self.faults.total()}")
+            self.faults["output folder lost"] += 1
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
@@ -175,6 +222,8 @@ def main():
     arguments = prepare(root)
     # The undisturbed run is made in this process, so that the forks find every kernel compiled.
     assert commands.execute([*arguments, "-o", str(root / "undisturbed")]) == 0
+    earlier = ["run", str(root / "earlier.parquet"), *arguments[2:], "-o", str(root / "earlier")]
+    assert commands.execute(earlier) == 0
     expected = visible_rows(root / "undisturbed")
     assert len(expected) == ROWS
     if options.bug:
@@ -185,7 +234,9 @@ def main():
         kind, folder = min(KINDS, key=by_kind.__getitem__), root / f"job-{jobs}"
         folder.mkdir()
         os.chdir(folder)
-        job = SoakedJob(arguments, kind, expected, random.Random(f"{options.seed} {jobs}"))
+        job = (SoakedUpdate if kind == "updated" else SoakedJob)(
+            arguments, kind, expected, random.Random(f"{options.seed} {jobs}")
+        )
         try:
             job.soak(min(_MAX_FAULTS_PER_JOB, options.faults - faults.total()))
         except (AssertionError, OSError, pa.ArrowException) as error:

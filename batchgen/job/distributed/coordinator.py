@@ -2,12 +2,14 @@
 
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
+
+import numpy as np
 
 from batchgen.core.errors import BatchgenError, Refused, Stopped
 from batchgen.core.plurals import counted
@@ -96,6 +98,9 @@ class Coordinator:
                 self._ask_all("check", self._folder.resolve(), marker, may_queue=True)
         self._manifest: Manifest = self._ask_all("prepare", stored)[0]
         return self._manifest
+
+    def needs_model(self, partitions: Iterable[np.ndarray]) -> bool:
+        return any(map(len, partitions))
 
     def load(self) -> str:
         return "/".join(sorted(set(self._ask_all("load", self._manifest))))

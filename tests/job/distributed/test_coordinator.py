@@ -401,3 +401,14 @@ def test_shares_of_a_cluster():
     with pytest.raises(Refused, match="needs 10 GPUs, and Ray finds 8"):
         resources_per_worker([head, large], 5, EngineOptions(tensor_parallel=2), False)
     assert resources_per_worker([head], 5, EngineOptions(device="cuda"), True) == WorkerResources(4, 1, None)
+
+
+def test_workers_generate_only_what_an_update_leaves():
+    prompts = [f"prompt {at}" for at in range(120)]
+    run(parquet({"prompt": prompts}))
+    prompts[::10] = [f"new {at}" for at in range(12)]
+    assert run(parquet({"prompt": prompts}), update=True, workers=2).prompts == prompts[::10]
+    assert_complete(prompts)
+    watch = run(parquet({"prompt": prompts[:100]}), update=True, workers=2)
+    assert not any(engine.loaded for engine in watch.engines)
+    assert_complete(prompts[:100])
