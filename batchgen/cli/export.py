@@ -6,7 +6,6 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +108,7 @@ def _flattened(batch: pa.RecordBatch) -> pa.RecordBatch:
     own_fields = {name: pa.field(name, array.type) for name, array in ours.items()}
     if PARSED in ours:  # the stored one is that of the row's first completion
         own_fields[PARSED] = rows.schema.field(PARSED)
-        answers = chain.from_iterable(row or [None] for row in completions_of(batch.column("completions")))
+        answers = [each for row in completions_of(batch.column("completions")) for each in row or (None,)]
         ours[PARSED] = parsed_array(answers, own_fields[PARSED])
     schema = output_schema(list(rows.schema)[:first], pa.schema(own_fields.values()))
     return pa.RecordBatch.from_arrays([*rows.columns[:first], *ours.values()], schema=schema)

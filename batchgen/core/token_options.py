@@ -30,7 +30,7 @@ def parse_logit_bias(value: Any) -> dict[str, float]:
             is_valid = False
         if not is_valid:
             raise ValueError(f"TOKEN=X, with X between -{MAX_BIAS:,.0f} and {MAX_BIAS:,.0f}")
-        if biases.setdefault(token, bias) != bias:
+        if biases.setdefault(token, float(bias)) != bias:
             raise ValueError("given once for each token")
     return dict(sorted(biases.items()))
 

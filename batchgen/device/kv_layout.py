@@ -23,7 +23,7 @@ class LayerPlace(NamedTuple):
 
     group: int
     pool: Shape  # the key of its tensor in `KVLayout.pools`
-    index: int  # among the layers of its group in that tensor
+    number: int  # among the layers of its group in that tensor
 
 
 @dataclass(frozen=True)

@@ -210,7 +210,10 @@ def _expand(name: str, outputs: Sequence[str], prefer_images: bool) -> list[str]
     def files_in(list_folder: Callable[[str], list[str]]) -> list[str]:
         return [each for match in matches for each in (list_folder(match) if fs.isdir(match) else [match])]
 
-    listers = [lambda folder: _list_folder(fs, folder, remote), partial(image_folders.list_images, fs)]
+    listers: list[Callable[[str], list[str]]] = [
+        lambda folder: _list_folder(fs, folder, remote),
+        partial(image_folders.list_images, fs),
+    ]
     if not (found := files_in(listers[prefer_images]) or files_in(listers[not prefer_images])):
         raise Refused(f"{name} holds no image, and no file that ends in {', '.join(SUFFIXES)}")
     outer = "".join(name.partition("::")[1:])  # a file in an archive needs the archive's own URL after it

@@ -308,7 +308,8 @@ class ShardIndex:
 
     def stats(self) -> dict[str, float]:
         """Return the sums of the shards' stats, their peak of KV cache, and the ratios that follow."""
-        sums = {name: self._totals[name] for name in (*_BASE_STATS, *Counters().as_dict(), *self._totals)}
+        names = *_BASE_STATS, *Counters().as_dict(), *self._totals
+        sums: dict[str, float] = {name: self._totals[name] for name in names}
         sums["output_tokens_computed"] = sums["output_tokens"] - sums.pop("output_tokens_reused", 0)
         sums["kv_peak_bytes"] = max(
             (each.stats.get("kv_peak_bytes", 0) for each in self.shards.values()), default=0

@@ -36,7 +36,7 @@ def groups_of(state: RequestState, eos: Iterable[int]) -> list[SequenceGroup]:
                 details=each.details,
             )
         else:
-            entries = each.details and entries_from(each.details)
+            entries = entries_from(each.details) if each.details else None
             saved = SavedSequence(sample, tokens, each.logprob, 0.0, True, None, entries)
             groups.append(SequenceGroup(state, [sample], [saved]))
     return groups + ([SequenceGroup(state, list(fresh))] if fresh else [])

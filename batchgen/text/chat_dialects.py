@@ -146,7 +146,7 @@ class Probe:
 
 def _shape_of(message: Message) -> MessageShape:
     content = message.get("content")
-    kind = _KINDS.get(type(content)) or ("text" if content and not content.isspace() else "blank")
+    kind: Any = _KINDS.get(type(content)) or ("text" if content and not content.isspace() else "blank")
     calls = message.get("tool_calls", ())
     call_id = calls[0].get("id", "") if calls else message.get("tool_call_id", "")
     return MessageShape(message["role"], kind, len(calls), min(len(str(call_id)), 10))

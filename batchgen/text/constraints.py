@@ -119,7 +119,7 @@ class Constraints:
     ) -> ReasoningParser | None:
         markers = find_markers(self._tokenizer, self._vocab, mentioned)
         eos = self._eos if end_of_turn is None else [*self._eos, end_of_turn]
-        return markers and ReasoningParser(self._tokenizer, markers, self._vocab, eos)
+        return ReasoningParser(self._tokenizer, markers, self._vocab, eos) if markers else None
 
     def _build_trie(self, entries: Entries, end: int) -> TokenTrie:
         encoded = self.encode_choices(entries.texts, "--choices-file")

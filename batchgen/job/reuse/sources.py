@@ -79,9 +79,10 @@ class EarlierJob:
     def _options(self) -> Options:
         settings = self.output.manifest.settings
         settings = settings | {name: tuple(settings.get(name, ())) for name in ("keep", "drop", "image")}
+        groups: tuple[Any, ...] = JobOptions, Prompting
         job, prompting = (
             group(**{each.name: settings[each.name] for each in fields(group) if each.name in settings})
-            for group in (JobOptions, Prompting)
+            for group in groups
         )
         return Options(job, prompting, parse_calls=has_tool_calls(self.output.manifest.schema))
 
