@@ -7,12 +7,15 @@ Shapes are given in brackets. `tokens` counts the tokens of one step, of all its
 counts the places in a step at which a token is sampled or scored. `dim` is the size of an attention head.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+
+from batchgen_kernels.packed import Expert, PackedWeight
 
 # Attention
 
@@ -306,8 +309,14 @@ class Kernels(Protocol):
     Activations have the model's dtype, and sums are accumulated in float32.
     """
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """Return a linear layer that takes ownership of `weight`, [outputs, inputs]."""
+    def linear(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None) -> Linear:
+        """Return a linear layer that takes ownership of `weight`, [outputs, inputs].
+
+        `dtype` is the model's, if the weight still has the one that it was stored in.
+        """
+
+    def packed_linear(self, weight: PackedWeight, bias: Tensor | None) -> Linear:
+        """Return a linear layer that keeps its weight packed. The weight's tensors are contiguous."""
 
     def experts(self, up: Tensor, down: Tensor, activation: Activation) -> Experts:
         """Return the experts that take ownership of these weights.
@@ -315,6 +324,11 @@ class Kernels(Protocol):
         `up` is [experts, 2 * inner, hidden], with the gate's rows first. `down` is [experts, hidden, inner].
         Experts without a gate have an `up` of [experts, inner, hidden].
         """
+
+    def packed_experts(
+        self, experts: Iterable[Expert], activation: Activation, dtype: torch.dtype
+    ) -> Experts:
+        """Return experts that keep their weights packed. They are read one by one, to bound the memory."""
 
     def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         """Return the ids of each token's experts, best first, and their weights, as `Experts` takes them.

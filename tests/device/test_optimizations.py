@@ -80,12 +80,12 @@ def test_a_prompt_of_32000_tokens(tmp_path):
     ("variant", "captured"), [("llama", True), ("qwen3", True), ("gpt2", True), ("mixtral", False)]
 )
 def test_dense_layers_are_replayed_from_cpu_graphs(variant, captured, tmp_path):
-    from batchgen_kernels.cpu.gemm_float import PackedLinear
+    from batchgen_kernels.cpu.gemm_float import FloatLinear
 
     generator = batchgen.Generator(tiny.save(variant, tmp_path), device="cpu", dtype="float32")
     generator.generate([[5, 6]], max_tokens=2)
     runner = generator._engine._runner
-    assert runner.cpu_graphs.capturable == (captured and isinstance(runner.decoder.head, PackedLinear))
+    assert runner.cpu_graphs.capturable == (captured and isinstance(runner.decoder.head, FloatLinear))
 
 
 def test_a_dropped_generator_frees_its_model_without_a_collection(tiny_model):

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from batchgen_kernels import cpu, reference
 from batchgen_kernels.cpu import compiler, launch, matmul, processor
-from batchgen_kernels.cpu.gemm_float import PackedLinear
+from batchgen_kernels.cpu.gemm_float import FloatLinear
 from batchgen_kernels.cpu.graphs import CpuGraphs
 from batchgen_kernels.cpu.launch import Kernel
 from batchgen_kernels.cpu.matmul import OneDnnLinear
@@ -109,7 +109,7 @@ def test_kernels_run_without_openmp(monkeypatch):
 
 
 def test_python_threads_may_launch_at_once():
-    layer, inputs = PackedLinear.pack(torch.randn(300, 200), None), torch.randn(40, 30, 200)
+    layer, inputs = FloatLinear.pack(torch.randn(300, 200), None), torch.randn(40, 30, 200)
     with ThreadPoolExecutor(4) as pool:
         assert all(map(torch.equal, pool.map(layer, inputs), map(layer, inputs)))
 
@@ -118,14 +118,14 @@ def test_python_threads_may_launch_at_once():
 def test_float32_weights_are_halved_only_if_nothing_is_lost(spoil, kept_as):
     weight = torch.randn(70, 900).bfloat16().float()
     weight[69, 899] = 1 + spoil
-    layer = PackedLinear.pack(weight, None)
+    layer = FloatLinear.pack(weight, None)
     assert layer.panels.dtype == kept_as
     assert torch.equal(layer(torch.eye(900)), weight.T)
 
 
 def test_a_product_does_not_depend_on_the_batch_or_the_threads(threads):
     layer, x = (
-        PackedLinear.pack(torch.randn(900, 1000).bfloat16().float(), torch.randn(900)),
+        FloatLinear.pack(torch.randn(900, 1000).bfloat16().float(), torch.randn(900)),
         torch.randn(200, 1000),
     )
     together = layer(x)
@@ -139,16 +139,16 @@ def test_a_norm_or_activation_is_fused_into_the_packing(kind):
     x = torch.randn(29, 210)[:, 4:] + 1
     first, between = step_before_product(kind, x)
     weight = torch.randn(50, between.shape[1]) / 10
-    torch.testing.assert_close(PackedLinear.pack(weight, None).fuse(first)(x), between @ weight.T)
+    torch.testing.assert_close(FloatLinear.pack(weight, None).fuse(first)(x), between @ weight.T)
 
 
 def test_a_strip_too_wide_for_a_small_stack_is_not_fused():
-    assert PackedLinear.pack(torch.ones(1, 28672), None).fuse(ActivationSpec("silu", True)) is None
+    assert FloatLinear.pack(torch.ones(1, 28672), None).fuse(ActivationSpec("silu", True)) is None
 
 
 def test_a_graph_replays_on_new_inputs_with_no_python_and_few_buffers():
     layers, x, calls = (
-        [PackedLinear.pack(torch.randn(40, 40) / 6, None) for _ in range(20)],
+        [FloatLinear.pack(torch.randn(40, 40) / 6, None) for _ in range(20)],
         torch.empty(9, 40),
         [],
     )
@@ -174,7 +174,7 @@ def test_a_graph_replays_on_new_inputs_with_no_python_and_few_buffers():
     "operation", [torch.neg, lambda x: x[[0]], lambda x: x.T.contiguous().T, lambda x: x.mul_(1)]
 )
 def test_work_that_computes_with_torch_is_not_captured(operation):
-    layer, x = PackedLinear.pack(torch.randn(8, 8), None), torch.empty(3, 8)
+    layer, x = FloatLinear.pack(torch.randn(8, 8), None), torch.empty(3, 8)
     cpu_graphs = CpuGraphs()
     for _ in range(2):
         x.normal_()
@@ -202,14 +202,14 @@ def test_the_route_follows_the_processor(monkeypatch, request):
 
     monkeypatch.setattr(matmul, "IN_PARALLEL", object())
     assert route({"neon"}, torch.float32) is reference.matmul.PlainLinear
-    assert route({"fma", "avx512bf16"}, torch.float32) is PackedLinear
-    assert route({"fma"}, torch.bfloat16) is PackedLinear
+    assert route({"fma", "avx512bf16"}, torch.float32) is FloatLinear
+    assert route({"fma"}, torch.bfloat16) is FloatLinear
     if OneDnnLinear.works(torch.bfloat16):
         assert route({"fma", "avx512bf16"}, torch.bfloat16) is OneDnnLinear
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     request.addfinalizer(OneDnnLinear.works.cache_clear)
     OneDnnLinear.works.cache_clear()
-    assert route({"fma", "avx512bf16"}, torch.bfloat16) is PackedLinear
+    assert route({"fma", "avx512bf16"}, torch.bfloat16) is FloatLinear
 
 
 def test_the_cpu_kernels_never_import_triton():

@@ -11,8 +11,8 @@ from batchgen_kernels.cpu.convolution import convolve
 from batchgen_kernels.cpu.gates import gate, gated_norm
 from batchgen_kernels.cpu.linear_attention import linear_attention
 from batchgen_kernels.cpu.logits_processors import process_logits
-from batchgen_kernels.cpu.matmul import linear
-from batchgen_kernels.cpu.moe import experts
+from batchgen_kernels.cpu.matmul import linear, packed_linear
+from batchgen_kernels.cpu.moe import experts, packed_experts
 from batchgen_kernels.cpu.norms import normalize
 from batchgen_kernels.cpu.rope import rope_store, rope_store_latent
 from batchgen_kernels.cpu.routing import route
@@ -30,6 +30,8 @@ __all__ = [
     "linear",
     "linear_attention",
     "normalize",
+    "packed_experts",
+    "packed_linear",
     "process_logits",
     "rope_store",
     "rope_store_latent",

@@ -52,7 +52,7 @@ class CompiledKernel:
     """
 
     def __init__(self, kernel: Callable, name: str, kinds: tuple[str, ...]) -> None:
-        if "float16" in kinds and processor.TRIPLE.startswith("x86") and not processor.has("f16c"):
+        if "float16" in kinds and not processor.CONVERTS_FLOAT16:
             # LLVM would call a library function that is not there, and end the process.
             raise TypeError("this processor cannot convert float16; use float32")
         llvm.initialize_native_target()
@@ -84,7 +84,7 @@ def cache_folder() -> Path:
 @functools.cache
 def _environment() -> tuple[str, ...]:
     here = Path(__file__).parent
-    constants = here.parent / "interface.py", here.parent / "reference" / "int8.py"
+    constants = here.parent / "interface.py", here.parent / "packed.py", here.parent / "reference" / "int8.py"
     sources = b"".join(path.read_bytes() for path in [*constants, *sorted(here.glob("*.py"))])
     return (
         hashlib.sha256(sources).hexdigest(),

@@ -1,4 +1,4 @@
-"""The matrix product on a CPU, for any number format. gemm_float.py and gemm_int8.py supply the formats.
+"""The matrix product on a CPU, for any number format. The files gemm_*.py supply the formats.
 
 The weight is packed once, into panels of WIDTH outputs. A product then takes two launches. The first packs
 the input into strips of HEIGHT tokens, and applies any norm or activation on the way. The second multiplies
@@ -12,7 +12,7 @@ in a fixed order, so it depends on neither the other tokens nor the number of th
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -48,10 +48,22 @@ MAX_SCRATCH = 2**16  # floats; scratch memory is on a thread's stack, which may 
 _third, _two_thirds, full_tile = zero_tile(THIRD), zero_tile(2 * THIRD), zero_tile(HEIGHT)
 
 
+class Scaling(NamedTuple):
+    """What turns the numbers in the panels into weights, as in a `PackedWeight`. Kernels get a plain tuple."""
+
+    output_scales: Tensor | None = None  # [panels * WIDTH] float32
+    scales: Tensor | None = None  # [panels, groups, WIDTH]
+    zeros: Tensor | None = None  # the same shape, in uint8
+    g_idx: Tensor | None = None  # [panel_length] int32
+    group: int = 0
+    groups: int = 0
+
+
 @dataclass(frozen=True)
 class Format:
     """The parts of a product that depend on the number format. Its kernels call these functions."""
 
+    name: str
     panel_length: Callable[[int], int]  # the rows of a panel, for that many inputs
     strip_size: Callable[[int], int]  # the floats that a strip takes, for that many inputs
     piece_length: int  # panels with more rows than this are multiplied a piece at a time; 0 for no limit
@@ -59,18 +71,20 @@ class Format:
     # pack_tokens(strip, tokens, first, x, stride, inputs) packs the rows at `x` into a strip that will have
     # `tokens` tokens, from its token `first` on.
     pack_tokens: Callable[..., None]
-    # sum_strip(sums, tokens, strip, weights, scales, length, ahead, pace, number, count, spare) multiplies
-    # `length` rows of a panel by strip `number` of `count`, and stores the tile at `sums`. For each row, it
-    # prefetches `pace` elements of `ahead`. The strips share `spare`, which has room for a piece in float32.
+    # sum_strip(sums, tokens, strip, weights, scaling, column, start, length, ahead, pace, number, count, spare)
+    # multiplies `length` rows of a panel by strip `number` of `count`, and stores the tile at `sums`. Those
+    # rows are at `weights`, and begin at output `column` and row `start`. For each stored row, it prefetches
+    # `pace` elements of `ahead`. The strips share `spare`, which has room for a piece in float32.
     sum_strip: Callable[..., None]
+    packing: int = 1  # so many rows of a panel are stored as one
 
     @cached_property
     def pack(self) -> Kernel:
-        return Kernel(_pack_function(self), variant=self.sum_strip.__module__)
+        return Kernel(_pack_function(self), variant=self.pack_tokens.__module__)
 
     @cached_property
     def multiply(self) -> Kernel:
-        return Kernel(_multiply_function(self), variant=self.sum_strip.__module__)
+        return Kernel(_multiply_function(self), variant=self.name)
 
 
 @dataclass(frozen=True)
@@ -78,8 +92,8 @@ class PanelLinear:
     """A linear layer whose weight is packed into panels. Each format's subclass does that packing."""
 
     format: Format
-    panels: Tensor  # [panels, panel_length, WIDTH]
-    scales: Tensor | None  # [panels * WIDTH] float32: each output's scale, if the format has any
+    panels: Tensor  # [panels, panel_length / packing, WIDTH]
+    scaling: Scaling
     bias: Tensor | None  # [outputs] float32
     outputs: int
     inputs: int
@@ -100,7 +114,7 @@ class PanelLinear:
     def _multiply(self, out: Tensor, x: Tensor, adds: bool) -> Tensor:
         tasks, strips = torch.get_num_threads(), self._pack_input(dense_rows(x))
         self.format.multiply(
-            tasks, tasks, out, strips, self.panels, self.scales, self.bias,
+            tasks, tasks, out, strips, self.panels, *self.scaling, self.bias,
             adds, len(out), self.inputs, self.outputs,
         )  # fmt: skip
         return out if x.dtype == torch.float32 else out.to(x.dtype)
@@ -153,11 +167,12 @@ def _pack_function(format: Format) -> Callable[..., None]:
 
 def _multiply_function(format: Format) -> Callable[..., None]:
     panel_length, strip_size = format.panel_length, format.strip_size
-    piece_length, sum_strip = format.piece_length, format.sum_strip
+    piece_length, sum_strip, packing = format.piece_length, format.sum_strip, format.packing
 
     def multiply(
-        task: int, tasks: int, out: Pointer, strips: Pointer, panels: Pointer, scales: Pointer, bias: Pointer,
-        adds: int, tokens: int, inputs: int, outputs: int,
+        task: int, tasks: int, out: Pointer, strips: Pointer, panels: Pointer,
+        output_scales: Pointer, scales: Pointer, zeros: Pointer, g_idx: Pointer, group: int, groups: int,
+        bias: Pointer, adds: int, tokens: int, inputs: int, outputs: int,
     ) -> None:  # fmt: skip
         """Do the unit with the task's own number, and then claim further units until none is left.
 
@@ -170,7 +185,7 @@ def _multiply_function(format: Format) -> Callable[..., None]:
         wanted = all_panels * down * min(max(pieces - 1, 1), 4) // (tasks * UNITS_PER_THREAD)
         unit_width = max(1, min(UNIT_PANELS, wanted)) * WIDTH
         sums, spare = scratch(HEIGHT * WIDTH), scratch(piece_length * WIDTH)
-        unit = task
+        unit, scaling = task, (output_scales, scales, zeros, g_idx, group, groups)
         while unit < down * ((outputs + unit_width - 1) // unit_width):
             top, bottom = _part_of(tokens, HEIGHT, unit % down, down)
             left = unit // down * unit_width
@@ -188,15 +203,15 @@ def _multiply_function(format: Format) -> Callable[..., None]:
                         ahead = unit // down * unit_width * length
                     multiply_piece(
                         out + top * outputs + column, outputs, bottom - top, outputs - column,
-                        first_strip, strip_size(inputs), panels + column * length + start * WIDTH,
-                        scales + column, end - start, panels + ahead,
+                        first_strip, strip_size(inputs), panels + (column * length + start * WIDTH) // packing,
+                        scaling, column, start, end - start, panels + ahead // packing,
                         bias + column, bool(bias) and piece == 0, adds + piece > 0, sums, spare,
                     )  # fmt: skip
 
     @routine
     def multiply_piece(
         out: Pointer, stride: int, tokens: int, columns: int, strips: Pointer, size: int,
-        weights: Pointer, scales: Pointer, length: int, ahead: Pointer,
+        weights: Pointer, scaling: Scaling, column: int, start: int, length: int, ahead: Pointer,
         bias: Pointer, biased: bool, adds: bool, sums: Pointer, spare: Pointer,
     ) -> None:  # fmt: skip
         """Multiply one piece of one panel by each of a unit's strips."""
@@ -208,9 +223,10 @@ def _multiply_function(format: Format) -> Callable[..., None]:
                 prefetch(corner + row * stride)
                 prefetch(corner + row * stride + LANES)
             sum_strip(
-                sums, rows, strips + number * size, weights, scales, length, ahead, pace, number, count, spare
-            )
-            ahead = ahead + pace * length
+                sums, rows, strips + number * size, weights, scaling, column, start, length,
+                ahead, pace, number, count, spare,
+            )  # fmt: skip
+            ahead = ahead + pace * length // packing
             _write_tile(corner, stride, sums, rows, columns, bias, biased, adds)
 
     return multiply

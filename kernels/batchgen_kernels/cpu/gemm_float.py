@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import inlined, routine
-from batchgen_kernels.cpu.gemm import HEIGHT, WIDTH, Format, PanelLinear, full_tile, in_lowest_tile
+from batchgen_kernels.cpu.gemm import HEIGHT, WIDTH, Format, PanelLinear, Scaling, full_tile, in_lowest_tile
 from batchgen_kernels.cpu.launch import Kernel, dense_rows
 from batchgen_kernels.cpu.numba_types import Pointer, Tile
 from batchgen_kernels.cpu.processor import LANES
@@ -32,7 +32,7 @@ UNROLL = 4
 PIECE_LENGTH = 768  # inputs; that much of a unit's strips stays in the second-level cache
 
 
-class PackedLinear(PanelLinear):
+class FloatLinear(PanelLinear):
     """A linear layer that computes in float32. Each row of a panel is in the order of `store_pair`."""
 
     @classmethod
@@ -44,7 +44,7 @@ class PackedLinear(PanelLinear):
         panels = torch.empty(count, length, WIDTH, dtype=dtype)
         _pack_panel(count, panels, length, weight, weight.stride(0), outputs, inputs)
         return cls(
-            FLOAT32, panels, None, None if bias is None else bias.float().contiguous(), outputs, inputs
+            FLOAT32, panels, Scaling(), None if bias is None else bias.float().contiguous(), outputs, inputs
         )
 
 
@@ -92,21 +92,21 @@ def _transpose_tokens(strip: Pointer, tokens: int, first: int, x: Pointer, strid
 
 @inlined
 def _sum_strip(
-    sums: Pointer, tokens: int, strip: Pointer, weights: Pointer, scales: Pointer, length: int,
-    ahead: Pointer, pace: int, number: int, count: int, widened: Pointer,
+    sums: Pointer, tokens: int, strip: Pointer, weights: Pointer, scaling: Scaling, column: int, start: int,
+    length: int, ahead: Pointer, pace: int, number: int, count: int, widened: Pointer,
 ) -> None:  # fmt: skip
     # Widening 16-bit weights costs a twelfth of the arithmetic, so the first strip keeps them for the rest.
     reuses = count > 2 and line_length(weights) > line_length(sums)
     if not reuses:
-        in_lowest_tile(tokens, _sum_tile, (sums, strip, weights, length, ahead, pace, True, None))
+        in_lowest_tile(tokens, sum_tile, (sums, strip, weights, length, ahead, pace, True, None))
     elif number == 0:
-        _sum_tile(full_tile(), sums, strip, weights, length, ahead, pace, False, widened)
+        sum_tile(full_tile(), sums, strip, weights, length, ahead, pace, False, widened)
     else:
-        in_lowest_tile(tokens, _sum_tile, (sums, strip, widened, length, ahead, pace, False, None))
+        in_lowest_tile(tokens, sum_tile, (sums, strip, widened, length, ahead, pace, False, None))
 
 
 @inlined
-def _sum_tile(
+def sum_tile(
     tile: Tile, sums: Pointer, strip: Pointer, weights: Pointer, length: int,
     ahead: Pointer, pace: int, prefetch_each: bool, widened: Pointer | None,
 ) -> None:  # fmt: skip
@@ -123,4 +123,4 @@ def _sum_tile(
     store_tile(sums, tile)
 
 
-FLOAT32 = Format(_panel_length, _strip_size, PIECE_LENGTH, HEIGHT, _transpose_tokens, _sum_strip)
+FLOAT32 = Format("float32", _panel_length, _strip_size, PIECE_LENGTH, HEIGHT, _transpose_tokens, _sum_strip)

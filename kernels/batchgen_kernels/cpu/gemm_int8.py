@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from batchgen_kernels.cpu import processor
 from batchgen_kernels.cpu.compiler import inlined, routine
-from batchgen_kernels.cpu.gemm import HEIGHT, UNIT_PANELS, WIDTH, Format, PanelLinear, in_lowest_tile
+from batchgen_kernels.cpu.gemm import HEIGHT, UNIT_PANELS, WIDTH, Format, PanelLinear, Scaling, in_lowest_tile
 from batchgen_kernels.cpu.launch import IN_PARALLEL
 from batchgen_kernels.cpu.numba_types import Pointer, Tile
 from batchgen_kernels.cpu.processor import LANES
@@ -60,7 +60,7 @@ class Int8Linear(PanelLinear):
             panels[at : at + UNIT_PANELS] = words.unflatten(0, (-1, WIDTH)).transpose(1, 2)
             scales[at * WIDTH : (at + UNIT_PANELS) * WIDTH] = scale[:, 0]
         bias = None if bias is None else bias.float().contiguous()
-        return cls(INT8, panels.view(torch.float32), scales, bias, outputs, inputs)
+        return cls(INT8, panels.view(torch.float32), Scaling(scales), bias, outputs, inputs)
 
 
 @inlined
@@ -96,10 +96,10 @@ def _round_token(strip: Pointer, tokens: int, token: int, row: Pointer, stride: 
 
 @inlined
 def _sum_strip(
-    sums: Pointer, tokens: int, strip: Pointer, panel: Pointer, scales: Pointer, words: int,
-    ahead: Pointer, pace: int, number: int, count: int, spare: Pointer,
+    sums: Pointer, tokens: int, strip: Pointer, panel: Pointer, scaling: Scaling, column: int, start: int,
+    words: int, ahead: Pointer, pace: int, number: int, count: int, spare: Pointer,
 ) -> None:  # fmt: skip
-    in_lowest_tile(tokens, _sum_tile, (sums, strip, panel, scales, words, ahead, pace))
+    in_lowest_tile(tokens, _sum_tile, (sums, strip, panel, scaling[0] + column, words, ahead, pace))
 
 
 @inlined
@@ -122,4 +122,4 @@ def _sum_tile(
 
 
 # Strips are a quarter as long as in float32, so they stay in the cache without being cut into pieces.
-INT8 = Format(_panel_length, _strip_size, 0, 1, _round_token, _sum_strip)
+INT8 = Format("vnni", _panel_length, _strip_size, 0, 1, _round_token, _sum_strip)

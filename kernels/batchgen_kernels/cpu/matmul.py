@@ -4,7 +4,7 @@ The choice depends only on the processor and the dtype. A choice by timing could
 next, and would change the last bits of every result.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Self
 
@@ -13,19 +13,29 @@ from torch import Tensor
 
 from batchgen_kernels import reference
 from batchgen_kernels.cpu import processor
-from batchgen_kernels.cpu.gemm_float import PackedLinear
+from batchgen_kernels.cpu.gemm_float import FloatLinear
+from batchgen_kernels.cpu.gemm_packed import UnpackingLinear
 from batchgen_kernels.cpu.launch import IN_PARALLEL
 from batchgen_kernels.interface import Linear
+from batchgen_kernels.packed import PackedWeight
 
 TYPICAL_TOKENS = 128  # oneDNN packs a weight for an expected number of tokens
 
 
-def linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    if weight.dtype == torch.bfloat16 and processor.has("avx512bf16") and OneDnnLinear.works(weight.dtype):
-        return OneDnnLinear.pack(weight, bias)
+def linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None) -> Linear:
+    dtype = dtype or weight.dtype
+    if dtype == torch.bfloat16 and processor.has("avx512bf16") and OneDnnLinear.works(dtype):
+        return OneDnnLinear.pack(weight.to(dtype), bias)
     if processor.has("fma") and IN_PARALLEL is not None:
-        return PackedLinear.pack(weight, bias)
-    return reference.linear(weight, bias)  # on Arm, torch calls the vendor's library
+        is_exact = dtype == torch.float32 and weight.dtype.itemsize == 2  # The panels can keep its 16 bits.
+        return FloatLinear.pack(weight if is_exact else weight.to(dtype), bias)
+    return reference.linear(weight, bias, dtype)  # on Arm, torch calls the vendor's library
+
+
+def packed_linear(weight: PackedWeight, bias: Tensor | None) -> Linear:
+    if weight.scales.dtype == torch.float16 and not processor.CONVERTS_FLOAT16:
+        weight = replace(weight, scales=weight.scales.float())
+    return UnpackingLinear.pack(weight, bias)
 
 
 @dataclass(frozen=True)

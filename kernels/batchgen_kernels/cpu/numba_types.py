@@ -31,6 +31,9 @@ STORED = {
     "float32": F32,
     "float16": ir.HalfType(),
     "bfloat16": I16,
+    "float8_e4m3fn": I8,  # Only unpacking.py reads these two.
+    "float8_e8m0fnu": I8,
+    "uint8": I8,
     "int8": I8,
     "int32": I32,
     "int64": I64,

@@ -15,6 +15,7 @@ from batchgen_kernels.gpu.linear_attention import linear_attention
 from batchgen_kernels.gpu.logits_processors import process_logits
 from batchgen_kernels.gpu.moe import experts
 from batchgen_kernels.gpu.norms import normalize
+from batchgen_kernels.gpu.packed import packed_experts, packed_linear
 from batchgen_kernels.gpu.rope import rope_store, rope_store_latent
 from batchgen_kernels.gpu.routing import route
 from batchgen_kernels.gpu.sampling import sample
@@ -32,6 +33,8 @@ __all__ = [
     "linear",
     "linear_attention",
     "normalize",
+    "packed_experts",
+    "packed_linear",
     "process_logits",
     "rope_store",
     "rope_store_latent",

@@ -5,6 +5,7 @@ expert its tile belongs to. The grid depends only on the number of tokens, so a 
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 import triton
@@ -14,6 +15,18 @@ from torch import Tensor
 from batchgen_kernels.gpu.activations import activation_of
 from batchgen_kernels.gpu.tiles import Tile, expert_tile, gpu_properties, launch_fitted
 from batchgen_kernels.interface import Activation, Experts
+
+
+@triton.jit
+def rows_of_tile(bounds_ptr, tile, EXPERTS: tl.constexpr, ROWS: tl.constexpr):
+    """Return a tile's expert, its first row and the end of that expert's rows. A spare tile has no rows."""
+    each = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    counts = tl.load(bounds_ptr + each + 1, each < EXPERTS, 0) - tl.load(bounds_ptr + each, each < EXPERTS, 0)
+    tiles = tl.cdiv(counts, ROWS)
+    before = (tl.cumsum(tiles, 0) <= tile) & (each < EXPERTS - 1)
+    expert = tl.sum(before.to(tl.int32))
+    first_row = tl.load(bounds_ptr + expert) + (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS
+    return expert, first_row, tl.load(bounds_ptr + expert + 1)
 
 
 @triton.jit
@@ -31,19 +44,9 @@ def grouped_kernel(
     ACROSS: tl.constexpr = triton.cdiv(OUTPUTS, COLUMNS)  # consecutive programs share rows in the cache
     tile = tl.program_id(0) // ACROSS
     column = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
-
-    each = tl.arange(0, triton.next_power_of_2(EXPERTS))
-    counts = tl.load(bounds_ptr + each + 1, each < EXPERTS, 0) - tl.load(bounds_ptr + each, each < EXPERTS, 0)
-    tiles = tl.cdiv(counts, ROWS)
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32))
-    if expert < EXPERTS:
-        end = tl.load(bounds_ptr + expert + 1)
-        row = (
-            tl.load(bounds_ptr + expert)
-            + (tile - tl.sum(tl.where(before, tiles, 0))) * ROWS
-            + tl.arange(0, ROWS)
-        )
+    expert, first_row, end = rows_of_tile(bounds_ptr, tile, EXPERTS, ROWS)
+    if first_row < end:
+        row = first_row + tl.arange(0, ROWS)
         # Rows and columns past the edge repeat the last one, so that the loop needs no masks for them.
         inside = (row < end)[:, None] & (column < OUTPUTS)[None, :]
         place = tl.minimum(row, end - 1).to(tl.int64)
@@ -72,6 +75,27 @@ def grouped_kernel(
 
 
 @dataclass(frozen=True)
+class SortedPairs:
+    """A step's (token, expert) pairs, sorted by expert."""
+
+    experts: int
+    top_k: int
+    order: Tensor  # [pairs] int64: each one's index in the router's flattened output
+    bounds: Tensor  # [experts + 1] int32: where each expert's pairs begin
+
+    @classmethod
+    def of(cls, topk_ids: Tensor, experts: int) -> Self:
+        owners, order = topk_ids.flatten().short().sort(stable=True)
+        edges = torch.arange(experts + 1, dtype=torch.int16, device=topk_ids.device)
+        return cls(experts, topk_ids.shape[1], order, torch.searchsorted(owners, edges, out_int32=True))
+
+    def programs(self, tile: Tile, outputs: int) -> int:
+        """Return the size of a product's grid. Each expert may have one tile of rows that is not full."""
+        pairs = len(self.order)
+        return (pairs // tile.rows + min(self.experts, pairs)) * triton.cdiv(outputs, tile.columns)
+
+
+@dataclass(frozen=True)
 class GroupedExperts:
     up: Tensor  # [experts, 2 * inner, hidden], or half as many rows without a gate
     down: Tensor  # [experts, hidden, inner]
@@ -79,21 +103,14 @@ class GroupedExperts:
 
     def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         count, hidden, inner = self.down.shape
-        owners, order = topk_ids.flatten().short().sort(stable=True)
-        edges = torch.arange(count + 1, dtype=torch.int16, device=x.device)
-        bounds = torch.searchsorted(owners, edges, out_int32=True)
-        card = gpu_properties(x.device)
+        pairs, card = SortedPairs.of(topk_ids, count), gpu_properties(x.device)
 
         def product(x: Tensor, weights: Tensor, outputs: int, activation: Activation | None) -> Tensor:
-            def programs(tile: Tile) -> int:
-                # Each expert may have one tile of rows that is not full.
-                return (len(order) // tile.rows + min(count, len(order))) * triton.cdiv(outputs, tile.columns)
-
-            out, gated = x.new_empty(len(order), outputs), weights.shape[1] > outputs
+            out, gated = x.new_empty(len(pairs.order), outputs), weights.shape[1] > outputs
             launch_fitted(
-                grouped_kernel, card, expert_tile(gated, x.dtype, card), programs,
-                x, weights, out, order, bounds, topk_weights, count, topk_ids.shape[1], x.shape[1], outputs,
-                activation, gated,
+                grouped_kernel, card, expert_tile(gated, x.dtype, card), lambda tile: pairs.programs(tile, outputs),
+                x, weights, out, pairs.order, pairs.bounds, topk_weights, count, pairs.top_k, x.shape[1],
+                outputs, activation, gated,
             )  # fmt: skip
             return out
 

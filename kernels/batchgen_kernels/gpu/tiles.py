@@ -1,4 +1,4 @@
-"""Chooses the tile sizes of the attention and expert kernels, to fit the model and the GPU."""
+"""Chooses the tile sizes of the kernels that multiply matrices, to fit the model and the GPU."""
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
@@ -57,6 +57,7 @@ EXPERTS = Tile(128, 128, 64, 8, 3)
 # These were chosen for spilling no registers, and have not been timed.
 SCALAR_WIDE, SCALAR_NARROW = Tile(64, 32, 16, 8, 2, 2), Tile(16, 32, 16, 4, 2, 4)
 SCALAR_EXPERTS = Tile(64, 128, 16, 8, 3)
+PACKED, SCALAR_PACKED = Tile(64, 64, 64, 4, 3), Tile(64, 64, 16, 8, 2)
 
 
 @cache
@@ -97,15 +98,20 @@ def expert_tile(gated: bool, dtype: torch.dtype, card: GpuProperties) -> Tile:
     return replace(tile, columns=tile.columns // 2) if gated else tile
 
 
+def packed_tile(dtype: torch.dtype, card: GpuProperties) -> Tile:
+    return PACKED if card.has_tensor_cores(dtype) else SCALAR_PACKED
+
+
 def launch_fitted(
     kernel: Any, card: GpuProperties, largest: Tile, programs: Callable[[Tile], int], *arguments: object
 ) -> None:
     """Launch a kernel, whose last parameters are ROWS, COLUMNS and DEPTH, with the largest tile that fits.
 
     Only the compiler knows how much shared memory a tile needs, so the first launch of each variant asks the
-    compiled kernel. Later ones look the answer up.
+    compiled kernel. Later ones look the answer up. Only a parameter called `tokens` may vary from step to step.
     """
-    variant = kernel.fn, largest, *(each.dtype if isinstance(each, Tensor) else each for each in arguments)
+    fixed = (each for name, each in zip(kernel.arg_names, arguments, strict=False) if name != "tokens")
+    variant = kernel.fn, largest, *(each.dtype if isinstance(each, Tensor) else each for each in fixed)
     tile = card.fitted.get(variant)
     if tile is None:
         for tile in largest.and_smaller():

@@ -10,6 +10,7 @@ from batchgen_kernels.reference.logits_processors import process_logits
 from batchgen_kernels.reference.matmul import linear
 from batchgen_kernels.reference.moe import experts
 from batchgen_kernels.reference.norms import normalize
+from batchgen_kernels.reference.packed import packed_experts, packed_linear
 from batchgen_kernels.reference.rope import rope_store, rope_store_latent
 from batchgen_kernels.reference.routing import route
 from batchgen_kernels.reference.sampling import sample
@@ -26,6 +27,8 @@ __all__ = [
     "linear",
     "linear_attention",
     "normalize",
+    "packed_experts",
+    "packed_linear",
     "process_logits",
     "rope_store",
     "rope_store_latent",
