@@ -183,9 +183,13 @@ def _built_in(options: EngineOptions) -> Spec:
     """A small model with something for every kernel. It lacks what the options would refuse."""
     length = options.max_length or 2048
     rope = read_rope({"rope_theta": 10_000.0}, 64, length)
-    mixture = None if options.quantize else MoeSpec(experts=8, top_k=2, intermediate=128, renormalize=True)
+    mixture = MoeSpec(experts=8, top_k=2, intermediate=128, renormalize=True)
+    has_experts = options.quantize in (None, "int4")
     attention = AttentionSpec(heads=8, kv_heads=2, head_dim=64, scale=0.125, rope=rope)
-    layers = [LayerSpec(attention, 512), LayerSpec(replace(attention, window=128), 512, mixture)]
+    layers = [
+        LayerSpec(attention, 512),
+        LayerSpec(replace(attention, window=128), 512, mixture if has_experts else None),
+    ]
     if options.tensor_parallel == 1 and not options.speculate:
         delta_net = LinearAttentionSpec("delta", heads=4, key_heads=2, key_dim=64, value_dim=64, taps=4)
         layers += LayerSpec(delta_net, 512), LayerSpec(replace(attention, gated=True), 512)
@@ -254,6 +258,8 @@ def _routes(
         route = type(precision.layer_linear(kernels)(inputs.weight(128, 128), None)).__name__
     imitated = ", imitated" if precision.imitated else ""
     yield "products", f"{name(precision.quant_dtype or precision.dtype)}{imitated}, by {route}"
+    if packing := precision.packing(inputs.spec):
+        yield "packed weights", "; ".join(map(str, packing.formats))
     yield "steps", f"{steps}; at most {platform.token_budget} tokens and {platform.max_seqs} sequences"
     yield (
         "optimizations",

@@ -264,8 +264,10 @@ class EngineOptions:
         "Compute in this type. auto uses the checkpoint's type if the hardware supports it, "
         "and otherwise float16 on a GPU or float32 on a CPU.",
     )
-    quantize: Literal["fp8", "int8"] | None = option(
-        None, "Compute the layers' matrix products in this type: fp8 on a GPU, int8 on a CPU with VNNI."
+    quantize: Literal["fp8", "int8", "int4"] | None = option(
+        None,
+        "Round the layers' weights at loading. fp8 computes in FP8 on a GPU, and int8 in int8 on a CPU "
+        "with VNNI. int4 saves the most memory, on either.",
     )
     kv_dtype: Literal["auto", "fp8"] = option(
         "auto", "Store the KV cache in this type. auto uses the same type as --dtype."

@@ -25,12 +25,12 @@ def parse_logit_bias(value: Any) -> dict[str, float]:
             if bias is None:
                 continue
             token = str(_token_id(token)) if isinstance(token, Real) else parse_text(token)
-            is_valid = token and not isinstance(bias, bool) and abs(bias := float(bias)) <= MAX_BIAS
+            is_valid = token and not isinstance(bias, bool) and abs(float(bias)) <= MAX_BIAS
         except (TypeError, ValueError, OverflowError):
             is_valid = False
         if not is_valid:
             raise ValueError(f"TOKEN=X, with X between -{MAX_BIAS:,.0f} and {MAX_BIAS:,.0f}")
-        if biases.setdefault(token, float(bias)) != bias:
+        if biases.setdefault(token, float(bias)) != float(bias):
             raise ValueError("given once for each token")
     return dict(sorted(biases.items()))
 

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -128,9 +129,9 @@ class ModelLoader:
     ) -> Decoder:
         """Copy the weights to the device, and return the decoder, quantized and fused."""
         kernels, device = precision.adapt(kernels), self.config.platform.device
-        linear = precision.layer_linear(kernels)
+        linear, requantize = precision.layer_linear(kernels), partial(precision.requantize, device=device)
         with self._refusing_out_of_memory():
-            builder = ModelBuilder(self.spec, weights, kernels, linear, device, precision.dtype)
+            builder = ModelBuilder(self.spec, weights, kernels, linear, device, precision.dtype, requantize)
             return fuse_decoder(builder.decoder(with_head))
 
     def scheduler_config(self, decoder: Decoder) -> SchedulerConfig:

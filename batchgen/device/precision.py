@@ -11,11 +11,15 @@ from batchgen.core.errors import Refused
 from batchgen.core.options import EngineOptions
 from batchgen.device.platform import Platform
 from batchgen.model.overrides import override
-from batchgen.model.spec import Spec
+from batchgen.model.quantized.rounding import INT4, round_to_int4
+from batchgen.model.spec import Packing, Spec
+from batchgen.model.transformers_impl.spec import TransformersSpec
 from batchgen_kernels.interface import AttentionMetadata, Kernels, Linear, PagedKV
+from batchgen_kernels.packed import BITS, Matrix
 from batchgen_kernels.reference import fp8, int8
 from batchgen_kernels.reference.fake_quant import fake_quantized
 from batchgen_kernels.reference.fp8 import FP8, round_slots
+from batchgen_kernels.reference.packed import widen
 
 # How each quantized dtype rounds a linear layer's weights, and how it rounds its inputs.
 ROUNDINGS = {FP8: (fp8.rounded_rows, fp8.rounded_rows), torch.int8: (int8.rounded_rows, int8.rounded_groups)}
@@ -31,6 +35,8 @@ class Precision:
     imitated: bool = False  # The hardware lacks `quant_dtype`, so only its rounding is imitated.
     has_fp8: bool = False  # The hardware has FP8.
     notice: str | None = None  # what the user should know of `dtype` before the job begins
+    int4: bool = False  # The layers' weights are rounded to 4 bits, and kept packed.
+    wide_itemsize: int | None = None  # of the weights beside packed ones, if they are not kept in `dtype`
 
     @classmethod
     def choose(
@@ -44,9 +50,9 @@ class Precision:
         # overflow, which fails its row with an error that says what to do. A CPU would gain too little.
         if on_card and stored == torch.bfloat16 and not computes(stored) and not spec.overflows_float16:
             native = torch.float16
-        quant_dtype = {"fp8": FP8, "int8": torch.int8, None: None}[options.quantize]
+        quant_dtype = {"fp8": FP8, "int8": torch.int8}.get(options.quantize or "")
         if quant_dtype and any(layer.mixture for layer in spec.layers):
-            raise Refused(f"--quantize {options.quantize} does not support a mixture of experts")
+            raise Refused(f"--quantize {options.quantize} does not support a mixture of experts; int4 does")
         if quant_dtype == torch.int8:
             if platform.device.type != "cpu":
                 raise Refused("--quantize int8 is for CPUs; on a GPU, use --quantize fp8")
@@ -56,6 +62,10 @@ class Precision:
                 raise Refused(f"on a GPU, --quantize fp8 needs bfloat16 around it, not --dtype {dtype}")
             native = torch.bfloat16
         chosen = native if dtype == "auto" else getattr(torch, dtype)
+        if (int4 := options.quantize == "int4") and isinstance(spec, TransformersSpec):
+            raise Refused(
+                "--quantize int4 needs batchgen's own decoder; with transformers' layers, try fp8 or int8"
+            )
         return cls(
             chosen,
             quant_dtype,
@@ -63,16 +73,49 @@ class Precision:
             imitated=quant_dtype is not None and not computes(quant_dtype),
             has_fp8=computes(FP8),
             notice=_notice(spec, stored, chosen, dtype == "auto", platform) if on_card else None,
+            int4=int4,
+            wide_itemsize=min(stored.itemsize, chosen.itemsize)
+            if (int4 or spec.packing) and not on_card
+            else None,
         )
 
     @property
     def cache_dtype(self) -> torch.dtype:
         return FP8 if self.fp8_cache and self.has_fp8 else self.dtype
 
+    def packing(self, spec: Spec) -> Packing | None:
+        """Return what is packed once the model is loaded, which `--quantize` may change."""
+        if self.quant_dtype:
+            return None
+        if not self.int4:
+            return spec.packing
+        stored = spec.packing.formats if spec.packing else ()
+        return Packing(tuple(dict.fromkeys([*(each for each in stored if BITS[each.numbers] == 4), INT4])))
+
     def weight_bytes(self, spec: Spec) -> int:
-        in_layers = 1 if self.quant_dtype and not self.imitated else self.dtype.itemsize
-        embeddings = spec.embedding_parameters
-        return (spec.parameters - embeddings) * in_layers + embeddings * self.dtype.itemsize
+        """Return the size of the weights. Of several packed formats, the smallest is counted."""
+        packed, size, wide_size = 0.0, 1.0, self.dtype.itemsize
+        if packing := self.packing(spec):
+            packed = (
+                packing.dense_share * spec.dense_parameters + packing.expert_share * spec.expert_parameters
+            )
+            size, wide_size = (
+                min(each.bytes_per_weight for each in packing.formats),
+                self.wide_itemsize or wide_size,
+            )
+        elif self.quant_dtype and not self.imitated:
+            packed = spec.parameters - spec.embedding_parameters
+        return round(packed * size + (spec.parameters - packed) * wide_size)
+
+    def requantize(self, weight: Matrix, device: torch.device) -> Matrix:
+        """Return a layer's matrix as `--quantize` needs it: in 4 bits, or wide for `layer_linear`."""
+        if self.int4:
+            return round_to_int4(weight, device)
+        return (
+            widen(weight.to(device), self.dtype)
+            if self.quant_dtype and not isinstance(weight, Tensor)
+            else weight
+        )
 
     def token_bytes(self, spec: Spec) -> int:
         return spec.kv_elements * self.cache_dtype.itemsize

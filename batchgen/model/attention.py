@@ -36,17 +36,15 @@ def _projection(load: WeightLoader, layer: AttentionSpec, order: Tensor | None) 
 
 def _gated_projections(load: WeightLoader, layer: AttentionSpec) -> tuple[Linear, Linear]:
     """Return the QKV projection and the gate's. Each head's gate is stored right after its query."""
-
-    def split(kind: str, *shape: int) -> tuple[Tensor, Tensor]:
-        widths = 2 * layer.qkv_widths[0], *layer.qkv_widths[1:]
-        stored = zip(load.spec.names.qkv, widths, strict=True)
-        both, keys, values = (load.take(f"{name}.{kind}", width, *shape) for name, width in stored)
-        queries, gate = both.unflatten(0, (layer.heads, 2, -1)).unbind(1)
-        return load.place(queries.flatten(0, 1), keys, values), load.place(gate.flatten(0, 1))
-
-    qkv, gate = split("weight", load.spec.hidden)
-    qkv_bias, gate_bias = split("bias") if load.spec.qkv_bias else (None, None)
-    return load.make_linear(qkv, qkv_bias), load.make_linear(gate, gate_bias)
+    spec, widths = load.spec, (2 * layer.qkv_widths[0], *layer.qkv_widths[1:])
+    stored = list(zip(spec.names.qkv, widths, strict=True))
+    weights = [load.matrix(name, width, spec.hidden) for name, width in stored]
+    bias = torch.cat([load.take(f"{name}.bias", width) for name, width in stored]) if spec.qkv_bias else None
+    rows = torch.arange(sum(widths))
+    queries, gate = (each.flatten() for each in rows[: widths[0]].view(layer.heads, 2, -1).unbind(1))
+    return load.linear_of(weights, bias, torch.cat([queries, rows[widths[0] :]])), load.linear_of(
+        weights, bias, gate
+    )
 
 
 def _head_norms(load: WeightLoader, layer: AttentionSpec, order: Tensor | None) -> HeadNorms | None:

@@ -18,10 +18,11 @@ from batchgen.model.spec import AttentionSpec, LatentAttentionSpec, Spec
 from batchgen.model.weight_loader import WeightLoader
 from batchgen.model.weights import Weights
 from batchgen_kernels.interface import Kernels, Linear, Norm
+from batchgen_kernels.packed import Matrix
 
 
 class ModelBuilder:
-    """Assembles the decoder's layers. `linear` makes every linear layer but the head.
+    """Assembles the decoder's layers. `linear` makes every linear layer but the head and the packed ones.
 
     A `residual_scale` costs nothing at run time. The decoder holds the hidden state divided by it, so that
     sublayers add their outputs unscaled, and the norms that read the hidden state cancel the difference.
@@ -35,11 +36,13 @@ class ModelBuilder:
         linear: Callable[[Tensor, Tensor | None], Linear],
         device: torch.device,
         dtype: torch.dtype,
+        requantize: Callable[[Matrix], Matrix] = lambda weight: weight,
     ) -> None:
         # transformers rounds this constant to the model's dtype, and the weights were trained that way.
         embedding_scale = torch.tensor(spec.embedding_scale, dtype=dtype).item()
         self.spec = replace(spec, embedding_scale=embedding_scale / spec.residual_scale)
-        self.kernels, self.load = kernels, WeightLoader(spec, weights, kernels, linear, device, dtype)
+        self.kernels = kernels
+        self.load = WeightLoader(spec, weights, kernels, linear, device, dtype, requantize)
         ropes = {each.rope for each in spec.attentions if each.rope}
         self.angles = {rope: rope.angles(spec.max_length).to(device) for rope in ropes}
         self.query_scales = {
@@ -52,15 +55,7 @@ class ModelBuilder:
         """Return the decoder, and refuse a checkpoint that has tensors left over."""
         spec, names, load = self.spec, self.spec.names, self.load
         width = spec.embedding_width or spec.hidden
-        head = embedding = load.take(f"{names.embedding}.weight", spec.vocab, width)
-        if not spec.tied or f"{names.head}.weight" in load.weights:
-            head = load.take(f"{names.head}.weight", spec.vocab, width)
-        tied = head is embedding or (spec.tied and torch.equal(head, embedding))
-        head = load.place(head) if with_head else head
-        # On a CPU the embedding stays mapped from its file, and only the rows in use take memory.
-        if load.device.type != "cpu":
-            embedding = head if tied and with_head else load.place(embedding)
-
+        embedding, head = self._embedding_and_head(width, with_head)
         decoder = Decoder(
             self.kernels,
             spec,
@@ -71,12 +66,33 @@ class ModelBuilder:
             layers=tuple(self._layer(depth) for depth in range(len(spec.layers))),
             final_norm=self._final_norm(),
             project_out=load.linear([names.project_out], spec.hidden, [width]) if names.project_out else None,
-            head=self.kernels.linear(head, None) if with_head else None,
+            head=head,
         )
         if spec.per_layer_width:
             decoder = with_per_layer_embeddings(decoder, load)
         load.weights.refuse_unused(names.unused)
         return decoder
+
+    def _embedding_and_head(self, width: int, with_head: bool) -> tuple[Tensor, Linear | None]:
+        """These come first, since packing the head needs twice its memory for a moment."""
+        spec, load, shape = self.spec, self.load, (self.spec.vocab, width)
+        embedding_name, head_name = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
+        embedding = load.take(embedding_name, *shape)
+        is_stored = not spec.tied or head_name in load.weights
+        head = load.weights.take(head_name, shape) if is_stored else embedding
+        if load.device.type != "cpu":
+            tied = not is_stored or (spec.tied and isinstance(head, Tensor) and torch.equal(head, embedding))
+            embedding = load.place(embedding)
+            head = embedding if tied or not with_head else load.place_matrix(head)
+        elif head is embedding:
+            # On a CPU the embedding stays mapped from its file, and only the rows in use take memory. The
+            # head reads all rows, so it must not share that mapping.
+            embedding = load.take(embedding_name, *shape)
+        if not with_head:
+            return embedding, None
+        if isinstance(head, Tensor):
+            return embedding, self.kernels.linear(head, None, load.dtype)
+        return embedding, self.kernels.packed_linear(head.to(load.device), None)
 
     def _positions(self) -> Tensor | None:
         spec = self.spec

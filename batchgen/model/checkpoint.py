@@ -17,11 +17,12 @@ from batchgen.model.families import FAMILIES, MULTIMODAL
 from batchgen.model.generation_config import GenerationConfig
 from batchgen.model.hub import ModelFiles
 from batchgen.model.lora import MergedWeights, check_adapter
-from batchgen.model.quantized import fp8_block
+from batchgen.model.quantized.packing import find_packing
+from batchgen.model.quantized.settings import read_quantization
 from batchgen.model.spec import Spec
 from batchgen.model.stacked_experts import UnstackedWeights
 from batchgen.model.transformers_impl.spec import TransformersSpec, Unsupported
-from batchgen.model.weights import StoredWeights, Weights
+from batchgen.model.weights import StoredWeights, Weights, names_in, our_name
 
 if TYPE_CHECKING:
     from batchgen.model.vision.model import VisionModel
@@ -53,26 +54,30 @@ class Checkpoint:
                 )
         self.tokenizer_folder = (own if any(own.folder.glob("tokenizer*")) else self.files).folder
         stored = self.files.read_json("config.json")
+        self.files.refuse_gguf(has_config=stored is not None)
         if stored is None:
             raise Refused(f"{model} has no config.json, so it is not a model in the format of transformers")
         with _refusals_name(model):
-            self._fp8_block = fp8_block(stored.get("quantization_config"))
+            self._quantization = read_quantization(stored, self.files.read_json)
             self.config = read_config(stored)
             if model_impl == "native" or (model_impl == "auto" and _is_native(self.config)):
                 self.spec = read_spec(self.config, max_length)
             else:
-                self.spec = self._transformers_spec(stored, max_length)
+                self.spec = self._transformers_spec(max_length)
+        if self._quantization.formats and self._adapter is None:  # An adapter widens what it changes.
+            packing = find_packing(self.spec, self._quantization, self._tensor_names())
+            self.spec = replace(self.spec, packing=packing)
         self._stored = stored
         self._generation = self.files.read_json("generation_config.json") or stored
         self.generation_config = GenerationConfig(self._generation)
 
-    def _transformers_spec(self, stored: dict[str, Any], max_length: int | None) -> Spec:
+    def _transformers_spec(self, max_length: int | None) -> Spec:
         from batchgen.model.transformers_impl.inspection import trace_spec
 
         lacks = "--model-impl transformers does not support"
         if self._adapter is not None:
             raise Refused(f"{lacks} LoRA adapters; merge it into its base with PEFT first")
-        if stored.get("quantization_config"):
+        if self._quantization.formats:
             raise Refused(f"{lacks} quantized checkpoints; use the original one, with --quantize if need be")
         try:
             return trace_spec(self.config, max_length)
@@ -90,9 +95,10 @@ class Checkpoint:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type that the config states for the weights, or float32 if it states none."""
+        """The weights' type in the config. Without one it is float32, or bfloat16 if some are packed."""
         stated = self.config.dtype or self.config.get_text_config().dtype  # Qwen3.5 has only the latter.
-        return getattr(torch, str(stated).removeprefix("torch."), torch.float32)
+        default = torch.bfloat16 if self.spec.packing else torch.float32
+        return getattr(torch, str(stated).removeprefix("torch."), default)
 
     @property
     def eos(self) -> set[int]:
@@ -142,12 +148,19 @@ class Checkpoint:
         if isinstance(self.spec, TransformersSpec):
             return StoredWeights(self.files.weights())
         aliases = self.spec.names.aliases
-        base = UnstackedWeights(StoredWeights(self.files.weights(), self._fp8_block, aliases), self.spec)
+        stored = StoredWeights(self.files.weights(), self._quantization, aliases, self.spec.names.transposed)
+        base = UnstackedWeights(stored, self.spec)
         if self._adapter is None:
             return base
         files = self._own.weights(("adapter_model.safetensors", "adapter_model.bin"))
         adapter = StoredWeights(files, aliases=aliases)
         return MergedWeights(base, adapter, self._adapter, self.spec)
+
+    def _tensor_names(self) -> list[str]:
+        """Return the names of the tensors, if they can be known without a download."""
+        index = self.files.read_json("model.safetensors.index.json") or {}
+        stored = index.get("weight_map") or names_in(self.files.folder / "model.safetensors")
+        return [our_name(name, self.spec.names.aliases) for name in stored]
 
     def fingerprint(self) -> str:
         return "+".join(files.fingerprint() for files in dict.fromkeys([self.files, self._own]))

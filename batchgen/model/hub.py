@@ -16,6 +16,7 @@ from huggingface_hub.utils import tqdm
 
 from batchgen.core.errors import Refused
 from batchgen.core.status import announce
+from batchgen.model.quantized import INSTEAD
 
 # Everything but the weights. No code is among them, and none is ever run.
 SMALL_FILES = [
@@ -30,8 +31,9 @@ SMALL_FILES = [
     "chat_template.*",
     "*.index.json",
 ]
-_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"  # not in SMALL_FILES, which decide stored fingerprints
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # nor are these
+# These are not in SMALL_FILES, which decide stored fingerprints.
+_MORE_SMALL_FILES = ["additional_chat_templates/*.jinja", "*quant_config.json", "quantize_config.json"]
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 SAMPLES, SAMPLE_BYTES = 64, 4096
 
@@ -46,6 +48,8 @@ class ModelFiles:
         if self.folder.is_dir():
             if revision:
                 raise Refused(f"--revision is for models on the hub, and {model} is a folder")
+        elif model.lower().endswith(".gguf"):
+            raise _gguf_refusal(model)
         elif self.folder.exists():
             raise Refused(f"--model {model} is a file; give the folder that holds config.json")
         elif model.startswith((".", "/", "~")):
@@ -80,7 +84,18 @@ class ModelFiles:
                 if all(file.is_file() for file in cached):
                     return cached
             raise
+        self.refuse_gguf(has_config=False)
         raise Refused(f"{self.name} has no weights: expected {' or '.join(names)}")
+
+    def refuse_gguf(self, has_config: bool) -> None:
+        """Refuse a model that has only GGUF files. On the hub, its name has to tell that."""
+        if self.revision:
+            is_gguf = "gguf" in self.name.lower() and not has_config
+        else:
+            has_others = has_config and any(any(self.folder.glob(f"{name}*")) for name in WEIGHT_FILES)
+            is_gguf = not has_others and any(self.folder.glob("*.gguf"))
+        if is_gguf:
+            raise _gguf_refusal(self.name)
 
     def fingerprint(self) -> str:
         """Return a hash that identifies the model by its contents: its commit, or samples of its files."""
@@ -157,9 +172,13 @@ class ModelFiles:
             raise Refused(f"{name} could not be downloaded: {error}") from None
 
 
+def _gguf_refusal(model: str) -> Refused:
+    return Refused(f"{model} is in GGUF, llama.cpp's format; {INSTEAD}")
+
+
 def _download_small_files(model: str, revision: str | None) -> Path:
     """Return the model's folder in the hub's cache. Without the hub, it has only what was cached before."""
-    patterns = [*SMALL_FILES, _NAMED_TEMPLATES, *PROCESSOR_FILES]
+    patterns = [*SMALL_FILES, *_MORE_SMALL_FILES, *PROCESSOR_FILES]
     try:
         return Path(
             snapshot_download(model, revision=revision, allow_patterns=patterns, tqdm_class=_SilentProgress)

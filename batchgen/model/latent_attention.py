@@ -70,8 +70,9 @@ def load_latent_attention(load: WeightLoader, layer: LatentAttentionSpec, angles
     if layer.query_rank:
         name, width = "q_b_proj", layer.query_rank
         query_latent = load.linear(["q_a_proj"], hidden, [width], bias), norm("q_a_layernorm", width)
-    queries = load.take(f"{name}.weight", layer.qkv_widths[0], width).unflatten(0, (layer.heads, -1))
-    plain, rotary = queries[:, : layer.plain_dim], queries[:, layer.plain_dim + order]
+    queries = load.matrix(name, layer.qkv_widths[0], width)
+    by_head = torch.arange(len(queries)).view(layer.heads, -1)
+    plain, rotary = by_head[:, : layer.plain_dim], by_head[:, layer.plain_dim + order]
 
     rows = torch.cat([torch.arange(layer.rank), layer.rank + order])
     maps = load.take("kv_b_proj.weight", layer.expanded_width, layer.rank).unflatten(0, (layer.heads, -1))
@@ -79,8 +80,8 @@ def load_latent_attention(load: WeightLoader, layer: LatentAttentionSpec, angles
         load.kernels,
         layer,
         query_latent,
-        plain_queries=load.make_linear(load.place(plain.flatten(0, 1)), None),
-        rotary_queries=load.make_linear(load.place(rotary.flatten(0, 1)), None),
+        plain_queries=load.linear_of([queries], rows=plain.flatten()),
+        rotary_queries=load.linear_of([queries], rows=rotary.flatten()),
         kv_latent=load.linear(["kv_a_proj_with_mqa"], hidden, [layer.head_dim], bias, rows),
         kv_norm=norm("kv_a_layernorm", layer.rank),
         key_maps=load.place(maps[:, : layer.plain_dim]),

@@ -10,6 +10,8 @@ from torch import Tensor
 from batchgen.core.errors import Refused
 from batchgen.model.spec import Spec
 from batchgen.model.weights import Shape, StoredWeights, Weights
+from batchgen_kernels.packed import Matrix, PackedWeight
+from batchgen_kernels.reference.packed import widen
 
 # With these settings of adapter_config.json, an adapter is `weight + scale * B @ A` on the base as published.
 # PEFT keeps gaining variants that are not, so any other setting that is switched on is refused.
@@ -61,12 +63,12 @@ class MergedWeights:
         parts = spec.names.embedding, spec.names.head
         changed = any(name.startswith(f"{part}.") for name in adapter.names() for part in parts)
         self._unties = spec.tied and changed and self._head not in base
-        self._tied: Tensor | None = None
+        self._tied: Matrix | None = None
 
     def __contains__(self, name: str) -> bool:
         return name in self._base or (self._unties and name == self._head)
 
-    def take(self, name: str, shape: Shape) -> Tensor:
+    def take(self, name: str, shape: Shape) -> Matrix:
         weight = self._tied if self._unties and name == self._head else self._base.take(name, shape)
         assert weight is not None
         if self._unties and name == self._embedding:
@@ -77,6 +79,7 @@ class MergedWeights:
                 weight = self._adapter.take(replacement, shape)
         if kind == "weight" and f"{module}.lora_A.weight" in self._adapter:
             transposed = self._names.transposed and name != self._head
+            weight = widen(weight).T if transposed and isinstance(weight, PackedWeight) else weight
             return self._merged(weight, module, ("lora_A.weight", "lora_B.weight"), transposed)
         if kind == "weight" and f"{module}.lora_embedding_A" in self._adapter:
             return self._merged(weight, module, ("lora_embedding_A", "lora_embedding_B"), transposed=True)
@@ -86,11 +89,12 @@ class MergedWeights:
         self._base.refuse_unused(ignored)
         self._adapter.refuse_unused(ignored)
 
-    def _merged(self, weight: Tensor, module: str, parts: tuple[str, str], transposed: bool) -> Tensor:
+    def _merged(self, weight: Matrix, module: str, parts: tuple[str, str], transposed: bool) -> Tensor:
         """Return the weight plus its change, in float32. `parts` are the names of A and B."""
+        weight = widen(weight)
         outputs, inputs = weight.shape[::-1] if transposed else weight.shape
-        down = self._adapter.take(f"{module}.{parts[0]}", (None, inputs)).float()
-        up = self._adapter.take(f"{module}.{parts[1]}", (outputs, len(down))).float()
+        down = widen(self._adapter.take(f"{module}.{parts[0]}", (None, inputs)))
+        up = widen(self._adapter.take(f"{module}.{parts[1]}", (outputs, len(down))))
         spellings = [prefix + module for prefix in _NAME_PREFIXES]
         patterns = (self._config.get("alpha_pattern") or {}).items()
         alphas = [
@@ -100,4 +104,4 @@ class MergedWeights:
         ]
         alpha = alphas[0] if alphas else self._config.get("lora_alpha", 8)
         change = up @ down * (alpha / (math.sqrt(len(down)) if self._config.get("use_rslora") else len(down)))
-        return weight.float() + (change.T if transposed else change)
+        return weight + (change.T if transposed else change)

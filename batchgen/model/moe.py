@@ -1,5 +1,7 @@
 """A mixture of experts in place of an MLP. A router sends each token to a few of many small MLPs."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,6 +11,7 @@ from batchgen.model.decoder import Identity, Mlp, Sublayer
 from batchgen.model.spec import MoeSpec
 from batchgen.model.weight_loader import WeightLoader
 from batchgen_kernels.interface import Experts, Kernels, Linear, Norm, Routing
+from batchgen_kernels.packed import Expert
 
 
 @dataclass(frozen=True)
@@ -118,23 +121,41 @@ def load_router(load: WeightLoader, mixture: MoeSpec) -> Router:
 
 def load_experts(load: WeightLoader, mixture: MoeSpec) -> Experts:
     spec, names = load.spec, load.spec.names
+    width, inner = mixture.latent or spec.hidden, mixture.intermediate
 
-    def stacked(parts: tuple[str, ...], outputs: int, inputs: int) -> Tensor:
-        weights = [
-            load.take(f"{names.experts}.{number}.{part}.weight", outputs, inputs)
-            for number in range(mixture.experts)
-            for part in parts
-        ]
-        return load.place(*weights).view(mixture.experts, -1, inputs)
+    def stored(number: int) -> Expert:
+        own = load.inside(f"{names.experts}.{number}")
+        return Expert(
+            [own.matrix(part, inner, width) for part in names.expert_up],
+            own.matrix(names.expert_down, width, inner),
+        )
 
-    width = mixture.latent or spec.hidden
-    up = stacked(names.expert_up, mixture.intermediate, width)
-    down = stacked((names.expert_down,), width, mixture.intermediate)
-    experts = load.kernels.experts(up, down, spec.activation)
+    experts = _place_experts(load, map(stored, range(mixture.experts)))
     if not mixture.latent:
         return experts
     narrow = load.linear(names.latent[:1], spec.hidden, [width])
     return LatentExperts(narrow, experts, load.linear(names.latent[1:], width, [spec.hidden]))
+
+
+def _place_experts(load: WeightLoader, stored: Iterator[Expert]) -> Experts:
+    """Return experts that are packed if any of them is. Those are read one by one, as they may be copies."""
+
+    def placed(each: Expert) -> Expert:
+        return Expert([load.place_matrix(part) for part in each.up], load.place_matrix(each.down))
+
+    wide: list[Expert] = []
+    ups: list[Tensor] = []
+    downs: list[Tensor] = []
+    for expert in stored:
+        up = [part for part in expert.up if isinstance(part, Tensor)]
+        if len(up) < len(expert.up) or not isinstance(expert.down, Tensor):
+            experts = map(placed, itertools.chain(wide, [expert], stored))
+            return load.kernels.packed_experts(experts, load.spec.activation, load.dtype)
+        wide.append(expert)
+        ups += up
+        downs.append(expert.down)
+    up_stack, down_stack = (load.place(*each).unflatten(0, (len(wide), -1)) for each in (ups, downs))
+    return load.kernels.experts(up_stack, down_stack, load.spec.activation)
 
 
 def _load_shared_expert(load: WeightLoader, intermediate: int) -> SharedExpert:

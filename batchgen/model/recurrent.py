@@ -14,6 +14,7 @@ from batchgen.model.decoder import RecurrentContext
 from batchgen.model.recurrent_spec import LinearAttentionSpec, RecurrentSpec, ShortConvSpec
 from batchgen.model.weight_loader import WeightLoader
 from batchgen_kernels.interface import Convolution, Kernels, Linear, Norm, Recurrence
+from batchgen_kernels.packed import Matrix
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,14 @@ def _load_short_conv(load: WeightLoader, layer: ShortConvSpec) -> ShortConv:
 
 
 def _load_delta_net(load: WeightLoader, layer: LinearAttentionSpec) -> LinearAttention:
-    def rows(name: str, count: int) -> Tensor:
-        return load.take(f"in_proj_{name}.weight", count, load.spec.hidden)
+    def rows(name: str, count: int) -> Matrix:
+        return load.matrix(f"in_proj_{name}", count, load.spec.hidden)
 
-    def by_kind(name: str, widths: list[int]) -> list[Tensor]:
-        by_head = rows(name, sum(widths)).unflatten(0, (layer.key_heads, -1))
-        return [part.flatten(0, 1) for part in by_head.split([each // layer.key_heads for each in widths], 1)]
+    def by_kind(name: str, widths: list[int]) -> list[Matrix]:
+        stored, by_head = rows(name, sum(widths)), torch.arange(sum(widths)).view(layer.key_heads, -1)
+        return [
+            stored[part.flatten()] for part in by_head.split([each // layer.key_heads for each in widths], 1)
+        ]
 
     if layer.stored_by_head:
         qkvz = by_kind("qkvz", [*layer.qkv_widths, layer.output_width])
@@ -85,7 +88,7 @@ def _load_delta_net(load: WeightLoader, layer: LinearAttentionSpec) -> LinearAtt
     return LinearAttention(
         load.kernels,
         layer,
-        load.make_linear(load.place(*qkvz, a, b), None),
+        load.linear_of([*qkvz, a, b]),
         _load_convolution(load, "conv1d", layer, layer.conv_bias),
         _load_recurrence(load, layer, skip=None),
         # All heads share this weight. Unlike those of the family's other norms, it does not have 1 added.
@@ -99,15 +102,14 @@ def _load_mamba2(load: WeightLoader, layer: LinearAttentionSpec) -> LinearAttent
     def qkv_order(stored: Tensor) -> Tensor:
         return torch.cat(stored.split(list(layer.qkv_widths[::-1]))[::-1])
 
-    def projection(kind: str, *shape: int) -> Tensor:
-        stored = load.take(f"in_proj.{kind}", layer.projected_width, *shape)
-        gate, channels, controls = stored.split([layer.output_width, layer.channels, layer.heads])
-        return load.place(qkv_order(channels), gate, controls)
-
+    gate, channels, controls = torch.arange(layer.projected_width).split(
+        [layer.output_width, layer.channels, layer.heads]
+    )
+    rows = torch.cat([qkv_order(channels), gate, controls])
     return LinearAttention(
         load.kernels,
         layer,
-        load.make_linear(projection("weight", load.spec.hidden), projection("bias") if layer.bias else None),
+        load.linear(["in_proj"], load.spec.hidden, [layer.projected_width], layer.bias, rows),
         _load_convolution(load, "conv1d", layer, layer.conv_bias, reorder=qkv_order),
         _load_recurrence(load, layer, skip=load.float32("D", layer.heads)),
         load.norm("norm", layer.output_width),

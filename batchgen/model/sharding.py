@@ -20,6 +20,8 @@ from batchgen.model.overrides import override
 from batchgen.model.spec import AttentionSpec, LatentAttentionSpec, LayerSpec, Spec
 from batchgen.model.weights import Shape, Weights
 from batchgen_kernels.interface import Linear, Norm
+from batchgen_kernels.packed import Matrix, PackedWeight, concatenate
+from batchgen_kernels.reference.packed import widen
 
 AllReduceFunction = Callable[[Tensor], Tensor]  # It sums over the ranks in place.
 
@@ -121,19 +123,24 @@ class ShardedWeights:
     def refuse_unused(self, ignored: str) -> None:
         self._weights.refuse_unused(ignored)
 
-    def take(self, name: str, shape: Shape) -> Tensor:
+    def take(self, name: str, shape: Shape) -> Matrix:
         cut = self._cuts.get(re.sub(r"\.(weight|bias)$", "", name))
         if cut is None:
             return self._weights.take(name, shape)
         if cut.by_inputs and len(shape) == 1:  # A bias must enter the sum only once.
-            return self._weights.take(name, shape) * (self._rank == 0)
+            return widen(self._weights.take(name, shape)) * (self._rank == 0)
         axis = int(len(shape) == 2 and cut.by_inputs != self._spec.names.transposed)
         sizes = [whole for whole, _ in cut.parts]
         tensor = self._weights.take(name, (*shape[:axis], sum(sizes), *shape[axis + 1 :]))
-        pieces = [
-            part.narrow(axis, self._rank * (whole // own) // self._ranks * own, own)
-            for part, (whole, own) in zip(tensor.split(sizes, axis), cut.parts, strict=True)
+        spans = [
+            (sum(sizes[:index]) + self._rank * (whole // own) // self._ranks * own, own)
+            for index, (whole, own) in enumerate(cut.parts)
         ]
+        if isinstance(tensor, PackedWeight):
+            if cut.by_inputs:
+                return tensor.columns(*spans[0])
+            return concatenate([tensor[start : start + count] for start, count in spans])
+        pieces = [tensor.narrow(axis, start, count) for start, count in spans]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
 
 

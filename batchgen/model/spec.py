@@ -8,6 +8,7 @@ from typing import Any, Literal
 from batchgen.model.recurrent_spec import NoAttention, RecurrentSpec
 from batchgen.model.rope import Rope
 from batchgen_kernels.interface import Activation
+from batchgen_kernels.packed import PackedFormat
 
 
 @dataclass(frozen=True)
@@ -178,6 +179,15 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """Which of a model's weights are kept in 4 or 8 bits. Only their size and the self-check depend on it."""
+
+    formats: tuple[PackedFormat, ...]
+    dense_share: float = 1.0  # the packed fraction of `Spec.dense_parameters`
+    expert_share: float = 1.0  # and of `Spec.expert_parameters`
+
+
+@dataclass(frozen=True)
 class Spec:
     """Everything that the decoder needs to know about a model, apart from the values of its weights."""
 
@@ -205,6 +215,7 @@ class Spec:
     logit_softcap: float = 0.0
     overflows_float16: bool = False  # whether the family's activations are known to exceed 65,504
     names: TensorNames = field(default_factory=TensorNames)
+    packing: Packing | None = None  # of a quantized checkpoint
 
     def with_attention(self, change: Callable[[int, AttentionSpec], dict[str, Any]]) -> "Spec":
         """Return this spec with other values in each layer's attention. `change` also gets the depth."""
@@ -260,6 +271,16 @@ class Spec:
     def active_parameters(self) -> int:
         """The number of parameters that one token uses, which leaves out the experts that it skips."""
         return self._parameters(lambda mixture: mixture.top_k)
+
+    @property
+    def expert_parameters(self) -> int:
+        """The number of parameters in the routed experts."""
+        return self._parameters(lambda mixture: mixture.experts) - self._parameters(lambda mixture: 0)
+
+    @property
+    def dense_parameters(self) -> int:
+        """The number of parameters in the layers, apart from the routed experts."""
+        return self.parameters - self.embedding_parameters - self.expert_parameters
 
     @property
     def embedding_parameters(self) -> int:

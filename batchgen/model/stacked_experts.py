@@ -6,11 +6,11 @@ checkpoints are saved that way. The builder, LoRA and tensor parallelism see onl
 
 import re
 
-from torch import Tensor
-
 from batchgen.core.errors import Refused
+from batchgen.model.quantized.readers import transposed
 from batchgen.model.spec import MoeSpec, Spec
 from batchgen.model.weights import Shape, Weights
+from batchgen_kernels.packed import Matrix
 
 
 class UnstackedWeights:
@@ -19,7 +19,7 @@ class UnstackedWeights:
         self._up = "gate_up_proj" if spec.gated else "up_proj"
         layer = re.escape(spec.names.layer).replace(r"\{\}", r"(\d+)")
         self._expert = re.compile(rf"({layer}\.{re.escape(spec.names.experts)})\.\d+\..+")
-        self._slices: dict[str, Tensor] = {}  # of the layer that is being loaded
+        self._slices: dict[str, Matrix] = {}  # of the layer that is being loaded
 
     def __contains__(self, name: str) -> bool:
         return name in self._slices or name in self._weights
@@ -27,9 +27,9 @@ class UnstackedWeights:
     def refuse_unused(self, ignored: str) -> None:
         self._weights.refuse_unused(ignored)
 
-    def take(self, name: str, shape: Shape) -> Tensor:
+    def take(self, name: str, shape: Shape) -> Matrix:
         match = self._expert.fullmatch(name)
-        if match and f"{match[1]}.{self._up}" in self._weights:
+        if match and name not in self._slices and f"{match[1]}.{self._up}" in self._weights:
             mixture = self._spec.layers[int(match[2])].mixture
             assert mixture is not None
             self._unstack(match[1], mixture)
@@ -43,12 +43,13 @@ class UnstackedWeights:
         wanted = (len(names.expert_up) * mixture.intermediate, hidden), (hidden, mixture.intermediate)
         stored = tuple(up.shape[1:]), tuple(down.shape[1:])
         if stored != wanted:  # Qwen3-VL stores both as [experts, inputs, outputs].
-            up, down = up.mT, down.mT
+            up, down = transposed(up), transposed(down)
         if (up.shape[1:], down.shape[1:]) != wanted:
             raise Refused(
                 f"the experts of {module} have the shapes {stored}, but the config implies {wanted}"
             )
         for number in range(count):
-            matrices = *up[number].split(mixture.intermediate), down[number]
+            starts = range(0, up.shape[1], inner := mixture.intermediate)
+            matrices = *(up[number][start : start + inner] for start in starts), down[number]
             for part, matrix in zip((*names.expert_up, names.expert_down), matrices, strict=True):
                 self._slices[f"{module}.{number}.{part}.weight"] = matrix

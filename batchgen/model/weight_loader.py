@@ -9,6 +9,9 @@ from torch import Tensor
 from batchgen.model.spec import Spec
 from batchgen.model.weights import Weights
 from batchgen_kernels.interface import Kernels, Linear, Norm
+from batchgen_kernels.packed import Matrix, join, runs_of_alike
+from batchgen_kernels.reference.matmul import concatenated
+from batchgen_kernels.reference.packed import widen
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class WeightLoader:
     make_linear: Callable[[Tensor, Tensor | None], Linear]  # It may quantize, so the head does not use it.
     device: torch.device
     dtype: torch.dtype
+    requantize: Callable[[Matrix], Matrix]  # It rounds or widens each matrix of a layer, for `--quantize`.
     prefix: str = ""  # Names are relative to this.
 
     def in_layer(self, depth: int) -> "WeightLoader":
@@ -30,8 +34,16 @@ class WeightLoader:
         return replace(self, prefix=f"{self.prefix}{module}.")
 
     def take(self, name: str, *shape: int | None) -> Tensor:
-        """Return a tensor as it is stored. A size of None matches any."""
-        return self.weights.take(self.prefix + name, shape)
+        """Return a tensor as it is stored, or widened if it is packed. A size of None matches any."""
+        stored = self.weights.take(self.prefix + name, shape)
+        return stored if isinstance(stored, Tensor) else widen(stored, self.dtype)
+
+    def matrix(self, module: str, outputs: int, inputs: int) -> Matrix:
+        """Return the weight of a layer's linear module, [outputs, inputs]. It may be packed."""
+        transposed = self.spec.names.transposed
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        stored = self.weights.take(f"{self.prefix}{module}.weight", shape)
+        return self.requantize(stored.T if transposed and isinstance(stored, Tensor) else stored)
 
     def linear(
         self,
@@ -46,16 +58,31 @@ class WeightLoader:
         `rows` reorders or repeats the stored outputs.
         """
         parts = list(zip(names, outputs if len(names) > 1 else [sum(outputs)], strict=True))
-        if self.spec.names.transposed:
-            weights = [self.take(f"{name}.weight", inputs, size).T for name, size in parts]
-        else:
-            weights = [self.take(f"{name}.weight", size, inputs) for name, size in parts]
+        weights = [self.matrix(name, size, inputs) for name, size in parts]
         biases = [self.take(f"{name}.bias", size) for name, size in parts if bias]
+        return self.linear_of(weights, torch.cat(biases) if bias else None, rows)
 
-        def join(tensors: list[Tensor]) -> Tensor:
-            return self.place(*tensors) if rows is None else self.place(*tensors)[rows.to(self.device)]
+    def linear_of(
+        self, weights: Sequence[Matrix], bias: Tensor | None = None, rows: Tensor | None = None
+    ) -> Linear:
+        """Return one linear layer for the rows of all `weights`, or for those that `rows` lists."""
+        if rows is not None:
+            weights, bias = _select_rows(weights, rows), None if bias is None else bias[rows]
+        placed = [self.place_matrix(*run) for run in runs_of_alike(weights)]
+        return concatenated(self._product, placed, None if bias is None else self.place(bias))
 
-        return self.make_linear(join(weights), join(biases) if bias else None)
+    def _product(self, weight: Matrix, bias: Tensor | None) -> Linear:
+        return (
+            self.make_linear(weight, bias)
+            if isinstance(weight, Tensor)
+            else self.kernels.packed_linear(weight, bias)
+        )
+
+    def place_matrix(self, *parts: Matrix) -> Matrix:
+        """Like `place`, for matrices that may be packed. They must be alike."""
+        if wide := [part for part in parts if isinstance(part, Tensor)]:
+            return self.place(*wide)
+        return join([part.to(self.device) for part in parts])[0]
 
     def norm(self, name: str, width: int) -> Norm:
         weight, spec = self.float32(f"{name}.weight", width), self.spec
@@ -65,7 +92,7 @@ class WeightLoader:
 
     def float32(self, name: str, *shape: int) -> Tensor:
         """Return a tensor on the device in float32, whatever the model's dtype."""
-        return self.take(name, *shape).to(self.device, torch.float32, copy=True)
+        return widen(self.weights.take(self.prefix + name, shape)).to(self.device, copy=True)
 
     def place(self, *parts: Tensor) -> Tensor:
         """Return the parts concatenated by rows, on the device and in the model's dtype."""
@@ -74,3 +101,11 @@ class WeightLoader:
         for place, part in zip(whole.split(sizes), parts, strict=True):
             place.copy_(part)
         return whole
+
+
+def _select_rows(weights: Sequence[Matrix], rows: Tensor) -> list[Matrix]:
+    """Return some rows of the concatenated matrices, as a matrix for each run of rows from one of them."""
+    starts = torch.tensor([0, *(len(each) for each in weights)]).cumsum(0)
+    owners, counts = (torch.searchsorted(starts, rows, right=True) - 1).unique_consecutive(return_counts=True)
+    runs = zip(owners.tolist(), rows.split(counts.tolist()), strict=True)
+    return [weights[owner][run - starts[owner]] for owner, run in runs]

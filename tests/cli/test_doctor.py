@@ -24,7 +24,11 @@ def test_without_a_model_it_checks_every_kernel_with_no_network(monkeypatch, cap
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
     assert command("doctor", "--device", "cpu", "--dtype", "float32") == 0
     facts, _ = report(capsys)
-    assert [name for name in self_check.CHECKS if not facts[name].startswith("ok")] == ["quantized_linear"]
+    assert [name for name in self_check.CHECKS if not facts[name].startswith("ok")] == [
+        "quantized_linear",
+        "packed_linear",
+        "packed_experts",
+    ]
     assert (facts["torch"], facts["batchgen"]) == (torch.__version__, batchgen.__version__)
     assert (
         facts["type"] == "float32" and "split_kv" in facts["optimizations"] and "free of" in facts["memory"]

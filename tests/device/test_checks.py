@@ -24,9 +24,11 @@ from batchgen.model.checkpoint import read_spec
 from batchgen_kernels import cpu, reference
 from batchgen_kernels.interface import Kernels, PagedKV, SpanShape
 from batchgen_kernels.reference import fp8
+from batchgen_kernels.reference.fake_quant import FakeQuantLinear
 
 CPU = torch.device("cpu")
 BFLOAT16 = Precision(torch.bfloat16)
+INT4 = Precision(torch.bfloat16, int4=True)
 FP8_CACHE = Precision(torch.bfloat16, fp8_cache=True, has_fp8=True)
 FP8_PRODUCTS = Precision(torch.bfloat16, fp8.FP8, imitated=True)
 # Windows and soft caps of a real size, which short sequences of random numbers would never reach.
@@ -63,6 +65,7 @@ def test_every_operation_has_a_check_that_calls_it():
             raise ZeroDivisionError
 
         inputs = inputs_for("deepseek-v3" if name == "rope_store_latent" else "qwen3-next")
+        inputs = replace(inputs, precision=INT4) if name.startswith("packed") else inputs
         result = check_kernel(CHECKED_WITH.get(name, name), kernels_with(**{name: broken}), inputs)
         assert result == CheckResult("failed", "ZeroDivisionError"), name
 
@@ -85,7 +88,9 @@ def test_every_operation_has_a_check_that_calls_it():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_the_cpus_kernels_pass(variant, dtype):
     inputs = inputs_for(variant, Precision(dtype))
-    unused = {"quantized_linear"} | (set() if "moe" in variant else {"route", "experts"})
+    unused = {"quantized_linear", "packed_linear", "packed_experts"} | (
+        set() if "moe" in variant else {"route", "experts"}
+    )
     recurrent = {"gate", "gated_norm", "convolve", "linear_attention"}
     used = {"qwen3.5-moe": recurrent, "lfm2": {"gate", "convolve"}, "nemotron-h-moe": recurrent - {"gate"}}
     unused |= recurrent - used.get(variant, set())
@@ -333,6 +338,28 @@ def test_fp8_passes_with_its_rounding_and_fails_with_a_fault(precision, check, o
     inputs = inputs_for("qwen3", precision)
     assert check_kernel(check, kernels_with(), inputs).outcome == "passed"
     assert check_kernel(check, kernels_with(**{operation: kernel}), inputs).outcome == "failed"
+
+
+def wrong_for_many_tokens(weight, bias):
+    product = reference.packed_linear(weight, bias)
+    return FakeQuantLinear(product, lambda x: x * (1.2 if len(x) > 512 else 1))
+
+
+@pytest.mark.parametrize(
+    ("operation", "kernel"),
+    [
+        ("packed_linear", given("packed_linear", weight=fields(zeros=lambda _: None))),
+        ("packed_linear", given("packed_linear", weight=fields(codes=lambda x: x << 4 | x >> 4))),
+        ("packed_linear", given("packed_linear", weight=fields(scales=lambda x: x.flip(1)))),
+        ("packed_linear", wrong_for_many_tokens),
+        ("packed_experts", given("packed_experts", experts=lambda each: each[1:] + each[:1])),
+    ],
+)
+def test_packed_products_pass_and_fail_with_a_fault(operation, kernel):
+    inputs = inputs_for("qwen3-moe", INT4)
+    assert check_kernel(operation, cpu, inputs).outcome == "passed"
+    result = check_kernel(operation, kernels_with(**{operation: kernel}), inputs)
+    assert result.outcome == "failed" and "differs from the reference" in result.detail
 
 
 @pytest.mark.parametrize(("changed", "outcome"), [([5], "passed"), ([5, 9], "failed"), ([0], "failed")])

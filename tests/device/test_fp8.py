@@ -44,7 +44,7 @@ def compressed(strategy, **more):
         ({"quant_method": "fp8", "weight_block_size": [32, 32]}, "scale_inv", (32, 32)),
     ],
 )
-def test_a_checkpoint_in_fp8_is_widened(config, suffix, block, tmp_path):
+def test_a_checkpoint_in_fp8(config, suffix, block, tmp_path):
     model = tiny.build("llama")
     tiny.save(model, tmp_path)
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}

@@ -10,6 +10,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -17,8 +18,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from batchgen.device.checks.random_packed import random_packed
 from batchgen_kernels import gpu
-from batchgen_kernels.gpu import attention, fp8, moe, tiles
+from batchgen_kernels.gpu import attention, fp8, moe, packed, tiles
 from batchgen_kernels.gpu.precompile import run_compiled
 from batchgen_kernels.interface import (
     ActivationSpec,
@@ -39,6 +41,7 @@ from batchgen_kernels.interface import (
     StateRuns,
     TopK,
 )
+from batchgen_kernels.packed import Expert, PackedFormat
 
 INSTRUCTIONS = ("tcgen05.mma", "wgmma", "mma.sync", "cp.async", "tf32")
 
@@ -52,7 +55,7 @@ def pretend(capability, shared_memory):
     )
     triton.runtime.driver.set_active(driver)
     card = tiles.GpuProperties(100, shared_memory, capability)
-    attention.gpu_properties = moe.gpu_properties = lambda device: card
+    attention.gpu_properties = moe.gpu_properties = packed.gpu_properties = lambda device: card
     sys.modules[gpu.linear_attention.__module__].gpu_properties = lambda device: card
     launches, run = [], triton.JITFunction.run
 
@@ -130,6 +133,16 @@ def expert_layer(dtype):
     experts(torch.zeros(8, 4096, dtype=dtype), integers(8, 2).long(), torch.zeros(8, 2))
 
 
+def packed_layers(dtype, *format):
+    """A linear layer on both of its routes, and experts."""
+    weight, x = random_packed(PackedFormat(*format), 128, 2880, 0.02), torch.zeros(8, 2880, dtype=dtype)
+    layer = gpu.packed_linear(weight, None)
+    layer(x)
+    replace(layer, many_tokens=8)(x)
+    expert = Expert([weight], random_packed(PackedFormat(*format), 256, 64, 0.02), x[0, :128], x[0, :256])
+    gpu.packed_experts([expert] * 6, "silu", dtype)(x, integers(8, 2).long(), torch.zeros(8, 2))
+
+
 def recurrent_layer(dtype, heads, key_heads, value_dim, group, is_delta, key_dim=128):
     channels, width = 2 * key_heads * key_dim + heads * value_dim, heads * value_dim
     projected = torch.zeros(8, channels + width + heads * (1 + is_delta), dtype=dtype)
@@ -203,6 +216,12 @@ MODELS = {
     "mamba2": lambda dtype: recurrent_layer(dtype, 128, 1, 64, 8192, is_delta=False),
     "nemotron": lambda dtype: recurrent_layer(dtype, 128, 8, 80, 1280, is_delta=False, key_dim=256),
     "short_conv": short_conv_layer,
+    "awq": lambda dtype: packed_layers(dtype, "int4", 128, torch.float16, True),
+    "desc_act": lambda dtype: packed_layers(dtype, "int4", 0, torch.float16, True, False, True),
+    "mxfp4": lambda dtype: packed_layers(dtype, "e2m1", 32, torch.float8_e8m0fnu),
+    "nvfp4": lambda dtype: packed_layers(dtype, "e2m1", 16, torch.float8_e4m3fn, False, True),
+    "e4m3": lambda dtype: packed_layers(dtype, "e4m3", 128, torch.float32),
+    "int8": lambda dtype: packed_layers(dtype, "int8", 0, torch.bfloat16),
     "others": other_kernels,
     "fp8": lambda dtype: in_fp8(),
 }

@@ -1,7 +1,7 @@
 """Every case on every card. It takes minutes, so pytest collects this file only when it is named."""
 
 import pytest
-from test_compile import CARDS, check, compile_cases
+from test_compile import CARDS, PACKED, check, compile_cases
 
 MODELS = (
     "llama",
@@ -26,7 +26,7 @@ def test_kernels_compile_and_fit(card, dtype):
     target = CARDS[card]
     # The two 16-bit types share their tiles, so the one that `auto` does not choose there gets fewer cases.
     seldom = dtype == ("float16" if target.product else "bfloat16")
-    models = ["llama", "experts"] if seldom else [*MODELS]
+    models = ["llama", "experts", "awq"] if seldom else [*MODELS, *PACKED]
     if dtype == "bfloat16" and target.capability >= 89:
         models.append("fp8")
     found = compile_cases(target, [f"{model}-{dtype}" for model in models])

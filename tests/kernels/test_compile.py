@@ -38,6 +38,7 @@ CARDS = {
 }
 # Bytes for each thread. ptxas spills a few registers by choice, where that lets one more program run at once.
 FEW_SPILLS = 32
+PACKED = ("awq", "desc_act", "mxfp4", "nvfp4", "e4m3", "int8")
 
 
 def run_compiler(target, cases):
@@ -65,6 +66,12 @@ def check(target, case, kernels):
         assert kernel["spilled"] <= (target.tuned_spills if tuned else FEW_SPILLS), (case, kernel)
 
     tiled = [kernel for kernel in kernels if kernel["name"] in ("attend_kernel", "grouped_kernel")]
+    if model in PACKED:
+        assert [kernel["name"] for kernel in kernels if kernel["name"] != "activate_kernel"] == [
+            "packed_kernel", "widen_kernel", "packed_kernel", "packed_kernel",
+        ]  # fmt: skip
+        assert (target.product in kernels[0]["uses"]) == on_tensor_cores, case
+        return
     assert len(tiled) == (0 if model in ("others", "delta_net", "mamba2", "nemotron", "short_conv") else 2)
     for kernel in kernels:
         if kernel["name"] == "linear_attention_kernel":
@@ -89,7 +96,7 @@ def check(target, case, kernels):
     ("card", "cases"),
     [
         ("T4", ["llama-float16", "experts-float16"]),
-        ("A100", ["llama-bfloat16", "odd-float16"]),
+        ("A100", ["llama-bfloat16", "odd-float16", "e4m3-bfloat16"]),
         ("A10", ["experts-bfloat16", "mamba2-bfloat16"]),
         ("L4", ["llama-bfloat16", "gemma-bfloat16", "llama-float32"]),
         ("B200", ["llama-bfloat16"]),
@@ -110,6 +117,7 @@ def test_every_kernel_compiles_for_an_h100():
             "delta_net-bfloat16",
             "others-bfloat16",
             "fp8-bfloat16",
+            "mxfp4-bfloat16",
             "deepseek-bfloat16",
         ],
     )

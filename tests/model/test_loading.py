@@ -174,7 +174,7 @@ def test_a_checkpoints_code_is_never_run(folder, tmp_path, caplog):
         ({"model_type": "mamba"}, "linear_attention layers.*these families: .*gemma2, .*llama"),
         ({"model_type": "removed"}, "has no model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized .*awq"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "quantized .*aqlm"),
         ({"hidden_act": "mish"}, "'mish' is not supported; these are: silu"),
         (
             {"rope_parameters": {"rope_type": "axial", "rope_theta": 10.0}},

@@ -60,17 +60,17 @@ def linear(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     # Packing a whole head would take a CPU many seconds, and its kernel does not depend on the outputs.
     vocab = min(spec.vocab, CPU_VOCAB) if inputs.device.type == "cpu" else spec.vocab
     head = vocab, spec.embedding_width or spec.hidden, False, None
-    for shape in [head, *([] if inputs.precision.quant_dtype else _layer_products(inputs))]:
+    for shape in [head, *([] if inputs.precision.quant_dtype else layer_products(inputs))]:
         yield from _product(kernels, inputs, *shape, quantized=False)
 
 
 def quantized_linear(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     if inputs.precision.quant_dtype:
-        for shape in _layer_products(inputs):
+        for shape in layer_products(inputs):
             yield from _product(kernels, inputs, *shape, quantized=True)
 
 
-def _layer_products(inputs: CheckInputs) -> list[tuple[int, int, bool, Norm | ActivationSpec | None]]:
+def layer_products(inputs: CheckInputs) -> list[tuple[int, int, bool, Norm | ActivationSpec | None]]:
     """Return each linear layer's outputs and inputs, whether it has a bias, and what it may be fused with."""
     spec = inputs.spec
     norm = inputs.norm(spec.hidden) if spec.names.norms_in else None
@@ -106,7 +106,7 @@ def _product(
     x = inputs.randn(
         TOKENS, width * (2 if fused and isinstance(prologue, ActivationSpec) and prologue.gated else 1)
     )
-    wide, tolerance = _apply_prologue(x.float(), prologue if fused else None), _product_tolerance(inputs)
+    wide, tolerance = _apply_prologue(x.float(), prologue if fused else None), product_tolerance(inputs)
     if quantized and inputs.precision.quant_dtype:
         of_weights, of_inputs, tolerance = QUANTIZED[inputs.precision.quant_dtype]
         rows, wide = of_weights(rows), of_inputs(wide)
@@ -127,13 +127,13 @@ def _apply_prologue(x: Tensor, prologue: Norm | ActivationSpec | None) -> Tensor
     )
 
 
-def _product_tolerance(inputs: CheckInputs) -> float:
+def product_tolerance(inputs: CheckInputs) -> float:
     """cuBLAS may add partial sums in the model's type, and the user may have allowed it TF32."""
     return max(8 * inputs.tolerance, 1e-2)
 
 
 def route(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
-    for mixture in _mixtures(inputs.spec):
+    for mixture in mixtures_of(inputs.spec):
         count, sigmoid = mixture.experts, mixture.scoring == "sigmoid"
         scales, bias = inputs.randn(2, count, scale=0.2, dtype=torch.float32)
         bias_or_none = bias if inputs.spec.names.router_bias else None
@@ -158,24 +158,30 @@ def route(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
         yield Comparison("an expert's weight", weights, expected_weights, TOLERANCE[torch.float32])
 
 
-def _mixtures(spec: Spec) -> list[MoeSpec]:
+def mixtures_of(spec: Spec) -> list[MoeSpec]:
     return list(dict.fromkeys(layer.mixture for layer in spec.layers if layer.mixture))
 
 
 def experts(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     """The reference runs on the device here, since a layer's experts may take gigabytes."""
-    spec = inputs.spec
-    for mixture in _mixtures(spec):
+    spec, packing = inputs.spec, inputs.precision.packing(inputs.spec)
+    for mixture in () if packing and packing.expert_share == 1 else mixtures_of(spec):
         count, chosen = mixture.experts, mixture.top_k
         width = mixture.latent or spec.hidden
         up = inputs.weight(count * (1 + spec.gated) * mixture.intermediate, width).view(count, -1, width)
         down = inputs.weight(count * width, mixture.intermediate).view(count, -1, mixture.intermediate)
-        # Every token takes the last expert, and a few others share the rest. Of many, most get none.
-        scores = inputs.randn(EXPERT_TOKENS, count, dtype=torch.float32)
-        scores[:, -1] = 10
-        scores[:, inputs.shuffled(count)[: chosen + 1].long()] += 5
-        shares = inputs.randn(EXPERT_TOKENS, chosen, dtype=torch.float32).softmax(1)
-        given = inputs.place((inputs.randn(EXPERT_TOKENS, width), scores.topk(chosen).indices, shares))
+        given = routed_tokens(inputs, mixture)
         expected = reference.experts(up, down, spec.activation)(*given)
         actual = kernels.experts(up, down, spec.activation)(*given)
-        yield Comparison(f"{chosen} of {count} experts", actual, expected, _product_tolerance(inputs))
+        yield Comparison(f"{chosen} of {count} experts", actual, expected, product_tolerance(inputs))
+
+
+def routed_tokens(inputs: CheckInputs, mixture: MoeSpec) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the arguments of `Experts`, on the device."""
+    count, chosen, width = mixture.experts, mixture.top_k, mixture.latent or inputs.spec.hidden
+    # Every token takes the last expert, and a few others share the rest. Of many, most get none.
+    scores = inputs.randn(EXPERT_TOKENS, count, dtype=torch.float32)
+    scores[:, -1] = 10
+    scores[:, inputs.shuffled(count)[: chosen + 1].long()] += 5
+    shares = inputs.randn(EXPERT_TOKENS, chosen, dtype=torch.float32).softmax(1)
+    return inputs.place((inputs.randn(EXPERT_TOKENS, width), scores.topk(chosen).indices, shares))

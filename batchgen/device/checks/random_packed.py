@@ -3,11 +3,23 @@
 import torch
 from torch import Tensor
 
+from batchgen.model.spec import Spec
+from batchgen.model.weights import Shape
 from batchgen_kernels.packed import BITS, Numbers, PackedFormat, PackedWeight
 
 # The root mean square of each kind of code, as `random_packed` draws it.
 _TYPICAL: dict[Numbers, float] = {"int4": 5.0, "int8": 80.0, "e2m1": 3.0, "e4m3": 50.0, "e5m2": 50.0}
 _G_IDX_GROUP = 32
+
+
+def is_packed(name: str, shape: Shape, spec: Spec) -> bool:
+    """Return whether a checkpoint with the spec's packing would usually have this tensor packed."""
+    names, packing = spec.names, spec.packing
+    if not packing or len(shape) != 2 or not name.startswith(names.layer.format("")):
+        return False
+    if f".{names.experts}." in name:
+        return packing.expert_share > 0
+    return packing.dense_share > 0 and not name.endswith(f".{names.router}.weight")
 
 
 def random_packed(

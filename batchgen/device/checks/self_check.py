@@ -12,7 +12,7 @@ import torch
 import batchgen_kernels
 from batchgen.core.errors import Refused, Stopped
 from batchgen.core.resources import usable_cores
-from batchgen.device.checks import attention, layers, recurrent, sampling
+from batchgen.device.checks import attention, layers, packed, recurrent, sampling
 from batchgen.device.checks.inputs import CheckInputs, Comparison
 from batchgen.device.checks.replay import replay
 from batchgen.device.checks.results import CheckResult, ResultStore, device_error, result_of_error, run_check
@@ -27,10 +27,12 @@ from batchgen_kernels.interface import Kernels
 CHECKS: dict[str, Callable[[Kernels, CheckInputs], Iterator[Comparison]]] = {
     "linear": layers.linear,
     "quantized_linear": layers.quantized_linear,
+    "packed_linear": packed.packed_linear,
     "normalize": layers.normalize,
     "activate": layers.activate,
     "route": layers.route,
     "experts": layers.experts,
+    "packed_experts": packed.packed_experts,
     "rope_store": attention.rope_store,
     "attend": attention.attend,
     "gate": recurrent.gate,
@@ -48,6 +50,7 @@ CHECKED_WITH = {"span_shape": "attend", "rope_store_latent": "rope_store"}
 UNCAPTURABLE = (
     "attend",
     "experts",
+    "packed_experts",
     "convolve",
     "linear_attention",
 )  # their references read the device from the host

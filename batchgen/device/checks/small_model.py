@@ -2,9 +2,8 @@
 
 from dataclasses import fields, replace
 
-from torch import Tensor
-
 from batchgen.device.checks.inputs import CheckInputs
+from batchgen.device.checks.random_packed import is_packed, random_packed
 from batchgen.device.checks.replay import TOKENS
 from batchgen.device.config import DeviceConfig
 from batchgen.device.kv_layout import kv_layout
@@ -15,6 +14,7 @@ from batchgen.device.state_budget import MIN_SLOTS
 from batchgen.model.spec import AttentionSpec, Spec
 from batchgen.model.weights import Shape
 from batchgen_kernels.interface import Kernels
+from batchgen_kernels.packed import Matrix
 
 VOCAB = 128  # the head is outside the graph
 
@@ -26,9 +26,14 @@ class RandomWeights:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def take(self, name: str, shape: Shape) -> Tensor:
+    def take(self, name: str, shape: Shape) -> Matrix:
         spec = self._inputs.spec
         sizes = [size or spec.position_offset + spec.max_length for size in shape]
+        if spec.packing and is_packed(name, shape, spec):
+            outputs, inputs = sizes[::-1] if spec.names.transposed else sizes
+            return random_packed(
+                spec.packing.formats[0], outputs, inputs, inputs**-0.5, self._inputs.generator
+            )
         if len(sizes) == 2:
             return self._inputs.weight(*sizes)
         return self._inputs.randn(*sizes, scale=0.1) + name.endswith("weight")

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from batchgen.core.images import Pixels
 from batchgen.model.vision.families import Family, Part
 from batchgen.model.weights import Weights
+from batchgen_kernels.reference.packed import widen
 
 
 def empty_tower(family: Family) -> Any:
@@ -34,7 +35,9 @@ class VisionTower:
         self._model = model = empty_tower(family)
         _compute_buffers(model, device)
         tensors = {
-            name: weights.take(_stored_name(name, weights), tuple(empty.shape)).to(device, dtype, copy=True)
+            name: widen(weights.take(_stored_name(name, weights), tuple(empty.shape)), dtype).to(
+                device, copy=True
+            )
             for name, empty in model.state_dict().items()
         }
         model.load_state_dict(tensors, assign=True)

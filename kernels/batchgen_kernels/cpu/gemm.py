@@ -21,7 +21,7 @@ from batchgen_kernels.cpu.activations import SIGMOIDS, activate_row
 from batchgen_kernels.cpu.compiler import inlined, routine
 from batchgen_kernels.cpu.launch import Kernel, dense_rows, empty
 from batchgen_kernels.cpu.norms import norm_arguments, normalize_row
-from batchgen_kernels.cpu.numba_types import Pointer
+from batchgen_kernels.cpu.numba_types import Pointer, Pointers
 from batchgen_kernels.cpu.processor import LANES, REGISTERS
 from batchgen_kernels.cpu.simd import (
     claim,
@@ -49,7 +49,7 @@ _third, _two_thirds, full_tile = zero_tile(THIRD), zero_tile(2 * THIRD), zero_ti
 
 
 class Scaling(NamedTuple):
-    """What turns the numbers in the panels into weights, as in a `PackedWeight`. Kernels get a plain tuple."""
+    """What turns the panels' numbers into weights, as in a `PackedWeight`. Kernels get a plain tuple."""
 
     output_scales: Tensor | None = None  # [panels * WIDTH] float32
     scales: Tensor | None = None  # [panels, groups, WIDTH]
@@ -71,10 +71,10 @@ class Format:
     # pack_tokens(strip, tokens, first, x, stride, inputs) packs the rows at `x` into a strip that will have
     # `tokens` tokens, from its token `first` on.
     pack_tokens: Callable[..., None]
-    # sum_strip(sums, tokens, strip, weights, scaling, column, start, length, ahead, pace, number, count, spare)
-    # multiplies `length` rows of a panel by strip `number` of `count`, and stores the tile at `sums`. Those
-    # rows are at `weights`, and begin at output `column` and row `start`. For each stored row, it prefetches
-    # `pace` elements of `ahead`. The strips share `spare`, which has room for a piece in float32.
+    # sum_strip(sums, tokens, strip, weights, scaling, column, start, length, ahead, pace, number, count,
+    # spare) multiplies `length` rows of a panel by strip `number` of `count`, and stores the tile at `sums`.
+    # Those rows are at `weights`, and begin at output `column` and row `start`. For each stored row, it
+    # prefetches `pace` elements of `ahead`. The strips share `spare`, which has room for a piece in float32.
     sum_strip: Callable[..., None]
     packing: int = 1  # so many rows of a panel are stored as one
 
@@ -201,17 +201,18 @@ def _multiply_function(format: Format) -> Callable[..., None]:
                     else:  # the next unit is claimed early, so that it can be prefetched
                         unit = tasks + claim(strips)
                         ahead = unit // down * unit_width * length
+                    weights = panels + (column * length + start * WIDTH) // packing
                     multiply_piece(
                         out + top * outputs + column, outputs, bottom - top, outputs - column,
-                        first_strip, strip_size(inputs), panels + (column * length + start * WIDTH) // packing,
-                        scaling, column, start, end - start, panels + ahead // packing,
-                        bias + column, bool(bias) and piece == 0, adds + piece > 0, sums, spare,
+                        first_strip, strip_size(inputs), weights, scaling, column, start, end - start,
+                        panels + ahead // packing, bias + column, bool(bias) and piece == 0, adds + piece > 0,
+                        sums, spare,
                     )  # fmt: skip
 
     @routine
     def multiply_piece(
         out: Pointer, stride: int, tokens: int, columns: int, strips: Pointer, size: int,
-        weights: Pointer, scaling: Scaling, column: int, start: int, length: int, ahead: Pointer,
+        weights: Pointer, scaling: Pointers, column: int, start: int, length: int, ahead: Pointer,
         bias: Pointer, biased: bool, adds: bool, sums: Pointer, spare: Pointer,
     ) -> None:  # fmt: skip
         """Multiply one piece of one panel by each of a unit's strips."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from batchgen_kernels.cpu.compiler import inlined, routine
 from batchgen_kernels.cpu.gemm import HEIGHT, WIDTH, Format, PanelLinear, Scaling, full_tile, in_lowest_tile
 from batchgen_kernels.cpu.launch import Kernel, dense_rows
-from batchgen_kernels.cpu.numba_types import Pointer, Tile
+from batchgen_kernels.cpu.numba_types import Pointer, Pointers, Tile
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
     add_outer,
@@ -92,7 +92,7 @@ def _transpose_tokens(strip: Pointer, tokens: int, first: int, x: Pointer, strid
 
 @inlined
 def _sum_strip(
-    sums: Pointer, tokens: int, strip: Pointer, weights: Pointer, scaling: Scaling, column: int, start: int,
+    sums: Pointer, tokens: int, strip: Pointer, weights: Pointer, scaling: Pointers, column: int, start: int,
     length: int, ahead: Pointer, pace: int, number: int, count: int, widened: Pointer,
 ) -> None:  # fmt: skip
     # Widening 16-bit weights costs a twelfth of the arithmetic, so the first strip keeps them for the rest.

@@ -18,7 +18,7 @@ from batchgen_kernels.cpu import processor
 from batchgen_kernels.cpu.compiler import inlined, routine
 from batchgen_kernels.cpu.gemm import HEIGHT, UNIT_PANELS, WIDTH, Format, PanelLinear, Scaling, in_lowest_tile
 from batchgen_kernels.cpu.launch import IN_PARALLEL
-from batchgen_kernels.cpu.numba_types import Pointer, Tile
+from batchgen_kernels.cpu.numba_types import Pointer, Pointers, Tile
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
     largest,
@@ -96,7 +96,7 @@ def _round_token(strip: Pointer, tokens: int, token: int, row: Pointer, stride: 
 
 @inlined
 def _sum_strip(
-    sums: Pointer, tokens: int, strip: Pointer, panel: Pointer, scaling: Scaling, column: int, start: int,
+    sums: Pointer, tokens: int, strip: Pointer, panel: Pointer, scaling: Pointers, column: int, start: int,
     words: int, ahead: Pointer, pace: int, number: int, count: int, spare: Pointer,
 ) -> None:  # fmt: skip
     in_lowest_tile(tokens, _sum_tile, (sums, strip, panel, scaling[0] + column, words, ahead, pace))

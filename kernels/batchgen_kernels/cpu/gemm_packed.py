@@ -18,7 +18,7 @@ from torch.nn import functional
 from batchgen_kernels.cpu.compiler import inlined, routine
 from batchgen_kernels.cpu.gemm import HEIGHT, THIRD, WIDTH, Format, PanelLinear, Scaling, in_lowest_tile
 from batchgen_kernels.cpu.gemm_float import FLOAT32, sum_tile
-from batchgen_kernels.cpu.numba_types import Pointer, Tile, Vector
+from batchgen_kernels.cpu.numba_types import Pointer, Pointers, Tile, Vector
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
     add_outer,
@@ -85,7 +85,7 @@ def _format(numbers: Numbers) -> Format:
     excess = 0 if numbers in MINIFLOATS else 2 ** BITS[numbers]  # what `decode` adds to an integer
 
     @inlined
-    def factors(scaling: Scaling, column: int, group: int, half: int) -> tuple[Vector, Vector]:
+    def factors(scaling: Pointers, column: int, group: int, half: int) -> tuple[Vector, Vector]:
         """Return the scale and the offset that turn the decoded codes of half a panel into weights."""
         output_scales, scales, zeros, _, _, groups = scaling
         at = column * groups + group * WIDTH + half
@@ -97,7 +97,7 @@ def _format(numbers: Numbers) -> Format:
 
     @inlined
     def unpack(
-        tile: Tile, strip: Pointer, widened: Pointer | None, words: Pointer, scaling: Scaling,
+        tile: Tile, strip: Pointer, widened: Pointer | None, words: Pointer, scaling: Pointers,
         column: int, start: int, length: int, ahead: Pointer, pace: int,
     ) -> Tile:  # fmt: skip
         """Widen a piece of a panel. Store it at `widened`, or if that is None, add its product to `tile`."""
@@ -128,7 +128,7 @@ def _format(numbers: Numbers) -> Format:
 
     @routine
     def unpack_by_g_idx(
-        widened: Pointer, words: Pointer, scaling: Scaling, column: int, start: int, length: int
+        widened: Pointer, words: Pointer, scaling: Pointers, column: int, start: int, length: int
     ) -> None:
         """Widen a piece of a panel in which each input names its own group."""
         for at in range(length):
@@ -140,8 +140,8 @@ def _format(numbers: Numbers) -> Format:
 
     @inlined
     def sum_strip(
-        sums: Pointer, tokens: int, strip: Pointer, words: Pointer, scaling: Scaling, column: int, start: int,
-        length: int, ahead: Pointer, pace: int, number: int, count: int, widened: Pointer,
+        sums: Pointer, tokens: int, strip: Pointer, words: Pointer, scaling: Pointers, column: int,
+        start: int, length: int, ahead: Pointer, pace: int, number: int, count: int, widened: Pointer,
     ) -> None:  # fmt: skip
         piece, has_g_idx = (words, scaling, column, start, length, ahead, pace), bool(scaling[3])
         if count == 1 and tokens == 1 and not has_g_idx:

@@ -22,6 +22,7 @@ Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
 Mask: TypeAlias = Any
 Tile: TypeAlias = Any  # a tuple of vectors
+Pointers: TypeAlias = Any  # a tuple of pointers and their sizes
 Constant: TypeAlias = Annotated[int, "a kernel is compiled again for each value of it"]
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))

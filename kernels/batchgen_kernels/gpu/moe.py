@@ -5,6 +5,7 @@ expert its tile belongs to. The grid depends only on the number of tokens, so a 
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
@@ -89,7 +90,7 @@ class SortedPairs:
         edges = torch.arange(experts + 1, dtype=torch.int16, device=topk_ids.device)
         return cls(experts, topk_ids.shape[1], order, torch.searchsorted(owners, edges, out_int32=True))
 
-    def programs(self, tile: Tile, outputs: int) -> int:
+    def programs(self, outputs: int, tile: Tile) -> int:
         """Return the size of a product's grid. Each expert may have one tile of rows that is not full."""
         pairs = len(self.order)
         return (pairs // tile.rows + min(self.experts, pairs)) * triton.cdiv(outputs, tile.columns)
@@ -108,7 +109,7 @@ class GroupedExperts:
         def product(x: Tensor, weights: Tensor, outputs: int, activation: Activation | None) -> Tensor:
             out, gated = x.new_empty(len(pairs.order), outputs), weights.shape[1] > outputs
             launch_fitted(
-                grouped_kernel, card, expert_tile(gated, x.dtype, card), lambda tile: pairs.programs(tile, outputs),
+                grouped_kernel, card, expert_tile(gated, x.dtype, card), partial(pairs.programs, outputs),
                 x, weights, out, pairs.order, pairs.bounds, topk_weights, count, pairs.top_k, x.shape[1],
                 outputs, activation, gated,
             )  # fmt: skip

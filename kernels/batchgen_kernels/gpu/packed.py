@@ -1,12 +1,13 @@
 """Products with packed weights, for linear layers and for experts.
 
 With few tokens, reading the weight is the limit, so `packed_kernel` widens each tile in registers. With many,
-arithmetic is, so `widen_kernel` writes some rows to scratch memory, and cuBLAS multiplies them. An expert gets
-few tokens at a time and always takes the first way.
+arithmetic is, so `widen_kernel` writes some rows to scratch memory, and cuBLAS multiplies them. An expert
+gets few tokens at a time and always takes the first way.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -173,6 +174,8 @@ class UnpackingLinear:
         if len(x) >= self.many_tokens:
             return self._widened_product(out, x, adds=False)
         (tokens, outputs), card = out.shape, gpu_properties(x.device)
+        if tokens == 1:  # That is the warm-up, after which nothing may be left to compile.
+            widen_kernel.warmup(x, 0, 0, *_arguments(self.weight), WIDEN_COLUMNS, WIDEN_DEPTH, grid=(1,))
 
         def programs(tile: Tile) -> int:
             return triton.cdiv(tokens, tile.rows) * triton.cdiv(outputs, tile.columns)
@@ -225,7 +228,7 @@ class Projection:
     def multiply(self, out: Tensor, x: Tensor, pairs: SortedPairs, topk_weights: Tensor | None) -> None:
         card, outputs = gpu_properties(x.device), out.shape[1]
         launch_fitted(
-            packed_kernel, card, packed_tile(x.dtype, card), lambda tile: pairs.programs(tile, outputs),
+            packed_kernel, card, packed_tile(x.dtype, card), partial(pairs.programs, outputs),
             x, out, self.bias, 0, pairs.order, pairs.bounds, topk_weights,
             pairs.experts, pairs.top_k, outputs, out.stride(0), *_arguments(self.weight),
         )  # fmt: skip

@@ -108,7 +108,7 @@ def launch_fitted(
     """Launch a kernel, whose last parameters are ROWS, COLUMNS and DEPTH, with the largest tile that fits.
 
     Only the compiler knows how much shared memory a tile needs, so the first launch of each variant asks the
-    compiled kernel. Later ones look the answer up. Only a parameter called `tokens` may vary from step to step.
+    compiled kernel. Later ones look the answer up. Only a parameter called `tokens` may vary by step.
     """
     fixed = (each for name, each in zip(kernel.arg_names, arguments, strict=False) if name != "tokens")
     variant = kernel.fn, largest, *(each.dtype if isinstance(each, Tensor) else each for each in fixed)
