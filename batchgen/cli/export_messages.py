@@ -176,6 +176,7 @@ def _chat(row: Row, answers: list[Values], job: Prompting) -> dict[str, Any]:
     if own.get("chat") is False:
         job = Prompting(prefill=job.prefill)
     variables = {**job.chat_option, **own.get("chat_option", {})}
+    variables |= {name: own[name] for name in own.keys() & {"reasoning_effort"}}
     tools = own.get("tools") or row.tools or job.tools or variables.pop("tools", None)
     continues = not variables.pop("add_generation_prompt", False)
     continues = variables.pop("continue_final_message", continues)

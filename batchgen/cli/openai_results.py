@@ -1,5 +1,6 @@
 """Writes the rows of a job on a batch file as the lines of OpenAI's results file."""
 
+import re
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
@@ -12,6 +13,7 @@ Json = dict[str, Any]
 Values = Mapping[str, Any]
 RESULT_COLUMNS = ("row_index", "prompt_tokens", "completions", "error", "error_code")
 _MIN_LOGPROB = -9999.0  # OpenAI writes this for an impossible token, as JSON has no infinity
+_HARMONY_ANSWER = re.compile(r"<\|channel\|>(final|commentary)[^<]*(<\|constrain\|>\w*)?<\|message\|>\Z")
 
 
 class OpenAIResults:
@@ -109,7 +111,9 @@ class OpenAIResults:
             return 0
         recent = ""  # a marker may span tokens
         for count, token in enumerate(completion["token_ids"], 1):
-            recent = recent[-20:] + self._vocabulary.text(token)
+            recent = recent[-200:] + self._vocabulary.text(token)
+            if recent.endswith("<|message|>") and _HARMONY_ANSWER.search(recent):
+                return count
             if any(each.end in recent for each in SPELLINGS):
                 # The answer may begin in the same token.
                 return count - (not recent.rstrip().endswith(tuple(each.end for each in SPELLINGS)))

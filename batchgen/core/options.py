@@ -35,6 +35,9 @@ class Prompting:
         None, "Apply the model's chat template to text prompts. This is the default if it has one."
     )
     chat_option: Mapping[str, Any] = option({}, "Pass a variable to the chat template.", metavar="KEY=VALUE")
+    reasoning_effort: Literal["low", "medium", "high"] | None = option(
+        None, "Ask the model to think this much, if its chat template has such a setting, as gpt-oss's does."
+    )
     truncate: Literal["left", "right"] | None = option(
         None, "Shorten a prompt that is too long from this side. Without this, its row fails."
     )

@@ -22,6 +22,7 @@ from batchgen.engine.protocol import ModelInfo
 from batchgen.engine.stream import Stream
 from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.hub import ModelFiles
+from batchgen.text import harmony
 from batchgen.text.constraints import Constraints
 from batchgen.text.documents import DocumentState
 from batchgen.text.processor import Processor
@@ -53,6 +54,7 @@ class TextEngine:
         self._today = today or date.today()
         self._tokenizer = Tokenizer(checkpoint.tokenizer_folder, self._today, checkpoint.config, legacy)
         self._eos = checkpoint.eos | ({self._tokenizer.eos} if self._tokenizer.eos is not None else set())
+        self._eos |= harmony.end_tokens(self._tokenizer, checkpoint.spec.vocab)
         bad_words = checkpoint.generation_config.bad_words(self._eos)
         self._constraints = Constraints(self._tokenizer, checkpoint.spec.vocab, self._eos, bad_words, legacy)
         self._runner: ModelRunner | None = None

@@ -47,11 +47,13 @@ class Dialect(NamedTuple):
     arguments_as_text: bool = False
     short_ids: bool = False  # calls and results get ids of nine characters, as Mistral's templates demand
     nested_tools: bool = False
+    single_calls: bool = False  # each call gets a message of its own, which its result follows
 
     def messages(self, messages: list[Message]) -> list[Message]:
         if self == UNCHANGED:
             return messages
         rewritten = [self._message(each) for each in messages]
+        rewritten = _with_single_calls(rewritten) if self.single_calls else rewritten
         return _with_short_ids(rewritten) if self.short_ids else rewritten
 
     def tools(self, tools: list[Tool] | None) -> list[Tool] | None:
@@ -83,8 +85,11 @@ def dialects(shape: ChatShape) -> Iterator[Dialect]:
     calls = (False, True) if any(each.calls for each in shape.messages) else (False,)
     contents: Any = ("same", "text", "parts", "user_parts")
     nestings = (False, True) if shape.tools == "flat" else (False,)
-    for content, nested, short_ids, as_text, blank in product(contents, nestings, calls, calls, calls):
-        yield Dialect(content, blank, as_text, short_ids, nested)
+    singles = (False, True) if any(each.calls > 1 for each in shape.messages) else (False,)
+    for single, content, nested, short_ids, as_text, blank in product(
+        singles, contents, nestings, calls, calls, calls
+    ):
+        yield Dialect(content, blank, as_text, short_ids, nested, single)
 
 
 class Probe:
@@ -150,6 +155,29 @@ def _shape_of(message: Message) -> MessageShape:
     calls = message.get("tool_calls", ())
     call_id = calls[0].get("id", "") if calls else message.get("tool_call_id", "")
     return MessageShape(message["role"], kind, len(calls), min(len(str(call_id)), 10))
+
+
+def _with_single_calls(messages: list[Message]) -> list[Message]:
+    """Split up messages with several calls. A result follows its call, as in `_with_short_ids`."""
+    groups: list[list[Message]] = []  # each is a message, and its result if it is a call
+    unanswered: list[list[Message]] = []
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            bare = {"role": message["role"], **({"content": ""} if "content" in message else {})}
+            unanswered = [
+                [(bare if at else message) | {"tool_calls": [call]}] for at, call in enumerate(calls)
+            ]
+            groups += unanswered
+        elif message["role"] == "tool" and unanswered:
+            ids, wanted = (
+                [each[0]["tool_calls"][0].get("id") for each in unanswered],
+                message.get("tool_call_id"),
+            )
+            unanswered.pop(ids.index(wanted) if wanted in ids else 0).append(message)
+        else:
+            unanswered = []
+            groups.append([message])
+    return [message for group in groups for message in group]
 
 
 def _with_short_ids(messages: list[Message]) -> list[Message]:

@@ -74,6 +74,7 @@ class ChatTemplate:
     def __init__(self, source: str, hf_tokenizer: Any, backend: Any, today: date) -> None:
         self.source, self._hf_tokenizer = source, hf_tokenizer
         self._dated_source = _with_date(source, today)
+        self._takes_thinking = "message.thinking" in source and "reasoning_content" not in source
         added = backend.get_added_tokens_decoder().items()
         self._special = ControlTokens(backend, {token: each for token, each in added if each.special})
         self._markup = ControlTokens(
@@ -91,6 +92,8 @@ class ChatTemplate:
         """
         escaped_tools = self._tools(tools) if tools else None
         escaped = [self._escape(each) for each in messages]
+        if self._takes_thinking:
+            escaped = [_with_thinking(each) for each in escaped]
         arguments = {
             name: value if name.endswith("_token") else self._special.escape(value)
             for name, value in variables.items()
@@ -204,6 +207,16 @@ def _ending(last: Message, variables: Mapping[str, Any]) -> dict[str, Any]:
         "add_generation_prompt": not continues if starts_turn is None else starts_turn,
         "continue_final_message": continues,
     }
+
+
+def _with_thinking(message: Message) -> Message:
+    """Return a message with its reasoning under the name that gpt-oss's template reads.
+
+    That template writes the text beside a call as reasoning too, and rejects a message that has both.
+    """
+    if "reasoning_content" not in message or (message.get("content") and "tool_calls" in message):
+        return message
+    return {"thinking": message["reasoning_content"], **message}
 
 
 def _is_markup(spelling: str, source: str) -> bool:

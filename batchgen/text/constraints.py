@@ -17,6 +17,7 @@ from batchgen.core.option_files import Entries
 from batchgen.core.options import Decoding, Prompting
 from batchgen.core.token_rules import TokenRules
 from batchgen.text.chat_template import ChatTemplate
+from batchgen.text.harmony import Harmony, marker_tokens
 from batchgen.text.reasoning import ReasoningParser
 from batchgen.text.reasoning_markers import Spelling, find_markers, mentioned_in
 from batchgen.text.token_rules import TokenRuleCompiler
@@ -54,9 +55,13 @@ class Constraints:
         self._trie = lru_cache(2)(self._build_trie)
         self._end = lru_cache(2)(self._find_end)
         self._reasoning = lru_cache(4)(self._build_reasoning)
+        markers = marker_tokens(tokenizer, vocab)
+        self._harmony = Harmony(tokenizer, markers, vocab, self._eos) if markers else None
 
-    def reasoning(self, prompting: Prompting) -> ReasoningParser | None:
+    def reasoning(self, prompting: Prompting) -> ReasoningParser | Harmony | None:
         """Return the parser of the model's reasoning, or None if nothing shows that the model reasons."""
+        if self._harmony:
+            return self._harmony
         templates = (*self._tokenizer.chat_templates.sources.values(), prompting.chat_template or "")
         template = None if prompting.chat is False else self._tokenizer.chat_templates.find(prompting)
         return self._reasoning(mentioned_in(*templates, prompting.prefill or ""), self._end_of_turn(template))
@@ -75,7 +80,11 @@ class Constraints:
         """
         if calls is not None:
             end = self._end(template)
-            return self._grammars.for_calls(calls, end)
+            if self._harmony is None:
+                return self._grammars.for_calls(calls, end)
+            call_end = self._harmony.markers["call"]
+            arguments, answer, checks = self._grammars.for_arguments(calls, end, call_end)
+            return self._harmony.calls(arguments, answer), checks
         if decoding.json_schema is not None:
             end = self._end(template)
             return self._grammars.for_schema(decoding.json_schema, end)
@@ -143,6 +152,8 @@ class Constraints:
 
         Fine-tunes often keep their base model's EOS ids, and would then never stop.
         """
+        if self._harmony:  # a template may end an answer with `<|end|>`, which also ends the reasoning
+            return None
         following = template.end_of_turn_tokens() if template and not self._legacy else []
         token = next((each for each in following if self._tokenizer.decode([each]).strip()), None)
         if token is None or token in self._eos or token >= self._vocab:
@@ -151,6 +162,8 @@ class Constraints:
 
     def _find_end(self, template: ChatTemplate | None) -> int:
         """Return the token that ends a constrained answer. In a chat, the template's own is preferred."""
+        if self._harmony:
+            return self._harmony.markers["return"]
         if (end_of_turn := self._end_of_turn(template)) is not None:
             return end_of_turn
         from_template = template.end_of_turn_tokens() if template else []

@@ -53,25 +53,23 @@ class GrammarCompiler:
         self.for_schema = lru_cache(1024)(self._for_schema)
         self.for_regex = lru_cache(1024)(self._for_regex)
         self.for_calls = lru_cache(1024)(self._for_calls)
+        self.for_arguments = lru_cache(1024)(self._for_arguments)
         self._token_id = tokenizer.token_id
 
     def _for_schema(self, text: str, end: int) -> Compiled:
         rewritten = self._rewrite(text, "--json-schema", end)
-        schema = rewritten.schema
+        return self._json_matcher(rewritten.schema, end), _checks({None: (text, rewritten)})
+
+    def _json_matcher(self, schema: Schema, end: int) -> "GrammarMatcher":
         # These options may change the punctuation, and then the text need not be JSON.
         grammar = Grammar(self._backend(end), None if "x-guidance" in schema else json.dumps(schema))
-        return grammar.matcher(_grammar_of(schema)), _checks({None: (text, rewritten)})
+        return grammar.matcher(_grammar_of(schema))
 
     def _for_regex(self, pattern: str, end: int) -> "GrammarMatcher":
         return self._checked(LLMatcher.grammar_from_regex(pattern), "--regex", end)
 
     def _for_calls(self, rule: CallRule, end: int) -> Compiled:
-        texts: dict[str | None, str] = {name: json.dumps(each) for name, each in rule.parameters().items()}
-        texts |= {} if rule.answer_schema is None else {None: rule.answer_schema}
-        schemas = {
-            name: (text, self._rewrite(text, f"the tool {name!r:.60}" if name else "--json-schema", end))
-            for name, text in texts.items()
-        }
+        schemas = self._schemas(rule, end)
         parameters = {name: each.schema for name, (_, each) in schemas.items() if name is not None}
         answer = schemas[None][1].schema if None in schemas else None
         write = partial(write_grammar, rule, parameters, answer, json_options=_ONE_LINE | _EXACT)
@@ -80,6 +78,28 @@ class GrammarCompiler:
             self._backend(end).check_cost(LLMatcher.grammar_from_lark(write(lambda _marker: None)))
         grammar = LLMatcher.grammar_from_lark(write(self._token_id))
         return self._checked(grammar, "--tool-choice", end), _checks(schemas)
+
+    def _for_arguments(
+        self, rule: CallRule, end: int, call_end: int
+    ) -> "tuple[dict[str, Matcher], Matcher | None, AnswerChecks | None]":
+        """Return a matcher for the arguments of each tool, one for the answer if any, and their checks."""
+        schemas = self._schemas(rule, call_end)
+        arguments: dict[str, Matcher] = {
+            name: self._json_matcher(each.schema, call_end)
+            for name, (_, each) in schemas.items()
+            if name is not None
+        }
+        answer = self._json_matcher(schemas[None][1].schema, end) if None in schemas else None
+        return arguments, answer, _checks(schemas)
+
+    def _schemas(self, rule: CallRule, end: int) -> dict[str | None, tuple[str, Rewritten]]:
+        """Return each tool's schema as text and rewritten, and the answer's under the key None."""
+        texts: dict[str | None, str] = {name: json.dumps(each) for name, each in rule.parameters().items()}
+        texts |= {} if rule.answer_schema is None else {None: rule.answer_schema}
+        return {
+            name: (text, self._rewrite(text, f"the tool {name!r:.60}" if name else "--json-schema", end))
+            for name, text in texts.items()
+        }
 
     def _rewrite(self, text: str, what: str, end: int) -> Rewritten:
         backend = self._backend(end)

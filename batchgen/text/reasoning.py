@@ -1,7 +1,7 @@
 """This module handles reasoning models, which think before they answer.
 
 Their output has the form `<think>`, reasoning, `</think>`, line breaks, answer, though some models have other
-markers. Constraints and stop strings apply to the answer alone.
+markers. Constraints and stop strings apply to the answer alone. gpt-oss has a format of its own: harmony.py.
 """
 
 from collections.abc import Callable, Sequence
@@ -115,6 +115,35 @@ class ReasoningParser:
         while state.phase in _PHASE_AFTER_LINE_BREAK and self._line_breaks.intersection(tokens[index:][:1]):
             state, index = self.step(state, tokens[index]), index + 1
         return Split(reasoning, index, head.lstrip("\n"), state.phase)
+
+    def before_answer(
+        self, prompt: np.ndarray, answer: Matcher, is_constraint: bool, may_reason: bool
+    ) -> Matcher:
+        """Return the matcher that applies `answer` after any reasoning.
+
+        Without `may_reason`, there is reasoning only if the prompt has opened it.
+        """
+        phase = self._first_phase(prompt, may_reason)
+        if phase is ReasoningPhase.READY:
+            return answer
+        return AfterReasoningMatcher(self, ReasoningState(phase), answer, must_answer=is_constraint)
+
+    def until_answer(self, prompt: np.ndarray, may_reason: bool) -> Matcher | None:
+        """Return the matcher that ends a sequence with its reasoning, or None if there can be none."""
+        phase = self._first_phase(prompt, may_reason)
+        return (
+            None if phase is ReasoningPhase.READY else UntilReasoningEndsMatcher(self, ReasoningState(phase))
+        )
+
+    def closing_after(self, prompt: np.ndarray, tokens: list[int]) -> tuple[bool, list[int]]:
+        """Return whether to keep what `until_answer` let through, and what leads from there to the answer."""
+        split = self.split(self.phase_after(prompt), tokens)
+        closings = {ReasoningPhase.THINKING: self.closing, ReasoningPhase.AFTER_END: self.separator}
+        return split.reasoning is not None, closings.get(split.phase, [])
+
+    def _first_phase(self, prompt: np.ndarray, may_reason: bool) -> ReasoningPhase:
+        phase = self.phase_after(prompt)
+        return ReasoningPhase.READY if phase is ReasoningPhase.UNDECIDED and not may_reason else phase
 
     def _thinking(self, seen: bytes) -> ReasoningState:
         """Return the state after these bytes of reasoning."""

@@ -29,16 +29,11 @@ from batchgen.core.records import (
     TopLogprobs,
 )
 from batchgen.text.detokenizer import Detokenizer
+from batchgen.text.harmony import Harmony
 from batchgen.text.images import ChatImages
 from batchgen.text.labels import Labels
 from batchgen.text.prompts import PromptEncoder, PromptInput
-from batchgen.text.reasoning import (
-    AfterReasoningMatcher,
-    ReasoningParser,
-    ReasoningPhase,
-    ReasoningState,
-    UntilReasoningEndsMatcher,
-)
+from batchgen.text.reasoning import ReasoningParser
 from batchgen.text.settings import RowSettings
 from batchgen.text.tokenizer import Tokenizer
 from batchgen.text.trie import TrieMatcher
@@ -51,7 +46,7 @@ class TextComponents:
     tokenizer: Tokenizer
     encoder: PromptEncoder
     detokenizer: Detokenizer
-    reasoning: ReasoningParser | None
+    reasoning: ReasoningParser | Harmony | None
     notify: Callable[[str], None]  # is called for every row that a notice applies to
 
 
@@ -120,11 +115,10 @@ class RowState(ABC):
     def _reused(self, key: tuple[int, int], tokens: int) -> int:
         return min(self.reused.get(key, 0), tokens)
 
-    def _first_phase(self, reasoning: ReasoningParser, prompt: np.ndarray) -> ReasoningPhase:
-        """Return the phase in which generation starts. After a prefill, it is too late to start thinking."""
-        phase = reasoning.phase_after(prompt)
-        has_begun = phase is ReasoningPhase.UNDECIDED and self.settings.prompting.prefill
-        return ReasoningPhase.READY if has_begun else phase
+    @property
+    def _may_reason(self) -> bool:
+        """After a prefill, it is too late to start thinking."""
+        return not self.settings.prompting.prefill
 
     def _scoring_request(self, prompt: np.ndarray, given: tuple[np.ndarray, ...]) -> Request:
         plain = Decoding(logprobs=self.settings.decoding.logprobs)
@@ -209,16 +203,10 @@ class GenerationState(RowState):
             matcher = settings.stops.matcher(prompt, settings.decoding.min_tokens)
         if matcher is None or reasoning is None:
             return matcher
-        phase = self._first_phase(reasoning, prompt)
         # A beam search over --choices-file skips reasoning if it can. Otherwise the beams would differ in
         # their reasoning, when they should differ in their entries.
-        if phase is ReasoningPhase.READY or (
-            phase is ReasoningPhase.UNDECIDED and self._beam_searches_choices
-        ):
-            return matcher
-        return AfterReasoningMatcher(
-            reasoning, ReasoningState(phase), matcher, must_answer=settings.constraint is not None
-        )
+        may_reason = self._may_reason and not self._beam_searches_choices
+        return reasoning.before_answer(prompt, matcher, settings.constraint is not None, may_reason)
 
     def _next_turn(self, turn: int, samples: range) -> list[Request]:
         prompting, max_tokens = self.settings.prompting, self.settings.decoding.max_tokens
@@ -267,7 +255,7 @@ class ChoiceState(RowState):
 
     def start(self, prompt: np.ndarray) -> Request:
         self.prompt_tokens, reasoning = len(prompt), self.components.reasoning
-        if reasoning is None or (phase := self._first_phase(reasoning, prompt)) is ReasoningPhase.READY:
+        if reasoning is None or (matcher := reasoning.until_answer(prompt, self._may_reason)) is None:
             return self._scoring_request(prompt, self.labels.tokens)
         decoding = self.settings.decoding
         # The reasoning must leave room for `</think>`, the line breaks after it and the longest label.
@@ -275,7 +263,6 @@ class ChoiceState(RowState):
         decoding = replace(
             decoding, max_tokens=max(1, min(decoding.max_tokens, room - len(reasoning.closing)))
         )
-        matcher = UntilReasoningEndsMatcher(reasoning, ReasoningState(phase))
         rules = self.settings.token_rules
         return Request(self.index, prompt, decoding, matcher, continued=True, token_rules=rules, context=self)
 
@@ -308,11 +295,9 @@ class ChoiceState(RowState):
         """Return the request that scores the labels, closing the reasoning first if it was cut off."""
         reasoning = self.components.reasoning
         assert reasoning is not None
-        split = reasoning.split(reasoning.phase_after(prompt), generated.tokens)
-        if split.reasoning is None:
-            return self._scoring_request(prompt, self.labels.tokens)
-        self.reasoning_output = generated
-        closings = {ReasoningPhase.THINKING: reasoning.closing, ReasoningPhase.AFTER_END: reasoning.separator}
-        closing = np.array(closings.get(split.phase, []), np.int32)
-        given = tuple(np.concatenate([closing, each], dtype=np.int32) for each in self.labels.tokens)
-        return self._scoring_request(np.concatenate([prompt, generated.tokens], dtype=np.int32), given)
+        has_reasoned, closing = reasoning.closing_after(prompt, generated.tokens)
+        if has_reasoned:
+            self.reasoning_output = generated
+            prompt = np.concatenate([prompt, generated.tokens], dtype=np.int32)
+        given = tuple(np.array([*closing, *each], np.int32) for each in self.labels.tokens)
+        return self._scoring_request(prompt, given)

@@ -39,8 +39,8 @@ if TYPE_CHECKING:
 # --chat-option may not set these. They control `apply_chat_template` itself, and are not template variables.
 RESERVED_CHAT_OPTIONS = {"tokenize", "conversation", "messages"}
 # The options of `Prompting` that a row may set.
-ROW_PROMPTING = ("chat", "chat_option", "tools", "tool_choice", "prefill")
-_CHAT_ONLY = ("system", "chat_option", "chat_template", "tools")
+ROW_PROMPTING = ("chat", "chat_option", "reasoning_effort", "tools", "tool_choice", "prefill")
+_CHAT_ONLY = ("system", "reasoning_effort", "chat_option", "chat_template", "tools")
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,9 @@ class JobSettings:
             variables = dict(prompting.chat_option)
             [tools] = parse({"tools": variables.pop("tools")}, Prompting)
             prompting = replace(prompting, chat_option=variables, **tools)
+        prompting = replace(
+            prompting, chat_option=_with_effort(prompting.chat_option, prompting.reasoning_effort)
+        )
         self.job = self._resolve(prompting, given)
         if template := self.job.template:
             self._check_template(template, self.job.prompting)
@@ -140,10 +143,10 @@ class JobSettings:
             raise Refused(f"a row cannot pass {min(barred)} as a variable of the chat template")
         prompting = self.job.prompting
         if own.get("chat") is False:
-            prompting = replace(
-                prompting, system=None, chat_option={}, chat_template=None, tools=None, tool_choice="auto"
-            )
-        own["chat_option"] = {**prompting.chat_option, **own.get("chat_option", {})}
+            unset = {name: default_of(Prompting, name) for name in (*_CHAT_ONLY, "tool_choice")}
+            prompting = replace(prompting, **unset)
+        variables = _with_effort(own.get("chat_option", {}), own.get("reasoning_effort"))
+        own["chat_option"] = {**prompting.chat_option, **variables}
         return replace(prompting, **own)
 
     def _chat_template(self, prompting: Prompting) -> ChatTemplate | None:
@@ -152,6 +155,11 @@ class JobSettings:
         if reserved := RESERVED_CHAT_OPTIONS & prompting.chat_option.keys():
             raise Refused(f"--chat-option cannot set {min(reserved)}")
         if prompting.chat is not False and (template := templates.find(prompting)):
+            if prompting.reasoning_effort and "reasoning_effort" not in template.source:
+                raise Refused(
+                    "--reasoning-effort cannot be used, as the chat template has no such setting; "
+                    "many models have --chat-option enable_thinking=false"
+                )
             return template
         if prompting.chat is not False and templates.sources:
             names = ", ".join(templates.sources)
@@ -217,6 +225,15 @@ class JobSettings:
                         f"{flag(name)} cannot be used with --choice, which takes the likeliest label"
                     )
         return Labels(texts, self._constraints.encode_choices(texts, "--choice"))
+
+
+def _with_effort(variables: Mapping[str, Any], effort: str | None) -> Mapping[str, Any]:
+    """Return the template's variables with the one that `--reasoning-effort` sets."""
+    if effort is None:
+        return variables
+    if variables.get("reasoning_effort", effort) != effort:
+        raise Refused("--reasoning-effort and --chat-option reasoning_effort differ")
+    return {**variables, "reasoning_effort": effort}
 
 
 def _to_json_value(value: Any) -> Any:

@@ -11,6 +11,7 @@
     LFM2            <|tool_call_start|>[f(a=1)]<|tool_call_end|>
     OLMo 3          <function_calls>f(a=1)</function_calls>
     DeepSeek V3     f and {"a": 1}, between three tokens of its own
+    gpt-oss         a message to functions.f, which harmony.py finds
 
 If the tokenizer has a response template, transformers parses the answer with that first.
 """
@@ -24,6 +25,7 @@ from typing import Any
 from batchgen.core.chats import function_of
 from batchgen.core.records import ToolCall
 from batchgen.text import call_notations
+from batchgen.text.harmony import FUNCTIONS
 from batchgen.text.tokenizer import Tokenizer
 
 Found = tuple[list[ToolCall], int]  # some calls, and the position after them
@@ -75,7 +77,17 @@ class ToolCallParser:
         )
         if not calls:
             return clean(answer), []
-        return clean(text).strip(), calls if self._parallel else calls[:1]
+        return clean(text).strip(), self.kept(calls)
+
+    def addressed(self, recipient: str, body: str) -> ToolCall | None:
+        """Return the call that a message in harmony makes, or None if its body is not a JSON object."""
+        with suppress(ValueError, RecursionError):
+            return _call(recipient.removeprefix(FUNCTIONS), _DECODER.decode(body))
+        return None
+
+    def kept(self, calls: list[ToolCall]) -> list[ToolCall]:
+        """Return those of an answer's calls that the row's options allow."""
+        return calls if self._parallel else calls[:1]
 
     def _by_response_template(self, answer: str, is_cut_off: bool) -> tuple[str, list[ToolCall]] | None:
         try:
