@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from os.path import expanduser
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
