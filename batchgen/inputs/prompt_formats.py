@@ -134,7 +134,6 @@ class PromptFormat:
         """Set up the function that builds a row's prompt, and return the format's kind and description."""
         self._prompt: Callable[[Values], Any]
         if options.text is not None:
-            self._prompt = lambda values: None
             return "text", f"the whole texts in column {str(self._scored)!r}"
         if options.template is not None:
             given, schema = options.template, self._schema
@@ -249,16 +248,17 @@ class PromptFormat:
         return replace(row, images=images)
 
     def _row(self, index: int, values: Values, folder: str | None) -> Row:
+        if self._scored and self.kind == "text":
+            if (text := self._scored.value(values)) is None:
+                raise RowError("empty", f"the text in {str(self._scored)!r} is null")
+            return Row(index, continuations=text, is_document=True)
         prefill = self._prefill.fill(values) if self._prefill else None
         if self.provider:
             return Row(index, *self._request(self.provider, values), prefill=prefill, folder=folder)
         prompt, tools = self._prompt(values), self._tools(values)
         if self._scored:
             if (continuations := self._scored.value(values)) is None:
-                what = "text" if self.kind == "text" else "continuation"
-                raise RowError("empty", f"the {what} in {str(self._scored)!r} is null")
-            if self.kind == "text":
-                return Row(index, continuations=continuations, is_document=True)
+                raise RowError("empty", f"the continuation in {str(self._scored)!r} is null")
             return Row(
                 index, prompt, continuations=continuations, tools=tools, prefill=prefill, folder=folder
             )

@@ -16,6 +16,7 @@ from batchgen.text.tokenizer import Tokenizer
 from batchgen.text.validation import checked_text, token_ids
 
 _WINDOWS_AT_ONCE = 64  # of one text; the engine holds a copy of each window that it was given
+_PIECE, _OVERLAP = 1 << 18, 1 << 12  # in characters
 
 
 class Window(NamedTuple):
@@ -46,7 +47,7 @@ def encode_document(value: Any, tokenizer: Tokenizer, vocab: int) -> np.ndarray:
     if not value:
         raise RowError("empty", "the text is empty")
     if isinstance(value, str):
-        [tokens] = tokenizer.encode([checked_text(value, "the text")])
+        tokens = encode_in_pieces(checked_text(value, "the text"), tokenizer)
     else:
         tokens = token_ids(value, vocab, "the text")
     if len(tokens) < 2:
@@ -54,6 +55,35 @@ def encode_document(value: Any, tokenizer: Tokenizer, vocab: int) -> np.ndarray:
     if tokens.max() >= vocab:
         raise RowError("malformed", f"the tokenizer gave the id {tokens.max()}, which the model lacks")
     return tokens
+
+
+def encode_in_pieces(text: str, tokenizer: Tokenizer) -> np.ndarray:
+    """Return `tokenizer.encode` of a text, for which the tokenizer would take over 100 bytes a character.
+
+    Pieces overlap, and two are joined only if they agree on all the tokens in the middle of their overlap.
+    If they do not, as can happen within a very long word, the first is made longer.
+    """
+    if len(text) <= _PIECE:
+        return tokenizer.encode([text])[0]
+
+    def encode(start: int, stop: int) -> np.ndarray:
+        return tokenizer.encode_with_offsets(text[start:stop]) + np.array([0, start])
+
+    parts, start, stop, taken = [], 0, _PIECE, 0  # `taken` of the piece's tokens are in `parts` already
+    piece = encode(start, stop)
+    while stop < len(text):
+        following = encode(stop - _OVERLAP, stop + _PIECE)
+        ours, theirs = (
+            np.flatnonzero(abs(each[:, 1] - (stop - _OVERLAP // 2)) < _OVERLAP // 4)
+            for each in (piece, following)
+        )
+        if len(ours) and np.array_equal(piece[ours], following[theirs]):
+            parts.append(piece[taken : ours[0], 0].astype(np.int32))
+            piece, start, stop, taken = following, stop - _OVERLAP, stop + _PIECE, int(theirs[0])
+        else:
+            stop += stop - start
+            piece = encode(start, stop)
+    return np.concatenate([*parts, piece[taken:, 0]], dtype=np.int32)
 
 
 @dataclass
@@ -110,7 +140,8 @@ class DocumentState(RowState):
         tokenizer, is_scored = self.components.tokenizer, np.zeros(len(self.tokens), bool)
         for window in self.windows:
             is_scored[window.scored : window.stop] = True
-        ids = self.tokens.tolist()
-        text = tokenizer.strip_special_tokens(tokenizer.decode(ids), ids) if self.text is None else self.text
+        if (text := self.text) is None:
+            ids = self.tokens.tolist()
+            text = tokenizer.strip_special_tokens(tokenizer.decode(ids), ids)
         unscored = (each for each in self.tokens[~is_scored].tolist() if each not in tokenizer.special_tokens)
         return max(0, len(text.encode()) - sum(len(tokenizer.token_bytes(each)) for each in unscored))

@@ -104,6 +104,12 @@ class Tokenizer:
         """Return the character offset at which each token of the text begins."""
         return [start for start, _ in self._backend.encode(text, add_special_tokens=False).offsets]
 
+    def encode_with_offsets(self, text: str) -> np.ndarray:
+        """Return [tokens, 2]: what `encode` gives, and the character at which each token begins."""
+        encoded = self._backend.encode(text)
+        pairs = np.array([encoded.ids, [start for start, _ in encoded.offsets]], np.int64).T
+        return pairs[1:] if len(pairs) > 1 and pairs[0, 0] == pairs[1, 0] == self._added_bos else pairs
+
     def decode(self, tokens: Sequence[int]) -> str:
         """Return the text of the tokens, including special tokens."""
         return self._backend.decode(tokens, skip_special_tokens=False)

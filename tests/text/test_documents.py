@@ -1,15 +1,19 @@
 """`score --text` against a sliding window over transformers' own loss."""
 
 import math
+import random
 
 import pyarrow as pa
 import pytest
 import torch
 
 import batchgen
+import tiny
 from api_helpers import command, jsonl, rows_of
 from batchgen.core.errors import Refused
 from batchgen.core.options import Options
+from batchgen.text import documents
+from text_layer import TextLayer, sentencepiece_style
 
 WINDOW = 16
 TEXTS = ["A fox, naïve and quick, jumps over the dog. " * 3, "Short.", "x" * 17]
@@ -65,3 +69,14 @@ def test_the_summary_has_perplexity_and_bits_per_byte(tiny_model, reference, tok
 def test_options_that_would_be_ignored_are_refused(other):
     with pytest.raises(Refused, match=f"--{min(other)}"):
         Options.parse({"text": "doc", **other})
+
+
+@pytest.mark.parametrize("make", [tiny.tokenizer, sentencepiece_style])
+def test_a_text_that_is_tokenized_in_pieces_has_the_same_tokens(make, tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "_PIECE", 100)
+    monkeypatch.setattr(documents, "_OVERLAP", 40)
+    layer, rng = TextLayer(make(), tmp_path), random.Random(0)
+    words = ["hello", " the", " world", "\n", "세계🙂", " " * 75, " " * 150, "</s>"]
+    for _ in range(50):
+        text = "".join(rng.choices(words, [9, 9, 9, 3, 3, 1, 1, 1], k=rng.randint(1, 150)))
+        assert documents.encode_in_pieces(text, layer.tokenizer).tolist() == layer.wrapper(text).input_ids
