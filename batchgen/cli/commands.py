@@ -107,7 +107,7 @@ def show(
         if gold is None:
             lines = list(summary.show(job, rows))
         else:
-            lines = [*summary.summary(job), "", *report(job, gold, rows)]
+            lines = [summary.state(job), *summary.gaps(job), "", *report(job, gold, rows)]
     _print(lines)
 
 

@@ -33,6 +33,11 @@ def format_value(value: Any, quote_words: bool = True) -> str:
     return text if len(text) <= _MAX_VALUE_WIDTH else text[: _MAX_VALUE_WIDTH - 1] + "…"
 
 
+def has_speed_in_rows(settings: Mapping[str, Any]) -> bool:
+    """Return whether a job's work is in its prompts, so that its output tokens a second would say nothing."""
+    return bool(settings.get("choice") or settings.get("continuation"))
+
+
 def format_duration(seconds: float) -> str:
     minutes = round(seconds) // 60
     if minutes >= 60:

@@ -12,7 +12,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from batchgen.core.records import Result
-from batchgen.job.formatting import format_duration, format_settings
+from batchgen.job.formatting import format_duration, format_settings, has_speed_in_rows
 
 # Control characters, line separators, bidirectional overrides and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -82,6 +82,7 @@ class ProgressDisplay(Observer):
         self.notice(f"settings: {format_settings(settings)}")
         self._total, self._finished_before, self._finished, self._failed = total, finished, finished, failed
         self._tokens, self._kv_used = 0, 0.0
+        self._speed_in_rows = has_speed_in_rows(settings)
         self._began = time.monotonic()
         self._next_update = 0.0 if self._wants_bar else _SECONDS_BEFORE_FIRST_LINE
         if self._wants_bar:
@@ -121,10 +122,10 @@ class ProgressDisplay(Observer):
         if self._failed:
             parts.append(f"{self._failed:,} failed")
         new_rows = self._finished - self._finished_before
-        if seconds and self._tokens:
+        if seconds and self._speed_in_rows:
+            parts.append(f"{max(new_rows, 0) / seconds:,.1f} rows/s")
+        elif seconds:
             parts.append(f"{self._tokens / seconds:,.0f} tokens/s")
-        elif seconds and new_rows > 0:  # labels and scores generate no tokens
-            parts.append(f"{new_rows / seconds:,.1f} rows/s")
         if new_rows > 0:
             # Rows finish in bursts, so only the mean over the whole run predicts the time left.
             parts.append(f"{format_duration((self._total - self._finished) * seconds / new_rows)} left")

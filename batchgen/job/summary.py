@@ -10,7 +10,7 @@ from batchgen.core.display import result_lines, shorten, text_lines
 from batchgen.core.errors import BatchgenError
 from batchgen.core.plurals import counted
 from batchgen.inputs.column_types import to_json
-from batchgen.job.formatting import format_duration, format_settings
+from batchgen.job.formatting import format_duration, format_settings, has_speed_in_rows
 from batchgen.outputs import updates
 from batchgen.outputs.columns import input_names, result_names
 from batchgen.outputs.disk import describe
@@ -30,11 +30,18 @@ def after_run(folder: Path) -> list[str]:
         return [f"the run has finished, but {folder} cannot be read for its summary: {describe(error)}"]
 
 
+def state(output: Output) -> str:
+    """Return the summary's first line, which says how far the job has come."""
+    stats = output.shard_index.stats()
+    written = f"{stats['rows']:,} of {counted(output.manifest.rows, 'row')}"
+    return f"{output.folder}: {output.state}, {written}, {stats['errors']:,} failed"
+
+
 def summary(output: Output) -> Iterator[str]:
     """Yield the job's state, its token and KV cache statistics, its failures by cause, and any warning."""
     stats = output.shard_index.stats()
-    seconds, written = stats["seconds"], f"{stats['rows']:,} of {counted(output.manifest.rows, 'row')}"
-    yield f"{output.folder}: {output.state}, {written}, {stats['errors']:,} failed"
+    seconds = stats["seconds"]
+    yield state(output)
     yield from gaps(output)
     if (computed := stats["output_tokens_computed"]) < stats["output_tokens"]:
         yield (
@@ -42,7 +49,7 @@ def summary(output: Output) -> Iterator[str]:
             f"equal rows and earlier jobs; {counted(stats['rows_reused'], 'row was', 'rows were')} reused"
         )
     if stats["completions"] and seconds:
-        yield from _speed(stats)
+        yield from _speed(stats, output.manifest.settings)
     if stats["completions"] and "logprob" in stats:
         yield from _perplexity(stats)
     if stats["completions"] and seconds:
@@ -64,14 +71,14 @@ def summary(output: Output) -> Iterator[str]:
         )
 
 
-def _speed(stats: Mapping[str, float]) -> Iterator[str]:
+def _speed(stats: Mapping[str, float], settings: Mapping[str, Any]) -> Iterator[str]:
     tokens, seconds = stats["output_tokens_computed"], stats["seconds"]
     if "logprob" in stats:
         speed = f"{tokens / seconds:,.0f} tokens/s"
         yield f"{counted(tokens, 'token')} scored in {format_duration(seconds)}, {speed}"
         return
     rate = f"{tokens / seconds:,.0f} output tokens/s"
-    if not stats["tokens_generated"]:  # the work of labels and scores is in their prompts
+    if has_speed_in_rows(settings):
         rate = f"{(stats['rows'] - stats['rows_reused']) / seconds:,.1f} rows/s"
     yield (
         f"{counted(stats['prompt_tokens'], 'prompt token')} and {counted(tokens, 'output token')} "
