@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchgen.cli.export_messages import ChatExport
-from batchgen.cli.export_wide import WideExport, completions_of
+from batchgen.cli.export_wide import WideExport
 from batchgen.cli.openai_results import RESULT_COLUMNS, OpenAIResults
 from batchgen.core.errors import Refused, Stopped
 from batchgen.core.plurals import counted
@@ -26,7 +26,7 @@ from batchgen.job.identity import Vocabulary
 from batchgen.outputs import disk
 from batchgen.outputs.columns import empty_batch, input_names, output_schema
 from batchgen.outputs.manifest import Manifest
-from batchgen.outputs.parsed import PARSED, parsed_array
+from batchgen.outputs.parsed import PARSED, completions_of, parsed_array
 from batchgen.outputs.reader import Output
 from batchgen.outputs.shards import DATA
 
@@ -59,7 +59,7 @@ def export(
         wide = WideExport(output)
         schema, batches = wide.schema, wide.batches()
     elif form == "messages":
-        chats = ChatExport(output)
+        chats = ChatExport(output, embeds_images=suffix in (".parquet", ".arrow"))
         schema, batches, report = chats.schema, chats.batches(), chats.report
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -3,17 +3,30 @@
 An output does not store its prompts, so they are built again from the job's settings and its input's rows.
 """
 
+import base64
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from batchgen.core.chats import Message, is_chat, read_messages, read_tools, texts_of, with_system
+from batchgen.core.chats import (
+    Message,
+    image_parts,
+    is_chat,
+    read_messages,
+    read_tools,
+    texts_of,
+    with_image_parts,
+    with_images,
+    with_system,
+)
 from batchgen.core.errors import Refused, RowError
+from batchgen.core.image_sources import image_source, read_image_file
 from batchgen.core.options import JobOptions, Options, Prompting
 from batchgen.core.plurals import counted
 from batchgen.core.records import Row, own_options
@@ -31,21 +44,27 @@ from batchgen.text.reasoning_markers import SPELLINGS
 
 Group = TypeVar("Group", JobOptions, Prompting)
 Values = Mapping[str, Any]
-_BATCH_ROWS = 256
+_BATCH_ROWS, _BATCH_ROWS_WITH_IMAGES = 256, 16
+_EMBEDDED_IMAGE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+# With this in a file's metadata, `datasets` decodes the images.
+_IMAGES_FEATURE = {"info": {"features": {"images": {"feature": {"_type": "Image"}, "_type": "List"}}}}
 _PLAIN_MESSAGE = pa.struct({"role": pa.string(), "content": pa.string()})
 _ANSWER_FIELDS = ("text", "finish_reason", "turn", "reasoning", "tool_calls")
 
 
 class ChatExport:
-    """The chats of a job. Constructing it reads them once, to count them and to settle `schema`."""
+    """The chats of a job. Constructing it reads them once, to count them and to settle `schema`.
 
-    def __init__(self, output: Output) -> None:
+    With `embeds_images`, an image is stored as `datasets` stores one. Otherwise it is a path or a data: URL.
+    """
+
+    def __init__(self, output: Output, embeds_images: bool) -> None:
         manifest = output.manifest
         if output.manifest_error:
             raise Refused(f"--as messages needs the job's settings, and {output.manifest_error}")
         if manifest.settings.get("text"):
             raise Refused("--as messages needs chats, and this job scored whole texts")
-        self._output = output
+        self._output, self._embeds_images = output, embeds_images
         self._options = Options(_stored(JobOptions, manifest.settings), _stored(Prompting, manifest.settings))
         explode = self._options.job.explode
         explode = explode and column_names.match(explode, manifest.input_schema.names)
@@ -58,7 +77,8 @@ class ChatExport:
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         chats = self._chats(Counter())
-        while rows := list(islice(chats, _BATCH_ROWS)):
+        has_images = "images" in self.schema.names
+        while rows := list(islice(chats, _BATCH_ROWS_WITH_IMAGES if has_images else _BATCH_ROWS)):
             arrays = [_array([row[field.name] for row in rows], field.type) for field in self.schema]
             yield pa.RecordBatch.from_arrays(arrays, schema=self.schema)
 
@@ -75,14 +95,19 @@ class ChatExport:
             self._count += 1
             is_plain = is_plain and all(map(_is_plain, chat["messages"]))
             used |= {name for name, value in chat.items() if value}
-        optional = {"tools": pa.list_(pa.json_()), "chat_template_kwargs": pa.json_()}
+        optional = {
+            "images": pa.list_(_EMBEDDED_IMAGE if self._embeds_images else pa.string()),
+            "tools": pa.list_(pa.json_()),
+            "chat_template_kwargs": pa.json_(),
+        }
         return pa.schema(
             {
                 "messages": pa.list_(_PLAIN_MESSAGE if is_plain else pa.json_()),
                 **{name: kind for name, kind in optional.items() if name in used},
                 "row_index": pa.int64(),
                 "completion_index": pa.int32(),
-            }
+            },
+            {"huggingface": to_json(_IMAGES_FEATURE)} if "images" in used and self._embeds_images else None,
         )
 
     def _chats(self, left_out: Counter[str]) -> Iterator[dict[str, Any]]:
@@ -94,10 +119,27 @@ class ChatExport:
                     continue
                 try:
                     chat = _chat(row, answers, self._options.prompting)
+                    chat["images"] = [self._image(each, row.folder) for each in chat["images"]]
                 except RowError as error:
                     left_out[f"that cannot be a chat ({error.code})"] += 1
                 else:
                     yield chat | {"row_index": row.index, "completion_index": index}
+
+    def _image(self, value: Any, folder: str | None) -> Any:
+        source = image_source(value, folder, "an image")
+        if isinstance(source, Path) and not (source.is_absolute() or self._source.files):
+            raise Refused(f"--as messages cannot find the image {source} without {self._lost_input}")
+        content = read_image_file(source) if isinstance(source, Path) else source
+        if self._embeds_images:
+            return {"bytes": content, "path": source.name if isinstance(source, Path) else None}
+        if isinstance(source, Path):
+            return str(source.absolute())
+        return f"data:image/*;base64,{base64.b64encode(content).decode()}"
+
+    @property
+    def _lost_input(self) -> str:
+        path = self._output.manifest.inputs[0].path
+        return f"the input {path}, which is changed or not here; run export where the job ran"
 
     def _rows_with_completions(self) -> Iterator[tuple[Row, list[Values]]]:
         originals = self._original_rows()
@@ -137,8 +179,8 @@ class ChatExport:
         kept = kept if len(kept) == len(copied) else copied  # a batch file's ids are kept in any case
         if lacking := [name for name in self._format.columns if name not in kept]:
             raise Refused(
-                f"--as messages needs the column {lacking[0]!r}, which the job did not keep, and its input "
-                f"{self._output.manifest.inputs[0].path} is changed or not here; run export where the job ran"
+                f"--as messages needs the column {lacking[0]!r}, which the job did not keep, "
+                f"from {self._lost_input}"
             )
         return RowBatch(batch.select(copied).rename_columns(kept))
 
@@ -188,12 +230,15 @@ def _chat(row: Row, answers: list[Values], job: Prompting) -> dict[str, Any]:
         messages += (
             [{"role": "user", "content": prompt}] if isinstance(prompt, str) else read_messages(prompt)
         )
+        if answer is answers[0]:
+            messages = with_images(messages, row.images)
         begun = own.get("prefill", row.prefill) or ""
         if continues and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
             begun = "".join(texts_of(messages.pop()))
         messages.append(_answer(begun, answer))
     return {
-        "messages": with_system(job.system, messages),
+        "messages": with_image_parts(with_system(job.system, messages), lambda part: {"type": "image"}),
+        "images": [part["image"] for part in image_parts(messages)],
         "tools": [] if own.get("tool_choice", job.tool_choice) == "none" else read_tools(tools) or [],
         "chat_template_kwargs": variables,
     }

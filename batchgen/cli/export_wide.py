@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from batchgen.core.errors import Refused
-from batchgen.core.records import Completion, main_completion
+from batchgen.core.records import main_completion
 from batchgen.outputs.columns import empty_batch, input_names, output_schema, result_names
-from batchgen.outputs.parsed import PARSED, parsed_array, parsed_field
+from batchgen.outputs.parsed import PARSED, completions_of, parsed_array, parsed_field
 from batchgen.outputs.reader import Output
 
 _NESTED = ("completions", "choices", PARSED)
@@ -60,18 +60,6 @@ class WideExport:
         fields, arrays = zip(*plain[:-2], *added, *plain[-2:], strict=True)  # the error's two stay last
         schema = output_schema(list(inputs.schema), pa.schema(fields))
         return pa.RecordBatch.from_arrays([*inputs.columns, *arrays], schema=schema)
-
-
-def completions_of(column: pa.ListArray) -> Iterator[list[Completion]]:
-    """Yield each row's completions, with only what parsing needs."""
-    items = column.flatten()
-    has_turns = items.type.get_field_index("turn") >= 0
-    texts, reasons = items.field("text").to_pylist(), items.field("finish_reason").to_pylist()
-    turns = items.field("turn").to_pylist() if has_turns else [None] * len(items)
-    start = 0
-    for length in column.value_lengths().to_pylist():
-        places, start = range(start, start + length), start + length
-        yield [Completion(texts[at], [], 0.0, reasons[at], turn=turns[at]) for at in places]
 
 
 def _probabilities(choices: pa.ListArray, labels: list[str]) -> Iterator[Column]:

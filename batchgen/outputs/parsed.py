@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from typing import Any
 from urllib.parse import unquote
@@ -34,6 +34,18 @@ def parsed_field(schema_text: str) -> pa.Field:
 def parsed_array(completions: Iterable[Completion | None], field: pa.Field) -> pa.Array:
     """Return the column for some answers. It is null for one that was cut off or does not fit the type."""
     return pa.array([_parse(each, field) for each in completions], field.type)
+
+
+def completions_of(column: pa.ListArray) -> Iterator[list[Completion]]:
+    """Yield each row's completions from a shard's column, with only what parsing needs."""
+    items = column.flatten()
+    has_turns = items.type.get_field_index("turn") >= 0
+    texts, reasons = items.field("text").to_pylist(), items.field("finish_reason").to_pylist()
+    turns = items.field("turn").to_pylist() if has_turns else [None] * len(items)
+    start = 0
+    for length in column.value_lengths().to_pylist():
+        places, start = range(start, start + length), start + length
+        yield [Completion(texts[at], [], 0.0, reasons[at], turn=turns[at]) for at in places]
 
 
 def _parse(completion: Completion | None, field: pa.Field) -> Any:

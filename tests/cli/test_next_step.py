@@ -1,5 +1,6 @@
 """`export --as`, `show --gold`, and what `show`, `plan` and `--help` print."""
 
+import base64
 import json
 import os
 import re
@@ -10,8 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import datasets
+import PIL.Image
 import polars
 import pytest
+from transformers.image_utils import load_image
 
 from batchgen.cli import short_help
 from batchgen.core.option_parsing import default_of
@@ -112,6 +115,18 @@ def test_reasoning_and_calls_reach_a_trainer_without_padding(suffix):
         answer = {"role": "assistant", "content": "", "reasoning_content": "Hm, so", "tool_calls": [call]}
         assert row["messages"] == [*turns(key), answer]
         assert (row["tools"], row["chat_template_kwargs"]) == (TOOLS, {"effort": 1})
+
+
+def test_messages_keep_their_images():
+    Path("in").mkdir()
+    PIL.Image.new("RGB", (3, 2)).save("in/a.png")
+    content = Path("in/a.png").read_bytes()
+    pictures = ["a.png", f"data:image/png;base64,{base64.b64encode(content).decode()}"]
+    run(jsonl([{"prompt": "What?", "picture": each} for each in pictures], "in/a.jsonl"), image="picture")
+    assert command("export", "out", "a.parquet", "--as", "messages") == 0
+    for row, as_text in zip(datasets.Dataset.from_parquet("a.parquet"), chats(), strict=True):
+        assert row["messages"][0]["content"] == [{"type": "image"}, {"type": "text", "text": "What?"}]
+        assert [each.size for each in (*row["images"], *map(load_image, as_text["images"]))] == [(3, 2)] * 2
 
 
 def test_messages_of_a_batch_file():

@@ -1,6 +1,10 @@
-"""Under any schema, an answer that the grammar allows is valid, or else the check afterwards rejects it."""
+"""Under any schema, an answer that the grammar allows is valid, or else the check afterwards rejects it.
+
+A valid answer also fits the type of `parsed`.
+"""
 
 import json
+import re
 from decimal import Decimal
 from functools import cache
 
@@ -9,7 +13,9 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from batchgen.core.errors import Refused
+from batchgen.core.json_schemas import subschemas
 from batchgen.core.records import Completion
+from batchgen.outputs.parsed import parsed_array, parsed_field
 from batchgen.text import grammars
 from batchgen.text.schema_rewrites import rewrite
 
@@ -45,6 +51,17 @@ def check(rng):
     if (answer := _random_answer(rng, _matcher(rewritten.schema))) is not None:
         is_rejected = bool(checks and checks.first_error([Completion(answer, [], 0.0, "stop")]))
         assert validator.is_valid(json.loads(answer, parse_float=Decimal)) != is_rejected, (text, answer)
+        field = parsed_field(text)
+        [parsed] = parsed_array([Completion(answer, [], 0.0, "stop")], field).to_pylist()
+        if not is_rejected and parsed is None:
+            assert _may_not_fit(schema, answer), (text, answer, field)
+
+
+def _may_not_fit(schema, answer):
+    """Return whether `parsed` may be null: for null, a huge integer, or a type that keywords only imply."""
+    implies = any("type" not in each and each.keys() & {"properties", "items"} for each in subschemas(schema))
+    is_union = any(each.keys() & {"anyOf", "oneOf"} for each in subschemas(schema)) and "{" in answer
+    return answer.strip() == "null" or implies or is_union or re.search(r"\d{19}|\d[eE]", answer)
 
 
 def _random_answer(rng, matcher):

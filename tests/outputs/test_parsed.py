@@ -166,6 +166,13 @@ def test_without_the_option_a_column_of_that_name_is_the_users_own():
     assert not {"unparsed", "logprob"} & finished.stats.keys()
 
 
+def test_an_update_adds_the_column_without_generating():
+    name, schema = jsonl([{"prompt": "12"}, {"prompt": "3…"}]), {"type": "integer"}
+    run(name, Echo, json_schema=schema)
+    assert not run(name, Echo, json_schema=schema, parse=True, update=True).rows
+    assert [row["parsed"] for row in rows_of()] == [12, None]
+
+
 def test_parse_needs_one_schema():
     name = jsonl([{"prompt": "a", "own": {"json_schema": {"type": "string"}}}])
     with pytest.raises(Refused, match="--parse needs --json-schema"):

@@ -62,6 +62,8 @@ def test_the_summary_has_perplexity_and_bits_per_byte(tiny_model, reference, tok
     assert [row["error_code"] for row in rows_of()] == [None, None, None, "empty", "empty"]
     assert command("plan", *flags, "--no-trial") == command("export", "out", "a.csv", "--flat") == 0
     assert f"prompt tokens: {sum(map(len, ids))} in all" in capsys.readouterr().out
+    assert command("score", *flags, "--drop", "doc", "--update") == 0
+    assert f"{line}\n" in capsys.readouterr().err
     assert command("plan", *flags, "--stride", WINDOW + 1) == 2
 
 

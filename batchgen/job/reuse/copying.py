@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from batchgen.core.errors import Refused
 from batchgen.core.plurals import counted
-from batchgen.core.records import Completion, Logprobs, PartialCompletion, main_completion
+from batchgen.core.records import Logprobs, PartialCompletion, main_completion
 from batchgen.job import row_identity, writer
 from batchgen.job.definition import Job
 from batchgen.job.reader import InputCursor
@@ -29,7 +29,7 @@ from batchgen.outputs import partial_rows, shards
 from batchgen.outputs.arrow_compat import bytes_of
 from batchgen.outputs.columns import input_names, result_names
 from batchgen.outputs.manifest import Manifest
-from batchgen.outputs.parsed import PARSED, parsed_array
+from batchgen.outputs.parsed import PARSED, completions_of, parsed_array
 from batchgen.outputs.partial_rows import PartialRow
 from batchgen.outputs.provenance import PROVENANCE
 from batchgen.outputs.reader import Output
@@ -148,7 +148,8 @@ class Reuse:
             }
             for each in self._result_fields:
                 if each.name == PARSED and PARSED not in names:
-                    columns[PARSED] = parsed_array(_main_completions(table), each)
+                    answers = map(main_completion, completions_of(completions))
+                    columns[PARSED] = parsed_array(answers, each)
                 elif each.name not in columns:
                     columns[each.name] = (
                         table[each.name] if each.name in names else pa.nulls(len(table), each.type)
@@ -243,23 +244,6 @@ def _completions_of(
     for at in rows:
         own = slice(int(starts[at]), int(starts[at] + counts[at]))
         yield Completions(lengths[own], are_cut_off[own], 1 + (turns[own.stop - 1] or 0), prompt_tokens[at])
-
-
-def _main_completions(table: pa.Table) -> Iterator[Completion | None]:
-    """Yield the completion of each row that `parsed` is made from, with only the fields that it needs."""
-    for row in table["completions"].chunk(0):
-        yield main_completion(
-            [
-                Completion(
-                    each["text"].as_py(),
-                    [],
-                    0.0,
-                    each["finish_reason"].as_py(),
-                    turn=each["turn"].as_py() if "turn" in each else None,
-                )
-                for each in row
-            ]
-        )
 
 
 def _partial(completion: Any, turn: int, sample: int) -> PartialCompletion:
