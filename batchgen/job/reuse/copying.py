@@ -180,7 +180,8 @@ class Reuse:
             rows = table["row_index"].to_numpy()
             if len(table := table.filter(~np.isin(rows, list(saved.find(np.unique(rows)))))):
                 partial_rows.save(store.folder, store.scratch, store.manifest.created, table)
-        cursor = InputCursor(self._job, self._job.kept)
+        # A batch with no columns would have no rows either.
+        cursor = InputCursor(self._job, self._job.kept or self._job.prompt_columns)
         for table in whole:
             if stop.is_set():
                 break
