@@ -306,6 +306,13 @@ VARIANTS = {
         | rope("yarn", factor=4.0, original_max_position_embeddings=128, mscale=0.7, mscale_all_dim=1.2),
     ),
     "glm4-moe-lite": ("glm4_moe_lite", LATENT | {"q_lora_rank": None, "rope_interleave": False}),
+    "gpt-oss": (
+        "gpt_oss",
+        ROTARY
+        | {"hidden_size": 64, "intermediate_size": 96, "head_dim": 24, "sliding_window": 21}
+        | {"num_local_experts": 5, "num_experts_per_tok": 3, "swiglu_limit": 1.5, "swiglu_alpha": 1.3}
+        | rope("yarn", factor=4.0, original_max_position_embeddings=128, truncate=False),
+    ),
     "opt": ("opt", OPT),
     "opt-350m": ("opt", OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
     "gpt2": (
@@ -343,6 +350,8 @@ def build(variant, seed=0, **changes):
         for name, parameter in model.named_parameters():
             if name.endswith(".A_log"):
                 parameter.copy_(torch.linspace(-5, 0, len(parameter)))
+            if name.endswith(".sinks"):  # and sinks are too small to show beside many keys
+                parameter.copy_(torch.linspace(-1, 6, len(parameter)))
     return model.eval()
 
 

@@ -54,7 +54,7 @@ class TextEngine:
         self._today = today or date.today()
         self._tokenizer = Tokenizer(checkpoint.tokenizer_folder, self._today, checkpoint.config, legacy)
         self._eos = checkpoint.eos | ({self._tokenizer.eos} if self._tokenizer.eos is not None else set())
-        self._eos |= harmony.end_tokens(self._tokenizer, checkpoint.spec.vocab)
+        self._eos = harmony.corrected_eos(self._eos, self._tokenizer, checkpoint.spec.vocab)
         bad_words = checkpoint.generation_config.bad_words(self._eos)
         self._constraints = Constraints(self._tokenizer, checkpoint.spec.vocab, self._eos, bad_words, legacy)
         self._runner: ModelRunner | None = None

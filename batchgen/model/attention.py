@@ -18,7 +18,8 @@ def load_attention(
     order = layer.rope.head_order(layer.head_dim) if layer.rope else None
     qkv, gate = _gated_projections(load, layer) if layer.gated else (_projection(load, layer, order), None)
     norms = _head_norms(load, layer, order)
-    return Attention(load.kernels, load.spec, layer, qkv, norms, angles, query_scales, gate)
+    sinks = load.float32(load.spec.names.sinks, layer.heads) if load.spec.names.sinks else None
+    return Attention(load.kernels, load.spec, layer, qkv, norms, angles, query_scales, gate, sinks)
 
 
 def _projection(load: WeightLoader, layer: AttentionSpec, order: Tensor | None) -> Linear:

@@ -62,6 +62,7 @@ class Attention:
     angles: Tensor | None  # [max_length, rotated]
     query_scales: Tensor | None  # [max_length]: a factor for the queries at each position
     gate: Linear | None = None
+    sinks: Tensor | None = None  # [heads] float32
 
     def __call__(self, x: Tensor, context: AttentionContext) -> Tensor:
         layer, qkv, head_norms = self.layer, self.qkv(x), self.head_norms
@@ -76,8 +77,9 @@ class Attention:
         queries = qkv[:, : layer.heads]
         if self.query_scales is not None:
             queries *= self.query_scales.index_select(0, context.batch.positions)[:, None, None]
+        softcap = self.spec.attention_softcap
         attended = self.kernels.attend(
-            queries, context.cache, context.batch, layer.scale, layer.window, self.spec.attention_softcap
+            queries, context.cache, context.batch, layer.scale, layer.window, softcap, self.sinks
         )
         return self.kernels.gate(attended, self.gate(x), True) if self.gate else attended
 

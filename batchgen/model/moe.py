@@ -107,6 +107,7 @@ def load_router(load: WeightLoader, mixture: MoeSpec) -> Router:
     # The families that score with a sigmoid were trained with their router in float32.
     dtype = torch.float32 if sigmoid else load.dtype
     weight = load.float32(f"{names.router}.weight", count, load.spec.hidden).to(dtype)
+    bias = load.float32(f"{names.router}.bias", count).to(dtype) if mixture.bias else None
     routing = Routing(
         mixture.top_k,
         mixture.renormalize,
@@ -116,7 +117,7 @@ def load_router(load: WeightLoader, mixture: MoeSpec) -> Router:
         groups=mixture.groups,
         top_groups=mixture.top_groups,
     )
-    return Router(load.kernels, load.kernels.linear(weight, None), dtype, routing)
+    return Router(load.kernels, load.kernels.linear(weight, bias), dtype, routing)
 
 
 def load_experts(load: WeightLoader, mixture: MoeSpec) -> Experts:
@@ -125,10 +126,12 @@ def load_experts(load: WeightLoader, mixture: MoeSpec) -> Experts:
 
     def stored(number: int) -> Expert:
         own = load.inside(f"{names.experts}.{number}")
-        return Expert(
-            [own.matrix(part, inner, width) for part in names.expert_up],
-            own.matrix(names.expert_down, width, inner),
-        )
+        up = [own.matrix(part, inner, width) for part in names.expert_up]
+        down = own.matrix(names.expert_down, width, inner)
+        if not mixture.bias:
+            return Expert(up, down)
+        up_bias = load.place(*(own.take(f"{part}.bias", inner) for part in names.expert_up))
+        return Expert(up, down, up_bias, load.place(own.take(f"{names.expert_down}.bias", width)))
 
     experts = _place_experts(load, map(stored, range(mixture.experts)))
     if not mixture.latent:
@@ -138,17 +141,22 @@ def load_experts(load: WeightLoader, mixture: MoeSpec) -> Experts:
 
 
 def _place_experts(load: WeightLoader, stored: Iterator[Expert]) -> Experts:
-    """Return experts that are packed if any of them is. Those are read one by one, as they may be copies."""
+    """Return experts that are packed if any of them is. Those are read one by one, as they may be copies.
+
+    Experts with biases take the same way, even if their matrices are wide.
+    """
 
     def placed(each: Expert) -> Expert:
-        return Expert([load.place_matrix(part) for part in each.up], load.place_matrix(each.down))
+        return each._replace(
+            up=[load.place_matrix(part) for part in each.up], down=load.place_matrix(each.down)
+        )
 
     wide: list[Expert] = []
     ups: list[Tensor] = []
     downs: list[Tensor] = []
     for expert in stored:
         up = [part for part in expert.up if isinstance(part, Tensor)]
-        if len(up) < len(expert.up) or not isinstance(expert.down, Tensor):
+        if len(up) < len(expert.up) or not isinstance(expert.down, Tensor) or expert.up_bias is not None:
             experts = map(placed, itertools.chain(wide, [expert], stored))
             return load.kernels.packed_experts(experts, load.spec.activation, load.dtype)
         wide.append(expert)

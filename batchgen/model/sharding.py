@@ -89,6 +89,8 @@ def _cuts(spec: Spec, whole: LayerSpec, own: LayerSpec) -> dict[str, Cut]:
     cut_outputs(names.qkv, qkv)
     if names.qk_norms and spec.qk_norm_width == "projection":
         cut_outputs(names.qk_norms, qkv)
+    if names.sinks:
+        cuts[names.sinks] = Cut([(whole.attention.heads, own.attention.heads)])
     if isinstance(whole.attention, LatentAttentionSpec) and isinstance(own.attention, LatentAttentionSpec):
         cuts["self_attn.q_b_proj"] = Cut(qkv[:1])
         cuts["self_attn.kv_b_proj"] = Cut([(whole.attention.expanded_width, own.attention.expanded_width)])

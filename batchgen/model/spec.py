@@ -29,6 +29,7 @@ class TensorNames:
     layer: str = "layers.{}"  # The names from here to the norms are relative to this one.
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     qk_norms: tuple[str, str] | None = None
+    sinks: str | None = None  # a whole tensor name; each head has a score that its softmax includes
     attention_out: str = "self_attn.o_proj"
     recurrent: str = "linear_attn"  # the module that a recurrent layer has in place of attention
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
@@ -38,6 +39,7 @@ class TensorNames:
     experts: str = "mlp.experts"  # Expert 0 is `mlp.experts.0`.
     expert_up: tuple[str, ...] = ("gate_proj", "up_proj")
     expert_down: str = "down_proj"
+    interleaved_gate: bool = False  # whether the outputs of stacked experts' gate and up projection alternate
     latent: tuple[str, ...] = ()  # the projections into the experts' narrower space, and out of it
     shared_up: tuple[str, ...] = ("mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj")
     shared_down: str = "mlp.shared_experts.down_proj"
@@ -167,6 +169,7 @@ class MoeSpec:
     scale: float = 1.0  # multiplies the weights in the end
     latent: int = 0  # the width of the experts' inputs and outputs, if that is not the hidden size
     parallel: bool = False  # whether it runs beside the layer's MLP with norms of its own, as in Gemma 4
+    bias: bool = False  # whether the router and the experts' matrices have biases
 
 
 @dataclass(frozen=True)

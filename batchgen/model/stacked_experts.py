@@ -42,14 +42,26 @@ class UnstackedWeights:
         )
         wanted = (len(names.expert_up) * mixture.intermediate, hidden), (hidden, mixture.intermediate)
         stored = tuple(up.shape[1:]), tuple(down.shape[1:])
-        if stored != wanted:  # Qwen3-VL stores both as [experts, inputs, outputs].
+        if stored != wanted:  # Qwen3-VL and gpt-oss store both as [experts, inputs, outputs].
             up, down = transposed(up), transposed(down)
         if (up.shape[1:], down.shape[1:]) != wanted:
             raise Refused(
                 f"the experts of {module} have the shapes {stored}, but the config implies {wanted}"
             )
-        for number in range(count):
-            starts = range(0, up.shape[1], inner := mixture.intermediate)
-            matrices = *(up[number][start : start + inner] for start in starts), down[number]
-            for part, matrix in zip((*names.expert_up, names.expert_down), matrices, strict=True):
-                self._slices[f"{module}.{number}.{part}.weight"] = matrix
+        self._slice(module, "weight", up, down)
+        if mixture.bias:
+            up = self._weights.take(f"{module}.{self._up}_bias", (count, wanted[0][0]))
+            self._slice(module, "bias", up, self._weights.take(f"{module}.down_proj_bias", (count, hidden)))
+
+    def _slice(self, module: str, kind: str, up: Matrix, down: Matrix) -> None:
+        """Give each expert's part of the stacked weights or biases a name of its own."""
+        names = self._spec.names
+        parts, inner = len(names.expert_up), up.shape[1] // len(names.expert_up)
+        rows = [
+            slice(part, None, parts) if names.interleaved_gate else slice(part * inner, (part + 1) * inner)
+            for part in range(parts)
+        ]
+        for number in range(len(up)):
+            pieces = *(up[number][each] for each in rows), down[number]
+            for part, piece in zip((*names.expert_up, names.expert_down), pieces, strict=True):
+                self._slices[f"{module}.{number}.{part}.{kind}"] = piece

@@ -48,10 +48,10 @@ def marker_tokens(tokenizer: Tokenizer, vocab: int) -> dict[str, int] | None:
     return None if len(found) < len(_MARKERS) or has_other_format or tokenizer.legacy else found
 
 
-def end_tokens(tokenizer: Tokenizer, vocab: int) -> set[int]:
-    """Return the tokens that end a turn in harmony. A checkpoint's EOS ids may lack `<|call|>`."""
+def corrected_eos(eos: set[int], tokenizer: Tokenizer, vocab: int) -> set[int]:
+    """Return a model's EOS ids. In harmony a call ends a turn and `<|end|>` does not, whatever they say."""
     markers = marker_tokens(tokenizer, vocab)
-    return {markers["return"], markers["call"]} if markers else set()
+    return (eos | {markers["return"], markers["call"]}) - {markers["end"]} if markers else eos
 
 
 class Harmony:

@@ -84,7 +84,21 @@ class PagedKV(NamedTuple):
 
 # Layers
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]  # relu2 is the square of ReLU
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]  # relu2 is the square of ReLU
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """gpt-oss's activation, which is always gated: gate * sigmoid(alpha * gate) * (up + 1).
+
+    First the gate is clamped to at most `limit`, and `up` to between -limit and limit.
+    """
+
+    alpha: float
+    limit: float
+
+
+Activation = ActivationName | ClampedSwiglu
 
 
 @dataclass(frozen=True)
@@ -322,7 +336,8 @@ class Kernels(Protocol):
         """Return the experts that take ownership of these weights.
 
         `up` is [experts, 2 * inner, hidden], with the gate's rows first. `down` is [experts, hidden, inner].
-        Experts without a gate have an `up` of [experts, inner, hidden].
+        Experts without a gate have an `up` of [experts, inner, hidden]. Those with biases or with a
+        `ClampedSwiglu` need `packed_experts`, which takes plain matrices too.
         """
 
     def packed_experts(
@@ -382,6 +397,7 @@ class Kernels(Protocol):
         scale: float,
         window: int,
         softcap: float,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Return paged attention over the batch's spans, [tokens, heads * the values' dim].
 
@@ -389,6 +405,9 @@ class Kernels(Protocol):
         to `batch.last_seen`, which may be none of them. If `window` is not 0, it sees none that lie `window`
         or more positions before its own. If `softcap` is not 0, each scaled score becomes
         softcap * tanh(score / softcap). The output of a token that is in no span is undefined.
+
+        `sinks` is [heads] float32. A head's sink is the score of one more key, whose value is zero. It enters
+        when the final output is written, and so only once, however the keys are divided among spans.
         """
 
     def gate(self, x: Tensor, gate: Tensor, sigmoid: bool) -> Tensor:

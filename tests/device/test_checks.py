@@ -83,6 +83,7 @@ def test_every_operation_has_a_check_that_calls_it():
         "qwen3.5-moe",
         "lfm2",
         "nemotron-h-moe",
+        "gpt-oss",
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -91,6 +92,8 @@ def test_the_cpus_kernels_pass(variant, dtype):
     unused = {"quantized_linear", "packed_linear", "packed_experts"} | (
         set() if "moe" in variant else {"route", "experts"}
     )
+    if variant == "gpt-oss":  # It has only experts, whose biases need the kernel of packed ones.
+        unused ^= {"route", "packed_experts", "activate"}
     recurrent = {"gate", "gated_norm", "convolve", "linear_attention"}
     used = {"qwen3.5-moe": recurrent, "lfm2": {"gate", "convolve"}, "nemotron-h-moe": recurrent - {"gate"}}
     unused |= recurrent - used.get(variant, set())
@@ -202,6 +205,19 @@ FAULTS = {
         "gemma4-e",
         "rope_store",
         given("rope_store", head_norms=lambda x: x._replace(values=None)),
+    ),
+    "no sinks": ("gpt-oss", "attend", given("attend", sinks=lambda _: None)),
+    "sinks counted twice": ("gpt-oss", "attend", given("attend", sinks=lambda x: x + np.log(2))),
+    "another head's sink": ("gpt-oss", "attend", given("attend", sinks=lambda x: x.roll(1))),
+    "no clamp": (
+        "gpt-oss",
+        "packed_experts",
+        given("packed_experts", activation=fields(limit=lambda x: 9 * x)),
+    ),
+    "no down bias": (
+        "gpt-oss",
+        "packed_experts",
+        given("packed_experts", experts=lambda x: [each._replace(down_bias=None) for each in x]),
     ),
     "no latent norm": (
         "deepseek-v3",

@@ -305,7 +305,7 @@ def test_a_hybrid_model_runs_in_cuda_graphs(variant, dtype, start, tmp_path):
 
 
 @on_any_card
-@pytest.mark.parametrize("variant", ["gemma4-e", "deepseek-v3"])
+@pytest.mark.parametrize("variant", ["gemma4-e", "deepseek-v3", "gpt-oss"])
 def test_layers_that_cache_differently_run_in_cuda_graphs(variant, start, tmp_path):
     model = tiny.build(variant)
     with start(tiny.save(model, tmp_path)) as generator:

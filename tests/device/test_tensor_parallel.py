@@ -55,6 +55,7 @@ def hidden_states(decoder):
         ("gemma4-moe", 2, {}),
         ("deepseek-v3", 2, {}),
         ("glm4-moe-lite", 2, {}),
+        ("gpt-oss", 2, {}),
         ("granite", 2, {}),
         ("qwen3-vl-moe", 2, {}),
     ],

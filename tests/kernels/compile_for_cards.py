@@ -25,6 +25,7 @@ from batchgen_kernels.gpu.precompile import run_compiled
 from batchgen_kernels.interface import (
     ActivationSpec,
     AttentionMetadata,
+    ClampedSwiglu,
     Convolution,
     HeadNorms,
     Launch,
@@ -90,7 +91,9 @@ def integers(*shape):
     return torch.zeros(shape, dtype=torch.int32)
 
 
-def attention_layer(dtype, heads, kv_heads, dim, rotated, window=0, softcap=0.0, cache_dtype=None):
+def attention_layer(
+    dtype, heads, kv_heads, dim, rotated, window=0, softcap=0.0, cache_dtype=None, sinks=None
+):
     qkv = torch.zeros(8, heads + 2 * kv_heads, dim, dtype=dtype)
     cache = PagedKV(*torch.zeros(2, 4, kv_heads, 16, dim, dtype=cache_dtype or dtype))
     launches = tuple(Launch(integers(8, 8), integers(1), wide) for wide in (True, False))
@@ -113,7 +116,16 @@ def attention_layer(dtype, heads, kv_heads, dim, rotated, window=0, softcap=0.0,
             else (None, None)
         ),
     )
-    gpu.attend(qkv[:, :heads], cache, batch, 0.1, window, softcap)
+    gpu.attend(qkv[:, :heads], cache, batch, 0.1, window, softcap, sinks)
+
+
+def gpt_oss_layer(dtype):
+    attention_layer(dtype, 64, 8, 64, 64, window=128, sinks=torch.zeros(64))
+    x = torch.zeros(128, 2880, dtype=dtype)
+    expert = Expert([x], x.new_zeros(2880, 64), x[0, :128], x[0])
+    gpu.packed_experts([expert] * 6, ClampedSwiglu(1.702, 7.0), dtype)(
+        x[:8], integers(8, 2).long(), torch.zeros(8, 2)
+    )
 
 
 def latent_layer(dtype, heads):
@@ -209,6 +221,7 @@ MODELS = {
     "gemma_full": lambda dtype: attention_layer(dtype, 8, 4, 256, 256),
     "gemma4_full": lambda dtype: attention_layer(dtype, 16, 2, 512, 128),
     "deepseek": lambda dtype: latent_layer(dtype, 128),
+    "gpt_oss": gpt_oss_layer,
     "odd": lambda dtype: attention_layer(dtype, 21, 1, 80, 32),
     "gpt2": lambda dtype: attention_layer(dtype, 12, 12, 64, 0),
     "experts": expert_layer,

@@ -9,6 +9,7 @@ MODELS = (
     "gemma_full",
     "gemma4_full",
     "deepseek",
+    "gpt_oss",
     "odd",
     "gpt2",
     "experts",

@@ -20,6 +20,7 @@ class Scene:
     shape: tuple[int, int, int, int]
     seqs: list[tuple[int, int]]  # each one's length, and how many of its last tokens are in the step
     shared_blocks: int = 0
+    sinks: torch.Tensor | None = None
 
     def __post_init__(self):
         self.heads, kv_heads, self.dim, self.block_size = self.shape
@@ -70,7 +71,7 @@ class Scene:
 
     def arguments(self, launches, window, softcap):
         batch = batch_of(self.positions, (), self.tables.tolist(), launches, self.heads, self.dim)
-        return self.queries, self.cache, batch, self.dim**-0.5, window, softcap
+        return self.queries, self.cache, batch, self.dim**-0.5, window, softcap, self.sinks
 
     def check(self, launches, window=0, softcap=0.0):
         """The kernel, on these launches, against the reference with one span for each sequence."""
@@ -167,6 +168,21 @@ def test_pieces_of_the_keys_are_merged(backend, shape, window, spoiled):
     merge = Launch(ints([[0, 1, 0, 90, 90, 2, NONE, 2]]), ints([1]), wide=False)
     result = scene.check([Launch(ints(pieces), ints([3]), wide=True), scene.own_launches()[0], merge], window)
     assert result[0].isnan().all() == spoiled
+
+
+@pytest.mark.parametrize("window", [0, 12])
+def test_a_sink_counts_once_over_shared_keys_and_pieces(backend, window):
+    """Token 0 merges pieces, and the next two share keys. The first sink takes nothing, and the last all."""
+    sinks = torch.tensor([-300.0, *range(7), 300])
+    scene = Scene(backend, SHAPES[0], [(90, 1), (33, 1), (60, 1), (20, 4)], shared_blocks=2, sinks=sinks)
+    first = [[0, 1, 0, start, start + 30, NONE, 3 + start // 30, 0] for start in (0, 30, 60)]
+    first += [[1, 2, 1, 0, 32, NONE, 1, 0]]
+    last = [[0, 1, 0, 90, 90, 3, NONE, 2], [1, 1, 1, 32, 33, 1, NONE, 0], [2, 1, 2, 32, 60, 2, NONE, 0]]
+    prompt = scene.own_launches()[0]
+    launches = [Launch(ints(first), ints([4]), wide=True), prompt, Launch(ints(last), ints([3]), wide=False)]
+    sizes = scene.check(launches, window).float().view(7, 9, -1).abs().amax(2)
+    assert (sizes[:, 0] > 0.1).all()
+    assert (sizes[:, -1] < 1e-20).all()
 
 
 @pytest.mark.interpreted_in_float16

@@ -119,6 +119,7 @@ def test_every_kernel_compiles_for_an_h100():
             "fp8-bfloat16",
             "mxfp4-bfloat16",
             "deepseek-bfloat16",
+            "gpt_oss-bfloat16",
         ],
     )
     for case, kernels in found.items():

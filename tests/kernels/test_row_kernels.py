@@ -6,7 +6,7 @@ from kernel_backends import ints
 from torch.nn import functional
 
 from batchgen_kernels import reference
-from batchgen_kernels.interface import Norm
+from batchgen_kernels.interface import ClampedSwiglu, Norm
 
 
 @pytest.mark.parametrize("width", [5, 576, 1001])
@@ -35,6 +35,15 @@ def test_activate(backend, activation, gated):
     x[0, :7] = torch.tensor([0, 30, -30, 200, -200, 1e-3, -1e-3])
     expected = reference.activate(x.float(), activation, gated)
     backend.assert_close(backend.run("activate", x, activation, gated), expected)
+
+
+@pytest.mark.interpreted_in_float16
+def test_clamped_swiglu(backend):
+    x, activation = backend.randn(11, 2 * 1003, scale=6), ClampedSwiglu(1.702, 7)
+    x[0, :3], x[1, 0], x[2, 1003] = torch.tensor([0, 200, -200]), torch.nan, torch.nan
+    result = backend.run("activate", x, activation, True)
+    backend.assert_close(result, reference.activate(x.float(), activation, True))
+    assert result.isnan().nonzero().tolist() == [[1, 0], [2, 0]]
 
 
 @pytest.mark.parametrize("biased", [False, True])

@@ -1,4 +1,4 @@
-"""Models whose layers do not all cache alike, Gemma 4 and DeepSeek-V3, through the features of the engine.
+"""Models whose layers do not all cache alike (Gemma 4, DeepSeek-V3, gpt-oss) with the engine's features.
 
 test_families.py compares every family's logits, greedy tokens and beams with those of transformers.
 """
@@ -17,7 +17,7 @@ from batchgen.device.precision import Precision
 from batchgen.model.checkpoint import read_config, read_spec
 
 
-@pytest.fixture(scope="module", params=["gemma4-e", "deepseek-v3"])
+@pytest.fixture(scope="module", params=["gemma4-e", "deepseek-v3", "gpt-oss"])
 def saved(request, tmp_path_factory):
     model = tiny.build(request.param)
     return model, tiny.save(model, tmp_path_factory.mktemp(request.param))

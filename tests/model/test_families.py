@@ -127,6 +127,8 @@ def in_mixture(**changes):
         ("gemma4-moe", in_rope(pairs="halves")),
         ("gemma4-e", in_attention(lambda each, _: {"kv_source": 0} if each.kv_source == 2 else {})),
         ("deepseek-v3", in_rope(pairs="halves")),
+        ("gpt-oss", lambda spec: replace(spec, activation=replace(spec.activation, limit=7.0))),
+        ("gpt-oss", lambda spec: replace(spec, names=replace(spec.names, interleaved_gate=False))),
         ("mixtral", in_mixture(renormalize=False)),
         ("glm4-moe", in_mixture(top_groups=3)),
         ("granite", lambda spec: replace(spec, eps=spec.eps * spec.residual_scale**2)),

@@ -103,9 +103,11 @@ def _attend(
     qkv = qkv.to(inputs.precision.dtype)
     queries = inputs.place(qkv)[:, : layer.heads]
     own_cache, own_batch = _cache(layer, inputs.place(planes)), inputs.place(batch)
-    actual = kernels.attend(queries, own_cache, own_batch, scale, window, cap)
+    # These sinks weigh about as much as all the keys of a span.
+    sinks = inputs.randn(layer.heads, dtype=torch.float32) + 4 if inputs.spec.names.sinks else None
+    actual = kernels.attend(queries, own_cache, own_batch, scale, window, cap, inputs.place(sinks))
     wide = _cache(layer, planes.float())
-    expected = reference.attend(qkv[:, : layer.heads].float(), wide, batch, scale, window, cap)
+    expected = reference.attend(qkv[:, : layer.heads].float(), wide, batch, scale, window, cap, sinks)
     what = f"attention in a window of {window}" if window else "attention"
     yield Comparison(what, actual, expected, 4 * inputs.tolerance)  # it rounds its weights too
     cursors = torch.cat([launch.cursor.cpu() for launch in own_batch.launches])

@@ -165,7 +165,8 @@ def mixtures_of(spec: Spec) -> list[MoeSpec]:
 def experts(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     """The reference runs on the device here, since a layer's experts may take gigabytes."""
     spec, packing = inputs.spec, inputs.precision.packing(inputs.spec)
-    for mixture in () if packing and packing.expert_share == 1 else mixtures_of(spec):
+    unbiased = [each for each in mixtures_of(spec) if not each.bias]  # `packed_experts` runs the others
+    for mixture in () if packing and packing.expert_share == 1 else unbiased:
         count, chosen = mixture.experts, mixture.top_k
         width = mixture.latent or spec.hidden
         up = inputs.weight(count * (1 + spec.gated) * mixture.intermediate, width).view(count, -1, width)

@@ -15,7 +15,7 @@ from batchgen.device.checks.layers import (
 )
 from batchgen.device.checks.random_packed import random_packed
 from batchgen_kernels import reference
-from batchgen_kernels.interface import Kernels
+from batchgen_kernels.interface import ClampedSwiglu, Kernels
 from batchgen_kernels.packed import Expert, PackedFormat, PackedWeight
 from batchgen_kernels.reference.packed import widen
 
@@ -51,18 +51,32 @@ def packed_linear(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]
 def packed_experts(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
     """The reference runs on the device here, and the experts share their weights' memory until then."""
     spec, packing = inputs.spec, inputs.precision.packing(inputs.spec)
-    for format in packing.formats if packing and packing.expert_share else ():
-        for mixture in mixtures_of(spec):
+    share = packing.expert_share if packing else 0
+    for mixture in mixtures_of(spec):
+        formats: list[PackedFormat | None] = [*packing.formats] if packing and share else []
+        formats += [None] if mixture.bias and share < 1 else []  # for wide matrices
+        for format in formats:
             count, inner, width = mixture.experts, mixture.intermediate, mixture.latent or spec.hidden
             outputs = inner * (1 + spec.gated)
-            up = _weight(inputs, format, outputs + count, width).to(inputs.device)
-            down = _weight(inputs, format, width + count, inner).to(inputs.device)
+            up, down = (
+                _weight(inputs, format, *shape).to(inputs.device) if format else inputs.weight(*shape)
+                for shape in ((outputs + count, width), (width + count, inner))
+            )
             experts = [Expert([up[at : at + outputs]], down[at : at + width]) for at in range(count)]
+            experts = [_with_biases(each, inputs) for each in experts] if mixture.bias else experts
             given, dtype = routed_tokens(inputs, mixture), inputs.precision.dtype
             expected = reference.packed_experts(experts, spec.activation, dtype)(*given)
             actual = kernels.packed_experts(experts, spec.activation, dtype)(*given)
-            what = f"{mixture.top_k} of {count} experts of {format}"
+            what = f"{mixture.top_k} of {count} experts of {format or dtype}"
             yield Comparison(what, actual, expected, product_tolerance(inputs))
+
+
+def _with_biases(expert: Expert, inputs: CheckInputs) -> Expert:
+    """Return the expert with random biases, of which some reach the limit of a clamped activation."""
+    activation = inputs.spec.activation
+    scale = activation.limit if isinstance(activation, ClampedSwiglu) else 1.0
+    up, down = inputs.randn(len(expert.up[0]), scale=scale), inputs.randn(len(expert.down), scale=scale)
+    return expert._replace(up_bias=inputs.place(up), down_bias=inputs.place(down))
 
 
 def _weight(inputs: CheckInputs, format: PackedFormat, outputs: int, width: int) -> PackedWeight:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from batchgen.model.config import ConfigReader
-from batchgen.model.families import deepseek, gemma, gpt, hybrid, llama, mistral, qwen
+from batchgen.model.families import deepseek, gemma, gpt, gpt_oss, hybrid, llama, mistral, qwen
 from batchgen.model.spec import Spec
 
 FAMILIES: dict[str, Callable[[ConfigReader], Spec]] = {
@@ -15,6 +15,7 @@ FAMILIES: dict[str, Callable[[ConfigReader], Spec]] = {
     "glm4_moe": deepseek.glm4_moe,
     "glm4_moe_lite": deepseek.deepseek_v3,
     "gpt2": gpt.gpt2,
+    "gpt_oss": gpt_oss.gpt_oss,
     "granite": llama.granite,
     "granitemoehybrid": hybrid.granitemoehybrid,
     "lfm2": hybrid.lfm2,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from batchgen_kernels import reference
-from batchgen_kernels.interface import Activation
+from batchgen_kernels.interface import Activation, ActivationName
 
 
 def linear_weight(module: Any) -> Tensor | None:
@@ -31,7 +31,7 @@ def experts_activation(module: Any) -> Activation | None:
     values = torch.tensor([-1e4, -30, -2.7, -0.4, 0.6, 2.7, 30, 1e4], dtype=torch.float32, device="cpu")
     probe = torch.cartesian_prod(values, values)
     gated = module._apply_gate(probe)
-    for activation in get_args(Activation):
+    for activation in get_args(ActivationName):
         if torch.allclose(gated, reference.activate(probe, activation, True), rtol=1e-5, atol=1e-5):
             return activation
     return None

@@ -20,6 +20,7 @@ from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
     exp,
     integer_scratch,
+    largest,
     load,
     load_up_to,
     scratch,
@@ -44,8 +45,9 @@ def span_shape(group: int) -> SpanShape:
 
 
 def attend(
-    queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float
-) -> Tensor:
+    queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float,
+    sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     tokens, heads, dim = queries.shape
     # Latent attention's values are summed at the width of their keys, and the surplus is never written.
     _, kv_heads, block_size, value_dim = cache.values.shape
@@ -56,7 +58,7 @@ def attend(
     for launch in batch.launches:
         _attend(
             UNTIL_DONE, launch.spans.contiguous(), launch.count, tasks, queries, queries.stride(0), out,
-            heads, kv_heads, dim, usual_dim, value_dim, cache.keys, cache.values, block_size,
+            heads, kv_heads, dim, usual_dim, value_dim, cache.keys, cache.values, sinks, block_size,
             batch.tables, batch.tables.stride(0), batch.positions, batch.last_seen,
             batch.partial, batch.partial_lse, scale, window, softcap,
         )  # fmt: skip
@@ -67,7 +69,7 @@ def attend(
 def _attend(
     task: int, spans: Pointer, span_count: Pointer, tasks: int, queries: Pointer, stride: int, out: Pointer,
     heads: int, kv_heads: int, any_dim: int, usual_dim: Constant, value_dim: int, keys: Pointer,
-    values: Pointer, block_size: int, tables: Pointer, table_width: int, positions: Pointer,
+    values: Pointer, sinks: Pointer, block_size: int, tables: Pointer, table_width: int, positions: Pointer,
     last_seen: Pointer, partial: Pointer, partial_lse: Pointer, scale: float, window: int, softcap: float,
 ) -> int:  # fmt: skip
     items = span_count[0] * kv_heads
@@ -147,6 +149,8 @@ def _attend(
 
             for row in range(rows):
                 mass = total(load(masses + row * LANES))
+                if sinks and target < 0:
+                    mass += largest(exp(sinks[owners[row] % heads] - bases[row]))
                 share, later = 1 / mass if mass != 0 else 0.0, target * heads + owners[row]
                 if target >= 0:
                     partial_lse[later] = bases[row] + math.log(mass)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from batchgen_kernels.interface import Activation
+from batchgen_kernels.interface import Activation, ClampedSwiglu
 
 TILE = 1024
 
@@ -38,8 +38,22 @@ def activate_kernel(
     tl.store(out_ptr + row * WIDTH + column, y, inside)
 
 
+@triton.jit
+def clamped_swiglu_kernel(x_ptr, out_ptr, alpha, limit, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside, x = column < WIDTH, x_ptr + row * 2 * WIDTH + column
+    gate, up = tl.load(x, inside, 0).to(tl.float32), tl.load(x + WIDTH, inside, 0).to(tl.float32)
+    gate = tl.where(gate > limit, limit, gate)  # Unlike `minimum`, this keeps a NaN.
+    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    tl.store(out_ptr + row * WIDTH + column, gate * tl.sigmoid(alpha * gate) * (up + 1), inside)
+
+
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     width = x.shape[1] // 2 if gated else x.shape[1]
-    out = x.new_empty(len(x), width)
-    activate_kernel[len(x), triton.cdiv(width, TILE)](x, out, width, activation, gated, TILE)
+    out, grid = x.new_empty(len(x), width), (len(x), triton.cdiv(width, TILE))
+    if isinstance(activation, ClampedSwiglu):
+        clamped_swiglu_kernel[grid](x, out, float(activation.alpha), float(activation.limit), width, TILE)
+    else:
+        activate_kernel[grid](x, out, width, activation, gated, TILE)
     return out

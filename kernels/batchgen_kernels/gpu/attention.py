@@ -96,7 +96,7 @@ def _attend_to_keys(
 
 @triton.jit
 def attend_kernel(
-    queries_ptr, keys_ptr, values_ptr, out_ptr, partial_ptr, lse_ptr, positions_ptr, last_seen_ptr,
+    queries_ptr, keys_ptr, values_ptr, sinks_ptr, out_ptr, partial_ptr, lse_ptr, positions_ptr, last_seen_ptr,
     tables_ptr, spans_ptr, count_ptr, cursor_ptr, scale,
     QUERY_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, PADDED_DIM: tl.constexpr, ROTATED: tl.constexpr, BLOCK: tl.constexpr,
@@ -162,6 +162,9 @@ def attend_kernel(
             BLOCK_STRIDE, DIM, ROTATED, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, True,
         )  # fmt: skip
 
+        if sinks_ptr is not None:
+            sink = tl.exp2(tl.minimum(tl.load(sinks_ptr + head) * LOG2E - top, 120))
+            mass += tl.where(target < 0, sink, 0)
         mass = tl.where(mass == 0, 1, mass)  # 0 means that the row has seen no key
         result, live = acc / mass[:, None], row < count * GROUP
         if target >= 0:
@@ -185,8 +188,9 @@ def span_shape(group: int) -> SpanShape:
 
 
 def attend(
-    queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float
-) -> Tensor:
+    queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float,
+    sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     tokens, heads, key_dim = queries.shape
     _, kv_heads, block_size, dim = cache.values.shape
     card, group = gpu_properties(queries.device), heads // kv_heads
@@ -196,7 +200,7 @@ def attend(
         longest = max(launch.longest, shape.wide if launch.wide else shape.narrow)
         launch_fitted(
             attend_kernel, card, tile, lambda tile: card.processors * tile.programs,
-            queries, *cache, out, batch.partial, batch.partial_lse, batch.positions, batch.last_seen,
+            queries, *cache, sinks, out, batch.partial, batch.partial_lse, batch.positions, batch.last_seen,
             batch.tables, launch.spans, launch.count, launch.cursor, scale,
             queries.stride(0), batch.tables.shape[1], heads, kv_heads, dim, padded_dim(dim), key_dim - dim,
             block_size, window, float(softcap), launch.wide, cache.keys.numel() >= 2**31,

@@ -120,4 +120,5 @@ class GroupedExperts:
 
 
 def experts(up: Tensor, down: Tensor, activation: Activation) -> Experts:
+    assert isinstance(activation, str), "`grouped_kernel` has only the activations of `activation_of`"
     return GroupedExperts(up, down, activation)

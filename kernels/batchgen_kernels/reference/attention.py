@@ -16,8 +16,9 @@ def span_shape(group: int) -> SpanShape:
 
 
 def attend(
-    queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float
-) -> Tensor:
+    queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float,
+    sinks: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """Return the attention of queries [tokens, heads, dim], with the heads flattened.
 
     `SPAN_FIELDS` in interface.py describes the eight numbers of a span.
@@ -48,6 +49,8 @@ def attend(
             lse = scores.logsumexp(2)
             for rows in earlier:
                 lse = torch.logaddexp(lse, batch.partial_lse[rows])
+            if sinks is not None and target < 0:
+                lse = torch.logaddexp(lse, sinks)
             # A query that has seen no key yet has weights of 0, where -inf - -inf would be NaN.
             base = lse.masked_fill(lse == -torch.inf, 0)
             result = torch.einsum("qhk,khd->qhd", (scores - base[..., None]).exp(), values)
