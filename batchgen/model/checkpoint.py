@@ -191,9 +191,12 @@ def read_config(stored: dict[str, Any]) -> Any:
         raise Refused(f"transformers {transformers.__version__} does not know {family!r}; {advice}")
     try:
         config = transformers.CONFIG_MAPPING[family].from_dict(_cleaned(stored))
-        config.get_text_config()  # It raises if there are several.
     except Exception as error:  # Each family validates its config with exceptions of its own.
         raise Refused(f"its config.json is not valid: {' '.join(str(error).split())}") from None
+    try:
+        config.get_text_config()
+    except ValueError:
+        raise Refused("it is made of several text models; use a causal language model") from None
     _refuse_custom_class(stored.get("auto_map") or {}, config)
     return config
 

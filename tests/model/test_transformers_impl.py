@@ -78,12 +78,21 @@ def test_the_engines_features_work_as_with_our_decoder(tiny_model, engine):
         with batchgen.Generator(tiny_model, device="cpu", model_impl=model_impl, **engine) as generator:
             sampled = tokens(generator, n=2, temperature=0.8, seed=1, repetition_penalty=1.3)
             found.append([tokens(generator), sampled, tokens(generator, regex="[a-z ]{30}")])
+            labelled = generator.generate(PROMPTS, choice=["one two", "three", "four five six"])
+            found[-1].append([result.completions[0].text for result in labelled])
     assert found[0] == found[1]
 
 
-@pytest.mark.parametrize("engine", [{"dtype": "bfloat16"}, {"quantize": "int8"}, {"quantize": "fp8"}])
+@pytest.mark.parametrize(
+    "engine",
+    [
+        {"device": "cpu", "dtype": "bfloat16"},
+        {"device": "cpu", "quantize": "int8"},
+        pytest.param({"device": "cuda", "dtype": "bfloat16", "quantize": "fp8"}, marks=pytest.mark.gpu),
+    ],
+)
 def test_narrow_types_stay_close(neox, engine):
-    with batchgen.Generator(neox, device="cpu", **engine) as generator:
+    with batchgen.Generator(neox, kv_cache="1MiB", **engine) as generator:
         [completion] = generator.generate(PROMPTS[1:2], max_tokens=16, logprobs=0, ignore_eos=True)[
             0
         ].completions
