@@ -24,7 +24,7 @@ PIP_INSTALL = .venv/bin/python -m pip install --quiet --prefer-binary --constrai
 TWO_PROCESSES = $(shell $(RUN) -c 'import xdist' 2>/dev/null && echo --numprocesses 2 --dist loadfile)
 
 .PHONY: help install run test test-gpu test-simulated test-cards test-models test-lowest test-newest check-wheels
-.PHONY: fuzz soak lint schemas bench bench-gpu bench-host bench-cpu bench-paper
+.PHONY: fuzz soak lint schemas bench bench-gpu bench-host bench-cpu bench-images bench-paper
 .DEFAULT_GOAL := help
 
 help: ## list these targets
@@ -34,7 +34,7 @@ install: .venv/installed-dev ## make .venv, with every extra, at the tested vers
 
 .venv/installed: pyproject.toml constraints.txt
 	$(MAKE_VENV)
-	$(PIP_INSTALL) .
+	$(PIP_INSTALL) ".[images]"
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt
@@ -96,6 +96,10 @@ bench-paper: $(INSTALLED_DEV) ## the experiments of the PagedAttention paper
 
 bench-cpu: $(INSTALLED_DEV) ## a real model on the CPU, beside transformers
 	$(RUN) -m benchmarks.cpu $(ARGS)
+
+bench-images: $(INSTALLED_DEV) ## SmolVLM on the CPU: its speed and tokens beside transformers', and its memory
+	$(RUN) -m benchmarks.images speed
+	$(RUN) -m benchmarks.images memory --tiles 1
 
 schemas: $(INSTALLED) ## write schemas/ again from the code
 	$(RUN) -m batchgen.cli.schemas schemas

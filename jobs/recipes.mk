@@ -10,7 +10,7 @@ RECIPE_OUTPUT = $(or $(OUTPUT),out/$@)
 RECIPE_INPUT = $(if $(INPUT),"$(INPUT)")
 RECIPE_FLAGS = $(if $(MODEL),--model "$(MODEL)") $(ARGS)
 
-.PHONY: label extract synthesize translate best-of-n
+.PHONY: label extract synthesize translate caption best-of-n
 
 label: $(INSTALLED) ## recipe: one of some labels for each row, with probabilities
 	$(BATCHGEN) run $(RECIPE_INPUT) --job $(RECIPES)label.toml -o "$(RECIPE_OUTPUT)" $(RECIPE_FLAGS)
@@ -23,6 +23,9 @@ synthesize: $(INSTALLED) ## recipe: synthetic data, with several samples for eac
 
 translate: $(INSTALLED) ## recipe: translation by beam search
 	$(BATCHGEN) run $(RECIPE_INPUT) --job $(RECIPES)translate.toml -o "$(RECIPE_OUTPUT)" $(RECIPE_FLAGS)
+
+caption: $(INSTALLED) ## recipe: a caption for each image in a folder
+	$(BATCHGEN) run $(RECIPE_INPUT) --job $(RECIPES)caption.toml -o "$(RECIPE_OUTPUT)" $(RECIPE_FLAGS)
 
 best-of-n: $(INSTALLED) ## recipe: sample several answers, then judge each
 	$(BATCHGEN) run $(RECIPE_INPUT) --job $(RECIPES)sample.toml -o "$(RECIPE_OUTPUT)-samples" $(RECIPE_FLAGS)

@@ -12,6 +12,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+import tiny_vision
 from api_helpers import ROOT, command, jsonl, make_commands, rows_of
 from batchgen.job.progress import ProgressDisplay
 
@@ -51,6 +52,13 @@ def test_a_recipe_runs_and_then_does_nothing(roomy_model, target, count, check, 
     before = state()
     assert set(make(target, f"MODEL={roomy_model}")) == {0}
     assert state() == before
+
+
+def test_the_recipe_for_images(tmp_path):
+    assert make("caption", f"MODEL={tiny_vision.Tiny('smolvlm', tmp_path / 'model').folder}") == [0]
+    rows = rows_of("out/caption")
+    assert [Path(row["image"]).name for row in rows] == sorted(os.listdir(ROOT / "jobs/pictures"))
+    assert len({row["completions"][0]["logprob"] for row in rows}) == 4
 
 
 def test_a_recipe_takes_an_input_and_resumes(roomy_model, monkeypatch, capsys):

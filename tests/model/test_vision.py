@@ -57,7 +57,7 @@ def test_greedy_tokens_and_beams_equal_transformers(model, small_steps):
 
 @pytest.mark.hub
 def test_smolvlm_equals_transformers():
-    """Each image is one tile here. `make check-images` compares them at their full size."""
+    """Each image is one tile here. `make bench-images` compares them at their full size."""
     name, one_tile = "HuggingFaceTB/SmolVLM-256M-Instruct", {"size": {"longest_edge": 512}}
     chats = [chat("Name a colour."), chat(A, "Describe this."), chat(A, B, "Are these two alike?")]
     with batchgen.Generator(name, device="cpu", dtype="float32") as generator:

@@ -42,6 +42,10 @@ class VisionTower:
         }
         model.load_state_dict(tensors, assign=True)
         weights.refuse_unused(rf"(?!({'|'.join(family.modules)})\.).*|.*(position_ids|inv_freq)")
+        if device.type == "cpu" and dtype == torch.float32:
+            from batchgen.model.vision.fusion import fuse_tower
+
+            fuse_tower(model, family.vision)
 
     def encode(self, images: Sequence[Pixels]) -> list[Tensor]:
         """Return each image's features, [tokens, 1 + deepstack_layers, hidden]. The embeddings come first."""
