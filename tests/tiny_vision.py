@@ -89,6 +89,7 @@ VARIANTS = {
         ("Gemma3", "Gemma3", {"size": {"height": 16, "width": 16}}, {"image_seq_length": 16}),
         "<boi>",
     ),
+    "gemma4-causal": gemma4("gemma4-moe"),
     "gemma4": gemma4("gemma4-e", use_bidirectional_attention="vision"),
 }
 

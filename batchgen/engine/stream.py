@@ -95,7 +95,7 @@ class Stream:
         self._wake = threading.Event()
         self._closed = threading.Event()
         self._failure: BaseException | None = None
-        self._exhausted = False
+        self._exhausted = self._is_tokenizing = False
         self._open_rows = 0
         self._results: list[Result] = []
 
@@ -146,7 +146,8 @@ class Stream:
                 return
             self._wait_for_threads()
             self._take_rows()
-            latest = time.monotonic() if self._open_rows > open_rows else latest
+            if self._open_rows > open_rows or self._is_tokenizing:  # Only the input can stall.
+                latest = time.monotonic()
 
     def _has_room(self) -> bool:
         rows = self._engine.waiting + self._duplicates.waiting
@@ -224,9 +225,10 @@ class Stream:
             batch = [self._get(self._rows)]
             while len(batch) < BATCH and not self._rows.empty():
                 batch.append(self._rows.get())
-            self._put(
-                self._tokenized, self._processor.process_inputs([row for row in batch if row is not None])
-            )
+            self._is_tokenizing = True
+            requests = self._processor.process_inputs([row for row in batch if row is not None])
+            self._is_tokenizing = False
+            self._put(self._tokenized, requests)
             if batch[-1] is None:
                 self._put(self._tokenized, None)
             self._wake.set()

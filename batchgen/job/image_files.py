@@ -53,10 +53,10 @@ def scan_images(
         if scan.stamp != was.stamp and scan.sha256(notify) != was.sha256:
             raise JobChanged(f"the job's image files have changed since it began; {ADVICE}")
         was = replace(was, stamp=scan.stamp)
-    if stored and rows <= (was.rows if was else stored.rows):
-        return ImageScan(by_option or bool(was), files=was or None)
     if all(is_url(file.path) for file in source.files):  # Reading its rows would download it twice.
         return ImageScan(True if by_option else None if prompt_format.may_have_image_parts else False)
+    if stored and rows <= (was.rows if was else stored.rows):
+        return ImageScan(by_option or bool(was), files=was or None)
     in_parts = prompt_format.may_have_image_parts and (
         prompt_format.kind == "template" or any(map(_may_mention_images, source.files))
     )

@@ -22,8 +22,9 @@ from batchgen.schedule.groups import SequenceGroup
 from batchgen.schedule.in_flight import InFlightStep
 
 REMEMBERED = 1 << 17  # An image that comes again after this many others gets a new number.
-AHEAD_STEPS = 2  # Images are decoded this many steps' worth of tokens ahead of admission,
-AHEAD_BYTES = 1 << 30  # as far as they fit in this much memory.
+# Images are decoded ahead of admission: this many steps' worth of tokens, or two images if that is more, as
+# far as they fit in these bytes.
+AHEAD_STEPS, AHEAD_BYTES = 2, 1 << 30
 THREADS = 16
 
 
@@ -62,7 +63,7 @@ class ImageScheduler:
             if number in wanted or number in self._encoded:
                 continue
             memory, count = memory + image.load_bytes, count + 1
-            is_far = count > AHEAD_STEPS and tokens > AHEAD_STEPS * self._config.token_budget
+            is_far = count > 2 and tokens > AHEAD_STEPS * self._config.token_budget
             if is_far or (count > 1 and memory > AHEAD_BYTES):
                 break
             wanted.add(number)

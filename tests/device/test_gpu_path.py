@@ -313,3 +313,14 @@ def test_layers_that_cache_differently_run_in_cuda_graphs(variant, start, tmp_pa
     for each in result.completions:
         wanted = oracle.own_logprobs(model, COMMON[:22], each.token_ids)
         assert each.token_logprobs == pytest.approx(wanted.tolist(), abs=1e-3)
+
+
+@on_any_card
+@pytest.mark.parametrize("variant", ["qwen3-vl", "gemma3"])
+def test_images_give_what_they_give_on_a_cpu(variant, start, tmp_path):
+    """Their steps run outside the graphs, with M-RoPE and DeepStack or with tokens that see each other."""
+    tiny_vision = pytest.importorskip("tiny_vision")  # it needs Pillow
+    folder = tiny_vision.Tiny(variant, tmp_path / "model").folder
+    chats = [tiny_vision.chat(tiny_vision.picture(seed), "What?") for seed in range(2)]
+    with start(folder) as on_card, start(folder, device="cpu") as on_cpu:
+        assert_same(on_card.generate(chats, max_tokens=3), on_cpu.generate(chats, max_tokens=3))

@@ -3,6 +3,7 @@
 import base64
 import os
 import struct
+import sys
 import zlib
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from PIL import Image
 from transformers.image_utils import load_image
 
 import batchgen
+import tiny
 import tiny_vision
 from api_helpers import command, jsonl
 from batchgen.core.errors import Refused
@@ -306,11 +308,33 @@ def test_changed_images_make_a_changed_job(inputs, run, wanted):
         run(inputs, **options)
 
 
+def test_a_text_job_has_no_part_in_any_of_this(run, monkeypatch):
+    for name in ("model", "tower", "processor", "decoding"):
+        monkeypatch.setitem(sys.modules, f"batchgen.model.vision.{name}", None)  # so importing it fails
+    [row] = run(jsonl([{"messages": [{"role": "system", "content": "Be brief."}, *user(TEXT)]}]))
+    assert row["error"] is None
+
+
+def test_ranks_and_a_full_cache_change_nothing(run, model):
+    for number in range(6):
+        save(f"photos/{number}.png", picture(number))
+    options = {"template": QUESTION, "n": 3, "beam": 3, "max_tokens": 40, "block_size": 4}
+    plain = run("photos", **options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("batchgen.schedule.forecast.CAUTION", -1000)
+        split = run("photos", **options, output="split", tensor_parallel=2, kv_cache="40KiB")
+    assert Output.read(Path("split")).manifest.stats["preemptions"] > 0
+    assert logprobs(split) == pytest.approx(logprobs(plain), abs=1e-3)
+
+
 def test_what_cannot_work_is_refused_before_loading(run, tiny_model, loads):
     save("photos/a.png", A), jsonl([{"n": 1}], "photos/n.jsonl")
+    unsupported, gemma = (tiny.save(each, Path(each)) for each in ("mistral3", "gemma3-multimodal"))
     pq.write_table(pa.table({"image": [encoded(A)], "n": [1]}), "in.parquet")
     for inputs, options, cause in [
         ("photos", {"template": QUESTION, "model": tiny_model}, "takes only text"),
+        ("photos", {"template": QUESTION, "model": unsupported}, "not supported for mistral3"),
+        ("photos", {"template": QUESTION, "model": gemma, "model_impl": "transformers"}, "on text only"),
         ("photos/*.png", {}, "pass --template"),
         ("photos/*", {"template": QUESTION}, "name only one kind"),
         ("in.parquet", {"image": "n", "template": QUESTION}, "'n' is int64"),

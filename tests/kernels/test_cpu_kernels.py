@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from batchgen_kernels import cpu, reference
 from batchgen_kernels.cpu import compiler, launch, matmul, processor
+from batchgen_kernels.cpu.dense_attention import dense_attention
 from batchgen_kernels.cpu.gemm_float import FloatLinear
 from batchgen_kernels.cpu.graphs import CpuGraphs
 from batchgen_kernels.cpu.launch import Kernel
@@ -235,3 +236,11 @@ sys.exit(pytest.main())
         text=True,
     )
     assert run.returncode == 0, run.stdout
+
+
+@pytest.mark.parametrize(("batch", "tokens", "heads", "dim"), [(2, 45, 2, 72), (1, 128, 3, 64), (3, 1, 1, 4)])
+def test_dense_attention_equals_torch(batch, tokens, heads, dim):
+    qkv = 3 * torch.randn(batch, tokens, 3, heads, dim, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.scaled_dot_product_attention(*qkv.double().permute(2, 0, 3, 1, 4))
+    found = dense_attention(qkv, dim**-0.5).view(batch, tokens, heads, dim).transpose(1, 2)
+    torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=1e-4)

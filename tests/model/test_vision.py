@@ -7,6 +7,7 @@ import transformers
 import batchgen
 import tiny_vision
 from batchgen.device.cpu import CpuPlatform
+from batchgen.model.checkpoint import Checkpoint
 from tiny_vision import chat, picture
 
 A, B, TALL = picture(1), picture(2), picture(3, 14, 40)
@@ -53,6 +54,23 @@ def test_greedy_tokens_and_beams_equal_transformers(model, small_steps):
     tokens, scores = tiny_vision.generate(model.model, given, eos, 6, num_beams=3, num_return_sequences=3)
     assert [each.token_ids for each in beams.completions] == tokens
     assert [each.score for each in beams.completions] == pytest.approx(scores, abs=2e-4)
+
+
+def test_the_tokens_that_a_header_implies_are_those_of_the_processor(model):
+    tokenizer = model.tokenizer
+
+    def spell(name, token):
+        return tokenizer.convert_ids_to_tokens(token)
+
+    processor = Checkpoint(str(model.folder)).vision.image_processor(spell, print)
+    for width, height in [(1, 1), (16, 16), (17, 33), (90, 7), (31, 32), (200, 150)]:
+        given = picture(0, width, height)
+        whole, small = (processor.open(given, "it", limit) for limit in (None, 100))
+        expected = model.processor(text=[processor.marker], images=[[given]], add_special_tokens=False)
+        assert tokenizer.encode(whole.placeholder, add_special_tokens=False) == list(expected["input_ids"][0])
+        assert whole.load().num_tokens >= small.load().num_tokens
+    # Gemma has one size, or here its smallest budget already.
+    assert (small.num_tokens < whole.num_tokens) != model.model.config.model_type.startswith("gemma")
 
 
 @pytest.mark.hub

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from batchgen.core.images import Pixels
 from batchgen.model.vision.families import Family, Part
@@ -34,13 +34,14 @@ class VisionTower:
         self._family, self._device, self._batch_patches = family, device, batch_patches
         self._model = model = empty_tower(family)
         _compute_buffers(model, device)
-        tensors = {
-            name: widen(weights.take(_stored_name(name, weights), tuple(empty.shape)), dtype).to(
-                device, copy=True
-            )
-            for name, empty in model.state_dict().items()
-        }
-        model.load_state_dict(tensors, assign=True)
+
+        def load(name: str, empty: Tensor) -> Tensor:
+            stored = weights.take(_stored_name(name, weights), tuple(empty.shape))
+            return widen(stored, dtype).to(device, copy=True)
+
+        model.load_state_dict(
+            {name: load(name, each) for name, each in model.state_dict().items()}, assign=True
+        )
         weights.refuse_unused(rf"(?!({'|'.join(family.modules)})\.).*|.*(position_ids|inv_freq)")
         if device.type == "cpu" and dtype == torch.float32:
             from batchgen.model.vision.fusion import fuse_tower
@@ -78,18 +79,12 @@ class VisionTower:
 
 def _compute_buffers(model: Any, device: torch.device) -> None:
     """Fill the buffers that no checkpoint stores, such as RoPE's frequencies. The weights are still empty."""
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(
-                module,
-                name,
-                nn.Buffer(torch.empty_like(buffer, device=device), persistent=_is_stored(module, name)),
-            )
+    stored = model.state_dict().keys()
+    for name, buffer in list(model.named_buffers()):
+        if name not in stored:
+            module, _, own = name.rpartition(".")
+            model.get_submodule(module).register_buffer(own, torch.empty_like(buffer, device=device), False)
     model.initialize_weights()
-
-
-def _is_stored(module: nn.Module, name: str) -> bool:
-    return name in module.state_dict()
 
 
 def _stored_name(name: str, weights: Weights) -> str:
