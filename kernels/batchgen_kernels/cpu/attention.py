@@ -46,8 +46,9 @@ def span_shape(group: int) -> SpanShape:
 
 def attend(
     queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float,
-    sinks: Tensor | None = None,
+    sinks: Tensor | None = None, invariant: bool = False,
 ) -> Tensor:  # fmt: skip
+    """If `invariant`, every row is updated in a tile, and chunks begin at multiples of their size."""
     tokens, heads, dim = queries.shape
     # Latent attention's values are summed at the width of their keys, and the surplus is never written.
     _, kv_heads, block_size, value_dim = cache.values.shape
@@ -60,7 +61,7 @@ def attend(
             UNTIL_DONE, launch.spans.contiguous(), launch.count, tasks, queries, queries.stride(0), out,
             heads, kv_heads, dim, usual_dim, value_dim, cache.keys, cache.values, sinks, block_size,
             batch.tables, batch.tables.stride(0), batch.positions, batch.last_seen,
-            batch.partial, batch.partial_lse, scale, window, softcap,
+            batch.partial, batch.partial_lse, scale, window, softcap, int(invariant),
         )  # fmt: skip
     return out
 
@@ -71,6 +72,7 @@ def _attend(
     heads: int, kv_heads: int, any_dim: int, usual_dim: Constant, value_dim: int, keys: Pointer,
     values: Pointer, sinks: Pointer, block_size: int, tables: Pointer, table_width: int, positions: Pointer,
     last_seen: Pointer, partial: Pointer, partial_lse: Pointer, scale: float, window: int, softcap: float,
+    invariant: int,
 ) -> int:  # fmt: skip
     items = span_count[0] * kv_heads
     each = max(1, min(ITEMS, items // tasks))
@@ -112,7 +114,7 @@ def _attend(
                     1 + span[7] if source >= 0 else 0, heads, dim, width,
                 )  # fmt: skip
                 token, head = (token + 1, 0) if head + 1 == group else (token, head + 1)
-            one_by_one = rows <= FEW and dim % RUN == 0
+            one_by_one = rows <= FEW and dim % RUN == 0 and not invariant
             for row in range(rows, 0 if one_by_one else (rows + HEIGHT - 1) // HEIGHT * HEIGHT):
                 lowest[row], highest[row], bases[row] = 0, -1, LOWEST  # a tile's spare rows see no key
                 store(masses + row * LANES, 0)
@@ -120,16 +122,17 @@ def _attend(
                     store(scaled + at, 0)
                     store(sums + at, 0)
 
+            skipped = start % CHUNK if invariant and start < end else 0
             if start < end:
-                _locate(ahead, table, start, end, kv_head, kv_heads, block_size, dim)
-            for key in range(start, end, CHUNK):
+                _locate(ahead, table, start, end, kv_head, kv_heads, block_size, dim, skipped)
+            for key in range(start - skipped, end, CHUNK):
                 places, ahead = ahead, places
                 if key + CHUNK < end:
-                    _locate(ahead, table, key + CHUNK, end, kv_head, kv_heads, block_size, dim)
+                    _locate(ahead, table, key + CHUNK, end, kv_head, kv_heads, block_size, dim, 0)
                 elif next_span[3] < next_span[4]:
                     _locate(
                         ahead, tables + next_span[2] * table_width, next_span[3], next_span[4],
-                        next_head, kv_heads, block_size, dim,
+                        next_head, kv_heads, block_size, dim, 0,
                     )  # fmt: skip
                 if one_by_one:
                     for row in range(rows):
@@ -189,17 +192,22 @@ def _resume(
 @inlined
 def _locate(
     places: Pointer, table: Pointer, start: int, end: int,
-    kv_head: int, kv_heads: int, block_size: int, dim: int,
+    kv_head: int, kv_heads: int, block_size: int, dim: int, skipped: int,
 ) -> None:  # fmt: skip
-    """Write the cache offset of each key of the chunk at `start`. The last key repeats past `end`."""
+    """Write the cache offset of each key of the chunk that begins `skipped` keys before `start`.
+
+    The first key repeats before `start`, and the last past `end`, since other slots may hold anything.
+    """
     entry, offset = divmod(start, block_size)
-    at, count = 0, min(CHUNK, end - start)
+    at, count = skipped, min(CHUNK, end - start + skipped)
     while at < count:
         place = (table[entry] * kv_heads + kv_head) * block_size + offset
         run = min(block_size - offset, count - at)
         for step in range(run):
             places[at + step] = (place + step) * dim
         at, entry, offset = at + run, entry + 1, 0
-    last = places[count - 1]
+    first, last = places[skipped], places[count - 1]
+    for at in range(skipped):
+        places[at] = first
     for at in range(count, CHUNK):
         places[at] = last

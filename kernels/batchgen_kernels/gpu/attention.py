@@ -49,26 +49,27 @@ def _attend_to_keys(
     q, q_rotated, top, mass, acc, keys_ptr, values_ptr, table, start, end, position, last_seen, scale,
     BLOCK_STRIDE: tl.constexpr, DIM: tl.constexpr, ROTATED: tl.constexpr, BLOCK: tl.constexpr,
     KEYS: tl.constexpr, DEPTH: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
-    INDEX: tl.constexpr, MASKED: tl.constexpr,
+    INDEX: tl.constexpr, MASKED: tl.constexpr, ALIGNED: tl.constexpr,
 ):  # fmt: skip
     """Update each row's maximum score, sum of weights and weighted sum of values with keys [start, end).
 
     `q` holds the queries, [rows, padded dim]. If DEPTH is less than that, it holds their pointers, [rows, 1].
     """
     dim = tl.arange(0, acc.shape[1])[None, :]
-    for first in range(start, end, KEYS):
+    for first in range(start - start % KEYS if ALIGNED else start, end, KEYS):
         key = first + tl.arange(0, KEYS)
+        live = (key < end) & (key >= start) if ALIGNED else key < end
         place, offset = key.to(tl.uint32) // BLOCK, key.to(tl.uint32) % BLOCK  # unsigned is cheaper
-        block = tl.load(table + place, key < end, 0) if MASKED else tl.load(table + place)
+        block = tl.load(table + place, live, 0) if MASKED else tl.load(table + place)
         slot = (block.to(INDEX) * BLOCK_STRIDE + offset.to(tl.int32) * (DIM + ROTATED))[:, None]
-        at, inside = slot + dim, (key < end)[:, None] & (dim < DIM)
+        at, inside = slot + dim, live[:, None] & (dim < DIM)
         if acc.shape[1] > DEPTH:
-            score = _scores_in_slices(q, keys_ptr + slot, (key < end)[:, None], DIM + ROTATED, DEPTH)
+            score = _scores_in_slices(q, keys_ptr + slot, live[:, None], DIM + ROTATED, DEPTH)
             v = tl.load(values_ptr + at, inside, 0.0).to(tl.float32)
         elif ROTATED:
             v = tl.load(values_ptr + at, inside, 0.0).to(q.dtype)
             more = tl.arange(0, q_rotated.shape[1])[None, :]
-            k = tl.load(keys_ptr + slot + DIM + more, (key < end)[:, None] & (more < ROTATED), 0.0)
+            k = tl.load(keys_ptr + slot + DIM + more, live[:, None] & (more < ROTATED), 0.0)
             score = tl.dot(q_rotated, tl.trans(k.to(q.dtype)), input_precision="ieee")
             score = tl.dot(q, tl.trans(v), score, input_precision="ieee")
         else:
@@ -82,6 +83,8 @@ def _attend_to_keys(
             score = (2 * tl.sigmoid(score * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP / scale)
         if MASKED:
             seen = key[None, :] < tl.minimum(last_seen + 1, end)[:, None]
+            if ALIGNED:
+                seen &= live[None, :]
             if WINDOW:
                 seen &= key[None, :] > (position - WINDOW)[:, None]
             score = tl.where(seen, score, -float("inf"))
@@ -101,7 +104,7 @@ def attend_kernel(
     QUERY_STRIDE: tl.constexpr, TABLE_WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, PADDED_DIM: tl.constexpr, ROTATED: tl.constexpr, BLOCK: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, WIDE: tl.constexpr, LARGE: tl.constexpr, TILES: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    INVARIANT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
     BLOCK_STRIDE: tl.constexpr = KV_HEADS * BLOCK * (DIM + ROTATED)
@@ -150,16 +153,16 @@ def attend_kernel(
         keys, values = keys_ptr + kv_head * BLOCK * DIM, values_ptr + kv_head * BLOCK * DIM
         if WINDOW:
             start = tl.maximum(start, tl.min(position) + 1 - WINDOW)
-        elif WIDE and DEPTH == PADDED_DIM:  # keys that every query sees need no masks
+        elif WIDE and DEPTH == PADDED_DIM and not INVARIANT:  # keys that every query sees need no masks
             whole = start + tl.maximum(tl.minimum(tl.min(position) + 1, end) - start, 0) // COLUMNS * COLUMNS
             top, mass, acc = _attend_to_keys(
                 q, q_rotated, top, mass, acc, keys, values, table, start, whole, position, last_seen, scale,
-                BLOCK_STRIDE, DIM, ROTATED, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, False,
+                BLOCK_STRIDE, DIM, ROTATED, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, False, False,
             )  # fmt: skip
             start = whole
         top, mass, acc = _attend_to_keys(
             q, q_rotated, top, mass, acc, keys, values, table, start, end, position, last_seen, scale,
-            BLOCK_STRIDE, DIM, ROTATED, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, True,
+            BLOCK_STRIDE, DIM, ROTATED, BLOCK, COLUMNS, DEPTH, WINDOW, SOFTCAP, INDEX, True, INVARIANT,
         )  # fmt: skip
 
         if sinks_ptr is not None:
@@ -189,8 +192,9 @@ def span_shape(group: int) -> SpanShape:
 
 def attend(
     queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float,
-    sinks: Tensor | None = None,
+    sinks: Tensor | None = None, invariant: bool = False,
 ) -> Tensor:  # fmt: skip
+    """If `invariant`, one loop takes all keys, in tiles that begin at multiples of their size."""
     tokens, heads, key_dim = queries.shape
     _, kv_heads, block_size, dim = cache.values.shape
     card, group = gpu_properties(queries.device), heads // kv_heads
@@ -204,6 +208,6 @@ def attend(
             batch.tables, launch.spans, launch.count, launch.cursor, scale,
             queries.stride(0), batch.tables.shape[1], heads, kv_heads, dim, padded_dim(dim), key_dim - dim,
             block_size, window, float(softcap), launch.wide, cache.keys.numel() >= 2**31,
-            triton.cdiv(longest * group, tile.rows),
+            triton.cdiv(longest * group, tile.rows), invariant,
         )  # fmt: skip
     return out

@@ -160,15 +160,16 @@ def linear_attention_kernel(
 
 
 def linear_attention(
-    qkv: Tensor, controls: Tensor, recurrence: Recurrence, states: Tensor, batch: StateRuns
-) -> Tensor:
+    qkv: Tensor, controls: Tensor, recurrence: Recurrence, states: Tensor, batch: StateRuns,
+    chunked: bool = True,
+) -> Tensor:  # fmt: skip
     _, heads, key_dim, value_dim = states.shape
     out = qkv.new_empty(len(qkv), heads * value_dim)
     linear_attention_kernel[heads * triton.cdiv(value_dim, COLUMNS), run_programs(len(qkv))](
         qkv, controls, recurrence.decay_rate, recurrence.step_bias, recurrence.skip, states, out,
         batch.runs, batch.count, qkv.stride(0), controls.stride(0), heads, recurrence.key_heads,
         key_dim, padded_dim(key_dim), value_dim, COLUMNS,
-        recurrence.skip is None, gpu_properties(qkv.device).has_tensor_cores(qkv.dtype),
+        recurrence.skip is None, chunked and gpu_properties(qkv.device).has_tensor_cores(qkv.dtype),
         num_warps=4 if key_dim <= 128 else 8, num_stages=1,
     )  # fmt: skip
     return out
