@@ -30,7 +30,12 @@ END = 2  # the token that ends its answers
 WAYS = 4  # samples, or beams
 TEMPERATURE, TOP_P = 0.8, 0.95
 JOBS = ("greedy", "sample", "beam")
-PRECISIONS: dict[str, Any] = {"float32": {"dtype": "float32"}, "default": {}, "int8": {"quantize": "int8"}}
+PRECISIONS: dict[str, Any] = {
+    "float32": {"dtype": "float32"},
+    "default": {},
+    "int8": {"quantize": "int8"},
+    "deterministic": {"dtype": "float32", "deterministic": True},
+}
 INSTRUCTIONS = (
     "Is this text about classes? Answer yes or no.",
     "Summarize in one sentence:",
@@ -46,7 +51,7 @@ class Trial:
     """The settings of one measurement, which are sent to the process that makes it."""
 
     engine: str
-    precision: str  # float32, int8, or default, which is the engine's own choice for this processor
+    precision: str  # a key of PRECISIONS; default is the engine's own choice for this processor
     step: int  # tokens in a step of OpenVINO, or prompts in a batch of transformers
     model: str
     job: str
@@ -212,13 +217,14 @@ def measure_round(trials: list[Trial], openvino_python: str) -> list[dict[str, A
 def summarize(job: str, runs: dict[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
     """Print and return a job's figures. Each engine is compared with batchgen in the same round.
 
-    Other engines are compared at the same precision, and batchgen's int8 with its float32.
+    Other engines are compared at the same precision, and batchgen's other modes with its float32.
     """
     rates = {label: [run["tokens"] / run["seconds"] for run in rounds] for label, rounds in runs.items()}
     print(f"\n{job:<28}{'tokens/s':>9}{'range':>14}{'batchgen is':>13}{'range':>11}  same texts")
     rows = []
     for label, rounds in runs.items():
-        precision = label.split()[1].replace("int8", "float32")
+        precision = label.split()[1]
+        precision = precision if precision == "default" else "float32"
         ours = next((name for name in (f"batchgen {precision}", "batchgen float32") if name in runs), label)
         row = {"job": job, "engine": label, "tokens_per_s": rates[label]}
         spread = f"{min(rates[label]):.1f}-{max(rates[label]):.1f}"
@@ -288,6 +294,7 @@ def main() -> None:
     models = {"batchgen": model, "transformers": model, "openvino": str(Path(given.openvino or "").resolve())}
     steps["model-impl"], models["model-impl"] = [0], model
     has_precision = {"float32": set(ENGINES), "default": {"batchgen", "openvino"}, "int8": {"batchgen"}}
+    has_precision["deterministic"] = {"batchgen"}
     if "float32" in given.precisions and default_is_float32():
         print("On this processor batchgen's default is float32.")
         has_precision["default"].remove("batchgen")

@@ -159,6 +159,7 @@ def export(
     "max_length",
     "block_size",
     "tensor_parallel",
+    "deterministic",
 )
 def doctor(**options: Any) -> None:
     """Check each kernel on this machine, and print a report.

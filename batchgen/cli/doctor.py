@@ -19,6 +19,7 @@ from batchgen.core.option_parsing import parse
 from batchgen.core.options import EngineOptions
 from batchgen.core.resources import usable_cores
 from batchgen.device.checks.inputs import CheckInputs
+from batchgen.device.checks.invariance import INVARIANCE, INVARIANCE_TOKENS, check_invariance
 from batchgen.device.checks.replay import TOKENS, replay
 from batchgen.device.checks.results import CheckResult, run_check
 from batchgen.device.checks.self_check import (
@@ -73,7 +74,7 @@ def examine(given: Mapping[str, Any], say: Say) -> None:
         checkpoint = Checkpoint(options.model, options.revision, options.max_length, options.model_impl)
         name, whole, stored, eos = options.model, checkpoint.spec, checkpoint.dtype, checkpoint.eos
     config = DeviceConfig.choose(whole, stored, platform, options)
-    loader, kernels = ModelLoader(whole, config, eos), platform.kernels()
+    loader, kernels = ModelLoader(whole, config, eos), config.kernels()
     _section(say, "Model", _model(name, loader.spec, config))
     if (needed := _check_bytes(loader.spec, config.precision)) > (free := platform.free_bytes()):
         raise Refused(
@@ -97,8 +98,10 @@ def _check_gpu(
         check.check_kernels()
         runner = small_runner(check.kernels, inputs, config, check.precision)
         check.install_graphs(runner, lambda: CudaGraphs.capture(runner.run_model, [TOKENS]))
+        if config.precision.deterministic:
+            check.results[INVARIANCE] = _invariance(check.kernels, inputs, config, check.precision)
     finally:
-        _section(say, "Checks", _checks([*CHECKS, GRAPHS], check.results))
+        _section(say, "Checks", _checks(config, check.results))
     kept = f"cannot be written to {check.store.folder}" if check.store_failed else str(check.store.folder)
     steps = f"CUDA graphs, for {len(bucket_sizes(platform.token_budget))} sizes" if runner.graphs else "eager"
     replaced = f", but the reference for {', '.join(check.replaced)}" if check.replaced else ""
@@ -126,10 +129,18 @@ def _check_cpu(
         )
         if steps != "CPU graphs" and results[GRAPHS].is_good:
             results[GRAPHS] = CheckResult("unused")
-    _section(say, "Checks", _checks([*CHECKS, GRAPHS], results))
+        if config.precision.deterministic:
+            results[INVARIANCE] = _invariance(kernels, inputs, config, inputs.precision)
+    _section(say, "Checks", _checks(config, results))
     compiled = f"Numba, for {processor.NAME} with {processor.LANES} floats to a vector"
     _section(say, "Routes", _routes(compiled, steps, kernels, inputs, inputs.precision, platform))
     return results
+
+
+def _invariance(
+    kernels: Kernels, inputs: CheckInputs, config: DeviceConfig, precision: Precision
+) -> CheckResult:
+    return check_invariance(small_runner(kernels, inputs, config, precision, INVARIANCE_TOKENS))
 
 
 def _section(say: Say, title: str, facts: Iterator[tuple[str, str]]) -> None:
@@ -234,8 +245,8 @@ def _check_bytes(spec: Spec, precision: Precision) -> int:
     return 2 * max(small_spec(spec).parameters, spec.vocab * spec.hidden) * precision.dtype.itemsize
 
 
-def _checks(names: list[str], results: dict[str, CheckResult]) -> Iterator[tuple[str, str]]:
-    for name in names:
+def _checks(config: DeviceConfig, results: dict[str, CheckResult]) -> Iterator[tuple[str, str]]:
+    for name in [*CHECKS, GRAPHS, *[INVARIANCE] * config.precision.deterministic]:
         result = results.get(name)
         yield name, f"{LABELS[result.outcome]:<12}{result.detail}" if result else "not run"
 

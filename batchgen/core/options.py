@@ -321,6 +321,11 @@ class EngineOptions:
         "Run the model with batchgen's own decoder (native) or with transformers' layers, which is slower. "
         "auto uses the decoder if it knows the model's family.",
     )
+    deterministic: bool = option(
+        False,
+        "Give a row the same tokens and log-probabilities, bit for bit, whatever else runs with it. "
+        "It is somewhat slower.",
+    )
 
     def __post_init__(self) -> None:
         if self.swap_space is not None and self.preemption == "recompute":

@@ -61,6 +61,7 @@ class SchedulerConfig:
     pieces: int = 0  # split-KV cuts long sequences so that a step has about this many spans; 0 turns it off
     min_piece: int = 256  # the fewest keys in such a piece
     short_length: int = 0  # LongRoPE uses its long factors for sequences longer than this; 0 without it
+    deterministic: bool = False  # a token's results must not depend on the rest of its step
 
     # Layers form KV cache groups, and a sequence has a block table for each. The first group keeps every
     # block. The others hold sliding-window layers, and free the blocks that their window has left.

@@ -9,11 +9,13 @@ from batchgen.core.errors import Refused
 from batchgen.core.options import EngineOptions
 from batchgen.device.cpu import CpuPlatform
 from batchgen.device.cuda import CudaPlatform
+from batchgen.device.determinism import invariant_kernels, refuse_if_not_invariant
 from batchgen.device.platform import Platform
 from batchgen.device.precision import Precision
 from batchgen.model.sharding import shard_spec
 from batchgen.model.spec import Spec
 from batchgen.model.transformers_impl.spec import TransformersSpec
+from batchgen_kernels.interface import Kernels
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,14 @@ class DeviceConfig:
             raise Refused(
                 f"--tensor-parallel {ranks} needs as many GPUs, and from {device} on there are {have}"
             )
+        if options.deterministic:
+            refuse_if_not_invariant(spec, precision, options)
         return cls(platform, precision, options)
+
+    def kernels(self) -> Kernels:
+        """Return the platform's kernels, in their batch-invariant versions under `--deterministic`."""
+        kernels = self.platform.kernels()
+        return invariant_kernels(kernels, self.platform) if self.precision.deterministic else kernels
 
 
 def find_platform(name: str) -> Platform:

@@ -15,8 +15,10 @@ import torch
 from batchgen.core.errors import Refused
 from batchgen.core.step import Move, SchedulerConfig
 from batchgen.device.checks.inputs import CheckInputs
+from batchgen.device.checks.invariance import check_invariance
 from batchgen.device.config import DeviceConfig
 from batchgen.device.cuda import CudaPlatform
+from batchgen.device.determinism import with_whole_spans
 from batchgen.device.images import ImageEncoder, image_bytes
 from batchgen.device.kv_layout import kv_layout
 from batchgen.device.platform import common_span_shape, fastest
@@ -109,6 +111,11 @@ class ModelLoader:
         with self._refusing_out_of_memory():
             runner = rank.runner_type(decoder, scheduler_config, platform, precision.cache_dtype)
             platform.prepare(runner)
+            if precision.deterministic and not (result := check_invariance(runner)).is_good:
+                raise Refused(
+                    f"--deterministic cannot be kept on {platform.device} ({result.detail}); "
+                    "`batchgen doctor` with this job's engine options says more"
+                )
             if scheduler_config.swap_blocks and self.config.options.preemption == "auto":
                 runner.config = replace(scheduler_config, swap_cost=self._measure_swap_cost(runner))
         return runner
@@ -146,7 +153,7 @@ class ModelLoader:
         )
         shape = common_span_shape(decoder.kernels, spec)
         pieces = 2 * -(-platform.parallel_spans // min(each.kv_heads for each in spec.attentions))
-        return SchedulerConfig(
+        limits = SchedulerConfig(
             blocks=min(blocks, usable),
             block_size=options.block_size,
             max_seqs=states.max_seqs,
@@ -170,6 +177,7 @@ class ModelLoader:
             block_bytes=self._block_bytes,
             state_bytes=self._state_bytes,
         )
+        return with_whole_spans(limits) if options.deterministic else limits
 
     def _checked_kernels(self) -> tuple[Kernels, Precision]:
         """Return the kernels and the precision to use, after a GPU's self-check has replaced what fails."""
@@ -185,7 +193,7 @@ class ModelLoader:
             )
         if kv_cache is not None and kv_cache < least:
             raise Refused(f"--kv-cache is less than one block, which takes {least} bytes")
-        kernels = platform.kernels()
+        kernels = self.config.kernels()
         self._refuse_if_too_large(precision)
         if not isinstance(platform, CudaPlatform):
             return kernels, precision

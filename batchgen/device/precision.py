@@ -37,6 +37,7 @@ class Precision:
     notice: str | None = None  # what the user should know of `dtype` before the job begins
     int4: bool = False  # The layers' weights are rounded to 4 bits, and kept packed.
     wide_itemsize: int | None = None  # of the weights beside packed ones, if they are not kept in `dtype`
+    deterministic: bool = False  # Every sum has a fixed order; see determinism.py.
 
     @classmethod
     def choose(
@@ -74,6 +75,7 @@ class Precision:
             has_fp8=computes(FP8),
             notice=_notice(spec, stored, chosen, dtype == "auto", platform) if on_card else None,
             int4=int4,
+            deterministic=options.deterministic,
             wide_itemsize=min(stored.itemsize, chosen.itemsize)
             if (int4 or spec.packing) and not on_card
             else None,

@@ -39,7 +39,7 @@ class ModelRunner:
         self.images: ImageEncoder | None = None  # The loader sets this if it has a checkpoint.
         self.graphs: CudaGraphs | None = None
         self.cpu_graphs: CpuGraphs | None = None
-        self._sampler = Sampler(decoder, self.cache, config.eos, platform.max_logits)
+        self._sampler = Sampler(decoder, self.cache, config.eos, platform.max_logits, config.deterministic)
 
         # The inputs share one buffer, so one copy uploads them. `id_slots` are the first group's slots in
         # int64, to which torch's indexing would otherwise cast them in every step.

@@ -64,11 +64,14 @@ class SamplingPlan:
 class Sampler:
     """Chooses the tokens of a step. `launch` queues the work, and `wait` returns its result."""
 
-    def __init__(self, decoder: Decoder, cache: KVCache, eos: tuple[int, ...], max_logits: int) -> None:
+    def __init__(
+        self, decoder: Decoder, cache: KVCache, eos: tuple[int, ...], max_logits: int, invariant: bool = False
+    ) -> None:
+        """If `invariant`, every draw goes through the logits processors, which round in their own way."""
         self._decoder, self._kernels, self._cache = decoder, decoder.kernels, cache
         self._head = replace(decoder, final_norm=None).logits  # the norm is taken once for all chunks
         self._eos = upload({"eos": (int32, np.array(eos))}, cache.tables.device)["eos"]
-        self._max_logits = max_logits
+        self._max_logits, self._invariant = max_logits, invariant
         # The plan and the result of the last launch. The tensor is in host memory, and valid after `_done`.
         self._pending: tuple[SamplingPlan, Tensor] | None = None
         self._done: torch.cuda.Event | None = None
@@ -119,7 +122,7 @@ class Sampler:
         decoder, params, count = self._decoder, draws.params, len(draws.source)
         columns = dict(sampling_columns(draws, decoder.spec.vocab))
         plan = SamplingPlan(
-            is_processed=needs_processing(draws, masks),
+            is_processed=needs_processing(draws, masks) | self._invariant,
             top_k=int(columns["top_k"][1].max()),
             candidates=min(int(params["candidates"].max()), decoder.spec.vocab),
             top_logprobs=min(int(params["top_logprobs"].max()), decoder.spec.vocab),

@@ -189,6 +189,10 @@ class TextEngine:
 
     def _image_processor(self) -> ImageProcessor:
         """Return the model's image processor, or raise Refused if it cannot be given images."""
+        if self._options.deterministic:
+            raise Refused(
+                "--deterministic does not support images: a vision tower's sums have no fixed order"
+            )
         if self._images is None:
             spell = self._tokenizer.special_spelling
             self._images = self._checkpoint.vision.image_processor(spell, self._notices.setdefault)

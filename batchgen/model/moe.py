@@ -37,7 +37,8 @@ class SharedExpert:
     def add_to(self, routed: Tensor, x: Tensor) -> Tensor:
         intermediate = self.mlp(x)
         if self.gate:
-            intermediate *= self.gate(x).sigmoid_()
+            gate = self.gate(x).expand_as(intermediate).contiguous()
+            intermediate = self.mlp.kernels.gate(intermediate, gate, True)
         return self.down.add_to(routed, intermediate)
 
 

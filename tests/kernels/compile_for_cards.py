@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from batchgen.device.checks.random_packed import random_packed
 from batchgen_kernels import gpu
-from batchgen_kernels.gpu import attention, fp8, moe, packed, tiles
+from batchgen_kernels.gpu import attention, fp8, invariant, moe, packed, tiles
 from batchgen_kernels.gpu.precompile import run_compiled
 from batchgen_kernels.interface import (
     ActivationSpec,
@@ -92,7 +92,16 @@ def integers(*shape):
 
 
 def attention_layer(
-    dtype, heads, kv_heads, dim, rotated, window=0, softcap=0.0, cache_dtype=None, sinks=None
+    dtype,
+    heads,
+    kv_heads,
+    dim,
+    rotated,
+    window=0,
+    softcap=0.0,
+    cache_dtype=None,
+    attend=gpu.attend,
+    sinks=None,
 ):
     qkv = torch.zeros(8, heads + 2 * kv_heads, dim, dtype=dtype)
     cache = PagedKV(*torch.zeros(2, 4, kv_heads, 16, dim, dtype=cache_dtype or dtype))
@@ -116,7 +125,7 @@ def attention_layer(
             else (None, None)
         ),
     )
-    gpu.attend(qkv[:, :heads], cache, batch, 0.1, window, softcap, sinks)
+    attend(qkv[:, :heads], cache, batch, 0.1, window, softcap, sinks)
 
 
 def gpt_oss_layer(dtype):
@@ -153,6 +162,11 @@ def packed_layers(dtype, *format):
     replace(layer, many_tokens=8)(x)
     expert = Expert([weight], random_packed(PackedFormat(*format), 256, 64, 0.02), x[0, :128], x[0, :256])
     gpu.packed_experts([expert] * 6, "silu", dtype)(x, integers(8, 2).long(), torch.zeros(8, 2))
+
+
+def invariant_layer(dtype):
+    invariant.linear(torch.zeros(128, 4096, dtype=dtype), None)(torch.zeros(8, 4096, dtype=dtype))
+    attention_layer(dtype, 32, 8, 128, 128, window=4096, attend=invariant.attend)
 
 
 def recurrent_layer(dtype, heads, key_heads, value_dim, group, is_delta, key_dim=128):
@@ -225,6 +239,7 @@ MODELS = {
     "odd": lambda dtype: attention_layer(dtype, 21, 1, 80, 32),
     "gpt2": lambda dtype: attention_layer(dtype, 12, 12, 64, 0),
     "experts": expert_layer,
+    "invariant": invariant_layer,
     "delta_net": lambda dtype: recurrent_layer(dtype, 32, 16, 128, 128, is_delta=True),
     "mamba2": lambda dtype: recurrent_layer(dtype, 128, 1, 64, 8192, is_delta=False),
     "nemotron": lambda dtype: recurrent_layer(dtype, 128, 8, 80, 1280, is_delta=False, key_dim=256),

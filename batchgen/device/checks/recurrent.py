@@ -18,10 +18,14 @@ GATED_TOKENS = 3
 
 
 def gate(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
-    for width in {each.output_width for each in inputs.spec.attentions if each.gated}:
+    spec = inputs.spec
+    widths = {each.output_width for each in spec.attentions if each.gated}
+    if spec.names.shared_gate:  # A shared expert has such a gate too.
+        widths |= {layer.intermediate for layer in spec.layers if layer.mixture and layer.intermediate}
+    for width in widths:
         x, factor = inputs.randn(2, GATED_TOKENS, width)
         actual = kernels.gate(inputs.place(x), inputs.place(factor), True)
-        yield Comparison("gated attention", actual, reference.gate(x.float(), factor, True), inputs.tolerance)
+        yield Comparison("a sigmoid gate", actual, reference.gate(x.float(), factor, True), inputs.tolerance)
     for layer in _layers(inputs):
         if isinstance(layer, ShortConvSpec):
             projected, mixed = (inputs.randn(GATED_TOKENS, *rows, layer.channels) for rows in ([3], []))

@@ -59,7 +59,7 @@ def small_spec(spec: Spec) -> Spec:
 
 
 def small_runner(
-    kernels: Kernels, inputs: CheckInputs, config: DeviceConfig, precision: Precision
+    kernels: Kernels, inputs: CheckInputs, config: DeviceConfig, precision: Precision, tokens: int = TOKENS
 ) -> ModelRunner:
     """Return a runner for a few tokens. Its block tables are as wide as a job's, for the same kernels."""
     spec = small_spec(inputs.spec)
@@ -75,7 +75,7 @@ def small_runner(
         loader.scheduler_config(decoder),
         blocks=blocks,
         max_seqs=TOKENS,
-        token_budget=TOKENS,
+        token_budget=tokens,
         saved_states=0,
     )
     return ModelRunner(decoder, limits, config.platform, precision.cache_dtype)

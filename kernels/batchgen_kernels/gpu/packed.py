@@ -165,7 +165,7 @@ def _arguments(weight: Matrix) -> tuple[Any, ...]:
 
 @dataclass(frozen=True)
 class UnpackingLinear:
-    weight: PackedWeight
+    weight: Matrix
     bias: Tensor | None
     many_tokens: int = MANY_TOKENS
 
@@ -174,7 +174,7 @@ class UnpackingLinear:
         if len(x) >= self.many_tokens:
             return self._widened_product(out, x, adds=False)
         (tokens, outputs), card = out.shape, gpu_properties(x.device)
-        if tokens == 1:  # That is the warm-up, after which nothing may be left to compile.
+        if tokens == 1 and isinstance(self.weight, PackedWeight):  # After the warm-up nothing may compile.
             widen_kernel.warmup(x, 0, 0, *_arguments(self.weight), WIDEN_COLUMNS, WIDEN_DEPTH, grid=(1,))
 
         def programs(tile: Tile) -> int:
