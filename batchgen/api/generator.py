@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from batchgen.job.pipeline import Finished
 
 RowOptions = Iterable[Mapping[str, Any] | None]
+_PROMPT_SOURCES = ("column", "template", "template_file", "turns", "continuation", "text", "image")
 
 
 class Generator:
@@ -77,7 +78,12 @@ class Generator:
         from batchgen.inputs.prompt_formats import PromptFormat
         from batchgen.outputs.columns import results_table
 
-        table, parsed = frame_of(frame), Options.parse(options)
+        table = frame_of(frame)
+        # In a file, a single column with a name such as `0` or `My text` suggests a missing header. Not here.
+        names, says_where = table.schema.names, any(map(options.get, _PROMPT_SOURCES))
+        if len(names) == 1 and not names[0].isidentifier() and not says_where:
+            options["column"] = names[0]
+        parsed = Options.parse(options)
         refuse_job_options(parsed, "use batchgen.run, or change the table before apply")
         if fixed := options.keys() & declared(EngineOptions):
             raise Refused(f"{flag(min(fixed))} is the engine's: pass it to Generator, not to apply")

@@ -61,7 +61,7 @@ def test_pandas_columns_of_any_objects_and_a_series(generator):
     prompts = ["one", [{"role": "user", "content": "two", "name": None}], [5, 6], float("nan")]
     frame = pandas.DataFrame({"prompt": prompts, 0: [object()] * 4})
     expected = [each.completion for each in generator.generate(prompts[:3], max_tokens=3)]
-    for given in (frame, pandas.Series(prompts)):
+    for given in (frame, pandas.Series(prompts), pandas.Series(prompts, name="My text")):
         result = generator.apply(given, max_tokens=3)
         assert (list(result["completion"][:3]), result["error_code"][3]) == (expected, "empty")
 
