@@ -6,6 +6,7 @@ Cells are returned as text. `column_types` decides later which columns hold numb
 from collections.abc import Iterator
 from itertools import islice
 
+from batchgen.core.plurals import counted
 from batchgen.inputs import csv_rows, text_reader
 from batchgen.inputs.csv_layout import CsvLayout
 from batchgen.inputs.files import InputFile
@@ -27,7 +28,9 @@ def csv_records(file: InputFile, layout: CsvLayout, skip: int) -> Iterator[Recor
         if failure:
             yield failure
         elif len(cells) < needed or any(cells[len(names) :]):
-            yield text_reader.malformed(file, line, f"{len(cells)} fields where the header has {needed}")
+            yield text_reader.malformed(
+                file, line, f"{counted(len(cells), 'field')} where the header has {needed}"
+            )
         elif not text_reader.is_unicode(text):
             yield text_reader.badly_encoded(file, line, values)
         else:

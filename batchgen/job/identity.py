@@ -17,6 +17,7 @@ from typing import Any
 from batchgen.core.errors import JobChanged, Refused
 from batchgen.core.option_parsing import declared, default_of, flag
 from batchgen.core.options import GROUPS, PROMPT_LIMITS, SAMPLING_ONLY, EngineOptions, Options
+from batchgen.core.plurals import counted
 from batchgen.engine.protocol import EngineFactory, ModelInfo
 from batchgen.inputs.changes import is_unchanged
 from batchgen.inputs.files import InputFile
@@ -118,8 +119,8 @@ def check_input(found: Sequence[InputFile], stored: Manifest, folder: Path | str
     """Raise JobChanged unless the input files have the same contents as when the job began."""
     if len(found) != len(stored.inputs):
         raise JobChanged(
-            f"the input has changed: the job in {folder} had {len(stored.inputs)} files, "
-            f"and now there are {len(found)}; {ADVICE}"
+            f"the input has changed: the job in {folder} had {counted(len(stored.inputs), 'file')}, "
+            f"and now it has {len(found)}; {ADVICE}"
         )
     for file, was in zip(found, stored.inputs, strict=True):
         if not is_unchanged(file, was):

@@ -200,10 +200,14 @@ def _start_executor(
     """
     scale, folder = config.job.options.scale, config.folder
     if scale.workers:
-        announce(f"starting {counted(scale.workers, 'worker')} with Ray")
+        if not scale.ray_address:
+            announce("starting Ray")
         from batchgen.job.distributed import ray_cluster
 
         stack.enter_context(ray_cluster.connected(scale.ray_address))
+        announce(
+            f"starting {counted(scale.workers, 'worker')}, each of which imports torch and loads the model"
+        )
         return Coordinator(ray_cluster.Spawner(config), scale.workers, folder, notify, is_stuck)
     if is_stuck and child.is_importable(config.make_engine):
         notify("the last runs crashed, so the engine runs in a child process, to find any row that kills it")

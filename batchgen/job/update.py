@@ -8,6 +8,7 @@ from pathlib import Path
 
 from batchgen.core.errors import JobChanged, Refused
 from batchgen.core.options import Options
+from batchgen.core.plurals import counted
 from batchgen.job.reuse.sources import Location, locate, reused_outputs
 from batchgen.outputs import disk, updates
 from batchgen.outputs.manifest import MANIFEST, Unreadable
@@ -97,7 +98,7 @@ def _replace_if_finished(folder: Path, update: Path, is_part: bool) -> bool:
             if is_part and not update.exists():
                 return True
             if missing := max(Output.read(update).missing, 0):
-                raise Refused(f"{update} lacks {missing:,} rows; the same command generates them")
+                raise Refused(f"{update} lacks {counted(missing, 'row')}; the same command finishes it")
             updates.commit(folder, update)
             return True
     except Refused:

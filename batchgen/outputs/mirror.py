@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchgen.core.errors import Refused, Stopped
+from batchgen.core.plurals import counted
 from batchgen.outputs import partial_rows, shards, time_limits
 from batchgen.outputs.disk import describe
 from batchgen.outputs.manifest import MANIFEST, Manifest, Unreadable
@@ -102,7 +103,7 @@ class Mirror:
             else:
                 self.remove([name])
         if fetched:
-            self._notify(f"fetched {fetched:,} shards from {self.url}")
+            self._notify(f"fetched {counted(fetched, 'shard')} from {self.url}")
 
     def restore_partial_rows(self, write: Callable[[str, bytes], None]) -> None:
         """Pass `write` the name and the bytes of each file of partial rows that only the mirror has."""

@@ -10,6 +10,7 @@ from batchgen.core.errors import Refused, RowError
 from batchgen.core.image_sources import image_source
 from batchgen.core.images import Image, ImageProcessor, PromptImage
 from batchgen.core.options import Prompting
+from batchgen.core.plurals import counted
 from batchgen.core.records import Request, Row
 from batchgen.text.validation import Prompt
 
@@ -39,7 +40,7 @@ class ChatImages:
         """
         first, *rest = text.split(self.processor.marker)
         if len(rest) != len(self.images):
-            reason = f"the chat has {len(self.images)} images, and its template marks {len(rest)}"
+            reason = f"the chat has {counted(len(self.images), 'image')}, and its template marks {len(rest)}"
             raise RowError("template", f"{reason}; see --chat-template")
         pieces = (image.placeholder + after for image, after in zip(self.images, rest, strict=True))
         return first + "".join(pieces)

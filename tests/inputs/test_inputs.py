@@ -170,7 +170,7 @@ def test_one_malformed_json_line_is_one_error_row(line, cause, place):
     ("line", "cause"),
     [
         (b"2,b,extra", "3 fields"),
-        (b"2", "1 fields"),
+        (b"2", "1 field where"),
         (b'2,"open', "quote"),
         (b'2,"a"b', "quote"),
         (b"2,caf\xe9", "UTF-8"),

@@ -100,7 +100,7 @@ def test_an_option_that_changes_results_is_refused(change, words, limit):
 
 def test_a_changed_input_is_refused():
     run(jsonl([{"prompt": "a"}]))
-    with pytest.raises(Refused, match="now there are 2"):
+    with pytest.raises(Refused, match="now it has 2"):
         run(["in.jsonl", "in.jsonl"])
     with pytest.raises(Refused, match=r"in\.jsonl has changed"):
         run(jsonl([{"prompt": "b"}]))
