@@ -24,7 +24,7 @@ class Pixels:
     num_tokens: int
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class Image:
     """An image that has been opened, but not decoded."""
 
@@ -32,6 +32,7 @@ class Image:
     placeholder: str  # the text that stands for it in a prompt
     num_tokens: int  # the image tokens in that text, whose embeddings come from the vision tower
     load: Callable[[], Pixels]  # raises RowError; it may be called on any thread, and more than once
+    held_bytes: int = 0  # the memory that it holds until then, which is none for a file on disk
     load_bytes: int = 0  # the memory that `load` takes
     # With M-RoPE, the rows and columns of its tokens. Each token then has a position in time, and one each
     # for its row and its column.

@@ -8,12 +8,14 @@ rows -> [read] -> [tokenize] -> engine, on the caller's thread -> [detokenize] -
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
 from queue import Empty, Full, Queue, SimpleQueue
 from typing import Any
 
 from batchgen.core.image_sources import is_pil_image
+from batchgen.core.images import Image
 from batchgen.core.records import PartialCompletion, Request, RequestOutput, Result, Row
 from batchgen.engine.core import EngineCore
 from batchgen.engine.duplicates import Duplicates
@@ -37,8 +39,11 @@ class Closed(Exception):
 class HeldBytes:
     """Tracks the approximate memory of the rows that have been read and have no result yet."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self._sizes: dict[int, int] = {}
+        self._images: dict[int, list[Image]] = {}
+        self._holders: Counter[Image] = Counter()  # the number of rows that have each image
         self._total = 0
         self._changed = threading.Condition()
 
@@ -52,14 +57,30 @@ class HeldBytes:
             self._sizes[row.index] = self._sizes.get(row.index, 0) + size
             self._total += size
 
+    def note_images(self, request: Request) -> None:
+        """Count a tokenized row's opened images in place of its values. Equal images are held only once."""
+        with self._changed:
+            self._total += request.prompt.nbytes - self._sizes.get(request.row, 0)
+            self._sizes[request.row] = request.prompt.nbytes
+            for image, _ in request.images:
+                self._total += 0 if self._holders[image] else image.held_bytes
+                self._holders[image] += 1
+                self._images.setdefault(request.row, []).append(image)
+            self._changed.notify()
+
     def remove(self, index: int) -> None:
         with self._changed:
             self._total -= self._sizes.pop(index, 0)
+            for image in self._images.pop(index, ()):
+                self._holders[image] -= 1
+                if not self._holders[image]:
+                    self._total -= image.held_bytes
+                    del self._holders[image]
             self._changed.notify()
 
     def wait_for_room(self) -> bool:
         with self._changed:
-            return self._changed.wait_for(lambda: self._total < WINDOW_BYTES, POLL_SECONDS)
+            return self._changed.wait_for(lambda: self._total < self._limit, POLL_SECONDS)
 
 
 def _size(value: Any, levels: int = 8) -> int:
@@ -81,7 +102,12 @@ class Stream:
     """Feeds one iterable of rows to an `EngineCore`, and yields the results as they finish."""
 
     def __init__(
-        self, engine: EngineCore, processor: Processor, stop: threading.Event, fill_seconds: float
+        self,
+        engine: EngineCore,
+        processor: Processor,
+        stop: threading.Event,
+        fill_seconds: float,
+        window_bytes: int | None = None,
     ) -> None:
         """The engine waits up to `fill_seconds` for the window to fill, so it can sort the first rows too."""
         self.finished = False  # every row has its result, so the engine is empty
@@ -90,7 +116,7 @@ class Stream:
         self._tokenized: Queue[list[Request | Result] | None] = Queue(BATCHES_PER_STEP)
         self._outputs: Queue[list[RequestOutput]] = Queue(UNDECODED_STEPS)
         self._decoded: SimpleQueue[list[Request | Result]] = SimpleQueue()  # drained at every step
-        self._held = HeldBytes()
+        self._held = HeldBytes(window_bytes or WINDOW_BYTES)
         self._duplicates = Duplicates()
         self._wake = threading.Event()
         self._closed = threading.Event()
@@ -228,6 +254,9 @@ class Stream:
             self._is_tokenizing = True
             requests = self._processor.process_inputs([row for row in batch if row is not None])
             self._is_tokenizing = False
+            for each in requests:
+                if isinstance(each, Request) and each.images:
+                    self._held.note_images(each)
             self._put(self._tokenized, requests)
             if batch[-1] is None:
                 self._put(self._tokenized, None)

@@ -32,6 +32,8 @@ from batchgen.text.tokenizer import Tokenizer
 # The longest time for which the engine collects rows before its first step, so that it can sort them by
 # prefix. On a CPU waiting costs nothing, since tokenizing would take the same cores later.
 FILL_SECONDS = {"cpu": 10.0, "cuda": 0.25}
+# How many bytes of images a job reads ahead, where its rows hold them. A CPU runs few such rows at once.
+IMAGE_WINDOW_BYTES = {"cpu": 32 << 20, "cuda": 1 << 30}
 
 
 class TextEngine:
@@ -140,6 +142,7 @@ class TextEngine:
         """Yield one result for each row, in order of finishing. A new stream ends the one before it."""
         processor = self._processor(options)
         fill_seconds = FILL_SECONDS[self._platform.device.type] if self._options.prefix_sharing else 0.0
+        window_bytes = IMAGE_WINDOW_BYTES[self._platform.device.type] if options.has_images else None
         self._latest_call = call = object()
         with self._runner_for(call):
             self.load()
@@ -149,7 +152,9 @@ class TextEngine:
                 self._engine = EngineCore(
                     self._runner, prefix_sharing=self._options.prefix_sharing, counters=self.counters
                 )
-            self._stream = stream = Stream(self._engine, processor, stop or threading.Event(), fill_seconds)
+            self._stream = stream = Stream(
+                self._engine, processor, stop or threading.Event(), fill_seconds, window_bytes
+            )
         try:
             with closing(stream.run(rows)) as steps:
                 while True:

@@ -265,6 +265,22 @@ def test_pixels_equal_load_image(name):
     assert bool(notices) == (name in ("16 bits", "pages"))
 
 
+def test_the_window_is_bounded_in_bytes_and_counts_an_image_once(seeing, monkeypatch):
+    monkeypatch.setattr("batchgen.engine.stream.WINDOW_BYTES", 8 * 4 * 100 * 100)
+    pages, read = [picture(seed, 100, 100) for seed in range(10, 50)], []
+
+    def chats(images):
+        for number, image in enumerate(images):
+            read.append(number)
+            yield chat(image, f"Question {number}?")
+
+    for finished, _ in enumerate(seeing.stream(chats(pages[5:]), max_tokens=1)):
+        assert len(read) <= finished + 2 * 9  # a window of results, and the next window
+    before = seeing._engine.counters.images_encoded
+    seeing.generate(chats(pages[:5] * 10), max_tokens=1)
+    assert seeing._engine.counters.images_encoded - before == 5
+
+
 def test_a_typed_placeholder_stays_text(seeing, model):
     plain, typed = seeing.generate([chat(A, "a b"), chat(A, "a <image> b")], max_tokens=1)
     as_text = model.tokenizer(["a b", "a <image> b"], split_special_tokens=True)["input_ids"]

@@ -54,6 +54,12 @@ class ImageFile:
             digest = hashlib.sha256(str(image.size).encode() + image.tobytes()).digest()
             return cls(image, name, digest, *image.size)
 
+    @property
+    def held_bytes(self) -> int:
+        if isinstance(self.source, Image.Image):
+            return 4 * self.width * self.height
+        return len(self.source) if isinstance(self.source, bytes) else 0
+
     def decode(self) -> Image.Image:
         """Return the upright image in RGB."""
         data = self.source

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from PIL.Image import Resampling
 
@@ -22,6 +23,7 @@ class ModelImageProcessor:
         self._family, self._processor, self._notify = family, processor, notify
         self._layout = lru_cache(256)(partial(family.layout, processor, spell))
         self._has_grid, self._bidirectional = bool(family.rope_axes(1)), any(family.bidirectional_layers)
+        self._open: WeakValueDictionary[tuple[bytes, str], Image] = WeakValueDictionary()  # for rows to share
         self.token: int = family.config.image_token_id
         self.marker = spell(family.marker_name, family.marker_id)
 
@@ -33,16 +35,20 @@ class ModelImageProcessor:
             raise _unusable(file, error) from None
         family = self._family
         resized = layout.num_tokens * family.patches_per_token * family.vision.patch_size**2
-        return Image(
-            hashlib.sha256(file.digest + repr((layout.options, layout.scale_to)).encode()).digest(),
+        digest = hashlib.sha256(file.digest + repr((layout.options, layout.scale_to)).encode()).digest()
+        image = Image(
+            digest,
             layout.placeholder,
             layout.num_tokens,
             partial(self._load, file, layout),
+            held_bytes=file.held_bytes,
             # A decoded pixel is held three times while it is converted, and a resized one is floats, twice.
             load_bytes=12 * file.height * file.width + 24 * resized,
             grid=layout.grid if self._has_grid else None,
             bidirectional=self._bidirectional,
         )
+        # The name is part of the key, so that an error names the row's own file.
+        return self._open.setdefault((digest, file.name), image)
 
     def _load(self, file: ImageFile, layout: Layout) -> Pixels:
         image = file.decode()
