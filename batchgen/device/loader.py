@@ -206,7 +206,9 @@ class ModelLoader:
         platform, kv_cache = self.config.platform, self.config.options.kv_cache
         weight_bytes = precision.weight_bytes(self.spec) + self.reserved_bytes
         if platform.device.type == "cpu":  # Lookup tables stay mapped from their files.
-            weight_bytes -= self.spec.lookup_parameters * precision.dtype.itemsize
+            weight_bytes -= self.spec.lookup_parameters * (
+                precision.wide_itemsize or precision.dtype.itemsize
+            )
         if weight_bytes + (kv_cache or 0) > (free := platform.free_bytes()):
             cache = f" and --kv-cache {format_size(kv_cache)}" if kv_cache else ""
             raise Refused(
