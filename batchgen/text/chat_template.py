@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateSyntaxError
 
-from batchgen.core.chats import Message, Tool
+from batchgen.core.chats import Message, Tool, texts_of
 from batchgen.core.errors import Refused, RowError
 from batchgen.core.option_files import read_text
 from batchgen.core.options import Prompting
@@ -74,7 +74,7 @@ class ChatTemplate:
     def __init__(self, source: str, hf_tokenizer: Any, backend: Any, today: date) -> None:
         self.source, self._hf_tokenizer = source, hf_tokenizer
         self._dated_source = _with_date(source, today)
-        self._takes_thinking = "message.thinking" in source and "reasoning_content" not in source
+        self._takes_thinking = "<|channel|>" in source and "message.thinking" in source
         added = backend.get_added_tokens_decoder().items()
         self._special = ControlTokens(backend, {token: each for token, each in added if each.special})
         self._markup = ControlTokens(
@@ -212,11 +212,15 @@ def _ending(last: Message, variables: Mapping[str, Any]) -> dict[str, Any]:
 def _with_thinking(message: Message) -> Message:
     """Return a message with its reasoning under the name that gpt-oss's template reads.
 
-    That template writes the text beside a call as reasoning too, and rejects a message that has both.
+    That template writes the text beside a call as reasoning too, and rejects a message that has both. So
+    the two are joined.
     """
-    if "reasoning_content" not in message or (message.get("content") and "tool_calls" in message):
+    thoughts = [message.get(name) for name in ("thinking", "reasoning_content", "reasoning")]
+    if (thought := next((each for each in thoughts if isinstance(each, str)), None)) is None:
         return message
-    return {"thinking": message["reasoning_content"], **message}
+    if "tool_calls" not in message:
+        return message | {"thinking": thought}
+    return message | {"thinking": "\n".join(filter(None, [thought, *texts_of(message)])), "content": ""}
 
 
 def _is_markup(spelling: str, source: str) -> bool:

@@ -198,7 +198,7 @@ def test_earlier_calls_are_all_written_with_their_reasoning(layer):
     calls = [{"id": name, "function": {"name": name, "arguments": {"a": 1}}} for name in "fg"]
     chat = [
         {"role": "user", "content": "hello"},
-        {"role": "assistant", "reasoning_content": "one, two", "tool_calls": calls},
+        {"role": "assistant", "reasoning_content": "one", "content": "two", "tool_calls": calls},
         *({"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "gf"),
     ]
     first, second = (
@@ -206,4 +206,6 @@ def test_earlier_calls_are_all_written_with_their_reasoning(layer):
         f"<|start|>tool<|message|>{name.upper()}{NEXT}"
         for name in "fg"
     )
-    assert layer.wrapper.decode(layer.prompt(chat)).endswith(f"hello{NEXT}{THOUGHT}{first}{second}")
+    assert layer.wrapper.decode(layer.prompt(chat)).endswith(
+        f"hello{NEXT}{ANALYSIS}one\ntwo{NEXT}{first}{second}"
+    )
