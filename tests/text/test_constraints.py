@@ -186,10 +186,10 @@ def test_a_search_of_100_000_entries_equals_that_of_transformers(generator, refe
         assert len({each.text for each in result.completions} & set(entries)) == 8
 
 
-def test_a_wide_beam_search_ranks_all_the_entries_of_a_small_file(generator):
+def test_a_wide_beam_search_ranks_all_the_entries_of_a_small_file(generator, tokenizer):
     entries = ["one", "one two", "one two three", "on", "é", "ten "]
     found = completions(generator.generate(["hello"], choices_file=entries, beam=8, n=8, length_penalty=0))
-    [scored] = generator.score(["hello"], [[f"{each}<|end|>" for each in entries]])
+    [scored] = generator.score(["hello"], [[[*tokenizer.encode(each), tiny.EOS] for each in entries]])
     ranked = sorted(zip(scored.completions, entries, strict=True), key=lambda pair: -pair[0].logprob)
     assert [each.text for each in found] == [entry for _, entry in ranked]
     sampled = completions(generator.generate(["hello"], choices_file=entries, n=300, temperature=50))
