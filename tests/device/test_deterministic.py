@@ -71,6 +71,7 @@ def alone_and_crowded(folder, monkeypatch, **options):
         ("llama", "float32", {"quantize": "int4"}),
         ("gemma2", "float32", {}),  # windows, and capped scores and logits
         ("gpt2", "float32", {}),
+        ("gpt-oss", "float32", {}),
         ("qwen3-next", "float32", {}),  # recurrent layers, and experts with a gated shared one
     ],
     ids=str,

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -12,6 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import batchgen
 import tiny
 import tiny_harmony
+from api_helpers import command, jsonl, rows_of
 from batchgen.model.checkpoint import Checkpoint
 
 
@@ -79,3 +81,22 @@ def test_constraints_labels_and_calls_go_through_the_channels(mxfp4):
         assert (rest, each.finish_reason) == (ending, "stop")
         assert thought.removeprefix("<|channel|>analysis<|message|>").strip() == each.reasoning
     assert ended.completions[0].token_ids == wrapper.encode("<|call|>")
+
+
+def test_a_response_counts_the_tokens_before_its_answer_as_reasoning(mxfp4, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    body = {
+        "input": "hello",
+        "reasoning": {"effort": "high"},
+        "logit_bias": {tiny_harmony.tokenizer().encode("analysis")[0]: 30, tiny.EOS: 60},
+        "text": {"format": {"type": "json_schema", "name": "seven", "schema": {"const": 7}}},
+    }
+    requests = jsonl([{"custom_id": "a", "method": "POST", "url": "/v1/responses", "body": body}])
+    options = "--device", "cpu", "--kv-cache", "4MiB", "--output", "out"
+    assert command("run", requests, "--model", mxfp4[1], *options) == 0
+    assert command("export", "out", "results.jsonl") == 0
+    response = json.loads(Path("results.jsonl").read_text())["response"]["body"]
+    assert [each["type"] for each in response["output"]] == ["reasoning", "message"]
+    assert response["output"][1]["content"][0]["text"] == "7"
+    generated = len(rows_of()[0]["completions"][0]["token_ids"])
+    assert response["usage"]["output_tokens_details"]["reasoning_tokens"] == generated - 2  # 7 and <|return|>
