@@ -54,6 +54,9 @@ class InstantEngine:
             decoding=Decoding.resolve(options.decoding),
         )
 
+    def preview(self, rows, options):
+        return [[0] * 20 for _ in rows]
+
     def load(self):
         pass
 

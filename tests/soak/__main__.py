@@ -196,9 +196,15 @@ class SoakedUpdate(SoakedJob):
         if is_finished:
             assert not [*Path("out").glob(".[up]*"), *Path("mirror").glob(".[up]*")], "files are left over"
             return super()._check(is_finished)
+        # Once the update has replaced the job, the same command deletes the failed rows to try them again.
+        successful = {index for index, row in self._expected.items() if row["error"] is None}
         # A new machine must find one of the two jobs whole, too.
         for folders in ([updates.job_in(Path("out"))[1]], ["mirror", *Path("mirror").glob(".update-*")]):
-            wholes = [rows for rows in map(visible_rows, folders) if len(rows) == ROWS]
+            wholes = [
+                rows
+                for rows in map(visible_rows, folders)
+                if rows == self._earlier or rows.keys() >= successful
+            ]
             is_being_fetched = folders[0] != "mirror" and self.faults["output folder lost"]
             assert wholes or is_being_fetched, f"{folders[0]} has neither job whole"
             for rows in wholes:
