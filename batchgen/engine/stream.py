@@ -20,6 +20,7 @@ from batchgen.core.records import PartialCompletion, Request, RequestOutput, Res
 from batchgen.engine.core import EngineCore
 from batchgen.engine.duplicates import Duplicates
 from batchgen.text.processor import Processor
+from batchgen.text.row_state import partial_rows
 
 # The engine may reorder the rows that have been read ahead. These are the limits of that window.
 WINDOW_ROWS, WINDOW_TOKENS = 32_768, 2**25
@@ -161,7 +162,7 @@ class Stream:
 
     def partial_rows(self) -> dict[int, tuple[PartialCompletion, ...]]:
         """Return what has been generated for the unfinished rows, by their index."""
-        return self._processor.partial_rows(self._engine.partial_completions())
+        return partial_rows(self._engine.partial_completions())
 
     def _fill_window(self) -> None:
         """Submit rows until the window is full, the time is up or the input stalls."""

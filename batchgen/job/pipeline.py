@@ -149,9 +149,12 @@ def _run_job(
             observer.notice(f"part {parsed.scale.part} is {len(span):,} of them, from row {span.start:,} on")
         own = Output(folder, store.manifest, store.shard_index) if stored else None
         reuse = stack.enter_context(closing(Reuse(job, manifest, disk.nearest(folder))))
+        expected_errors = 0
         if sources:
             reuse.find(open_sources(sources, job, manifest, notify), span, own, notify)
-            observer.notice(reuse.describe(sum(map(len, reuse.left(span, own)))))
+            observer.notice(reuse.describe(left := sum(map(len, reuse.left(span, own)))))
+            # If most of what is left has failed before, its failing again is no sign of a wrong option.
+            expected_errors = reuse.earlier_errors if left <= 2 * reuse.earlier_errors else 0
         needs_model = not (sources or parsed.job.update) or executor.needs_model(reuse.left(span, own))
         device = executor.load() if needs_model else None
         with deferred_signals() as stop:
@@ -160,7 +163,7 @@ def _run_job(
                 # Another --part created the job while this one was loading, so this one resumes it.
                 identity.check_input(found, on_disk, folder)
                 manifest, device = executor.prepare(on_disk), device and executor.load()
-            earlier_errors = store.shard_index.count_failed(span)
+            earlier_errors = expected_errors + store.shard_index.count_failed(span)
             store.start_run(manifest, parsed.job.retry_errors)
             shown = {"device": device, "workers": parsed.scale.workers}
             try:

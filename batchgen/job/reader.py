@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, groupby
+from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
@@ -80,9 +80,14 @@ class RowReader:
 
     def rows(self, partitions: Iterable[np.ndarray]) -> Iterator[Row]:
         """Yield the rows of each partition in turn. A partition is an ascending array of row indices."""
+        cursor = InputCursor(self._job, [*self._job.kept, *self._job.prompt_columns])
+        for partition in partitions:
+            self._saved.refresh()
+            yield from self._rows_of(cursor.batches(partition))
+
+    def _rows_of(self, batches: Iterable[tuple[int, RowBatch, list[int]]]) -> Iterator[Row]:
         job = self._job
-        cursor = InputCursor(job, [*job.kept, *job.prompt_columns])
-        for start, chunk, offsets in chain.from_iterable(map(cursor.batches, partitions)):
+        for start, chunk, offsets in batches:
             batch = chunk.batch.select(job.kept)
             held = _HeldBatch(start, batch, bytes_of(batch) // len(chunk), np.zeros(len(chunk), PROVENANCE))
             with self._has_room:

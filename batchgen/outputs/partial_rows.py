@@ -90,12 +90,16 @@ def rows_in(folder: Path, name: str, job: float) -> np.ndarray:
 
 
 class PartialRows:
-    """The partial rows that a job's folder held when this was made. Files are read as they are needed."""
+    """The partial rows in a job's folder. Files are read as they are needed."""
 
     def __init__(self, folder: Path, job: float) -> None:
         self._folder, self._job = folder, job
-        self._spans = {name: span_of(name) for name in names(folder)}
         self._open: dict[str, tuple[pa.Table, np.ndarray]] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """List the files again. A worker that has died since may have saved some."""
+        self._spans = {name: span_of(name) for name in names(self._folder)}
 
     def find(self, indices: np.ndarray) -> dict[int, PartialRow]:
         """Return those of some ascending rows that are saved. Of two saves of a row, the longer is taken."""

@@ -1,10 +1,10 @@
 """This module turns rows into requests for the engine, and the engine's outputs into results."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from batchgen.core.errors import RowError
-from batchgen.core.records import PartialCompletion, Request, RequestOutput, Result, Row
+from batchgen.core.records import Request, RequestOutput, Result, Row
 from batchgen.text.detokenizer import Detokenizer
 from batchgen.text.documents import DocumentState, encode_document, find_windows
 from batchgen.text.images import FindProcessor, has_images, no_processor, open_images
@@ -78,15 +78,6 @@ class Processor:
             row.note_copy(output)
         row.pending_requests += len(following) - 1
         return [*map(row.with_carried_over, following)] if row.pending_requests else [row.result()]
-
-    def partial_rows(
-        self, requests: Mapping[Request, list[PartialCompletion]]
-    ) -> dict[int, tuple[PartialCompletion, ...]]:
-        """Return all that some rows have generated, given the tokens of their requests in the engine."""
-        rows: dict[int, tuple[RowState, list[PartialCompletion]]] = {}
-        for request, running in requests.items():
-            rows.setdefault(request.context.index, (request.context, []))[1].extend(running)
-        return {index: found for index, (row, running) in rows.items() if (found := row.partial(running))}
 
     def _with_images(self, state: RowState, item: PromptInput, row: Row) -> PromptInput:
         """Open a row's images, and return its first prompt with them."""

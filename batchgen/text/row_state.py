@@ -6,7 +6,7 @@ continuations, or choosing among labels.
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -123,6 +123,16 @@ class RowState(ABC):
     def _scoring_request(self, prompt: np.ndarray, given: tuple[np.ndarray, ...]) -> Request:
         plain = Decoding(logprobs=self.settings.decoding.logprobs)
         return Request(self.index, prompt, plain, continuations=given, context=self)
+
+
+def partial_rows(
+    requests: Mapping[Request, list[PartialCompletion]],
+) -> dict[int, tuple[PartialCompletion, ...]]:
+    """Return all that some rows have generated, given the tokens of their requests in the engine."""
+    rows: dict[int, tuple[RowState, list[PartialCompletion]]] = {}
+    for request, running in requests.items():
+        rows.setdefault(request.context.index, (request.context, []))[1].extend(running)
+    return {index: found for index, (row, running) in rows.items() if (found := row.partial(running))}
 
 
 def _as_partial(turn: int, sample: int, completion: Completion) -> PartialCompletion:

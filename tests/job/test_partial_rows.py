@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from test_update import rounded
+from test_update import rounded, shared_engine
 
 from batchgen.core.errors import Stopped
 from batchgen.job import pipeline
@@ -50,6 +50,7 @@ def run(tiny_model):
             "kv_cache": "1MiB",
             "max_tokens": 20,
             "row_options": "how",
+            "make_engine": shared_engine,
         }
         return pipeline.run("in.jsonl", output=output, observer=observer, **usual | options).stats
 

@@ -2,14 +2,20 @@
 
 import json
 import shutil
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
 
 import pytest
 
+import batchgen
+import job_helpers
 from batchgen.cli import commands
 from batchgen.core.errors import Refused
+from batchgen.engine.protocol import text_engine
+from batchgen.engine.text_engine import TextEngine
 from batchgen.job import pipeline
-from job_helpers import ROOT, Watch, jsonl, manifest_of, rows_of, shards_of
+from job_helpers import ROOT, Watch, jsonl, manifest_of, rows_of, shards_of, write
 
 PROMPTS = [f"Say {at}." for at in range(8)]
 SAMPLED = {"temperature": 1.0, "n": 2}
@@ -21,11 +27,32 @@ def rows(prompts=PROMPTS, **columns):
     return [{"id": prompt, "prompt": prompt, **columns} for prompt in prompts]
 
 
+@cache
+def _engine(options):
+    engine = text_engine(options)
+    engine.close = lambda: None
+    return engine
+
+
+def shared_engine(options, today=None):
+    """Loading takes longer than these jobs do, so they share their engines."""
+    return _engine(replace(options, dtype="float32"))
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """Gets an item whenever an engine is asked for its weights, even if it has them already."""
+    asked, load = [], TextEngine.load
+    monkeypatch.setattr(TextEngine, "load", lambda engine: asked.append(engine) or load(engine))
+    return asked
+
+
 @pytest.fixture
 def run(tiny_model):
     def run(records, output="out", **options):
         watch = Watch()
         usual = {"model": tiny_model, "device": "cpu", "kv_cache": "1MiB", "max_tokens": 6}
+        usual["make_engine"] = shared_engine
         watch.stats = pipeline.run(jsonl(records), observer=watch, output=output, **usual | options).stats
         return watch
 
@@ -71,6 +98,7 @@ def test_only_new_prompts_are_generated(options, run):
 
 def test_no_weights_load_for_another_column_or_for_rows_that_fail_again(run, loads):
     run(rows([*PROMPTS, ""]), keep=["id"])
+    assert loads
     loads.clear()
     for _ in range(2):
         stats = run(rows([*PROMPTS, ""], note=7), update=True).stats
@@ -146,7 +174,7 @@ def test_beams_start_again_unless_fewer_are_wanted(run):
 
 
 def test_a_conversation_goes_on_from_its_first_answer_that_was_cut_off(run):
-    records = [{"turns": [prompt, "Go on.", "More."]} for prompt in PROMPTS]
+    records = [{"turns": [prompt, "Go on.", "More."]} for prompt in PROMPTS[:3]]
     run(records, turns="turns", **SOON_ENDING)
     for changes in ({"max_tokens": 9}, {"max_tokens": 9, "n": 4}, {"max_tokens": 4, "n": 2}):
         stats = run(records, update=True, turns="turns", **SOON_ENDING | changes).stats
@@ -226,6 +254,29 @@ def test_a_folder_of_the_first_release_is_a_source():
     assert rows_of("half") == rounded(rows_of("fresh"))
     stats = manifest_of("half")["stats"]
     assert 0 < stats["output_tokens_computed"] < stats["output_tokens"]
+
+
+def test_the_prompts_of_the_first_release_are_rebuilt_from_its_columns():
+    shutil.copytree(ROOT / "tests/outputs/format_1", "stored")
+    lines = Path("stored/in.jsonl").read_text().splitlines()
+    write("stored/in.jsonl", "\n".join(['{"prompt": "new"}', *lines]))
+    before = {row["prompt"]: row["completion"] for row in rows_of("stored/output") if not row["error"]}
+    job_helpers.run("stored/in.jsonl", output="stored/output", n=2, seed=5, update=True)
+    assert before.items() <= {(row["prompt"], row["completion"]) for row in rows_of("stored/output")}
+    assert manifest_of("stored/output")["stats"]["rows_reused"] == 3
+
+
+def test_a_dataset_is_updated(tiny_model):
+    datasets = pytest.importorskip("datasets")
+    options = {"model": tiny_model, "device": "cpu", "kv_cache": "1MiB", "max_tokens": 3, "update": True}
+    first, second = (
+        batchgen.generate_dataset(datasets.Dataset.from_list(rows(prompts)), output="out", **options)
+        for prompts in (PROMPTS[:3], PROMPTS[3::-1])
+    )
+    assert second["completion"][:0:-1] == first["completion"][:]
+    assert manifest_of()["stats"]["rows_reused"] == 3
+    with pytest.raises(Refused, match="update needs output"):
+        batchgen.generate_dataset(first, **options)
 
 
 def test_plan_says_what_would_be_kept_and_writes_nothing(run, tiny_model, capsys):

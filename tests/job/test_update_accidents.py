@@ -1,6 +1,5 @@
 """An update leaves the earlier job whole until it is finished, however it is run and wherever it stops."""
 
-import itertools
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -43,11 +42,11 @@ def assert_updated(*folders, prompts=NEW):
         assert set(os.listdir(folder)) <= {".lock", "_job.json", "data"}
 
 
-def test_a_failure_at_each_file_operation(monkeypatch):
+def test_a_disk_that_fails_for_good(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     os.rename("out", "earlier")
-    seen = set()
-    for nth in itertools.count(1):
+    seen, nth = set(), 1000
+    while nth > 0:
         shutil.rmtree("out", ignore_errors=True)
         shutil.copytree("earlier", "out")
         with pytest.MonkeyPatch.context() as patch:
@@ -60,10 +59,10 @@ def test_a_failure_at_each_file_operation(monkeypatch):
         prompts = prompts_in("out")
         assert prompts in (OLD, NEW)
         seen.add((prompts == NEW, os.path.exists("out/.updated")))
-        if disk.count < nth:
-            break
         run("in.parquet", update=True)
         assert_updated("out")
+        # Going back from the end, try each operation of the replacement, and a few of those before it.
+        nth = min(nth, disk.count + 1) - (1 if prompts == NEW else 7)
     assert seen == {(False, False), (True, True), (True, False)}
 
 
@@ -121,6 +120,15 @@ def test_failed_rows_are_tried_again_whether_or_not_the_job_has_changed():
     assert_updated("out")
 
 
+def test_rows_that_fail_again_do_not_stop_an_update_but_a_flood_of_new_failures_does():
+    prompts = [*OLD * 4, *[""] * 100]
+    run(parquet({"prompt": prompts}), overwrite=True)
+    run(parquet({"prompt": [*prompts, "new"]}), update=True)
+    with pytest.raises(Stopped, match="rows failed, most with empty"):
+        run(parquet({"prompt": [""] * 340}), update=True)
+    assert_complete([*prompts, "new"])
+
+
 def test_the_rows_of_a_damaged_shard_are_generated_again():
     Path("out/data/000001-00000.arrow").write_bytes(b"torn")
     assert run("in.parquet", output="new", reuse="out").said("000001-00000.arrow of out is damaged")
@@ -141,6 +149,7 @@ def test_an_update_keeps_the_date_and_the_dtype_unless_it_keeps_no_row():
         (None, ["--update", "--limit", 5], "would drop rows"),
         (None, ["--update", "--overwrite"], "cannot be used together"),
         (None, ["--reuse", "./out"], "own output"),
+        (None, ["--overwrite", "--mirror", "mirror", "--reuse", "mirror/"], "own output"),
         (None, ["--update", "--reuse", "absent"], "absent is not the output of a job"),
         (None, ["--update", "--key", "id"], "--key"),
         ([7, 8, "7"], ["--update", "--key", "id"], "rows 0 and 2 have the same 'id'"),

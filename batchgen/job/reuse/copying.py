@@ -51,6 +51,7 @@ class Reuse:
         self._buckets: list[Buckets] = []  # the whole results, and the partial ones
         self.is_kept = np.zeros(job.rows, bool)
         self.continued = 0  # the rows that have some of their tokens
+        self.earlier_errors = 0  # the failed rows of the sources
 
     @property
     def kept(self) -> int:
@@ -72,6 +73,7 @@ class Reuse:
         self, sources: list[EarlierJob], span: range, own: Output | None, notify: Callable[[str], None]
     ) -> None:
         """Look for the rows of `span` in the sources, apart from those that the job's `own` shards hold."""
+        self.earlier_errors = int(sum(each.output.shard_index.stats()["errors"] for each in sources))
         old = [(source, shard) for source in sources for shard in source.shards]
         if not old:
             return

@@ -38,10 +38,15 @@ def locate(name: str) -> Location:
 def reused_outputs(folder: Path, options: Options) -> list[Location]:
     """Return the outputs that `--reuse` names. The job's own is refused, since the job may change it."""
     locations = [locate(name) for name in options.job.reuse]
+    own = [folder, *map(locate, filter(None, [options.job.mirror]))]
     for each in locations:
-        if isinstance(each, Path) and each.resolve() == folder.resolve():
-            raise Refused(f"--reuse names the job's own output, {folder}: pass --update in its place")
+        if _resolved(each) in map(_resolved, own):
+            raise Refused(f"--reuse names the job's own output, {each}: pass --update in its place")
     return locations
+
+
+def _resolved(location: Location) -> Location:
+    return location.resolve() if isinstance(location, Path) else location.rstrip("/")
 
 
 @dataclass
@@ -62,6 +67,8 @@ class EarlierJob:
         if stored is not None:
             return stored
         rows = table["row_index"].to_numpy()
+        if self._from_input is not None:  # This is exact, whereas a column may have changed a value's type.
+            return self._from_input[rows]
         if self._columns_have_prompts:
             names = [self._names[name] for name in dict.fromkeys(self._prompt_format.columns)]
             batch = table.select(names).rename_columns(list(dict.fromkeys(self._prompt_format.columns)))
@@ -69,7 +76,7 @@ class EarlierJob:
             found = np.concatenate([self._identify(self._prompt_format, 0, each) for each in batches])
             found["key"] = rows
             return found
-        return np.zeros(len(rows), PROVENANCE) if self._from_input is None else self._from_input[rows]
+        return np.zeros(len(rows), PROVENANCE)
 
     @property
     def lacks_prompts(self) -> bool:
