@@ -165,7 +165,7 @@ def _run_job(
                 manifest, device = executor.prepare(on_disk), device and executor.load()
             earlier_errors = expected_errors + store.shard_index.count_failed(span)
             store.start_run(manifest, parsed.job.retry_errors)
-            shown = {"device": device, "workers": parsed.scale.workers}
+            shown = {"device": device, "workers": parsed.scale.workers} if device else {}
             try:
                 reuse.publish(store, stop)
                 guard = FailureRateGuard(chain.from_iterable(store.shard_index.missing(span)), earlier_errors)

@@ -194,7 +194,7 @@ class SoakedUpdate(SoakedJob):
 
     def _check(self, is_finished):
         if is_finished:
-            assert not [*Path("out").glob(".[up]*"), *Path("mirror").glob(".[up]*")], "files are left over"
+            assert not [*Path().glob("[om]*/.update*"), *Path().glob("[om]*/.partial*")], "files are left"
             return super()._check(is_finished)
         # Once the update has replaced the job, the same command deletes the failed rows to try them again.
         successful = {index for index, row in self._expected.items() if row["error"] is None}
@@ -253,8 +253,8 @@ def main():
         faults += job.faults
         by_kind[kind] += job.faults.total()
         jobs += 1
-        if jobs % 20 == 0:
-            print(f"{faults.total():,} faults in {jobs} jobs")
+        if jobs % 10 == 0:
+            print(f"{faults.total():,} faults in {jobs} jobs: {dict(by_kind)}")
     shutil.rmtree(root)
     for name, count in [*sorted(faults.items()), *((f"in {kind} jobs", by_kind[kind]) for kind in KINDS)]:
         print(f"{count:6,}  {name}")
