@@ -2,9 +2,10 @@
 
 import gc
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from datetime import date
+from functools import cache, partial
 
 import torch
 
@@ -69,7 +70,10 @@ class TextEngine:
         self.counters = Counters()
         self._notices: dict[str, None] = {}  # an ordered set, which the stream's threads add to
         self._notices_taken = 0
-        self._images: ImageProcessor | None = None
+        # A stream holds this. If it referred to `self`, a dropped engine would keep its weights for a while.
+        self._image_processor = cache(
+            partial(_load_image_processor, checkpoint, self._tokenizer, options, self._notices.setdefault)
+        )
         self._has_images: bool | None = None  # as in the options that were last resolved
 
     @property
@@ -192,17 +196,6 @@ class TextEngine:
                 raise Stopped("this stream was given up: its generator has been closed or used again")
             yield
 
-    def _image_processor(self) -> ImageProcessor:
-        """Return the model's image processor, or raise Refused if it cannot be given images."""
-        if self._options.deterministic:
-            raise Refused(
-                "--deterministic does not support images: a vision tower's sums have no fixed order"
-            )
-        if self._images is None:
-            spell = self._tokenizer.special_spelling
-            self._images = self._checkpoint.vision.image_processor(spell, self._notices.setdefault)
-        return self._images
-
     def _settings(self, options: Options) -> JobSettings:
         defaults = self._checkpoint.generation_config.defaults
         return JobSettings(
@@ -228,3 +221,12 @@ class TextEngine:
             options.job.stride,
             self._image_processor,
         )
+
+
+def _load_image_processor(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, options: EngineOptions, notify: Callable[[str], None]
+) -> ImageProcessor:
+    """Return the model's image processor, or raise Refused if it cannot be given images."""
+    if options.deterministic:
+        raise Refused("--deterministic does not support images: a vision tower's sums have no fixed order")
+    return checkpoint.vision.image_processor(tokenizer.special_spelling, notify)
