@@ -100,6 +100,8 @@ class TextEngine:
         needs_images = options.needs_images or options.job.image
         if needs_images or (options.has_images and self._checkpoint.has_vision_tower):
             self._image_processor()
+            if options.job.image and settings.template is None:
+                raise Refused("images need a chat template: leave out --no-chat, or pass --chat-template")
             vision = self._checkpoint.vision
             fingerprint += f"+{vision.fingerprint}" if options.job.image else ""
             weight_bytes += vision.parameters * self._device_config.precision.dtype.itemsize

@@ -351,6 +351,7 @@ def test_what_cannot_work_is_refused_before_loading(run, tiny_model, loads):
         ("photos", {"template": QUESTION, "model": tiny_model}, "takes only text"),
         ("photos", {"template": QUESTION, "model": unsupported}, "not supported for mistral3"),
         ("photos", {"template": QUESTION, "model": gemma, "model_impl": "transformers"}, "on text only"),
+        ("photos", {"template": QUESTION, "chat": False}, "need a chat template"),
         ("photos/*.png", {}, "pass --template"),
         ("photos/*", {"template": QUESTION}, "name only one kind"),
         ("in.parquet", {"image": "n", "template": QUESTION}, "'n' is int64"),
