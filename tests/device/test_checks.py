@@ -245,7 +245,7 @@ FAULTS = {
     "a window too wide by one": ("gemma2", "attend", given("attend", window=lambda x: x and x + 1)),
     "no soft cap": ("gemma2", "attend", given("attend", softcap=lambda _: 0)),
     "a scale 10% off": ("llama", "attend", given("attend", scale=lambda x: x * 1.1)),
-    "a look ahead": ("llama", "attend", given("attend", batch=fields(positions=lambda x: x + 1))),
+    "a look ahead": ("llama", "attend", given("attend", batch=fields(last_keys=lambda x: x + 1))),
     "the wrong KV head": (
         "llama",
         "attend",
