@@ -71,8 +71,8 @@ class Format:
     # pack_tokens(strip, tokens, first, x, stride, inputs) packs the rows at `x` into a strip that will have
     # `tokens` tokens, from its token `first` on.
     pack_tokens: Callable[..., None]
-    # sum_strip(sums, tokens, strip, weights, scaling, column, start, length, ahead, pace, number, count,
-    # spare) multiplies `length` rows of a panel by strip `number` of `count`, and stores the tile at `sums`.
+    # sum_strip(sums, tokens, strip, weights, scaling, column, start, length, ahead, pace, turn, count,
+    # spare) multiplies `length` rows of a panel by one of `count` strips, and stores the tile at `sums`.
     # Those rows are at `weights`, and begin at output `column` and row `start`. For each stored row, it
     # prefetches `pace` elements of `ahead`. The strips share `spare`, which has room for a piece in float32.
     sum_strip: Callable[..., None]
@@ -218,14 +218,16 @@ def _multiply_function(format: Format) -> Callable[..., None]:
         """Multiply one piece of one panel by each of a unit's strips."""
         count = (tokens + HEIGHT - 1) // HEIGHT
         pace = (WIDTH + count - 1) // count  # each strip prefetches its share of the next piece
-        for number in range(count):
+        for turn in range(count):
+            # Packed weights are widened in the first turn. A short last strip has time to spare for that.
+            number = (turn or count) - 1 if packing > 1 else turn
             rows, corner = min(HEIGHT, tokens - number * HEIGHT), out + number * HEIGHT * stride
             for row in range(rows):
                 prefetch(corner + row * stride)
                 prefetch(corner + row * stride + LANES)
             sum_strip(
                 sums, rows, strips + number * size, weights, scaling, column, start, length,
-                ahead, pace, number, count, spare,
+                ahead, pace, turn, count, spare,
             )  # fmt: skip
             ahead = ahead + pace * length // packing
             _write_tile(corner, stride, sums, rows, columns, bias, biased, adds)

@@ -93,13 +93,13 @@ def _transpose_tokens(strip: Pointer, tokens: int, first: int, x: Pointer, strid
 @inlined
 def _sum_strip(
     sums: Pointer, tokens: int, strip: Pointer, weights: Pointer, scaling: Pointers, column: int, start: int,
-    length: int, ahead: Pointer, pace: int, number: int, count: int, widened: Pointer,
+    length: int, ahead: Pointer, pace: int, turn: int, count: int, widened: Pointer,
 ) -> None:  # fmt: skip
     # Widening 16-bit weights costs a twelfth of the arithmetic, so the first strip keeps them for the rest.
     reuses = count > 2 and line_length(weights) > line_length(sums)
     if not reuses:
         in_lowest_tile(tokens, sum_tile, (sums, strip, weights, length, ahead, pace, True, None))
-    elif number == 0:
+    elif turn == 0:
         sum_tile(full_tile(), sums, strip, weights, length, ahead, pace, False, widened)
     else:
         in_lowest_tile(tokens, sum_tile, (sums, strip, widened, length, ahead, pace, False, None))

@@ -97,7 +97,7 @@ def _round_token(strip: Pointer, tokens: int, token: int, row: Pointer, stride: 
 @inlined
 def _sum_strip(
     sums: Pointer, tokens: int, strip: Pointer, panel: Pointer, scaling: Pointers, column: int, start: int,
-    words: int, ahead: Pointer, pace: int, number: int, count: int, spare: Pointer,
+    words: int, ahead: Pointer, pace: int, turn: int, count: int, spare: Pointer,
 ) -> None:  # fmt: skip
     in_lowest_tile(tokens, _sum_tile, (sums, strip, panel, scaling[0] + column, words, ahead, pace))
 

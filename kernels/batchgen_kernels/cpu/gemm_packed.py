@@ -97,10 +97,10 @@ def _format(numbers: Numbers) -> Format:
 
     @inlined
     def unpack(
-        tile: Tile, strip: Pointer, widened: Pointer | None, words: Pointer, scaling: Pointers,
+        tile: Tile, strip: Pointer | None, widened: Pointer | None, words: Pointer, scaling: Pointers,
         column: int, start: int, length: int, ahead: Pointer, pace: int,
     ) -> Tile:  # fmt: skip
-        """Widen a piece of a panel. Store it at `widened`, or if that is None, add its product to `tile`."""
+        """Widen a piece of a panel. Add its product with any `strip` to `tile`, and store it at any `widened`."""
         _, scales, zeros, _, size, groups = scaling
         group, first = start // size, 0
         while first < length:
@@ -119,9 +119,9 @@ def _format(numbers: Numbers) -> Format:
                     at = word * packing + place
                     left = decode(left_codes, place) * left_scale + left_offset
                     right = decode(right_codes, place) * right_scale + right_offset
-                    if widened is None:
+                    if strip is not None:
                         tile = add_outer(tile, strip + at * HEIGHT, 1, left, right)
-                    else:
+                    if widened is not None:
                         store_pair(widened + at * WIDTH, left, right)
             first = end
         return tile
@@ -141,18 +141,20 @@ def _format(numbers: Numbers) -> Format:
     @inlined
     def sum_strip(
         sums: Pointer, tokens: int, strip: Pointer, words: Pointer, scaling: Pointers, column: int,
-        start: int, length: int, ahead: Pointer, pace: int, number: int, count: int, widened: Pointer,
+        start: int, length: int, ahead: Pointer, pace: int, turn: int, count: int, widened: Pointer,
     ) -> None:  # fmt: skip
         piece, has_g_idx = (words, scaling, column, start, length, ahead, pace), bool(scaling[3])
         if count == 1 and tokens == 1 and not has_g_idx:
             store_tile(sums, unpack(_one_row(), strip, None, *piece))
         elif count == 1 and tokens <= THIRD and not has_g_idx:
             store_tile(sums, unpack(_third(), strip, None, *piece))
+        elif turn == 0 and tokens <= THIRD and not has_g_idx:
+            store_tile(sums, unpack(_third(), strip, widened, *piece))
         else:
-            if number == 0 and has_g_idx:
+            if turn == 0 and has_g_idx:
                 unpack_by_g_idx(widened, words, scaling, column, start, length)
-            elif number == 0:
-                unpack(_one_row(), strip, widened, *piece)
+            elif turn == 0:
+                unpack(_one_row(), None, widened, *piece)
             share = (pace + packing - 1) // packing  # of a row of the next piece, for each input
             in_lowest_tile(tokens, sum_tile, (sums, strip, widened, length, ahead, share, False, None))
 
