@@ -56,6 +56,8 @@ PARTS = {
     "copy": Part(150, _cells(BOTH, "--workloads label prefix --optimizations copy_partial_blocks")),
     "plan-late": Part(90, _cells(SMALL, "--without overlap_scheduling")),
     "fp8": Part(300, _cells(BOTH, "--fp8")),
+    "awq": Part(300, _cells("llama-8b-awq")),
+    "packed": Part(60, "benchmarks.packed products"),
     "command": Part(300, "benchmarks.command"),
     "experts": Part(60, "benchmarks.experts"),
     "mixture": Part(240, _cells("qwen3-30b-a3b", "--workloads label chat")),

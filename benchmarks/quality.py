@@ -1,4 +1,4 @@
-"""Measures how FP8 and int8 change a real model's perplexity. A CPU without a type imitates it."""
+"""Measures how FP8, int8 and int4 change a real model's perplexity. A CPU without a type imitates it."""
 
 import argparse
 import math
@@ -13,13 +13,13 @@ from batchgen.core.records import Request
 from batchgen.engine.core import EngineCore
 from benchmarks.paper import load
 
-SETTINGS = [
-    {},
-    {"quantize": "fp8"},
-    {"kv_dtype": "fp8"},
-    {"quantize": "fp8", "kv_dtype": "fp8"},
-    {"quantize": "int8", "device": "cpu"},
-]
+SETTINGS = {
+    "fp8": {"quantize": "fp8"},
+    "fp8-cache": {"kv_dtype": "fp8"},
+    "fp8-both": {"quantize": "fp8", "kv_dtype": "fp8"},
+    "int8": {"quantize": "int8", "device": "cpu"},
+    "int4": {"quantize": "int4"},
+}
 LENGTH = 512
 
 
@@ -29,6 +29,7 @@ def main() -> None:
     parser.add_argument(
         "--passages", type=int, default=8, help=f"of {LENGTH} tokens, from the Python reference manual"
     )
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     options = parser.parse_args()
     text = re.sub(r"\s+", " ", " ".join(topics[name] for name in sorted(topics)))
     tokens = np.array(
@@ -41,7 +42,7 @@ def main() -> None:
     ]
 
     plain = None
-    for settings in SETTINGS:
+    for settings in ({}, *(SETTINGS[name] for name in options.settings)):
         answers = EngineCore(load(options.model, **settings)).run(requests)
         perplexity = math.exp(
             -sum(answer.sequences[0].logprob for answer in answers) / (len(answers) * (LENGTH - 1))

@@ -7,21 +7,27 @@ import numpy as np
 import torch
 
 from batchgen.core.step import Masks, Ranking, Runner, SamplingBatch, SchedulerConfig, Step, StepResult
+from batchgen.device.checks.random_packed import is_packed, random_packed
+from batchgen.model.spec import Spec
 from batchgen.model.weights import Shape
 from batchgen.schedule.sequences import row_noise
+from batchgen_kernels.packed import Matrix
 from benchmarks.workloads import Workload
 
 EOS = 2**30  # outside any vocabulary, so that no model generates it
 
 
 class RandomWeights:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype = device, dtype
+    def __init__(self, device: torch.device, dtype: torch.dtype, spec: Spec | None = None) -> None:
+        """Matrices are packed as `spec` says, if it is given."""
+        self._device, self._dtype, self._spec = device, dtype, spec
 
     def __contains__(self, name: str) -> bool:
         return False
 
-    def take(self, name: str, shape: Shape) -> torch.Tensor:
+    def take(self, name: str, shape: Shape) -> Matrix:
+        if (spec := self._spec) and spec.packing and is_packed(name, shape, spec):
+            return random_packed(spec.packing.formats[0], shape[0] or 0, shape[1] or 0, 0.02)
         tensor = torch.empty([size or 0 for size in shape], device=self._device, dtype=self._dtype)
         return tensor.normal_(1.0 if "norm" in name else 0.0, 0.02)
 

@@ -42,8 +42,12 @@ def _delta_net(heads: int, key_heads: int, dim: int) -> dict[str, int]:
     }
 
 
+AWQ: dict[str, Any] = {"quant_method": "awq", "bits": 4, "group_size": 128}
 SHAPES = {
     "llama-8b": _shape("llama", 32, 4096, 14336, 32, 128_256),
+    "llama-8b-awq": _shape("llama", 32, 4096, 14336, 32, 128_256, quantization_config=AWQ),
+    "llama-1b-awq": _shape("llama", 16, 2048, 8192, 32, 128_256, head_dim=64, tie_word_embeddings=True)
+    | {"quantization_config": AWQ},
     "qwen3-0.6b": _shape("qwen3", 28, 1024, 3072, 16, 151_936, tie_word_embeddings=True),
     "qwen3-30b-a3b": _shape(
         "qwen3_moe",
@@ -81,6 +85,9 @@ SHAPES = {
     "qwen3.5-9b": _shape("qwen3_5_text", 32, 4096, 12288, 16, 248_320, num_key_value_heads=4, head_dim=256)
     | _delta_net(32, 16, 128),
     "toy": _shape("qwen3", 1, 32, 48, 2, 512, num_key_value_heads=1, head_dim=16),
+    "toy-awq": _shape(
+        "llama", 1, 128, 128, 2, 512, num_key_value_heads=1, head_dim=64, quantization_config=AWQ
+    ),
     "toy-mixture": _shape(
         "qwen3_moe",
         1,

@@ -17,6 +17,8 @@ from batchgen.device.loader import ModelLoader
 from batchgen.device.platform import Optimizations, Platform, fastest
 from batchgen.engine.core import EngineCore
 from batchgen.model.checkpoint import read_config, read_spec
+from batchgen.model.quantized.packing import find_packing
+from batchgen.model.quantized.settings import read_quantization
 from batchgen.text.constraints import Constraints
 from batchgen.text.processor import Processor
 from batchgen.text.settings import JobSettings
@@ -107,6 +109,8 @@ def run_shape(shape: str, options: argparse.Namespace) -> Iterator[dict[str, Any
     """Load a shape with random weights, and yield the figures of each workload."""
     longer = {"max_position_embeddings": LONG_PROMPT + 768} if "long" in options.workloads else {}
     platform, spec = find_platform("auto"), read_spec(read_config(SHAPES[shape] | longer))
+    if (quantization := read_quantization(SHAPES[shape], lambda _: None)).formats:
+        spec = replace(spec, packing=find_packing(spec, quantization, ()))
     optimizations = dict.fromkeys(options.optimizations, True) | dict.fromkeys(options.without, False)
     platform.optimizations = replace(platform.optimizations, **optimizations)
     on_gpu = platform.device.type == "cuda"
@@ -119,7 +123,7 @@ def run_shape(shape: str, options: argparse.Namespace) -> Iterator[dict[str, Any
     if options.toy or not rates:
         rates = measure_rates(platform, dtype, 16 if options.toy else 8192 if on_gpu else 1024)
     began = time.perf_counter()
-    runner = ModelLoader(spec, config).load(lambda: RandomWeights(platform.device, dtype))
+    runner = ModelLoader(spec, config).load(lambda: RandomWeights(platform.device, dtype, spec))
     about = {"device": card, "shape": shape, "dtype": str(dtype), "fp8": options.fp8}
     about |= {"optimizations": [name for name, is_on in asdict(platform.optimizations).items() if is_on]}
     about |= {"start_seconds": time.perf_counter() - began, "blocks": runner.config.blocks}
@@ -156,7 +160,9 @@ def main() -> None:
     options = parser.parse_args()
     shapes = options.shapes or ["qwen3-0.6b", "llama-8b"]
     if options.toy:
-        shapes = [TOYS.get(SHAPES[shapes[0]]["model_type"], "toy")]
+        shapes = [
+            "toy-awq" if shapes[0].endswith("awq") else TOYS.get(SHAPES[shapes[0]]["model_type"], "toy")
+        ]
     elif not options.shapes and not torch.cuda.is_available():
         print(f"There is no GPU, so this is a trial: a tiny shape, and 1/{TRIAL_SHARE} of the rows.")
         shapes = ["trial"]

@@ -242,7 +242,9 @@ def _model(name: str, spec: Spec, config: DeviceConfig) -> Iterator[tuple[str, s
 
 def _check_bytes(spec: Spec, precision: Precision) -> int:
     """About what the checks take at once: the head or the small model, and a packed copy of it."""
-    return 2 * max(small_spec(spec).parameters, spec.vocab * spec.hidden) * precision.dtype.itemsize
+    return 2 * max(
+        precision.weight_bytes(small_spec(spec)), spec.vocab * spec.hidden * precision.dtype.itemsize
+    )
 
 
 def _checks(config: DeviceConfig, results: dict[str, CheckResult]) -> Iterator[tuple[str, str]]:

@@ -61,6 +61,9 @@ class CpuPlatform:
         from batchgen_kernels.cpu.graphs import CpuGraphs
 
         runner.cpu_graphs = CpuGraphs()
+        # Loading leaves holes between the weights, which glibc would keep: 60 MB for a 1B model in 4 bits.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
         # Huge pages give the KV cache far fewer page faults as it fills, and fewer TLB misses.
         if hasattr(mmap, "MADV_HUGEPAGE"):
             for pool in runner.cache.pools:

@@ -8,6 +8,7 @@ from make_quantized import CONTINUATION, FOLDER, FORMATS, PROMPT
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.pytorch_utils import Conv1D
 
 import batchgen
 import oracle
@@ -172,6 +173,58 @@ def test_autogptqs_biases_of_zero_are_ignored_and_others_are_not(products, tmp_p
     write_checkpoint("gptq-v1", tmp_path, lambda tensors: tensors.update({f"{DOWN}.bias": torch.ones(64)}))
     with pytest.raises(Refused, match=r"does not explain .*down_proj\.bias"):
         scored(tmp_path)
+
+
+def as_gptq(weight):
+    """Round a weight to 8 bits in place, and return GPTQ's tensors for it."""
+    scales = weight.abs().amax(1, keepdim=True) / 127
+    codes = (weight / scales).round()
+    weight.copy_(codes * scales)
+    zeros = torch.full((1, -(-len(weight) // 4) * 4), 128).byte().view(torch.int32)
+    return {
+        "qweight": (codes + 128).byte().contiguous().view(torch.int32).T,
+        "scales": scales.T,
+        "qzeros": zeros,
+    }
+
+
+def gptq_checkpoint(model, folder):
+    """Save a model with all of its linear layers in GPTQ's format, even the head."""
+    tensors = dict(model.state_dict())
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear | Conv1D):
+            weight = tensors.pop(f"{name}.weight")
+            packed = as_gptq(weight.T if isinstance(module, Conv1D) else weight)
+            tensors |= {f"{name}.{key}": each.contiguous() for key, each in packed.items()}
+    save_file(tensors, tiny.save(model, folder) / "model.safetensors")
+    settings = {"quant_method": "gptq", "bits": 8, "group_size": -1, "checkpoint_format": "gptq_v2"}
+    write_config(folder, json.loads((folder / "config.json").read_text()), settings)
+    return folder
+
+
+@pytest.mark.parametrize("variant", ["gpt2", "phi3", "qwen3-next", "deepseek-v3"])
+def test_a_packed_head_and_matrices_that_are_transposed_or_reordered(variant, products, tmp_path):
+    model = tiny.build(variant, tie_word_embeddings=False)
+    assert_like(model, scored(gptq_checkpoint(model, tmp_path)))
+    assert products[0] == (tiny.VOCAB, 48) and len(products) > 6
+
+
+def test_quantize_rounds_a_packed_checkpoint_as_it_does_the_same_numbers_unpacked(products, tmp_path):
+    model = tiny.build("llama")
+    packed, plain = gptq_checkpoint(model, tmp_path / "packed"), tiny.save(model, tmp_path / "plain")
+    for kind in ("int4", "fp8"):
+        assert scored(packed, quantize=kind) == pytest.approx(scored(plain, quantize=kind), abs=1e-4)
+
+
+def test_an_adapter_widens_only_the_layers_that_it_changes(products, tmp_path):
+    peft, base = pytest.importorskip("peft"), tiny.build("llama")
+    base.name_or_path = str(gptq_checkpoint(base, tmp_path / "base"))
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+    )
+    model.save_pretrained(tmp_path / "adapter")
+    assert_like(model.eval(), scored(tmp_path / "adapter"))
+    assert products.count((32, 48)) == 2  # each layer's keys and values
 
 
 def stacked_checkpoint(folder, pack, quantization):

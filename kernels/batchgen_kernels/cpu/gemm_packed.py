@@ -100,7 +100,7 @@ def _format(numbers: Numbers) -> Format:
         tile: Tile, strip: Pointer | None, widened: Pointer | None, words: Pointer, scaling: Pointers,
         column: int, start: int, length: int, ahead: Pointer, pace: int,
     ) -> Tile:  # fmt: skip
-        """Widen a piece of a panel. Add its product with any `strip` to `tile`, and store it at any `widened`."""
+        """Widen a piece of a panel. Multiply it by `strip` and store it at `widened`, where given."""
         _, scales, zeros, _, size, groups = scaling
         group, first = start // size, 0
         while first < length:
