@@ -33,7 +33,7 @@ from benchmarks.workloads import AWQ, SHAPES
 
 Figures = Iterator[dict[str, Any]]
 SHARD_BYTES = 2**29
-NEW_TOKENS = {1: 16, 64: 3}  # for so many sequences
+NEW_TOKENS = {1: 4, 64: 1}  # for so many sequences; short turns are the least disturbed by other programs
 
 
 def write_checkpoint(config: dict[str, Any], folder: Path) -> Path:
@@ -162,7 +162,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measurement", choices=measurements)
     parser.add_argument("--shape", choices=quantized, default="llama-1b-awq")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     parser.add_argument("--toy", action="store_true", help="tiny products, to try the script")
     options = parser.parse_args()

@@ -167,6 +167,23 @@ def test_settings_in_a_file_of_their_own(name, file, settings, products, tmp_pat
     assert_as_made(name, scored(tmp_path))
 
 
+@pytest.mark.parametrize("file", ["quantize_config.json", "quant_config.json"])
+def test_settings_beside_weights_that_are_not_packed_change_nothing(file, tmp_path):
+    model = tiny.build("llama")
+    (tiny.save(model, tmp_path) / file).write_text(json.dumps({"bits": 4}))
+    assert Checkpoint(str(tmp_path)).spec.packing is None
+    assert_like(model, scored(tmp_path))
+
+
+def test_groups_of_an_unusual_size(products, tmp_path):
+    def halve_twice(tensors):
+        for name in [name for name in tensors if name.endswith("weight_scale")]:
+            tensors[name] = tensors[name].repeat_interleave(4, 1)
+
+    write_checkpoint("w4a16", tmp_path, halve_twice, **group(num_bits=4, group_size=8))
+    assert_as_made("w4a16", scored(tmp_path))
+
+
 def test_autogptqs_biases_of_zero_are_ignored_and_others_are_not(products, tmp_path):
     write_checkpoint("gptq-v1", tmp_path, lambda tensors: tensors.update({f"{DOWN}.bias": torch.zeros(64)}))
     assert_as_made("gptq-v1", scored(tmp_path))

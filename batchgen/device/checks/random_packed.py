@@ -5,7 +5,7 @@ from torch import Tensor
 
 from batchgen.model.spec import Spec
 from batchgen.model.weights import Shape
-from batchgen_kernels.packed import BITS, Numbers, PackedFormat, PackedWeight
+from batchgen_kernels.packed import BITS, GROUP_MULTIPLE, Numbers, PackedFormat, PackedWeight
 
 # The root mean square of each kind of code, as `random_packed` draws it.
 _TYPICAL: dict[Numbers, float] = {"int4": 5.0, "int8": 80.0, "e2m1": 3.0, "e4m3": 50.0, "e5m2": 50.0}
@@ -52,4 +52,5 @@ def random_packed(
         torch.randperm(inputs, generator=generator, device="cpu").int() // group if format.has_g_idx else None
     )
     scales, group = scales.to(format.scale_dtype), 0 if format.has_g_idx else format.group
-    return PackedWeight(format.numbers, inputs, codes, scales, group, zeros, output_scales, g_idx)
+    weight = PackedWeight(format.numbers, inputs, codes, scales, group, zeros, output_scales, g_idx)
+    return weight.with_groups(weight.groups_of_inputs()) if group % GROUP_MULTIPLE else weight

@@ -78,7 +78,7 @@ class PackedReader:
         scales = self._tensor(f"{module}scales", _FLOATS, (None, None))
         groups, outputs = scales.shape
         zeros = self._tensor(f"{module}qzeros", [torch.int32], (groups, None))
-        numbers = _integers_in(f"{module}qzeros", zeros.shape[1], outputs)
+        numbers = self._integers_in(f"{module}qzeros", zeros.shape[1], outputs)
         if method == "awq":
             words = self._tensor(f"{module}qweight", [torch.int32], (None, outputs / 8))
             inputs, codes = len(words), _awq_codes(words)
@@ -97,7 +97,7 @@ class PackedReader:
     def _words(self, name: str, words: Tensor) -> PackedWeight:
         """Read the integers that compressed-tensors packs. They are stored unsigned, and lowest first."""
         _, inputs = self._tensor(f"{name}_shape", [torch.int64, torch.int32], (2,)).tolist()
-        numbers = _integers_in(f"{name}_packed", words.shape[1], inputs)
+        numbers = self._integers_in(f"{name}_packed", words.shape[1], inputs)
         codes = _as_bytes(words)[:, : math.ceil(inputs * BITS[numbers] / 8)]
         return self._scaled(name, PackedWeight(numbers, inputs, codes, self._scales(f"{name}_scale")))
 
@@ -186,6 +186,14 @@ class PackedReader:
                 return weight.with_groups(weight.groups_of_inputs()) if group % GROUP_MULTIPLE else weight
         raise Refused(f"{what} have the shape {tuple(scales.shape)}, which the config does not imply")
 
+    def _integers_in(self, name: str, words: int, count: int) -> Numbers:
+        """Return the kind of integer of which `count` fill so many 32-bit words. The config decides a tie."""
+        kinds: list[Numbers] = [*(each.numbers for each in self.quantization.formats), "int4", "int8"]
+        for numbers in kinds:
+            if numbers.startswith("int") and words == math.ceil(count * BITS[numbers] / 32):
+                return numbers
+        raise Refused(f"the tensor {name} has {words} words for {count} numbers of neither 4 nor 8 bits")
+
     def _tensor(
         self, name: str, dtypes: Sequence[torch.dtype], shape: tuple[float | None, ...] | None = None
     ) -> Tensor:
@@ -223,17 +231,6 @@ def transposed(weight: Matrix) -> Matrix:
 
 def _qweight(name: str) -> str:
     return f"{name.removesuffix('.weight')}.qweight" if name.endswith(".weight") else ""
-
-
-def _integers_in(name: str, words: int, count: int) -> Numbers:
-    """Return the kind of integer of which `count` fill this many 32-bit words."""
-    if words == math.ceil(count / 8):
-        return "int4"
-    if words == math.ceil(count / 4):
-        return "int8"
-    raise Refused(
-        f"the tensor {name} has {words} words for {count} numbers, so these have neither 4 nor 8 bits"
-    )
 
 
 def _as_bytes(words: Tensor) -> Tensor:

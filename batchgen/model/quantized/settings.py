@@ -85,7 +85,7 @@ def _find_config(stored: Config, read_json: Callable[[str], Config | None]) -> C
         return config["quantization"]
     if config := read_json("quantize_config.json"):
         return {"quant_method": "gptq", **config}
-    if config := read_json("quant_config.json"):
+    if (config := read_json("quant_config.json")) and "w_bit" in config:
         return {
             "quant_method": "awq",
             "bits": config["w_bit"],
