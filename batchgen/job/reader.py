@@ -23,12 +23,11 @@ _MIN_ROWS_TO_SEEK = 16_384
 
 @dataclass(eq=False, slots=True)
 class _HeldBatch:
-    """The kept columns of consecutive input rows."""
+    """The kept columns of some input rows."""
 
-    start: int  # the index of its first row
+    rows: np.ndarray  # their indices, ascending
     batch: pa.RecordBatch
     row_bytes: int  # on average
-    provenance: np.ndarray  # for each row of the batch; it is filled in for those that are read
 
 
 class InputCursor:
@@ -75,6 +74,7 @@ class RowReader:
         # Both map a row's index to its batch, so a batch is freed when its last row has been taken.
         self._waiting: dict[int, _HeldBatch] = {}
         self._answered: dict[int, _HeldBatch] = {}
+        self._identities: dict[int, row_identity.RowIdentity] = {}
         self._held_bytes = 0
         self._has_room = threading.Condition()
 
@@ -88,25 +88,26 @@ class RowReader:
     def _rows_of(self, batches: Iterable[tuple[int, RowBatch, list[int]]]) -> Iterator[Row]:
         job = self._job
         for start, chunk, offsets in batches:
-            batch = chunk.batch.select(job.kept)
-            held = _HeldBatch(start, batch, bytes_of(batch) // len(chunk), np.zeros(len(chunk), PROVENANCE))
+            batch, indices = chunk.batch.select(job.kept), start + np.array(offsets)
+            if len(offsets) < len(chunk):  # or the scattered rows of an update would hold the whole input
+                batch = batch.take(offsets)
+            held = _HeldBatch(indices, batch, bytes_of(batch) // len(indices))
             with self._has_room:
                 # The engine limits its read-ahead by rows, but a row's other columns may be large, such as
                 # images. The wait has a timeout because the engine may want more rows before it starts.
                 self._has_room.wait_for(lambda: self._held_bytes < MAX_HELD_BYTES, timeout=5)
                 self._held_bytes += held.row_bytes * len(offsets)
             self._waiting.update((start + offset, held) for offset in offsets)
-            saved = self._saved.find(start + np.array(offsets))
+            saved = self._saved.find(indices)
             for row in job.rows_of(start, chunk, offsets):
                 if partial := saved.get(row.index):
                     row = replace(row, key=partial.key, partial=partial.completions)
-                held.provenance[row.index - start] = row_identity.identify(row, job.options)
+                self._identities[row.index] = row_identity.identify(row, job.options)
                 yield row
 
     def key_of(self, index: int) -> int:
         """Return what the noise of a row that has no result yet comes from."""
-        held = self._waiting[index]
-        return int(held.provenance["key"][index - held.start])
+        return self._identities[index].key
 
     def mark_answered(self, index: int) -> int:
         """Record that a row has its result, and return the approximate bytes of its input columns."""
@@ -117,13 +118,13 @@ class RowReader:
 
     def take(self, indices: Sequence[int]) -> tuple[list[pa.ChunkedArray], np.ndarray]:
         """Return the input columns and the provenance of ascending answered rows, and stop holding them."""
-        parts, provenance, size = [], [], 0
+        parts, size = [], 0
         for held, group in groupby(indices, self._answered.pop):
-            offsets = np.fromiter(group, np.int64) - held.start
+            offsets = held.rows.searchsorted(np.fromiter(group, np.int64))
             parts.append(held.batch.take(offsets))
-            provenance.append(held.provenance[offsets])
             size += held.row_bytes * len(offsets)
         with self._has_room:
             self._held_bytes -= size
             self._has_room.notify()
-        return list(pa.Table.from_batches(parts).combine_chunks().columns), np.concatenate(provenance)
+        provenance = np.fromiter(map(self._identities.pop, indices), PROVENANCE, len(indices))
+        return list(pa.Table.from_batches(parts).combine_chunks().columns), provenance

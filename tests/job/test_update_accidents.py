@@ -5,10 +5,17 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pytest
 from test_accidents import FailingDisk
 
 from batchgen.core.errors import BatchgenError, Refused, Stopped
+from batchgen.core.options import Options
+from batchgen.inputs.source import identify
+from batchgen.job.definition import Job
+from batchgen.job.reader import RowReader
+from batchgen.outputs.partial_rows import PartialRows
 from batchgen.outputs.reader import Output
 from job_helpers import assert_complete, command, jsonl, manifest_of, parquet, run, write
 from stand_in import StandIn
@@ -127,6 +134,14 @@ def test_rows_that_fail_again_do_not_stop_an_update_but_a_flood_of_new_failures_
     with pytest.raises(Stopped, match="rows failed, most with empty"):
         run(parquet({"prompt": [""] * 340}), update=True)
     assert_complete([*prompts, "new"])
+
+
+def test_the_rows_that_are_left_do_not_hold_their_neighbours_in_memory():
+    parquet({"prompt": NEW, "large": [bytes([at]) * 100_000 for at in range(len(NEW))]})
+    job = Job.open(identify(["in.parquet"]), Options(), None, print)
+    reader, before = RowReader(job, PartialRows(Path("out"), 0.0)), pa.total_allocated_bytes()
+    assert len(list(reader.rows([np.arange(0, len(NEW), 10)]))) == 7
+    assert pa.total_allocated_bytes() - before < 10 * 100_000
 
 
 def test_the_rows_of_a_damaged_shard_are_generated_again():
