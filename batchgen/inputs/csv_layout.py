@@ -101,11 +101,16 @@ class _Finder:
             again = csv_rows.rows(self._file, Dialect(separator, True, self._quoted))
             header = next((row.cells for row in again if row.line >= line), header)
         titles = sum(not row.cells[0].lower().startswith("sep=") for row in rows[:index] if row.cells)
-        is_expected, is_whole_table = self._is_expected(header), not index and bool(body) and agreeing == 1
+        fits = agreeing == 1 or (separator == "\t" and self._fits_without_quoting(len(header)))
+        is_expected, is_whole_table = self._is_expected(header), not index and bool(body) and fits
         # A row with a column's usual name in it is no reason to skip the header of a table that fits.
         soundness = 2 if is_whole_table or (is_expected and not index) else int(is_expected and body_agrees)
         score = (0 if self._hints.as_in_first_release else soundness, is_expected, -index, agreeing)
         return score, CsvLayout(separator, padded, self._quoted, header, rows[index].last_line, titles)
+
+    def _fits_without_quoting(self, width: int) -> bool:
+        """Return whether the first lines have `width` cells each. A TSV file's quoting is judged later."""
+        return all(len(row.cells) == width for row in self._sample("\t", quoted=False))
 
     def _may_skip_titles(self, rows: list[CsvRow], index: int, body_agrees: bool) -> bool:
         """Return whether `rows[index]` is the header, and not a row of one column with separators in it."""
@@ -148,10 +153,10 @@ class _Finder:
                 return CsvLayout(separator, False, self._quoted, names, skipped_lines)
         return CsvLayout("", False, self._quoted, [text_reader.BARE_COLUMN], skipped_lines)
 
-    def _sample(self, separator: str) -> list[CsvRow]:
+    def _sample(self, separator: str, quoted: bool = True) -> list[CsvRow]:
         """Return the first rows of the file, split at `separator`."""
-        rows, size = [], 0
-        for row in islice(csv_rows.rows(self._file, Dialect(separator, False, self._quoted)), _SAMPLE_ROWS):
+        rows, size, dialect = [], 0, Dialect(separator, False, quoted and self._quoted)
+        for row in islice(csv_rows.rows(self._file, dialect), _SAMPLE_ROWS):
             rows.append(row)
             size += sum(map(len, row.cells)) + len(row.cells)
             if size > 1 << 20 or (len(rows) > 1 and row.is_too_large):

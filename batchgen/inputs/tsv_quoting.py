@@ -55,7 +55,14 @@ def judge(file: InputFile, separator: str, header_line: int, width: int) -> Verd
         doubt = min((line for sign, line in proofs.items() if sign.side * side < 0), default=None)
     else:
         doubt = first_lines.get(_Sign.JOINS_WHOLE_ROWS, first_lines.get(_Sign.READINGS_DIFFER))
+        doubt = doubt or _first_line_of_only_quotes(file, header_line)
     return Verdict(side > 0, doubt)
+
+
+def _first_line_of_only_quotes(file: InputFile, header_line: int) -> int | None:
+    """Find a line that is a row without quoting, but is blank with it and so shows no sign."""
+    below = ((number, line) for number, line in text_reader.lines(file) if line and number > header_line)
+    return next((number for number, line in below if set("".join(line.split())) == {'"'}), None)
 
 
 def _lines_of(row: CsvRow, lines: Iterator[tuple[int, str | None]]) -> Iterator[str]:

@@ -66,7 +66,16 @@ def _round_trip(rng, header, rows, separator):
 def _without_quoting(rng, header, rows, _):
     rows = [[cell.translate(dict.fromkeys(b"\t\r\n", "x")) for cell in row] for row in rows]
     Path("a.tsv").write_bytes("".join("\t".join(row) + "\n" for row in [header, *rows]).encode())
-    _assert_equal_or_in_doubt("a.tsv", header, rows, "none")
+    if not _is_also_written_by_csv("a.tsv"):  # for those same bytes, `_round_trip` demands the other reading
+        _assert_equal_or_in_doubt("a.tsv", header, rows, "none")
+
+
+def _is_also_written_by_csv(name):
+    """Return whether a file has a quoted cell with a doubled quote, and is just what `csv` would write."""
+    content, written = Path(name).read_bytes().decode(), io.StringIO()
+    parsed = list(csv.reader(io.StringIO(content, newline=""), "excel-tab"))
+    csv.writer(written, "excel-tab", lineterminator="\n").writerows(parsed)
+    return written.getvalue() == content and any('"' in cell for row in parsed for cell in row)
 
 
 def _damaged(rng, header, rows, separator):

@@ -61,7 +61,7 @@ def check_of(name):
 def fuzz(name, seconds, first_seed):
     """Try one seed after another, print each distinct failure, and return whether there was none."""
     check, places, seed, began = check_of(name), set(), first_seed, time.process_time()
-    deadline = time.monotonic() + seconds
+    failures, deadline = 0, time.monotonic() + seconds
     while seed == first_seed or time.monotonic() < deadline:
         signal.setitimer(signal.ITIMER_PROF, CASE_SECONDS)
         try:
@@ -69,6 +69,7 @@ def fuzz(name, seconds, first_seed):
                 check(random.Random(seed))
         except (Exception, TooSlow) as error:
             place = tuple((each.filename, each.lineno) for each in traceback.extract_tb(error.__traceback__))
+            failures += 1
             if place[-3:] not in places:
                 places.add(place[-3:])
                 traceback.print_exc(-4)
@@ -76,7 +77,7 @@ def fuzz(name, seconds, first_seed):
         signal.setitimer(signal.ITIMER_PROF, 0)
         seed += 1
     spent = time.process_time() - began
-    print(f"{name}: {seed - first_seed:,} cases in {spent:.0f} s of CPU, {len(places)} distinct failures")
+    print(f"{name}: {seed - first_seed:,} cases in {spent:.0f} s of CPU, {failures:,} failed")
     return not places
 
 

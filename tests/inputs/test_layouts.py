@@ -55,6 +55,11 @@ def test_a_tsv_of_one_column_names_its_doubt():
     assert run(name, quoting="none").prompts == FIVE
 
 
+def test_a_tsv_line_of_only_quotes_is_not_dropped_in_silence():
+    [notice] = read(write("a.tsv", 'id\tprompt\n\t""\n1\ta\n')).notices
+    assert "on line 2, are read as enclosing cells" in notice
+
+
 def test_a_job_keeps_the_layout_that_it_began_with(monkeypatch):
     run(tsv(FIVE), limit=1)
     monkeypatch.delattr("batchgen.inputs.csv_layout.find_layout")
@@ -159,3 +164,5 @@ def test_a_folder_whose_name_begins_with_http():
 def test_the_word_prompt_in_a_row_does_not_displace_the_header_of_a_table_that_fits():
     found = read(write("a.tsv", "label\tnote\n\tprompt, or not\na\tb, c\n"))
     assert [row["note"] for row in found.rows] == ["prompt, or not", "b, c"]
+    unquoted = read(write("a.tsv", 'label\tnote\n"a\tb"\nprompt,\t5" disk\n'))
+    assert [list(row) for row in unquoted.rows] == [["label", "note"]] * 2
