@@ -94,7 +94,7 @@ bench-host: $(INSTALLED) ## the host's milliseconds a step, with no GPU
 bench-paper: $(INSTALLED_DEV) ## the experiments of the PagedAttention paper
 	$(RUN) -m benchmarks.paper $(ARGS)
 
-bench-cpu: $(INSTALLED_DEV) ## a real model on the CPU, beside transformers
+bench-cpu: $(INSTALLED_DEV) ## a real model on the CPU, beside transformers, OpenVINO and llama.cpp
 	$(RUN) -m benchmarks.cpu $(ARGS)
 
 bench-images: $(INSTALLED_DEV) ## SmolVLM on the CPU: its speed and tokens beside transformers', and its memory

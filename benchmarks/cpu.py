@@ -1,7 +1,8 @@
-"""Times a model on the CPU in batchgen, transformers and OpenVINO GenAI.
+"""Times a model on the CPU in batchgen, transformers, OpenVINO GenAI and llama.cpp.
 
     python -m benchmarks.cpu
     python -m benchmarks.cpu --openvino MODEL_FOLDER --openvino-python PYTHON
+    python -m benchmarks.cpu --gguf F16_FILE --gguf-int8 Q8_0_FILE --precisions default int8
     python -m benchmarks.cpu --shape qwen3.5-0.8b --jobs greedy sample
 
 Each measurement runs in a fresh process. The processes of a round alternate in turns of one second, so other
@@ -13,6 +14,7 @@ import argparse
 import json
 import random
 import re
+import shlex
 import statistics
 import sys
 import time
@@ -22,6 +24,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks.llama_cpp import LlamaServer
 from benchmarks.turns import Contender, serve, take_turns, timed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,6 +61,7 @@ class Trial:
     prompts: Texts
     max_tokens: int
     threads: int
+    llama_server: str  # the command that starts it
 
     @property
     def label(self) -> str:
@@ -185,10 +189,30 @@ def start_openvino(setup: Trial) -> Callable[[Trial], Texts]:
     return answer
 
 
-ENGINES = {
+class LlamaCpp:
+    """Loads llama.cpp's server, which has no beam search."""
+
+    def __init__(self, setup: Trial) -> None:
+        self._settings: dict[str, Any] = {"temperature": 0, "samplers": ["top_k"], "top_k": 1, "n_cmpl": 1}
+        if setup.job == "sample":
+            self._settings = {"temperature": TEMPERATURE, "top_p": TOP_P, "n_cmpl": WAYS}
+            self._settings["samplers"] = ["temperature", "top_p"]
+        sequences = len(setup.prompts) * self._settings["n_cmpl"]
+        length = max(map(len, setup.prompts)) + setup.max_tokens + 1
+        self._server = LlamaServer(
+            shlex.split(setup.llama_server), setup.model, setup.threads, sequences, length
+        )
+        self.cpu_time = self._server.cpu_time
+
+    def __call__(self, trial: Trial) -> Texts:
+        return self._server.complete(trial.prompts, n_predict=trial.max_tokens, **self._settings)
+
+
+ENGINES: dict[str, Callable[[Trial], Callable[[Trial], Texts]]] = {
     "batchgen": start_batchgen,
     "transformers": start_transformers,
     "openvino": start_openvino,
+    "llama.cpp": LlamaCpp,
     "model-impl": partial(start_batchgen, model_impl="transformers"),
 }
 
@@ -197,10 +221,11 @@ def measure(trial: Trial) -> dict[str, Any]:
     """Run one trial. Only returned tokens count, which leaves out dropped beams, padding and EOS."""
     answer = ENGINES[trial.engine](trial)
     answer(replace(trial, prompts=[prompt[-8:] for prompt in trial.prompts[:2]], max_tokens=4))
+    cpu_time = getattr(answer, "cpu_time", time.process_time)
     with timed():
-        cpu_began = time.process_time()
+        cpu_began = cpu_time()
         texts = answer(trial)
-        cpu_seconds = time.process_time() - cpu_began
+        cpu_seconds = cpu_time() - cpu_began
     texts = [text[: [*text, END].index(END)] for text in texts]
     return {"cpu_seconds": cpu_seconds, "tokens": sum(map(len, texts)), "texts": texts}
 
@@ -223,8 +248,8 @@ def summarize(job: str, runs: dict[str, list[dict[str, Any]]]) -> list[dict[str,
     print(f"\n{job:<28}{'tokens/s':>9}{'range':>14}{'batchgen is':>13}{'range':>11}  same texts")
     rows = []
     for label, rounds in runs.items():
-        precision = label.split()[1]
-        precision = precision if precision == "default" else "float32"
+        engine, precision = label.split()[:2]
+        precision = "float32" if engine == "batchgen" and precision != "default" else precision
         ours = next((name for name in (f"batchgen {precision}", "batchgen float32") if name in runs), label)
         row = {"job": job, "engine": label, "tokens_per_s": rates[label]}
         spread = f"{min(rates[label]):.1f}-{max(rates[label]):.1f}"
@@ -251,6 +276,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("--shape", help="time a shape of benchmarks/workloads.py with random weights, not the real model")
+    add(
+        "--save-only", action="store_true", help="only save that shape, so that it can be converted for peers"
+    )
     add("--jobs", nargs="+", choices=JOBS, default=JOBS)
     add(
         "--engines",
@@ -265,20 +293,36 @@ def parse_arguments() -> argparse.Namespace:
     add("--threads", type=int, default=2)
     add("--transformers-batches", type=int, nargs="+", default=[64], help="prompts in a batch")
     add("--openvino", type=Path, metavar="FOLDER", help="the model, as optimum-cli exports it")
+    add("--openvino-int8", type=Path, metavar="FOLDER", help="the same with --weight-format int8")
     add("--openvino-python", default=sys.executable, help="a Python that has openvino-genai")
     add("--openvino-steps", type=int, nargs="+", default=[256], help="tokens in a step")
+    add("--gguf", type=Path, metavar="FILE", help="the model in F16, which is llama.cpp's default precision")
+    add("--gguf-int8", type=Path, metavar="FILE", help="the model in Q8_0")
+    add("--llama-server", default="llama-server", metavar="COMMAND", help="it may end in more options")
     add("--json", type=Path, help="write the figures here too")
     add("--chart", type=Path, help="draw them, as a PNG file")
     add("--measure", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    arguments.engines = arguments.engines or [
-        "batchgen",
-        "transformers",
-        *(["openvino"] if arguments.openvino else []),
-    ]
-    if "openvino" in arguments.engines and not arguments.openvino:
-        parser.error("the openvino engine needs --openvino FOLDER")
+    converted = {engine for engine, _ in converted_models(arguments)}
+    arguments.engines = arguments.engines or ["batchgen", "transformers", *sorted(converted)]
+    for engine, option in (("openvino", "--openvino FOLDER"), ("llama.cpp", "--gguf FILE")):
+        if engine in arguments.engines and engine not in converted:
+            parser.error(f"the {engine} engine needs {option}")
+    if arguments.save_only and not arguments.shape:
+        parser.error("--save-only needs --shape")
     return arguments
+
+
+def converted_models(given: argparse.Namespace) -> dict[tuple[str, str], str]:
+    """Return the path of each peer's model, by its engine and its precision."""
+    paths = {
+        ("openvino", "float32"): given.openvino,
+        ("openvino", "default"): given.openvino,
+        ("openvino", "int8"): given.openvino_int8,
+        ("llama.cpp", "default"): given.gguf,
+        ("llama.cpp", "int8"): given.gguf_int8,
+    }
+    return {key: str(path.resolve()) for key, path in paths.items() if path}
 
 
 def main() -> None:
@@ -287,25 +331,27 @@ def main() -> None:
         serve(lambda task: measure(Trial(**task)))
         return
 
+    if given.save_only:
+        print(random_checkpoint(given.shape))
+        return
+
     prompts = make_prompts(given.prompts)
     model, total = random_checkpoint(given.shape) if given.shape else MODEL, sum(map(len, prompts))
     print(f"{given.shape or MODEL}, {len(prompts)} prompts of {total} tokens in all, {given.threads} threads")
-    steps = {"batchgen": [0], "transformers": given.transformers_batches, "openvino": given.openvino_steps}
-    models = {"batchgen": model, "transformers": model, "openvino": str(Path(given.openvino or "").resolve())}
-    steps["model-impl"], models["model-impl"] = [0], model
-    has_precision = {"float32": set(ENGINES), "default": {"batchgen", "openvino"}, "int8": {"batchgen"}}
-    has_precision["deterministic"] = {"batchgen"}
+    steps = {"transformers": given.transformers_batches, "openvino": given.openvino_steps}
+    models = converted_models(given) | {("batchgen", precision): model for precision in PRECISIONS}
+    models |= {(engine, "float32"): model for engine in ("transformers", "model-impl")}
     if "float32" in given.precisions and default_is_float32():
         print("On this processor batchgen's default is float32.")
-        has_precision["default"].remove("batchgen")
-    rows = []
+        del models["batchgen", "default"]
+    rows, sizes = [], (prompts, given.max_tokens, given.threads)
     for job in given.jobs:
         trials = [
-            Trial(engine, precision, step, models[engine], job, prompts, given.max_tokens, given.threads)
+            Trial(engine, precision, step, models[engine, precision], job, *sizes, given.llama_server)
             for precision in given.precisions
             for engine in given.engines
-            for step in steps[engine]
-            if engine in has_precision[precision]
+            for step in steps.get(engine, [0])
+            if (engine, precision) in models and (engine, job) != ("llama.cpp", "beam")
         ]
         runs: dict[str, list[dict[str, Any]]] = {trial.label: [] for trial in trials}
         for _ in range(given.rounds):

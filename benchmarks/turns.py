@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,29 +62,34 @@ class _Running:
             stdout=self._log,
             stderr=self._log,
             text=True,
+            process_group=0,  # A server that it starts takes the same turns.
         )
         os.close(write)
         stack.enter_context(self._process)
-        stack.callback(self._process.kill)
+        stack.callback(self._signal, signal.SIGKILL)
         self._send(contender.task)
         self._receive()
-        self._process.send_signal(signal.SIGSTOP)
+        self._signal(signal.SIGSTOP)
         self._send("go")
 
     def turn(self) -> bool:
         """Let the process run for one turn, and return whether it has finished."""
         began = time.perf_counter()
-        self._process.send_signal(signal.SIGCONT)
+        self._signal(signal.SIGCONT)
         finished = bool(select.select([self._pipe], [], [], TURN)[0])
-        self._process.send_signal(signal.SIGSTOP)
+        self._signal(signal.SIGSTOP)
         self.seconds += time.perf_counter() - began
         return finished
 
     def result(self) -> dict[str, Any]:
         self._receive()
-        self._process.send_signal(signal.SIGCONT)
+        self._signal(signal.SIGCONT)
         self._send("go")
         return self._receive() | {"seconds": self.seconds}
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)
 
     def _send(self, message: Any) -> None:
         print(json.dumps(message), file=self._process.stdin, flush=True)

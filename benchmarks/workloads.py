@@ -48,6 +48,7 @@ SHAPES = {
     "llama-8b-awq": _shape("llama", 32, 4096, 14336, 32, 128_256, quantization_config=AWQ),
     "llama-1b-awq": _shape("llama", 16, 2048, 8192, 32, 128_256, head_dim=64, tie_word_embeddings=True)
     | {"quantization_config": AWQ},
+    "llama-1b": _shape("llama", 16, 2048, 8192, 32, 128_256, head_dim=64, tie_word_embeddings=True),
     "qwen3-0.6b": _shape("qwen3", 28, 1024, 3072, 16, 151_936, tie_word_embeddings=True),
     "qwen3-30b-a3b": _shape(
         "qwen3_moe",
