@@ -269,8 +269,8 @@ class EngineOptions:
     )
     quantize: Literal["fp8", "int8", "int4"] | None = option(
         None,
-        "Round the layers' weights at loading. fp8 computes in FP8 on a GPU, and int8 in int8 on a CPU "
-        "with VNNI. int4 saves the most memory, on either.",
+        "Round the layers' weights at loading. fp8 computes in FP8 on a GPU, and int8 in int8 on an x86 "
+        "CPU. int4 saves the most memory, on either.",
     )
     kv_dtype: Literal["auto", "fp8"] = option(
         "auto", "Store the KV cache in this type. auto uses the same type as --dtype."

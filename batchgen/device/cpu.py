@@ -10,6 +10,7 @@ from batchgen.core.resources import available_memory, usable_cores
 from batchgen.device.platform import Optimizations
 from batchgen.device.runner import ModelRunner
 from batchgen.model.spec import Spec
+from batchgen.model.transformers_impl.spec import TransformersSpec
 from batchgen_kernels.interface import Kernels
 
 
@@ -60,7 +61,8 @@ class CpuPlatform:
     def prepare(self, runner: ModelRunner) -> None:
         from batchgen_kernels.cpu.graphs import CpuGraphs
 
-        runner.cpu_graphs = CpuGraphs()
+        if not isinstance(runner.decoder.spec, TransformersSpec):  # Its layers may run any Python.
+            runner.cpu_graphs = CpuGraphs()
         # Loading leaves holes between the weights, which glibc would keep: 60 MB for a 1B model in 4 bits.
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,8 +53,10 @@ class Precision:
         if on_card and stored == torch.bfloat16 and not computes(stored) and not spec.overflows_float16:
             native = torch.float16
         quant_dtype = {"fp8": FP8, "int8": torch.int8}.get(options.quantize or "")
-        if quant_dtype and any(layer.mixture for layer in spec.layers):
-            raise Refused(f"--quantize {options.quantize} does not support a mixture of experts; int4 does")
+        if quant_dtype == FP8 and any(layer.mixture for layer in spec.layers):
+            raise Refused(
+                "--quantize fp8 does not support a mixture of experts; int4 does, and so does int8 on a CPU"
+            )
         if quant_dtype == torch.int8:
             if platform.device.type != "cpu":
                 raise Refused("--quantize int8 is for CPUs; on a GPU, use --quantize fp8")
@@ -141,7 +144,13 @@ class Precision:
         return Int8Linear.pack
 
     def adapt(self, kernels: Kernels) -> Kernels:
-        """Return kernels that round the KV cache to FP8, if that is asked of a device without FP8."""
+        """Return kernels whose experts are in int8, or that imitate an FP8 cache, if either is needed."""
+        if self.quant_dtype == torch.int8:
+            from batchgen_kernels.cpu import moe
+
+            parts: dict[str, Any] = {"linear": self.layer_linear(kernels), "activate": kernels.activate}
+            experts, packed = (partial(each, **parts) for each in (moe.experts, moe.packed_experts))
+            kernels = override(kernels, experts=experts, packed_experts=packed)
         if not self.fp8_cache or self.has_fp8:
             return kernels
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from batchgen.core.errors import Refused
 from batchgen.model.decoder import Attention, Decoder, Sublayer
@@ -148,6 +149,8 @@ class ShardedWeights:
 
 def with_all_reduce(decoder: Decoder, ranks: int, all_reduce: AllReduceFunction) -> Decoder:
     """Return one rank's decoder with the all-reduces that make it compute what the whole model does."""
+    # A CPU graph records the calls into torch, so the sum has to be one.
+    all_reduce = wrap_torch_function(lambda x: (x,))(all_reduce)
 
     def normalize_over_ranks(x: Tensor, norm: Norm) -> Tensor:
         # This RMS norm spans all heads, and a rank holds only some of them.

@@ -1,4 +1,4 @@
-"""`--quantize int8`: natively where this processor has VNNI, and as others imitate it."""
+"""`--quantize int8`: natively where this processor has AVX2, and as others imitate it."""
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ def choose(folder, platform, **options):
 def test_it_costs_what_the_same_rounding_costs_in_transformers(family, native, tmp_path, monkeypatch):
     """A last bit may tip a rounding, so the two agree in size, not value for value."""
     if native and not gemm_int8.is_supported():
-        pytest.skip("this processor has no VNNI")
+        pytest.skip("this processor has no AVX2")
     monkeypatch.setattr(gemm_int8, "is_supported", lambda: native)
     with batchgen.Generator(tiny.save(family, tmp_path), device="cpu", quantize="int8") as generator:
         [result] = generator.generate([PROMPT], max_tokens=24, logprobs=0, ignore_eos=True)
@@ -64,6 +64,19 @@ def test_a_gpu_is_pointed_to_fp8(tiny_model):
         choose(tiny_model, card)
 
 
-def test_a_mixture_of_experts_is_refused(tmp_path):
-    with pytest.raises(batchgen.BatchgenError, match="int8 does not support a mixture of experts"):
-        batchgen.Generator(tiny.save("mixtral", tmp_path), device="cpu", quantize="int8")
+@pytest.mark.parametrize("native", [True, False])
+def test_experts_round_their_weights_and_inputs(native, tmp_path, monkeypatch):
+    if native and not gemm_int8.is_supported():
+        pytest.skip("this processor has no AVX2")
+    monkeypatch.setattr(gemm_int8, "is_supported", lambda: native)
+    with batchgen.Generator(tiny.save("mixtral", tmp_path), device="cpu", quantize="int8") as generator:
+        experts = generator._engine._runner.decoder.layers[0][1].body.experts
+    stored = tiny.build("mixtral").model.layers[0].mlp.experts.requires_grad_(False)
+    x = torch.randn(1, stored.down_proj.shape[1], generator=torch.Generator().manual_seed(0))
+
+    def expert(of_weights, of_inputs):
+        gate, up = (of_inputs(x) @ of_weights(stored.gate_up_proj[1]).T).chunk(2, 1)
+        return of_inputs(torch.nn.functional.silu(gate) * up) @ of_weights(stored.down_proj[1]).T
+
+    found, wanted = experts(x, torch.tensor([[1]]), torch.ones(1, 1)), expert(rounded_rows, rounded_groups)
+    assert (found - wanted).norm() < (expert(torch.clone, torch.clone) - wanted).norm() / 4

@@ -77,15 +77,29 @@ def test_a_prompt_of_32000_tokens(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("variant", "captured"), [("llama", True), ("qwen3", True), ("gpt2", True), ("mixtral", False)]
+    ("variant", "dtype", "calls_torch"),
+    [
+        ("llama", "float32", False),
+        ("mixtral", "float32", True),
+        ("gemma3", "float32", True),
+        ("qwen2-moe", "bfloat16", True),
+    ],
 )
-def test_dense_layers_are_replayed_from_cpu_graphs(variant, captured, tmp_path):
+def test_a_cpu_graph_gives_the_same_bits_as_python(variant, dtype, calls_torch, tmp_path):
     from batchgen_kernels.cpu.gemm_float import FloatLinear
 
-    generator = batchgen.Generator(tiny.save(variant, tmp_path), device="cpu", dtype="float32")
-    generator.generate([[5, 6]], max_tokens=2)
-    runner = generator._engine._runner
-    assert runner.cpu_graphs.capturable == (captured and isinstance(runner.decoder.head, FloatLinear))
+    def logprobs():
+        generator = batchgen.Generator(folder, device="cpu", dtype=dtype)
+        runner = generator._engine._runner
+        graphs = runner.cpu_graphs = None if found else runner.cpu_graphs
+        results = generator.generate([[5, 6, 7], [9]], max_tokens=9, logprobs=0, ignore_eos=True)
+        if graphs and isinstance(runner.decoder.head, FloatLinear):
+            assert graphs.capturable and graphs.calls_torch == calls_torch
+        return [result.completions[0].token_logprobs for result in results]
+
+    folder, found = tiny.save(variant, tmp_path), None
+    found = logprobs()
+    assert found == logprobs()
 
 
 def test_a_dropped_generator_frees_its_model_without_a_collection(tiny_model):

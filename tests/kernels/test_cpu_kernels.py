@@ -12,6 +12,7 @@ import pytest
 import torch
 from kernel_backends import step_before_product
 from torch.nn import functional
+from torch.overrides import wrap_torch_function
 
 from batchgen_kernels import cpu, reference
 from batchgen_kernels.cpu import compiler, launch, matmul, processor
@@ -167,21 +168,52 @@ def test_a_graph_replays_on_new_inputs_with_no_python_and_few_buffers():
         assert torch.equal(
             cpu_graphs.replay(work, count), functools.reduce(lambda y, layer: layer(y), layers, x[:count])
         )
-    assert calls == [1, 9, 2]  # the first finds out whether it can be recorded
+    assert calls == [9, 2]
     assert len(cpu_graphs._memory) < 10
 
 
-@pytest.mark.parametrize(
-    "operation", [torch.neg, lambda x: x[[0]], lambda x: x.T.contiguous().T, lambda x: x.mul_(1)]
-)
-def test_work_that_computes_with_torch_is_not_captured(operation):
-    layer, x = FloatLinear.pack(torch.randn(8, 8), None), torch.empty(3, 8)
+def write_through_a_view(x):
+    x[:, :3] = x[:, 5:] * 2
+    return x
+
+
+@wrap_torch_function(lambda x: (x,))
+def depend_on_the_numbers(x):
+    return cpu.activate(x, "silu", False) + float(x[0, 0])
+
+
+TORCH_CALLS = {
+    "new": torch.neg,
+    "index": lambda x: x[list(range(len(x)))[::-1]],
+    "copy of several rows": lambda x: x[:, :4].contiguous().repeat(1, 2),
+    "strided": lambda x: x.T.contiguous().T,
+    "in place": lambda x: x.mul_(3),
+    "half type": lambda x: x.bfloat16().to(torch.float32),
+    "list": lambda x: torch.cat(x.chunk(2, 1)[::-1], dim=1),
+    "out": lambda x: torch.add(x, 1, out=x.new_empty(x.shape)),
+    "view": write_through_a_view,
+    "marked": depend_on_the_numbers,
+    "reads in Python": lambda x: x + x[0, 0].item(),
+    "two results": lambda x: x.sort().values,
+}
+
+
+@pytest.mark.parametrize("name", TORCH_CALLS)
+def test_a_graph_replays_calls_into_torch_or_else_is_not_used(name):
+    layer, x, calls = FloatLinear.pack(torch.randn(8, 8) / 3, None), torch.empty(3, 8), []
+
+    def work(count):
+        calls.append(count)
+        return functools.reduce(lambda y, _: layer(TORCH_CALLS[name](layer(y))), range(12), x[:count])
+
     cpu_graphs = CpuGraphs()
-    for _ in range(2):
+    for count in (1, 3, 2) * 5:
         x.normal_()
-        assert torch.equal(
-            cpu_graphs.replay(lambda count: layer(operation(layer(x))), 3), layer(operation(layer(x)))
-        )
+        wanted = work(count)
+        calls.clear()
+        assert torch.equal(cpu_graphs.replay(work, count), wanted)
+    assert bool(calls) == (name in ("reads in Python", "two results"))
+    assert len(cpu_graphs._memory) < 20
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

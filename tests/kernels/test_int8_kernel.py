@@ -1,4 +1,4 @@
-"""The int8 product. Where the processor lacks its one special instruction, plain ones stand in for that."""
+"""The int8 product. On a processor other than x86, plain instructions stand in for its special one."""
 
 import os
 import platform

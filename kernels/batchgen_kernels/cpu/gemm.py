@@ -123,15 +123,20 @@ class PanelLinear:
         """Return the header and the strips of `x`, which is [tokens, inputs], or twice as wide if gated."""
         (tokens, width), prologue = x.shape, self.prologue
         norm = prologue if isinstance(prologue, Norm) else None
-        activation, gated = prologue if isinstance(prologue, ActivationSpec) else (None, False)
-        assert width == self.inputs * (2 if gated else 1)
+        activation = prologue if isinstance(prologue, ActivationSpec) else None
+        assert width == self.inputs * (2 if activation and activation.gated else 1)
         count = -(-tokens // HEIGHT)
         strips = empty(HEADER + count * self.format.strip_size(self.inputs), dtype=torch.float32)
         self.format.pack(
             count, strips, x, x.stride(0), tokens, self.inputs, *norm_arguments(norm),
-            activation is not None, *(SIGMOIDS[activation] if activation else (0.0, 0.0)), gated,
+            *activation_arguments(activation),
         )  # fmt: skip
         return strips
+
+
+def activation_arguments(spec: ActivationSpec | None) -> tuple[bool, float, float, bool]:
+    """Return the last four arguments of the kernel that packs the input."""
+    return (True, *SIGMOIDS[spec.activation], spec.gated) if spec else (False, 0.0, 0.0, False)
 
 
 def _pack_function(format: Format) -> Callable[..., None]:

@@ -1,4 +1,4 @@
-"""The int8 format of the matrix product in gemm.py. It needs the VNNI instructions.
+"""The int8 format of the matrix product in gemm.py. It needs VNNI, or else AVX2.
 
 An element of a panel or a strip is a 32-bit word that holds four inputs, though the tensors' dtype says
 float32. A tile sums one group of inputs exactly, in integers, and is then scaled into floats. The instruction
@@ -31,16 +31,25 @@ from batchgen_kernels.cpu.simd import (
     store,
     total,
 )
-from batchgen_kernels.cpu.vnni import add_dots, add_scaled, fill_rows, store_integer, store_rounded
+from batchgen_kernels.cpu.vnni import (
+    SPREAD,
+    WIDENS,
+    add_dots,
+    add_half_dots,
+    add_scaled,
+    fill_rows,
+    store_integer,
+    store_rounded,
+)
 from batchgen_kernels.reference.int8 import GROUP, LARGEST, TINY, quantize_rows
 
 # A record holds the words of one group, then the group's scale, and then the offset that its sums start from.
 GROUP_WORDS = GROUP // 4
-SCALE, OFFSET, RECORD = GROUP_WORDS, GROUP_WORDS + 1, GROUP_WORDS + 2
+SCALE, OFFSET, RECORD = (SPREAD * GROUP_WORDS + at for at in range(3))
 
 
 def is_supported() -> bool:
-    return processor.has("avx512vnni" if LANES == 16 else "avxvnni") and IN_PARALLEL is not None
+    return processor.has("avx2") and IN_PARALLEL is not None
 
 
 class Int8Linear(PanelLinear):
@@ -86,7 +95,7 @@ def _round_token(strip: Pointer, tokens: int, token: int, row: Pointer, stride: 
         peak = largest(peaks) + total(not_finite)
         for at in range(0, GROUP, LANES):
             x = load_up_to(row + start + at, inputs - start - at, 0)
-            sums += store_rounded(record + at // 4, x * (LARGEST / peak))
+            sums += store_rounded(record + at // 4 * SPREAD, x * (LARGEST / peak))
         record[SCALE] = peak / LARGEST
         store_integer(record + OFFSET, -128 * total(sums) if peak == peak else 0)
         for other in range(1, 1 + unused):
@@ -103,6 +112,31 @@ def _sum_strip(
 
 
 @inlined
+def _add_bytes(tile: Tile, strip: Pointer, panel: Pointer, words: int, ahead: Pointer, pace: int) -> Tile:
+    for at in range(words):
+        prefetch(ahead + at * pace)
+        left, right = load_pair(panel + at * WIDTH)
+        tile = add_dots(tile, strip + at, RECORD, left, right)
+    return tile
+
+
+@inlined
+def _add_widened(tile: Tile, strip: Pointer, panel: Pointer, words: int, ahead: Pointer, pace: int) -> Tile:
+    """One loop for both halves would need more registers than there are."""
+    for at in range(words):
+        prefetch(ahead + at * pace)
+        left, right = load_pair(panel + at * WIDTH)
+        tile = add_half_dots(tile, strip + 2 * at, RECORD, left, right, 0)
+    for at in range(words):
+        left, right = load_pair(panel + at * WIDTH)
+        tile = add_half_dots(tile, strip + 2 * at + 1, RECORD, left, right, 1)
+    return tile
+
+
+_add_group = _add_widened if WIDENS else _add_bytes
+
+
+@inlined
 def _sum_tile(
     tile: Tile, sums: Pointer, strip: Pointer, panel: Pointer, scales: Pointer, words: int,
     ahead: Pointer, pace: int,
@@ -111,15 +145,13 @@ def _sum_tile(
         store(sums + at * LANES, 0)
     for start in range(0, words, GROUP_WORDS):
         tile = fill_rows(tile, strip + OFFSET, RECORD)
-        for at in range(start, min(words, start + GROUP_WORDS)):
-            prefetch(ahead + at * pace)
-            left, right = load_pair(panel + at * WIDTH)
-            tile = add_dots(tile, strip + (at - start), RECORD, left, right)
+        count = min(words - start, GROUP_WORDS)
+        tile = _add_group(tile, strip, panel + start * WIDTH, count, ahead + start * pace, pace)
         add_scaled(sums, tile, strip + SCALE, RECORD)
         strip = strip + HEIGHT * RECORD
     for at in range(len(tile)):
         store(sums + at * LANES, load(sums + at * LANES) * load(scales + at % 2 * LANES))
 
 
-# Strips are a quarter as long as in float32, so they stay in the cache without being cut into pieces.
-INT8 = Format("vnni", _panel_length, _strip_size, 0, 1, _round_token, _sum_strip)
+# Strips are at most half as long as in float32, so they stay in the cache without being cut into pieces.
+INT8 = Format("int8", _panel_length, _strip_size, 0, 1, _round_token, _sum_strip)

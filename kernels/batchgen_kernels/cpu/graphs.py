@@ -2,14 +2,18 @@
 
 Each matrix product pushes the interpreter out of the processor's caches, so a launch from Python takes
 several times as long in a forward pass as it does in a tight loop.
+
+Whatever the pass computes with torch is recorded too, and is called again between the launches.
 """
 
 import ctypes
 import itertools
 import math
 import weakref
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,110 +21,178 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from batchgen_kernels.cpu.launch import IN_PARALLEL, RECORDER, Kernel
+from batchgen_kernels.cpu.launch import IN_PARALLEL, RECORDER, Kernel, Recorder
 from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.simd import call_address
 
 Result = TypeVar("Result")
+Node = Callable[[], object]
 KEPT = 256  # the most graphs that are kept
 AT_ONCE = 16  # launches that are replayed in one call; between calls, Python can handle a signal
+# Recording calls into torch costs about what this many replays save, so a size first runs as often without.
+UNRECORDED_RUNS = 3
 LINE = 64  # the bytes in a cache line
-# The torch methods that may be called during a capture, as long as they make no copy.
-HARMLESS = {
-    "__get__",
-    "__getitem__",
-    "__len__",
-    "contiguous",
-    "data_ptr",
-    "float",
-    "is_contiguous",
-    "stride",
-    "view",
-}
+
+# These are names of torch's functions. The first kind never reads a tensor's elements.
+METADATA = {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "numel", "size", "stride", "view"}
+CONVERSIONS = {"contiguous", "float", "to"}  # They return their argument, or a copy of it.
+# These change nothing if their result shares an argument's memory. One that is missing only costs time.
+VIEWS = CONVERSIONS | {"__getitem__", "chunk", "expand_as", "flatten", "reshape", "split", "transpose"}
 
 
 class CpuGraphs:
     """The graphs of one function, one for each size.
 
-    The function's launches must depend only on the size, and its inputs must stay at the same addresses.
+    The function's launches, its calls into torch and their shapes must depend only on the size, and its
+    inputs must stay at the same addresses. A part that breaks this rule, or that has an effect of another
+    kind, must be marked with torch's `wrap_torch_function`, which makes it a single call.
     """
 
     def __init__(self) -> None:
-        self.capturable: bool | None = None  # False if the work computes anything with torch
+        self.capturable = IN_PARALLEL is not None  # It turns False if the work reads a tensor in Python.
+        self.calls_torch: bool | None = None  # None until that is known
         self._memory: dict[tuple[int, int], np.ndarray] = {}  # shared, since one graph runs at a time
-        self._graphs: dict[int, tuple[list[Tensor], Any]] = {}  # least recently used first
+        self._graphs: dict[int, tuple[list[Node], Any]] = {}  # least recently used first
+        self._unrecorded: Counter[int] = Counter()
 
     def replay(self, work: Callable[[int], Result], size: int) -> Result:
         """Return `work(size)`. The next call may overwrite the result."""
-        if self.capturable is None:
-            self.capturable = IN_PARALLEL is not None and self._can_record(work)
         if not self.capturable:
             return work(size)
-        pieces, result = self._graphs.pop(size) if size in self._graphs else self._record(work, size)
-        self._graphs[size] = pieces, result
+        if self.calls_torch and size not in self._graphs:
+            self._unrecorded[size] += 1
+            if self._unrecorded[size] <= UNRECORDED_RUNS:
+                return work(size)
+            del self._unrecorded[size]
+        # Calls into torch must run to be recorded. Launches alone are recorded faster without running.
+        runs = size not in self._graphs and self.calls_torch is not False
+        nodes, result = self._graphs.pop(size) if size in self._graphs else self._record(work, size, runs)
+        self._graphs[size] = nodes, result
         if len(self._graphs) > KEPT:
             del self._graphs[next(iter(self._graphs))]
-        in_parallel = ctypes.cast(IN_PARALLEL, ctypes.c_void_p).value
-        for piece in pieces:
-            _replay(1, piece, len(piece), in_parallel, torch.get_num_threads())
+        if not runs:
+            for node in nodes:
+                node()
         return result
 
-    def _can_record(self, work: Callable[[int], object]) -> bool:
-        try:
-            with _NoArithmetic():
-                self._record(work, 1)
-        except _NotRecordable:
-            return False
-        return True
-
-    def _record(self, work: Callable[[int], Result], size: int) -> tuple[list[Tensor], Result]:
-        recording = _Recording(self._memory)
-        before = RECORDER.set(recording)
-        try:
+    def _record(self, work: Callable[[int], Result], size: int, runs: bool) -> tuple[list[Node], Result]:
+        recording = _Recording(self._memory, runs)
+        with _recorded_by(recording), _TorchCalls(recording) if runs else nullcontext():
             result = work(size)
-        finally:
-            RECORDER.reset(before)
-        launches = recording.launches
-        pieces = (bytearray().join(launches[at : at + AT_ONCE]) for at in range(0, len(launches), AT_ONCE))
-        return [torch.from_numpy(np.frombuffer(piece, np.int64)) for piece in pieces], result
+        self.capturable = recording.is_complete
+        if recording.calls_torch or size > 1:  # A single row is contiguous where more would be copied.
+            self.calls_torch = self.calls_torch or recording.calls_torch
+        return recording.finish(), result
+
+
+@contextmanager
+def _recorded_by(recorder: Recorder | None) -> Iterator[None]:
+    before = RECORDER.set(recorder)
+    try:
+        yield
+    finally:
+        RECORDER.reset(before)
 
 
 class _Recording:
-    def __init__(self, memory: dict[tuple[int, int], np.ndarray]) -> None:
-        self.launches: list[bytes] = []  # each is int64s: its own length, a kernel's address, and a frame
+    def __init__(self, memory: dict[tuple[int, int], np.ndarray], runs: bool) -> None:
+        self.runs, self.calls_torch, self.is_complete = runs, False, True
+        self._nodes: list[Node] = []
+        self._launches: list[bytes] = []  # each is int64s: its own length, a kernel's address, and a frame
         self._memory = memory
         self._lent: dict[int, list[weakref.ref[np.ndarray]]] = defaultdict(list)
+        self._by_address: dict[int, np.ndarray] = {}
 
     def record(self, address: int, frame: bytes) -> None:
         words = 2 + -(-len(frame) // 8)
-        self.launches.append((np.array([words, address]).tobytes() + frame).ljust(8 * words))
+        self._launches.append((np.array([words, address]).tobytes() + frame).ljust(8 * words))
+
+    def record_call(self, function: Callable[..., object], /, *arguments: Any, **options: Any) -> None:
+        self.calls_torch = True
+        options = {name: self._unowned(each) for name, each in options.items()}
+        self.finish().append(partial(function, *self._unowned(arguments), **options))
+
+    def finish(self) -> list[Node]:
+        """Turn the latest launches into nodes, and return all nodes so far."""
+        for at in range(0, len(self._launches), AT_ONCE):
+            piece = np.frombuffer(bytearray().join(self._launches[at : at + AT_ONCE]), np.int64)
+            self._nodes.append(partial(_run_launches, torch.from_numpy(piece), len(piece)))
+        self._launches.clear()
+        return self._nodes
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Lend a buffer. Launches run in order, so one can be reused once Python no longer refers to it."""
+        """Lend a buffer. Nodes run in order, so one can be reused once Python no longer refers to it."""
         size = math.prod(shape) * dtype.itemsize
         room = 1 << size.bit_length()
         lent = self._lent[room]
         number = next(at for at in itertools.count() if at == len(lent) or lent[at]() is None)
         if (room, number) not in self._memory:
             whole = np.empty(room + LINE, np.uint8)
-            self._memory[room, number] = whole[-whole.ctypes.data % LINE :]
-        part = self._memory[room, number][:size]  # it lives as long as the tensor and its views do
+            self._memory[room, number] = whole[-whole.ctypes.data % LINE :][:room]
+        memory = self._memory[room, number]
+        if number == len(lent):
+            self._by_address[memory.ctypes.data] = memory
+        part = memory[:size]  # it lives as long as the tensor and its views do
         lent[number : number + 1] = [weakref.ref(part)]
         return torch.from_numpy(part).view(dtype).view(shape)
 
+    def _unowned(self, value: Any) -> Any:
+        """Return `value` with each lent tensor replaced by an equal view that does not keep it lent."""
+        if type(value) in (list, tuple):
+            return type(value)(map(self._unowned, value))
+        memory = self._by_address.get(_storage(value))
+        if memory is None or not value.numel():
+            return value
+        whole = torch.from_numpy(memory).view(value.dtype)
+        return whole.as_strided(value.shape, value.stride(), value.storage_offset())
 
-class _NotRecordable(Exception):
-    pass
 
+class _TorchCalls(TorchFunctionMode):
+    """Runs and records the calls into torch. A new tensor is moved into the graph's memory."""
 
-class _NoArithmetic(TorchFunctionMode):
+    def __init__(self, recording: _Recording) -> None:
+        super().__init__()
+        self._recording = recording
+
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
-        if function.__name__ not in HARMLESS:
-            raise _NotRecordable
-        result = function(*arguments, **options or {})
-        if isinstance(result, Tensor) and result.untyped_storage() is not arguments[0].untyped_storage():
-            raise _NotRecordable
-        return result
+        name, options, recording = function.__name__, options or {}, self._recording
+        if name in METADATA:
+            return function(*arguments, **options)
+        with _recorded_by(None):
+            result = function(*arguments, **options)
+        given = {_storage(each) for each in (*arguments, *options.values())} - {0}
+        parts = result if isinstance(result, tuple) else () if result is None else (result,)
+        if all(_storage(each) in given for each in parts):  # It made views, or it worked in place.
+            if name not in VIEWS:
+                recording.record_call(function, *arguments, **options)
+            return result
+        if not isinstance(result, Tensor):
+            recording.is_complete = False
+            return result
+        out = recording.empty(result.shape, result.dtype).copy_(result)
+        if name in CONVERSIONS:
+            recording.record_call(Tensor.copy_, out, arguments[0])
+        elif name != "new_empty":
+            recording.record_call(_call_into, out, function, *arguments, **options)
+        return out
+
+
+def _storage(value: object) -> int:
+    """Return the address of a tensor's storage, or 0 for anything that has none."""
+    return value.untyped_storage().data_ptr() if isinstance(value, Tensor) and not value.is_mkldnn else 0
+
+
+def _call_into(out: Tensor, function: Callable[..., Tensor], /, *arguments: Any, **options: Any) -> None:
+    result = function(*arguments, **options)
+    assert result.shape == out.shape
+    out.copy_(result)
+
+
+def _run_launches(launches: Tensor, length: int) -> None:
+    _replay(1, launches, length, _IN_PARALLEL_ADDRESS, torch.get_num_threads())
+
+
+_IN_PARALLEL_ADDRESS = ctypes.cast(IN_PARALLEL, ctypes.c_void_p).value
 
 
 @Kernel

@@ -4,18 +4,15 @@ The rest of this back end is invariant as it is.
 """
 
 import math
-from collections.abc import Iterable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from batchgen_kernels import cpu
+from batchgen_kernels.cpu import moe
 from batchgen_kernels.cpu.gemm_float import FloatLinear
-from batchgen_kernels.interface import Activation, Experts, Linear
-from batchgen_kernels.packed import Expert
-from batchgen_kernels.reference.moe import SequentialExperts
-from batchgen_kernels.reference.packed import sequential_experts
+from batchgen_kernels.interface import Activation, Linear
 
 __all__ = ["activate", "attend", "experts", "linear", "packed_experts"]
 
@@ -36,10 +33,5 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     return (result * up[0] if gated else result).to(x.dtype)
 
 
-def experts(up: Tensor, down: Tensor, activation: Activation) -> Experts:
-    ups, downs = ([linear(each, None) for each in weights] for weights in (up, down))
-    return SequentialExperts(ups, downs, activation, up.shape[1] > down.shape[2], activate)
-
-
-def packed_experts(experts: Iterable[Expert], activation: Activation, dtype: torch.dtype) -> Experts:
-    return sequential_experts(experts, activation, linear, cpu.packed_linear, activate)
+experts = partial(moe.experts, linear=linear, activate=activate)
+packed_experts = partial(moe.packed_experts, linear=linear, activate=activate)

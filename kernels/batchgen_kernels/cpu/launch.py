@@ -35,6 +35,8 @@ UNTIL_DONE = 2**62  # the task count for a kernel that finds out by itself when 
 class Recorder(Protocol):
     """While a CPU graph is captured, its recorder takes every launch and every allocation."""
 
+    runs: bool  # whether the launches also run as they are recorded
+
     def record(self, address: int, frame: bytes) -> None: ...
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
@@ -60,6 +62,7 @@ class Kernel:
         self._kinds = [names[each.annotation] for each in parameters]
         self._constants = [at for at, kind in enumerate(self._kinds) if kind == "constant"]
         self._pointers = [at for at, kind in enumerate(self._kinds) if kind == "pointer"]
+        self._pointer_names = [parameters[at].name for at in self._pointers]
         self._layout = struct.Struct("qq" + "".join("f" if kind == "float" else "q" for kind in self._kinds))
         self._frame = ctypes.c_int64 * (2 + len(parameters))
         self._compiled: dict[tuple[Any, ...], CompiledKernel] = {}
@@ -74,7 +77,8 @@ class Kernel:
         compiled = self._compiled.get(key) or self._load(key)
         if recorder := RECORDER.get():
             recorder.record(compiled.address, self._layout.pack(0, count, *values))
-            return
+            if not recorder.runs:
+                return
         frame = self._frame()
         self._layout.pack_into(frame, 0, 0, count, *values)
         if count > 1 and IN_PARALLEL is not None:
@@ -82,6 +86,12 @@ class Kernel:
             IN_PARALLEL(compiled.address, frame, torch.get_num_threads(), 0)
         else:
             compiled.run(frame)
+
+    def address(self, **arguments: Any) -> int:
+        """Return what `call_task` needs to run this kernel. Pointers that are not named are to float32."""
+        tensors = map(arguments.get, self._pointer_names)
+        key = tuple(torch.float32 if each is None else each.dtype for each in tensors)
+        return (self._compiled.get(key) or self._load(key)).address
 
     def _load(self, key: tuple[Any, ...]) -> CompiledKernel:
         kinds = list(self._kinds)

@@ -220,6 +220,14 @@ def call_address(
     builder.call(builder.inttoptr(function, kind.as_pointer()), arguments)
 
 
+@instruction(types.none, types.int64, types.int64, tuple)
+def call_task(builder: Builder, kernel: Value, task: Value, arguments: list[Value]) -> None:
+    """Run one task of the compiled kernel at an address. An int64 may stand for a pointer."""
+    frame = cgutils.make_anonymous_struct(builder, [task, builder.add(task, I64(1)), *arguments])
+    place = cgutils.alloca_once_value(builder, frame)
+    builder.call(builder.inttoptr(kernel, ir.FunctionType(ir.VoidType(), [place.type]).as_pointer()), [place])
+
+
 # Lane by lane
 
 

@@ -1,4 +1,8 @@
-"""The SIMD instructions of the int8 product. Here a vector's lane may hold an int32 or four bytes."""
+"""The SIMD instructions of the int8 product. Here a vector's lane may hold an int32 or four bytes.
+
+VNNI multiplies four pairs of bytes in each lane. AVX2's own product of bytes saturates, so without VNNI the
+numbers are widened to 16 bits, and multiplied two pairs at a time. Both ways give the same exact sums.
+"""
 
 from itertools import cycle
 
@@ -7,20 +11,28 @@ from llvmlite.ir import IRBuilder as Builder
 from llvmlite.ir import Value
 from numba import types
 
-from batchgen_kernels.cpu.numba_types import FLOATS, I8, I32, I64, VECTOR, PointerType, constant
-from batchgen_kernels.cpu.processor import LANES
+from batchgen_kernels.cpu.numba_types import FLOATS, I8, I16, I32, I64, VECTOR, PointerType, constant, shuffle
+from batchgen_kernels.cpu.processor import LANES, has
 from batchgen_kernels.cpu.simd import WORDS, Address, broadcast_rows, call, instruction, multiply_add
 
-BYTES = ir.VectorType(I8, LANES)
+WIDENS = has("avx2") and not has("avx512vnni" if LANES == 16 else "avxvnni")
+SPREAD = 2 if WIDENS else 1  # the words that four rounded inputs take
+BYTES, SHORTS = ir.VectorType(I8, LANES), ir.VectorType(I16, 2 * LANES)
 
 
 @instruction(VECTOR, PointerType, VECTOR)
 def store_rounded(builder: Builder, target: Address, vector: Value) -> Value:
-    """Round each lane, write it as a signed byte, and return the rounded numbers."""
+    """Round each lane, write it as a signed byte, and return the rounded numbers.
+
+    If they are widened, each four are written in the order 0, 2, 1, 3, to match `add_half_dots`.
+    """
     shift = constant(FLOATS, 1.5 * 2**23)  # adding it rounds, and leaves the integer in the lowest bits
     shifted = builder.fadd(vector, shift)
-    lowest = builder.trunc(builder.bitcast(shifted, WORDS), BYTES)
-    builder.store(lowest, builder.bitcast(target[0], BYTES.as_pointer()), align=1)
+    lowest = builder.trunc(builder.bitcast(shifted, WORDS), ir.VectorType(I16, LANES) if WIDENS else BYTES)
+    if WIDENS:
+        order = [first + at for first in range(0, LANES, 4) for at in (0, 2, 1, 3)]
+        lowest = shuffle(builder, lowest, lowest, order)
+    builder.store(lowest, builder.bitcast(target[0], lowest.type.as_pointer()), align=1)
     return builder.fsub(shifted, shift)
 
 
@@ -43,6 +55,24 @@ def add_dots(
     triples = zip(tile, cycle((left, right)), list(broadcast_rows(builder, tile, column, stride)))
     sums = (add_dot(builder, *(builder.bitcast(each, WORDS) for each in triple)) for triple in triples)
     return [builder.bitcast(each, FLOATS) for each in sums]
+
+
+@instruction(lambda tile, *others: tile, tuple, PointerType, types.int64, VECTOR, VECTOR, types.int16)
+def add_half_dots(
+    builder: Builder, tile: list[Value], column: Address, stride: Value, left: Value, right: Value, odd: Value
+) -> list[Value]:
+    """Do half of `add_dots` in 16 bits: the even bytes of `left` and `right`, or the odd ones."""
+    name = "llvm.x86.avx512.pmaddw.d.512" if LANES == 16 else "llvm.x86.avx2.pmadd.wd"
+    is_odd, pairs = builder.icmp_signed("!=", odd, I16(0)), []
+    for words in (left, right):
+        both = builder.bitcast(words, SHORTS)
+        upper, lower = builder.lshr(both, constant(SHORTS, 8)), builder.and_(both, constant(SHORTS, 255))
+        pairs.append(builder.select(is_odd, upper, lower))
+    sums = []
+    for earlier, weights, inputs in zip(tile, cycle(pairs), broadcast_rows(builder, tile, column, stride)):
+        products = call(builder, name, WORDS, weights, builder.bitcast(inputs, SHORTS))
+        sums.append(builder.bitcast(builder.add(builder.bitcast(earlier, WORDS), products), FLOATS))
+    return sums
 
 
 def add_dot(builder: Builder, sums: Value, unsigned: Value, signed: Value) -> Value:

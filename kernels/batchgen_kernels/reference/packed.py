@@ -76,7 +76,7 @@ def sequential_experts(
     linear: Callable[[Tensor, Tensor | None], Linear],
     packed_linear: Callable[[PackedWeight, Tensor | None], Linear],
     activate: Callable[[Tensor, Activation, bool], Tensor],
-) -> Experts:
+) -> SequentialExperts:
     """Return experts that run one after another, on the operations of some back end."""
 
     def make(weight: Matrix, bias: Tensor | None) -> Linear:
