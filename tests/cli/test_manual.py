@@ -91,6 +91,10 @@ def test_the_examples_work(page, roomy_model, tmp_path, monkeypatch):
     if any("SmolVLM" in text for _, text in blocks(page)):
         seeing = str(tiny_vision.Tiny("smolvlm", tmp_path / "SmolVLM").folder)
         stand_ins = {MODEL: lambda name: seeing if "SmolVLM" in name[0] else str(roomy_model), **REMOTE}
+    if any("--reasoning-effort" in text for _, text in blocks(page)):
+        thinking = shutil.copytree(roomy_model, tmp_path / "thinking")
+        (thinking / "chat_template.jinja").write_text("{{ reasoning_effort }}" + tiny.CHAT_TEMPLATE)
+        stand_ins[MODEL] = str(thinking)
     for number, (language, text) in enumerate(blocks(page)):
         for pattern, stand_in in stand_ins.items():
             text = re.sub(pattern, stand_in, text)

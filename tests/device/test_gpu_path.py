@@ -107,7 +107,8 @@ def test_the_main_job_goes_from_parquet_to_shards_with_the_tokens_of_transformer
         [sys.executable, "-c", program, *command.split()], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "check" not in done.stderr.replace("checkpoint", "")
+    [checking] = [line for line in done.stderr.replace("checkpoint", "").splitlines() if "check" in line]
+    assert checking.startswith("checking the kernels")  # and no line says that a check failed
     used = json.loads(done.stdout.splitlines()[-1])
     assert used["replays"] >= 6
     assert {"attend_kernel", "rope_store_kernel", "copy_kernel", "select_kernel"} <= set(used["kernels"])

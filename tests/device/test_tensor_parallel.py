@@ -31,7 +31,12 @@ def hidden_states(decoder):
         positions, positions, torch.zeros(1, 1, dtype=torch.int32), (spans,), torch.empty(0), torch.empty(0)
     )
     config = SchedulerConfig(1, count, 1, count, count, (), count, 1, 1)
-    caches = KVCache(decoder, config, torch.device("cpu"), torch.float32).layers
+    # KV cache groups would all use block 0 of one tensor here, so each layer gets tensors of its own.
+    layers = decoder.spec.attention_layers
+    caches = [
+        KVCache(decoder, config, torch.device("cpu"), torch.float32).layers[at] for at in range(len(layers))
+    ]
+    caches = [caches[at if layer.kv_source is None else layer.kv_source] for at, layer in enumerate(layers)]
     x = decoder.embed(torch.tensor(COMMON), positions)
     return decoder.finish_last_layer(
         *decoder.forward(x, [AttentionContext(batch, batch, cache) for cache in caches], torch.tensor(COMMON))

@@ -91,7 +91,7 @@ def test_a_kernel_steps_down_to_the_first_tile_that_fits_or_says_that_none_does(
     from triton import OutOfResources
 
     class Kernel:
-        fn = None
+        fn, arg_names = None, ()
 
         def warmup(self, grid, COLUMNS, num_stages, **_):
             return SimpleNamespace(metadata=SimpleNamespace(shared=COLUMNS * num_stages))

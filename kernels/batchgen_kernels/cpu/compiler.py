@@ -52,7 +52,7 @@ class CompiledKernel:
     """
 
     def __init__(self, kernel: Callable, name: str, kinds: tuple[str, ...]) -> None:
-        if "float16" in kinds and not processor.CONVERTS_FLOAT16:
+        if "float16" in kinds and not processor.converts_float16():
             # LLVM would call a library function that is not there, and end the process.
             raise TypeError("this processor cannot convert float16; use float32")
         llvm.initialize_native_target()

@@ -33,7 +33,7 @@ def linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None
 
 
 def packed_linear(weight: PackedWeight, bias: Tensor | None) -> Linear:
-    if weight.scales.dtype == torch.float16 and not processor.CONVERTS_FLOAT16:
+    if weight.scales.dtype == torch.float16 and not processor.converts_float16():
         weight = replace(weight, scales=weight.scales.float())
     return UnpackingLinear.pack(weight, bias)
 

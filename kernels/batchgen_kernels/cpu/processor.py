@@ -13,6 +13,9 @@ def has(feature: str) -> bool:
     return f"+{feature}" in FEATURES.split(",")
 
 
-CONVERTS_FLOAT16 = has("f16c") or not TRIPLE.startswith("x86")
+def converts_float16() -> bool:
+    return has("f16c") or not TRIPLE.startswith("x86")
+
+
 # The floats in a vector, and how many vectors fit in registers. On Arm, a vector takes two of 32 registers.
 LANES, REGISTERS = (16, 32) if has("avx512bw") else (8, 16)
