@@ -23,7 +23,7 @@ MAKE_VENV = test -x .venv/bin/pip || $(or $(PYTHON),python3) -m venv .venv
 PIP_INSTALL = .venv/bin/python -m pip install --quiet --prefer-binary --constraint constraints.txt --editable
 TWO_PROCESSES = $(shell $(RUN) -c 'import xdist' 2>/dev/null && echo --numprocesses 2 --dist loadfile)
 
-.PHONY: help install run test test-gpu test-simulated test-cards test-models test-lowest test-newest check-wheels
+.PHONY: help install run test test-slow test-gpu test-simulated test-cards test-models test-lowest test-newest check-wheels
 .PHONY: fuzz soak lint schemas bench bench-gpu bench-host bench-cpu bench-images bench-paper
 .DEFAULT_GOAL := help
 
@@ -47,7 +47,10 @@ run: $(INSTALLED) ## the four best of a beam search for each sample prompt
 	$(BATCHGEN) show out/sample
 
 test: $(INSTALLED_DEV) ## run the tests that need no GPU
-	$(RUN) -m pytest -q $(TWO_PROCESSES) -m "not gpu or simulated" $(ARGS)
+	$(RUN) -m pytest -q $(TWO_PROCESSES) -m "(not gpu or simulated) and not slow" $(ARGS)
+
+test-slow: $(INSTALLED_DEV) ## the same tests on more models and processors, which take too long for `make test`
+	$(RUN) -m pytest -q $(TWO_PROCESSES) -m "(not gpu or simulated) and slow" $(ARGS)
 
 test-gpu: $(INSTALLED_DEV) ## run those that need one
 	$(RUN) -m pytest -q -m gpu $(ARGS)

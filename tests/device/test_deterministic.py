@@ -66,13 +66,15 @@ def alone_and_crowded(folder, monkeypatch, **options):
     [
         ("llama", "float32", {"speculate": True}),
         ("llama", "bfloat16", {}),
-        ("llama", "float16", {}),
-        ("llama", "float32", {"quantize": "int8"}),
-        ("llama", "float32", {"quantize": "int4"}),
+        pytest.param("llama", "float16", {}, marks=pytest.mark.slow),
+        pytest.param("llama", "float32", {"quantize": "int8"}, marks=pytest.mark.slow),
+        pytest.param("llama", "float32", {"quantize": "int4"}, marks=pytest.mark.slow),
         ("gemma2", "float32", {}),  # windows, and capped scores and logits
-        ("gpt2", "float32", {}),
-        ("gpt-oss", "float32", {}),
-        ("qwen3-next", "float32", {}),  # recurrent layers, and experts with a gated shared one
+        pytest.param("gpt2", "float32", {}, marks=pytest.mark.slow),
+        pytest.param("gpt-oss", "float32", {}, marks=pytest.mark.slow),
+        pytest.param(
+            "qwen3-next", "float32", {}, marks=pytest.mark.slow
+        ),  # recurrent layers, and experts with a gated shared one
     ],
     ids=str,
 )

@@ -235,11 +235,13 @@ def test_what_does_not_fit_on_the_card_is_refused(simulated_cuda, start):
             start(kv_cache=torch.cuda.mem_get_info()[0] - 2**20)
 
 
+@pytest.mark.slow
 def test_a_card_without_fp8_imitates_it(simulated_cuda, start, model):
     with simulated(T4), start(quantize="fp8", kv_dtype="fp8") as generator:
         assert_close_to_transformers(generator, model, within=0.6)
 
 
+@pytest.mark.slow
 def test_a_large_card_runs_a_mixture_of_experts(simulated_cuda, start, tmp_path):
     model = tiny.build("qwen3-moe", num_hidden_layers=1)
     with simulated(H100) as device, start(tiny.save(model, tmp_path)) as generator:
@@ -296,6 +298,7 @@ def test_compiling_can_be_tried_again_after_an_interrupt(monkeypatch):
 
 @on_any_card
 @pytest.mark.parametrize(("variant", "dtype"), [("qwen3.5", "bfloat16"), ("nemotron-h-moe", "float32")])
+@pytest.mark.slow
 def test_a_hybrid_model_runs_in_cuda_graphs(variant, dtype, start, tmp_path):
     model = tiny.build(variant)
     with start(tiny.save(model, tmp_path), dtype=dtype) as generator:
@@ -307,6 +310,7 @@ def test_a_hybrid_model_runs_in_cuda_graphs(variant, dtype, start, tmp_path):
 
 @on_any_card
 @pytest.mark.parametrize("variant", ["gemma4-e", "deepseek-v3", "gpt-oss"])
+@pytest.mark.slow
 def test_layers_that_cache_differently_run_in_cuda_graphs(variant, start, tmp_path):
     model = tiny.build(variant)
     with start(tiny.save(model, tmp_path)) as generator:
@@ -318,6 +322,7 @@ def test_layers_that_cache_differently_run_in_cuda_graphs(variant, start, tmp_pa
 
 @on_any_card
 @pytest.mark.parametrize("variant", ["qwen3-vl", "gemma3"])
+@pytest.mark.slow
 def test_images_give_what_they_give_on_a_cpu(variant, start, tmp_path):
     """Their steps run outside the graphs, with M-RoPE and DeepStack or with tokens that see each other."""
     tiny_vision = pytest.importorskip("tiny_vision")  # it needs Pillow

@@ -30,7 +30,7 @@ def sampler_for(kernels, draws_at_a_time, device="cpu"):
     spec = SimpleNamespace(vocab=VOCAB, logit_softcap=0)
     decoder = Decoder(kernels, spec, torch.float32, None, None, None, (), None, None, head=torch.clone)
     token_ids = (torch.arange(32, dtype=torch.int32) * 7 % 20).view(8, 4)
-    tables = torch.arange(8, dtype=torch.int32).view(2, 4)
+    tables = torch.arange(8, dtype=torch.int32).view(1, 2, 4)
     cache = SimpleNamespace(tables=tables.to(device), token_ids=token_ids.to(device))
     return Sampler(decoder, cache, (EOS,), draws_at_a_time * VOCAB)
 

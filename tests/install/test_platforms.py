@@ -77,6 +77,7 @@ def test_the_wheel_asks_for_an_llguidance_that_has_a_wheel_here(libc, newest, tm
     assert list(asked.specifier.filter(["1.6.1", "1.7.0", "1.9.1"]))[-1] == newest
 
 
+@pytest.mark.slow
 def test_no_gpu_test_needs_a_package_that_a_gpu_host_may_lack(monkeypatch):
     flags = ["-m", "gpu", "--collect-only", "-q", "-rs", "--assert", "plain", "-p", "no:cacheprovider"]
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")

@@ -331,6 +331,7 @@ def test_a_text_job_has_no_part_in_any_of_this(run, monkeypatch):
     assert row["error"] is None
 
 
+@pytest.mark.slow
 def test_ranks_and_a_full_cache_change_nothing(run, model):
     for number in range(6):
         save(f"photos/{number}.png", picture(number))

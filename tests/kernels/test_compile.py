@@ -96,11 +96,11 @@ def check(target, case, kernels):
     ("card", "cases"),
     [
         ("T4", ["llama-float16", "experts-float16"]),
-        ("A100", ["llama-bfloat16", "odd-float16", "e4m3-bfloat16"]),
-        ("A10", ["experts-bfloat16", "mamba2-bfloat16"]),
-        ("L4", ["llama-bfloat16", "gemma-bfloat16", "llama-float32"]),
-        ("B200", ["llama-bfloat16"]),
-        ("RTX5090", ["llama-bfloat16"]),
+        pytest.param("A100", ["llama-bfloat16", "odd-float16", "e4m3-bfloat16"], marks=pytest.mark.slow),
+        pytest.param("A10", ["experts-bfloat16", "mamba2-bfloat16"], marks=pytest.mark.slow),
+        pytest.param("L4", ["llama-bfloat16", "gemma-bfloat16", "llama-float32"], marks=pytest.mark.slow),
+        pytest.param("B200", ["llama-bfloat16"], marks=pytest.mark.slow),
+        pytest.param("RTX5090", ["llama-bfloat16"], marks=pytest.mark.slow),
     ],
 )
 def test_kernels_compile_and_fit(card, cases):
@@ -129,6 +129,7 @@ def test_every_kernel_compiles_for_an_h100():
     assert compiled == set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
 
 
+@pytest.mark.slow
 def test_a_tile_that_is_too_large_gives_up_no_more_than_it_must():
     """An L4 with less memory: the experts' three stages take 64 KiB, and two take half of that."""
     target = CARDS["L4"]._replace(shared_memory=40_000)

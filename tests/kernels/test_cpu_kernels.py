@@ -250,6 +250,7 @@ def test_the_cpu_kernels_never_import_triton():
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(cpu.__file__).parents[2]).returncode == 0
 
 
+@pytest.mark.slow
 def test_vectors_of_the_other_length(tmp_path):
     """For the kernels whose tiles follow it. LLVM makes a long vector of whatever short ones there are."""
     program = f"""

@@ -109,6 +109,7 @@ def test_a_result_depends_on_neither_batch_nor_threads_nor_graph():
     ("name", "features", "registers"),
     [("alderlake", "+avx2,+fma,+avxvnni", "ymm"), ("cascadelake", "+avx512bw,+avx512vnni", "zmm")],
 )
+@pytest.mark.slow
 def test_it_compiles_for_both_kinds_of_vnni(name, features, registers):
     program = """
 from batchgen_kernels.cpu import compiler, gemm_int8

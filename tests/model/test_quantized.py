@@ -97,6 +97,7 @@ def test_the_cpus_own_kernels(name, tmp_path):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.simulated] * (name == "awq")) for name in FORMATS]
 )
+@pytest.mark.slow
 def test_each_format_on_a_gpu(name, tmp_path, caplog):
     assert_as_made(name, scored(write_checkpoint(name, tmp_path), "cuda"))
     assert "its check" not in caplog.text and "be checked" not in caplog.text
@@ -114,6 +115,7 @@ def test_a_rank_gets_its_part_of_each_packed_matrix(name, tmp_path):
         assert torch.equal(torch.cat([widen(part) for part in parts], axis), widen(whole))
 
 
+@pytest.mark.slow
 def test_two_ranks_run_a_packed_model(tmp_path):
     assert_as_made("awq", scored(write_checkpoint("awq", tmp_path), tensor_parallel=2))
 

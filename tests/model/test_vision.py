@@ -74,6 +74,7 @@ def test_the_tokens_that_a_header_implies_are_those_of_the_processor(model):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smolvlm_equals_transformers():
     """Each image is one tile here. `make bench-images` compares them at their full size."""
     name, one_tile = "HuggingFaceTB/SmolVLM-256M-Instruct", {"size": {"longest_edge": 512}}

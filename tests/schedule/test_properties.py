@@ -182,7 +182,7 @@ def hybrid_machines(draw):
     )
 
 
-@pytest.mark.parametrize("reckless", [False, True])
+@pytest.mark.parametrize("reckless", [pytest.param(False, marks=pytest.mark.slow), True])
 @settings(max_examples=40)
 @given(seed=st.integers(0, 2**32), config=hybrid_machines(), sharing=st.sampled_from([True, True, False]))
 def test_any_job_on_a_hybrid_model(reckless, seed, config, sharing):
@@ -192,7 +192,7 @@ def test_any_job_on_a_hybrid_model(reckless, seed, config, sharing):
         run(seed, config, sharing)
 
 
-@pytest.mark.parametrize("reckless", [False, True])
+@pytest.mark.parametrize("reckless", [pytest.param(False, marks=pytest.mark.slow), True])
 @settings(max_examples=50)
 @given(seed=st.integers(0, 2**32), config=machines(), sharing=st.booleans())
 def test_any_job_on_any_machine(reckless, seed, config, sharing):
