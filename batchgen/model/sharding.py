@@ -149,8 +149,8 @@ class ShardedWeights:
 
 def with_all_reduce(decoder: Decoder, ranks: int, all_reduce: AllReduceFunction) -> Decoder:
     """Return one rank's decoder with the all-reduces that make it compute what the whole model does."""
-    # A CPU graph records the calls into torch, so the sum has to be one.
-    all_reduce = wrap_torch_function(lambda x: (x,))(all_reduce)
+    if decoder.embedding.device.type == "cpu":  # A CPU graph sees only calls into torch, so this must be one.
+        all_reduce = wrap_torch_function(lambda x, /: (x,))(all_reduce)
 
     def normalize_over_ranks(x: Tensor, norm: Norm) -> Tensor:
         # This RMS norm spans all heads, and a rank holds only some of them.

@@ -13,7 +13,10 @@ from batchgen_kernels.cpu.simd import exp, load_up_to, maximum, store_up_to, whe
 from batchgen_kernels.interface import Activation, ClampedSwiglu
 
 # Each of these is x * sigmoid(a * x + b * x^3), with the given (a, b).
-SIGMOIDS = {"silu": (1.0, 0.0), "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))}
+SIGMOIDS: dict[Activation, tuple[float, float]] = {
+    "silu": (1.0, 0.0),
+    "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)),
+}
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:

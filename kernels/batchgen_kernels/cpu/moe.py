@@ -70,7 +70,7 @@ class _Loop:
     experts: SequentialExperts
 
     # The loop depends on the routing, so a CPU graph has to see all of it as one call into torch.
-    @wrap_torch_function(lambda self, *tensors: tensors)
+    @wrap_torch_function(lambda self, x, topk_ids, topk_weights: (x,))
     def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         return self.experts(x, topk_ids, topk_weights)
 
