@@ -72,9 +72,7 @@ def alone_and_crowded(folder, monkeypatch, **options):
         ("gemma2", "float32", {}),  # windows, and capped scores and logits
         pytest.param("gpt2", "float32", {}, marks=pytest.mark.slow),
         pytest.param("gpt-oss", "float32", {}, marks=pytest.mark.slow),
-        pytest.param(
-            "qwen3-next", "float32", {}, marks=pytest.mark.slow
-        ),  # recurrent layers, and experts with a gated shared one
+        pytest.param("qwen3-next", "float32", {}, marks=pytest.mark.slow),  # recurrent, with experts
     ],
     ids=str,
 )
