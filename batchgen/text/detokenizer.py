@@ -132,7 +132,9 @@ class Detokenizer:
             else:
                 texts.append(f"to={message.recipient} {text}")
         reasoning = "\n".join(thoughts) if thoughts else None
-        return _Parts(reasoning, "\n".join(filter(None, texts)), stop, calls and calls.kept(tool_calls))
+        return _Parts(
+            reasoning, "\n".join(filter(None, texts)), stop, calls.kept(tool_calls) if calls else None
+        )
 
     def decode_scored(self, prompt: np.ndarray, sequence: SequenceOutput, text: str | None) -> Completion:
         """Return the completion for a scored continuation. `text` is None if it was given as token ids."""

@@ -52,7 +52,7 @@ def activate(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
         x = inputs.randn(TOKENS, width * (1 + gated), scale=2)
         actual = kernels.activate(inputs.place(x), spec.activation, gated)
         expected = reference.activate(x.float(), spec.activation, gated)
-        yield Comparison(spec.activation, actual, expected, inputs.tolerance)
+        yield Comparison(str(spec.activation), actual, expected, inputs.tolerance)
 
 
 def linear(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
