@@ -14,6 +14,12 @@ from batchgen.model.transformers_impl.spec import TransformersSpec
 from batchgen_kernels.interface import Kernels
 
 
+def release_freed_memory() -> None:
+    """Return the holes that loading leaves between the weights to the system. glibc would keep them."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 class CpuPlatform:
     """Implements `Platform` for a CPU."""
 
@@ -63,9 +69,7 @@ class CpuPlatform:
 
         if not isinstance(runner.decoder.spec, TransformersSpec):  # Its layers may run any Python.
             runner.cpu_graphs = CpuGraphs()
-        # Loading leaves holes between the weights, which glibc would keep: 60 MB for a 1B model in 4 bits.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        release_freed_memory()
         # Huge pages give the KV cache far fewer page faults as it fills, and fewer TLB misses.
         if hasattr(mmap, "MADV_HUGEPAGE"):
             for pool in runner.cache.pools:

@@ -17,6 +17,7 @@ from batchgen.core.step import Move, SchedulerConfig
 from batchgen.device.checks.inputs import CheckInputs
 from batchgen.device.checks.invariance import check_invariance
 from batchgen.device.config import DeviceConfig
+from batchgen.device.cpu import release_freed_memory
 from batchgen.device.cuda import CudaPlatform
 from batchgen.device.determinism import with_whole_spans
 from batchgen.device.images import ImageEncoder, image_bytes
@@ -139,7 +140,8 @@ class ModelLoader:
         linear, requantize = precision.layer_linear(kernels), partial(precision.requantize, device=device)
         with self._refusing_out_of_memory():
             builder = ModelBuilder(self.spec, weights, kernels, linear, device, precision.dtype, requantize)
-            return fuse_decoder(builder.decoder(with_head))
+            after_layer = release_freed_memory if device.type == "cpu" else None
+            return fuse_decoder(builder.decoder(with_head, after_layer))
 
     def scheduler_config(self, decoder: Decoder) -> SchedulerConfig:
         """Return the scheduler's limits. The decoder must be loaded, as the KV cache takes what is left."""

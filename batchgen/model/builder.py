@@ -51,11 +51,16 @@ class ModelBuilder:
             if 0 < rope.query_scale_length < spec.max_length
         }
 
-    def decoder(self, with_head: bool = True) -> Decoder:
+    def decoder(self, with_head: bool = True, after_layer: Callable[[], None] | None = None) -> Decoder:
         """Return the decoder, and refuse a checkpoint that has tensors left over."""
         spec, names, load = self.spec, self.spec.names, self.load
         width = spec.embedding_width or spec.hidden
         embedding, head = self._embedding_and_head(width, with_head)
+        layers = []
+        for depth in range(len(spec.layers)):
+            layers.append(self._layer(depth))
+            if after_layer:
+                after_layer()
         decoder = Decoder(
             self.kernels,
             spec,
@@ -63,7 +68,7 @@ class ModelBuilder:
             embedding,
             self._positions(),
             project_in=load.linear([names.project_in], width, [spec.hidden]) if names.project_in else None,
-            layers=tuple(self._layer(depth) for depth in range(len(spec.layers))),
+            layers=tuple(layers),
             final_norm=self._final_norm(),
             project_out=load.linear([names.project_out], spec.hidden, [width]) if names.project_out else None,
             head=head,
