@@ -49,7 +49,7 @@ run: $(INSTALLED) ## the four best of a beam search for each sample prompt
 test: $(INSTALLED_DEV) ## run the tests that need no GPU
 	$(RUN) -m pytest -q $(TWO_PROCESSES) -m "(not gpu or simulated) and not slow" $(ARGS)
 
-test-slow: $(INSTALLED_DEV) ## the same tests on more models and processors, which take too long for `make test`
+test-slow: $(INSTALLED_DEV) ## those that take too long for `make test`: more models, types and processors
 	$(RUN) -m pytest -q $(TWO_PROCESSES) -m "(not gpu or simulated) and slow" $(ARGS)
 
 test-gpu: $(INSTALLED_DEV) ## run those that need one

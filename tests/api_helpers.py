@@ -32,6 +32,6 @@ def make_commands(*arguments):
     """The batchgen commands that the project's make would run, from the working folder."""
     if not Path("jobs").exists():
         Path("jobs").symlink_to(ROOT / "jobs")
-    line = ["make", "--dry-run", "--assume-old=.venv/installed", "PYTHON=", *arguments]
+    line = ["make", "--dry-run", "--assume-old=.venv/installed", "PYTHON=", "ARGS=", *arguments]
     printed = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     return [shlex.split(each) for each in printed.splitlines() if each.startswith(".venv/bin/batchgen ")]

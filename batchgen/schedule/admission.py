@@ -151,7 +151,8 @@ class Admission:
         if len(group.samples) > 1 and not group.is_beam:
             self._split(group, len(group.samples) // 2)
         else:
-            length = len(group.request.prompt) + len(group.saved[0].tokens)
+            # A prompt can get here before its first token, if an image needs many window blocks at once.
+            length = len(group.request.prompt) + (len(group.saved[0].tokens) if group.saved else 0)
             group.state.error = self._too_large(length, group.request.decoding.beam)
             self._drop(group)
 

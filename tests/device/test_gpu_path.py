@@ -181,6 +181,7 @@ def test_a_step_waits_once_and_every_kernel_was_precompiled(simulated_cuda, star
     assert counts["compilations"] == 0
 
 
+@pytest.mark.slow
 def test_a_second_card_is_used_from_another_thread(simulated_cuda, start):
     """A new thread's current device is the first, and that is where Triton would launch."""
     wanted = generate(start(device="cpu"))

@@ -64,6 +64,7 @@ def test_optimizations_take_effect_and_give_the_scores_of_transformers(names, de
             assert each.token_logprobs == pytest.approx(wanted.tolist(), abs=2e-4)
 
 
+@pytest.mark.slow
 def test_a_prompt_of_32000_tokens(tmp_path):
     model = tiny.build(
         "llama", max_position_embeddings=32768, num_hidden_layers=1, num_attention_heads=2, head_dim=16

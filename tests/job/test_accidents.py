@@ -93,7 +93,7 @@ class FailingDisk:
         return call
 
 
-@pytest.mark.parametrize("for_good", [False, True])
+@pytest.mark.parametrize("for_good", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("action", ["begin", "retry", "overwrite"])
 def test_a_failure_at_each_file_operation(action, for_good, small_shards, monkeypatch):
     prompts = numbered(56, bad_every=30)

@@ -16,6 +16,7 @@ INTERPRETED = [
 ]
 # Triton's own interpreter gets bfloat16 wrong, so every run takes that type on the simulated device.
 ON_CARD = dict.fromkeys(TYPES, pytest.mark.gpu) | {"bfloat16": [pytest.mark.gpu, pytest.mark.simulated]}
+ON_CPU = {"float16": pytest.mark.slow}  # Each type is compiled separately, and no CPU job chooses this one.
 
 
 def pytest_configure(config):
@@ -28,7 +29,10 @@ def pytest_generate_tests(metafunc):
         both = metafunc.definition.get_closest_marker("interpreted_in_float16")
         interpreted = ("float32", "float16") if both else ("float32",)
         backends = [
-            *(pytest.param(("cpu", "cpu", name), id=f"cpu-{name}") for name in TYPES),
+            *(
+                pytest.param(("cpu", "cpu", name), id=f"cpu-{name}", marks=ON_CPU.get(name, ()))
+                for name in TYPES
+            ),
             *(
                 pytest.param(("gpu", "cpu", name), id=f"triton-{name}", marks=INTERPRETED)
                 for name in interpreted

@@ -114,6 +114,7 @@ def test_a_cpu_graph_holds_the_recurrent_layers(hybrid, monkeypatch):
         assert runners[0].cpu_graphs.capturable
 
 
+@pytest.mark.slow
 def test_int8_fuses_the_norm_into_the_gates_too(folder, monkeypatch):
     def logprobs():
         with batchgen.Generator(folder, device="cpu", kv_cache="4MiB", quantize="int8") as generator:

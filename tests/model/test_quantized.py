@@ -40,7 +40,7 @@ def products(monkeypatch):
         return reference.packed_linear(weight, bias)
 
     monkeypatch.setattr(cpu, "packed_linear", packed_linear)
-    monkeypatch.setattr("batchgen_kernels.cpu.moe.packed_linear", packed_linear)
+    monkeypatch.setattr("batchgen_kernels.cpu.matmul.packed_linear", packed_linear)
     return shapes
 
 

@@ -18,7 +18,10 @@ PROMPTS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name",
+    ["HuggingFaceTB/SmolLM2-135M-Instruct", pytest.param("openai-community/gpt2", marks=pytest.mark.slow)],
+)
 def test_greedy_and_beams_equal_transformers(name):
     with batchgen.Generator(name, device="cpu", dtype="float32") as generator:
         greedy = generator.generate(PROMPTS, max_tokens=12)

@@ -36,6 +36,7 @@ def keys_read(step):
     return sum(int((spans[:, 4] - spans[:, 3]).sum()) for spans in step.spans)
 
 
+@pytest.mark.slow
 def test_a_tight_pool_stays_full_and_seldom_overflows_though_the_limit_is_far_off():
     chat = build("chat")
     peak = simulate(chat, NoDevice(2_000_000)).peak_tokens

@@ -246,6 +246,7 @@ def test_each_card_has_its_own_memory_and_the_simulation_leaves_nothing_behind(t
     assert torch.cuda.get_device_name() == L4.name
 
 
+@pytest.mark.slow
 def test_a_command_and_its_children_run_on_the_card_and_fail_with_it():
     child = (
         "import contextlib, torch; print(torch.cuda.get_device_name())\n"

@@ -160,6 +160,7 @@ def test_a_row_may_bring_a_constraint_but_may_not_name_a_file(generator):
     assert all("cannot name a file" in each.error for each in failed)
 
 
+@pytest.mark.slow
 def test_a_search_of_100_000_entries_equals_that_of_transformers(generator, reference, tokenizer):
     words = tiny.TEXT.split()[-10:]
     entries = [" ".join(each) for each in itertools.product(words, repeat=5)][:99_900]

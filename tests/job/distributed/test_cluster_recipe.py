@@ -37,6 +37,7 @@ def port(monkeypatch, tmp_path):
         yield port
 
 
+@pytest.mark.slow
 def test_the_recipe_works_and_a_wrong_token_is_explained(port, monkeypatch):
     recipe = re.search(r"### On a Ray cluster\s+```(.*?)```", (ROOT / "docs/scaling.md").read_text(), re.S)[1]
     for theirs, ours in {"6379": port, "--workers 32": "--workers 1", "cuda": "cpu"}.items():

@@ -73,7 +73,7 @@ def expected(job, tmp_path_factory):
     return tokens
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_workers_give_the_same_tokens(workers, address, job, expected):
     pipeline.run(**job, workers=workers, ray_address=address)
     assert tokens_of() == expected
@@ -169,6 +169,7 @@ def is_alive(process):
     return False
 
 
+@pytest.mark.slow
 def test_a_private_ray_stays_on_loopback_and_ends_with_the_command():
     prompts = numbered(20_000)
     flags = ["run", parquet({"prompt": prompts}), "-o", "out", "--workers", 2]
