@@ -107,9 +107,12 @@ def run(path, output, rows):
 
 def export(output):
     from batchgen.cli.export import export
+    from batchgen.engine.protocol import text_engine
+    from batchgen.job.identity import Vocabulary
     from batchgen.outputs.reader import Output
 
-    export(Output.read(output, verify=True), output.with_suffix(".parquet"), token_text=str)
+    job = Output.read(output, verify=True)
+    export(job, output.with_suffix(".parquet"), Vocabulary(job.manifest, text_engine))
 
 
 def _with_usage(function, *arguments):
