@@ -12,11 +12,14 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection, Pipe
+
+from tqdm import tqdm
 
 from batchgen.cli import commands
 from batchgen.core.errors import BatchgenError, Stopped
@@ -74,6 +77,7 @@ class Processes:
         status = CRASHED
         try:
             os.dup2(os.open(LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+            tqdm.set_lock(threading.RLock())  # All forks share tqdm's own, which a killed one would keep.
             if not self._has_locks:
                 fcntl.flock = _no_locks
             status = main()
