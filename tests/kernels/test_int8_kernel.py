@@ -107,7 +107,7 @@ def test_a_result_depends_on_neither_batch_nor_threads_nor_graph():
 @pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="it compiles for those")
 @pytest.mark.parametrize(
     ("name", "features", "registers"),
-    [("alderlake", "+avx2,+fma,+avxvnni", "ymm"), ("cascadelake", "+avx512bw,+avx512vnni", "zmm")],
+    [("alderlake", "+avx2,+fma,+avxvnni", "ymm"), ("cascadelake", "+avx2,+fma,+avx512bw,+avx512vnni", "zmm")],
 )
 @pytest.mark.slow
 def test_it_compiles_for_both_kinds_of_vnni(name, features, registers):
