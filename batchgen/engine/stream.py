@@ -60,13 +60,14 @@ class HeldBytes:
 
     def note_images(self, request: Request) -> None:
         """Count a tokenized row's opened images in place of its values. Equal images are held only once."""
+        index = request.context.index  # `request.row` is the row's key, if it has one.
         with self._changed:
-            self._total += request.prompt.nbytes - self._sizes.get(request.row, 0)
-            self._sizes[request.row] = request.prompt.nbytes
+            self._total += request.prompt.nbytes - self._sizes.get(index, 0)
+            self._sizes[index] = request.prompt.nbytes
             for image, _ in request.images:
                 self._total += 0 if self._holders[image] else image.held_bytes
                 self._holders[image] += 1
-                self._images.setdefault(request.row, []).append(image)
+                self._images.setdefault(index, []).append(image)
             self._changed.notify()
 
     def remove(self, index: int) -> None:

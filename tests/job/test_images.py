@@ -21,6 +21,7 @@ import tiny
 import tiny_vision
 from api_helpers import command, jsonl
 from batchgen.core.errors import Refused
+from batchgen.engine import stream
 from batchgen.model.vision.decoding import ImageFile
 from batchgen.outputs.reader import Output
 from tiny_vision import chat, encoded, picture
@@ -410,3 +411,14 @@ def test_an_update_sees_an_image_that_changed_under_its_name(in_chat, run, wante
     assert Output.read("out").shard_index.stats()["output_tokens_computed"] == 1 + 3
     A.save("2.png")
     assert run(source, **options)[1]["completions"][0]["logprob"] == wanted["A"]
+
+
+def test_rows_with_keys_give_their_images_back_to_the_window(run, monkeypatch):
+    windows, start = [], stream.HeldBytes.__init__
+    monkeypatch.setattr(
+        stream.HeldBytes, "__init__", lambda *given: windows.append(given[0]) or start(*given)
+    )
+    pq.write_table(pa.table({"id": ["a", "b"], "image": [encoded(A), encoded(B)]}), "in.parquet")
+    rows = run("in.parquet", image="image", template=QUESTION, key="id")
+    assert [row["error"] for row in rows] == [None, None]
+    assert [window._total for window in windows] == [0]
