@@ -57,7 +57,8 @@ def score(context: typer.Context, **options: Any) -> None:
     from batchgen.job.definition import parse_arguments
 
     given = {name: value for name, value in options.items() if name != "inputs"}
-    if not parse_arguments((), given)[1].job.is_scoring:
+    # Parsing reads the options' files, and a pipe can be read only once.
+    if not (given.keys() & {"continuation", "text"} or parse_arguments((), given)[1].job.is_scoring):
         raise Refused("score needs --continuation or --text, the column of text to score")
     _run_job(context.obj, options)
 
