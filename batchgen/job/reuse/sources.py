@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from batchgen.core.errors import Refused
 from batchgen.core.options import JobOptions, Options, Prompting
-from batchgen.inputs import first_release
+from batchgen.inputs import column_names, first_release
 from batchgen.inputs.batch import RowBatch
 from batchgen.inputs.changes import is_unchanged
 from batchgen.inputs.files import InputFile, reading
@@ -96,7 +96,8 @@ class EarlierJob:
 
     @cached_property
     def _input_schema(self) -> pa.Schema:
-        return Source([], [], self.output.manifest.input_schema, self._options.job.explode).schema
+        schema, explode = self.output.manifest.input_schema, self._options.job.explode
+        return Source([], [], schema, explode and column_names.match(explode, schema.names)).schema
 
     @cached_property
     def _prompt_format(self) -> PromptFormat:
