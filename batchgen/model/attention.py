@@ -16,7 +16,9 @@ def load_attention(
 ) -> Attention:
     # Scores do not change if the dimensions of the queries and of the keys are reordered alike.
     order = layer.rope.head_order(layer.head_dim) if layer.rope else None
-    qkv, gate = _gated_projections(load, layer) if layer.gated else (_projection(load, layer, order), None)
+    qkv, gate = (
+        _gated_projections(load, layer, order) if layer.gated else (_projection(load, layer, order), None)
+    )
     norms = _head_norms(load, layer, order)
     sinks = load.float32(load.spec.names.sinks, layer.heads) if load.spec.names.sinks else None
     return Attention(load.kernels, load.spec, layer, qkv, norms, angles, query_scales, gate, sinks)
@@ -35,7 +37,9 @@ def _projection(load: WeightLoader, layer: AttentionSpec, order: Tensor | None) 
     return load.linear(spec.names.qkv[:stored], spec.hidden, widths[:stored], spec.qkv_bias, rows)
 
 
-def _gated_projections(load: WeightLoader, layer: AttentionSpec) -> tuple[Linear, Linear]:
+def _gated_projections(
+    load: WeightLoader, layer: AttentionSpec, order: Tensor | None
+) -> tuple[Linear, Linear]:
     """Return the QKV projection and the gate's. Each head's gate is stored right after its query."""
     spec, widths = load.spec, (2 * layer.qkv_widths[0], *layer.qkv_widths[1:])
     stored = list(zip(spec.names.qkv, widths, strict=True))
@@ -43,9 +47,10 @@ def _gated_projections(load: WeightLoader, layer: AttentionSpec) -> tuple[Linear
     bias = torch.cat([load.take(f"{name}.bias", width) for name, width in stored]) if spec.qkv_bias else None
     rows = torch.arange(sum(widths))
     queries, gate = (each.flatten() for each in rows[: widths[0]].view(layer.heads, 2, -1).unbind(1))
-    return load.linear_of(weights, bias, torch.cat([queries, rows[widths[0] :]])), load.linear_of(
-        weights, bias, gate
-    )
+    keys, values = rows[widths[0] :].split(list(widths[1:]))
+    rotated = torch.cat([queries, keys]).view(-1, layer.head_dim)
+    qkv = torch.cat([(rotated if order is None else rotated[:, order]).flatten(), values])
+    return load.linear_of(weights, bias, qkv), load.linear_of(weights, bias, gate)
 
 
 def _head_norms(load: WeightLoader, layer: AttentionSpec, order: Tensor | None) -> HeadNorms | None:

@@ -224,3 +224,11 @@ def test_states_and_blocks_stay_within_the_kv_cache(folder, monkeypatch):
 def test_the_plan_counts_the_states(folder, capsys):
     assert command("plan", jsonl([{"prompt": "hello"}]), "--model", folder, "-o", "out") == 0
     assert re.search(r"a token and 15(\.\d)? KiB of recurrent state a sequence", capsys.readouterr().out)
+
+
+def test_gated_attention_takes_a_rope_whose_dimensions_are_reordered(tmp_path):
+    model = tiny.build("qwen3-next", **tiny.rope("proportional", partial_rotary_factor=0.5))
+    assert read_spec(model.config).attentions[0].rope.pairs != "halves"
+    with batchgen.Generator(tiny.save(model, tmp_path), device="cpu", kv_cache="4MiB") as generator:
+        results = generator.score([TOKENS[:4]], [[TOKENS[4:20]]], logprobs=0)
+    assert_logprobs_equal(model, [TOKENS[:4]], results)
