@@ -1,5 +1,6 @@
 """The KV cache on the device: the tensors behind the scheduler's block ids, and the swap space."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +12,7 @@ from batchgen.device.kv_layout import kv_layout
 from batchgen.device.transfer import upload
 from batchgen.model.decoder import Decoder
 from batchgen.model.spec import AttentionSpec
-from batchgen_kernels.interface import PagedKV
+from batchgen_kernels.interface import Kernels, PagedKV
 
 
 class KVCache:
@@ -76,26 +77,37 @@ class KVCache:
         filled = move.filled
         if filled is None or not self._has_one_slot_size:  # The filled slots would differ between groups.
             filled = np.full(len(move.pairs), self._config.block_size)
-        copies = upload({"pairs": (torch.int32, move.pairs), "filled": (torch.int32, filled)}, self._device)
         others = self._stores if move.kind == "copy" else host or self._swap_space
-        for store, other in zip(self._stores, others, strict=True):
-            source, target = (other, store) if move.kind == "in" else (store, other)
-            self._kernels.copy_blocks(source, target, copies["pairs"], copies["filled"])
+        move_blocks(self._kernels, move, filled, self._stores, others)
 
     def host_memory(self, blocks: int) -> list[Tensor]:
         """Return tensors in host memory that have room for this many blocks."""
-        pinned = self._device.type == "cuda"
-        return [
-            torch.empty(
-                len(store), blocks, *store.shape[2:], dtype=store.dtype, device="cpu", pin_memory=pinned
-            )
-            for store in self._stores
-        ]
+        return host_stores(self._stores, blocks)
 
     @cached_property
     def _swap_space(self) -> list[Tensor]:
         """It is allocated at the first swap, since pinning is slow and most jobs never swap."""
         return self.host_memory(self._config.swap_blocks)
+
+
+def move_blocks(
+    kernels: Kernels, move: Move, filled: np.ndarray, stores: Sequence[Tensor], others: Sequence[Tensor]
+) -> None:
+    """Copy the filled slots of a move's blocks from `stores` to `others`, or back if it swaps in."""
+    copies = upload({"pairs": (torch.int32, move.pairs), "filled": (torch.int32, filled)}, stores[0].device)
+    for store, other in zip(stores, others, strict=True):
+        source, target = (other, store) if move.kind == "in" else (store, other)
+        kernels.copy_blocks(source, target, copies["pairs"], copies["filled"])
+
+
+def host_stores(stores: Sequence[Tensor], blocks: int) -> list[Tensor]:
+    """Return tensors like `stores` in host memory, with this many blocks. A GPU's are pinned."""
+    return [
+        torch.empty(
+            len(each), blocks, *each.shape[2:], dtype=each.dtype, device="cpu", pin_memory=each.is_cuda
+        )
+        for each in stores
+    ]
 
 
 def _layer_cache(room: Tensor, layer: AttentionSpec, part: int) -> PagedKV:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from batchgen.core.step import Move, SchedulerConfig
-from batchgen.device.transfer import upload, upload_into
+from batchgen.device.kv_cache import host_stores, move_blocks
+from batchgen.device.transfer import upload_into
 from batchgen.model.decoder import Decoder, RecurrentContext
 from batchgen_kernels.interface import RUN_FIELDS, StateRuns
 
@@ -35,32 +36,16 @@ class RecurrentStates:
             for store in (self.history, self.matrices)
             if store.numel()
         ]
-        self._decoder, self._device, self._swap_slots = decoder, device, config.swap_states
+        self._kernels, self._swap_slots = decoder.kernels, config.swap_states
 
     def upload_runs(self, runs: np.ndarray) -> None:
         upload_into(self._runs, np.concatenate([np.full((1, len(RUN_FIELDS)), len(runs)), runs]))
 
     def move(self, move: Move) -> None:
-        columns = {"pairs": (torch.int32, move.pairs), "filled": (torch.int32, np.ones(len(move.pairs)))}
-        copies = upload(columns, self._device)
-        for store, other in zip(
-            self._stores, self._stores if move.kind == "copy" else self._host, strict=True
-        ):
-            source, target = (other, store) if move.kind == "in" else (store, other)
-            self._decoder.kernels.copy_blocks(source, target, copies["pairs"], copies["filled"])
+        others = self._stores if move.kind == "copy" else self._host
+        move_blocks(self._kernels, move, np.ones(len(move.pairs)), self._stores, others)
 
     @cached_property
     def _host(self) -> list[Tensor]:
         """The swap space. It is allocated when first used, since pinning is slow and few jobs swap."""
-        pinned = self._device.type == "cuda"
-        return [
-            torch.empty(
-                len(store),
-                self._swap_slots,
-                *store.shape[2:],
-                dtype=store.dtype,
-                device="cpu",
-                pin_memory=pinned,
-            )
-            for store in self._stores
-        ]
+        return host_stores(self._stores, self._swap_slots)

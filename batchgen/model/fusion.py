@@ -16,20 +16,21 @@ def fuse_decoder(decoder: Decoder) -> Decoder:
 
 def _fuse(sublayer: Sublayer) -> Sublayer:
     body = sublayer.body
-    if isinstance(body, Attention) and (qkv := _fused(sublayer.norm_in, body.qkv)):
-        gate = body.gate and _fused(sublayer.norm_in, body.gate)
+    if isinstance(body, Attention) and (qkv := fused(sublayer.norm_in, body.qkv)):
+        gate = body.gate and fused(sublayer.norm_in, body.gate)
         if gate or not body.gate:
             return replace(sublayer, norm_in=None, body=replace(body, qkv=qkv, gate=gate))
-    if isinstance(body, LinearAttention | ShortConv) and (project := _fused(sublayer.norm_in, body.project)):
+    if isinstance(body, LinearAttention | ShortConv) and (project := fused(sublayer.norm_in, body.project)):
         return replace(sublayer, norm_in=None, body=replace(body, project=project))
     if isinstance(body, Mlp):
-        if up := _fused(sublayer.norm_in, body.up):
+        if up := fused(sublayer.norm_in, body.up):
             body = replace(body, up=up)
             sublayer = replace(sublayer, norm_in=None, body=body)
-        if out := _fused(ActivationSpec(body.spec.activation, body.spec.gated), sublayer.out):
+        if out := fused(ActivationSpec(body.spec.activation, body.spec.gated), sublayer.out):
             sublayer = replace(sublayer, body=body.up, out=out)
     return sublayer
 
 
-def _fused(first: Norm | ActivationSpec | None, linear: Linear) -> Linear | None:
+def fused(first: Norm | ActivationSpec | None, linear: Linear) -> Linear | None:
+    """Return a layer that applies `first` to its input, or None if this one cannot fuse that."""
     return linear.fuse(first) if first and isinstance(linear, FusingLinear) else None

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from batchgen.model.config import ACTIVATIONS
+from batchgen.model.fusion import fused
 from batchgen_kernels import cpu
 from batchgen_kernels.cpu.dense_attention import MAX_TOKENS, dense_attention
-from batchgen_kernels.interface import ActivationSpec, FusingLinear, Linear, Norm, Prologue
+from batchgen_kernels.interface import ActivationSpec, Linear, Norm
 
 SIGLIP_LAYERS = ("Idefics3EncoderLayer", "SmolVLMEncoderLayer", "SiglipEncoderLayer")
 
@@ -36,8 +37,8 @@ class FusedLayer(nn.Module):
     @classmethod
     def of(cls, layer: Any, activation: ActivationSpec) -> "FusedLayer | None":
         attention, mlp = layer.self_attn, layer.mlp
-        qkv = _fused(_norm(layer.layer_norm1), _linear(attention.q_proj, attention.k_proj, attention.v_proj))
-        up, down = _fused(_norm(layer.layer_norm2), _linear(mlp.fc1)), _fused(activation, _linear(mlp.fc2))
+        qkv = fused(_norm(layer.layer_norm1), _linear(attention.q_proj, attention.k_proj, attention.v_proj))
+        up, down = fused(_norm(layer.layer_norm2), _linear(mlp.fc1)), fused(activation, _linear(mlp.fc2))
         return (
             cls(attention.num_heads, qkv, _linear(attention.out_proj), up, down)
             if qkv and up and down
@@ -59,7 +60,3 @@ def _linear(*layers: Any) -> Linear:
 
 def _norm(norm: Any) -> Norm:
     return Norm(norm.weight, norm.eps, norm.bias, centered=True)
-
-
-def _fused(prologue: Prologue, linear: Linear) -> Linear | None:
-    return linear.fuse(prologue) if isinstance(linear, FusingLinear) else None

@@ -33,8 +33,6 @@ from batchgen_kernels.cpu.simd import (
 from batchgen_kernels.cpu.unpacking import MINIFLOATS, decoder, load_numbers
 from batchgen_kernels.packed import BITS, Numbers, PackedWeight
 
-PIECE_LENGTH = 768
-
 _one_row, _third = zero_tile(1), zero_tile(THIRD)
 
 
@@ -159,6 +157,7 @@ def _format(numbers: Numbers) -> Format:
             in_lowest_tile(tokens, sum_tile, (sums, strip, widened, length, ahead, share, False, None))
 
     return Format(
-        numbers, FLOAT32.panel_length, FLOAT32.strip_size, PIECE_LENGTH, HEIGHT, FLOAT32.pack_tokens,
+        numbers, FLOAT32.panel_length, FLOAT32.strip_size, FLOAT32.piece_length, HEIGHT,
+        FLOAT32.pack_tokens,
         sum_strip, packing,
     )  # fmt: skip

@@ -174,7 +174,8 @@ class UnpackingLinear:
         if len(x) >= self.many_tokens:
             return self._widened_product(out, x, adds=False)
         (tokens, outputs), card = out.shape, gpu_properties(x.device)
-        if tokens == 1 and isinstance(self.weight, PackedWeight):  # After the warm-up nothing may compile.
+        # One token is the warm-up, after which nothing may be left to compile.
+        if tokens == 1 and self.many_tokens <= MANY_TOKENS:
             widen_kernel.warmup(x, 0, 0, *_arguments(self.weight), WIDEN_COLUMNS, WIDEN_DEPTH, grid=(1,))
 
         def programs(tile: Tile) -> int:

@@ -26,9 +26,9 @@ def widen(weight: Matrix, dtype: torch.dtype = torch.float32) -> Tensor:
     return wide
 
 
-def row_chunks(weight: Matrix, size: int = AT_ONCE) -> list[slice]:
-    """Return slices of a matrix's rows, each with about `size` weights."""
-    rows = max(size // weight.shape[-1], 1)
+def row_chunks(weight: Matrix) -> list[slice]:
+    """Return slices of a matrix's rows, each with about AT_ONCE weights."""
+    rows = max(AT_ONCE // weight.shape[-1], 1)
     return [slice(start, start + rows) for start in range(0, len(weight), rows)]
 
 
