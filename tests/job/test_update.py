@@ -1,6 +1,7 @@
 """`--update` and `--reuse` on a real tiny model, held against fresh runs of the changed job."""
 
 import json
+import os
 import shutil
 from dataclasses import replace
 from functools import cache, partial
@@ -15,6 +16,8 @@ from batchgen.core.errors import Refused
 from batchgen.engine.protocol import text_engine
 from batchgen.engine.text_engine import TextEngine
 from batchgen.job import pipeline
+from batchgen.job.reuse.sources import EarlierJob
+from batchgen.outputs.reader import Output
 from job_helpers import ROOT, Watch, jsonl, manifest_of, rows_of, shards_of, write
 
 PROMPTS = [f"Say {at}." for at in range(8)]
@@ -305,3 +308,19 @@ def test_equal_greedy_prompts_are_generated_once(run):
     assert manifest_of("fresh")["stats"]["tokens_generated"] == 120
     run(rows(["A"] * 10), overwrite=True, temperature=1.0)
     assert len(set(map(str, tokens_in()))) == 10
+
+
+def test_an_earlier_job_may_have_spelled_its_exploded_column_otherwise():
+    job_helpers.run(jsonl([{"items": ["a", "b"]}]), output="out", explode="Items", template="{items}")
+    assert not EarlierJob(Output.read(Path("out")), [], True).lacks_prompts
+
+
+def test_score_reads_a_template_from_a_pipe(tiny_model):
+    reading, writing = os.pipe()
+    with open(reading) as pipe:
+        with open(writing, "w") as source:
+            source.write("Q: {question}")
+        flags = ["--continuation", "answer", "--template-file", f"/dev/fd/{pipe.fileno()}", "-o", "out"]
+        path = jsonl([{"question": "one", "answer": "two"}])
+        assert commands.execute(["score", str(path), "--model", str(tiny_model), *flags]) == 0
+    assert manifest_of()["settings"]["template"] == "Q: {question}"
