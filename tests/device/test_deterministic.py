@@ -48,7 +48,7 @@ def alone_and_crowded(folder, monkeypatch, **options):
     with batchgen.Generator(folder, **options, kv_cache="8MiB", prefix_sharing=False) as generator:
         alone = {row: bits(generator, [row])[row] for row in rows}
     monkeypatch.setattr("batchgen.schedule.forecast.CAUTION", -1e9)  # admit too much, so as to preempt
-    size = cache_for(136, folder) // (1 if options["dtype"] == "float32" else 2)
+    size = cache_for(136, folder, getattr(torch, options["dtype"]))
     threads = torch.get_num_threads()
     torch.set_num_threads(threads + 1)
     try:

@@ -5,8 +5,8 @@ from batchgen.device.state_budget import MIN_SLOTS
 from batchgen.model.checkpoint import Checkpoint
 
 
-def cache_for(tokens, folder):
-    """The `kv_cache` that leaves blocks for about so many tokens in float32, beside any recurrent states."""
-    spec, precision = Checkpoint(str(folder)).spec, Precision(torch.float32)
+def cache_for(tokens, folder, dtype=torch.float32):
+    """The `kv_cache` that leaves blocks for about so many tokens of a type, beside any recurrent states."""
+    spec, precision = Checkpoint(str(folder)).spec, Precision(dtype)
     blocks, state = tokens * precision.token_bytes(spec), precision.state_bytes(spec)
     return blocks + (max(MIN_SLOTS * state, blocks) if state else 0)

@@ -205,7 +205,8 @@ def _reduce(blocks, axis, combine_fn, keep_dims=False, **_):
         standard._elementwise_min: np.fmin,
     }
     if combine_fn in direct:
-        numbers = values(TensorHandle(arrays[0], blocks[0].dtype))
+        # NumPy's order of summation goes by the layout, which would depend on the number of programs.
+        numbers = np.ascontiguousarray(values(TensorHandle(arrays[0], blocks[0].dtype)))
         arrays = [rounded(direct[combine_fn].reduce(numbers, -1, keepdims=True), blocks[0].dtype).data]
     elif combine_fn.__name__.startswith(("_argmax", "_argmin")):  # theirs use `and`, which Python cannot lift
         numbers = values(TensorHandle(arrays[0], blocks[0].dtype))
