@@ -26,6 +26,7 @@ if importlib.util.find_spec("hypothesis"):  # a GPU host may lack it, and its te
 
 def pytest_addoption(pluginmanager):
     pluginmanager.import_plugin("simulated_cuda.plugin")
+    pluginmanager.import_plugin("emulated_arm.plugin")
 
 
 @pytest.fixture(scope="session")
