@@ -1,4 +1,4 @@
-"""The int8 product. On a processor other than x86, plain instructions stand in for its special one."""
+"""The int8 product. On a processor without its special instructions, plain ones stand in."""
 
 import os
 import platform

@@ -1,11 +1,11 @@
-"""The int8 format of the matrix product in gemm.py. It needs VNNI, or else AVX2.
+"""The int8 format of the matrix product in gemm.py. It needs AVX2, or Arm's `sdot`.
 
 An element of a panel or a strip is a 32-bit word that holds four inputs, though the tensors' dtype says
-float32. A tile sums one group of inputs exactly, in integers, and is then scaled into floats. The instruction
-needs one side to be unsigned, so the weights are stored 128 too high, and each sum starts from an offset
-that cancels this.
+float32. A tile sums one group of inputs exactly, in integers, and is then scaled into floats. The weights
+are stored EXCESS too high, and each sum starts from an offset that cancels this.
 
 A panel is [words, WIDTH]. A strip is [groups, HEIGHT, RECORD], with a record for each group of each token.
+For `sdot` it is [groups, RECORD, HEIGHT].
 """
 
 from typing import Self
@@ -32,6 +32,8 @@ from batchgen_kernels.cpu.simd import (
     total,
 )
 from batchgen_kernels.cpu.vnni import (
+    EXCESS,
+    SDOT,
     SPREAD,
     WIDENS,
     add_dots,
@@ -45,11 +47,13 @@ from batchgen_kernels.reference.int8 import GROUP, LARGEST, TINY, quantize_rows
 
 # A record holds the words of one group, then the group's scale, and then the offset that its sums start from.
 GROUP_WORDS = GROUP // 4
-SCALE, OFFSET, RECORD = (SPREAD * GROUP_WORDS + at for at in range(3))
+RECORD = SPREAD * GROUP_WORDS + 2
+TOKEN_STRIDE, WORD_STRIDE = (1, HEIGHT) if SDOT else (RECORD, 1)
+SCALE, OFFSET = (RECORD - 2) * WORD_STRIDE, (RECORD - 1) * WORD_STRIDE
 
 
 def is_supported() -> bool:
-    return processor.has("avx2") and IN_PARALLEL is not None
+    return (processor.has("avx2") or processor.has("dotprod")) and IN_PARALLEL is not None
 
 
 class Int8Linear(PanelLinear):
@@ -65,7 +69,8 @@ class Int8Linear(PanelLinear):
         for at in range(0, count, UNIT_PANELS):
             rows = weight[at * WIDTH : (at + UNIT_PANELS) * WIDTH]
             values, scale = quantize_rows(functional.pad(rows, (0, -inputs % 4, 0, -len(rows) % WIDTH)))
-            words = values.add_(128).to(torch.uint8, memory_format=torch.contiguous_format).view(torch.int32)
+            codes = values.to(torch.int8, memory_format=torch.contiguous_format).view(torch.uint8)
+            words = codes.add_(EXCESS).view(torch.int32)  # The sum wraps around.
             panels[at : at + UNIT_PANELS] = words.unflatten(0, (-1, WIDTH)).transpose(1, 2)
             scales[at * WIDTH : (at + UNIT_PANELS) * WIDTH] = scale[:, 0]
         bias = None if bias is None else bias.float().contiguous()
@@ -84,7 +89,7 @@ def _strip_size(inputs: int) -> int:
 
 @routine
 def _round_token(strip: Pointer, tokens: int, token: int, row: Pointer, stride: int, inputs: int) -> None:
-    record = strip + token * RECORD
+    record = strip + token * TOKEN_STRIDE
     unused = HEIGHT - tokens if token == tokens - 1 else 0  # the strip's rows after its last token
     for start in range(0, inputs, GROUP):
         peaks, not_finite, sums = splat(TINY), splat(0), splat(0)
@@ -95,11 +100,11 @@ def _round_token(strip: Pointer, tokens: int, token: int, row: Pointer, stride: 
         peak = largest(peaks) + total(not_finite)
         for at in range(0, GROUP, LANES):
             x = load_up_to(row + start + at, inputs - start - at, 0)
-            sums += store_rounded(record + at // 4 * SPREAD, x * (LARGEST / peak))
+            sums += store_rounded(record + at // 4 * SPREAD * WORD_STRIDE, WORD_STRIDE, x * (LARGEST / peak))
         record[SCALE] = peak / LARGEST
-        store_integer(record + OFFSET, -128 * total(sums) if peak == peak else 0)
+        store_integer(record + OFFSET, -EXCESS * total(sums) if peak == peak else 0)
         for other in range(1, 1 + unused):
-            record[other * RECORD + SCALE] = 0  # what was there before may be subnormal, which is slow
+            record[other * TOKEN_STRIDE + SCALE] = 0  # what was there may be subnormal, which is slow
         record = record + HEIGHT * RECORD
 
 
@@ -116,7 +121,7 @@ def _add_bytes(tile: Tile, strip: Pointer, panel: Pointer, words: int, ahead: Po
     for at in range(words):
         prefetch(ahead + at * pace)
         left, right = load_pair(panel + at * WIDTH)
-        tile = add_dots(tile, strip + at, RECORD, left, right)
+        tile = add_dots(tile, strip + at * WORD_STRIDE, TOKEN_STRIDE, left, right)
     return tile
 
 
@@ -144,10 +149,10 @@ def _sum_tile(
     for at in range(len(tile)):
         store(sums + at * LANES, 0)
     for start in range(0, words, GROUP_WORDS):
-        tile = fill_rows(tile, strip + OFFSET, RECORD)
+        tile = fill_rows(tile, strip + OFFSET, TOKEN_STRIDE)
         count = min(words - start, GROUP_WORDS)
         tile = _add_group(tile, strip, panel + start * WIDTH, count, ahead + start * pace, pace)
-        add_scaled(sums, tile, strip + SCALE, RECORD)
+        add_scaled(sums, tile, strip + SCALE, TOKEN_STRIDE)
         strip = strip + HEIGHT * RECORD
     for at in range(len(tile)):
         store(sums + at * LANES, load(sums + at * LANES) * load(scales + at % 2 * LANES))

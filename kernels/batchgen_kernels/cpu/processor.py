@@ -1,5 +1,6 @@
 """Describes the processor that the kernels are compiled for: the host's, unless $NUMBA_CPU_NAME is set."""
 
+import torch
 from llvmlite import binding as llvm
 from numba import config
 from numba.core.codegen import get_host_cpu_features
@@ -7,6 +8,12 @@ from numba.core.codegen import get_host_cpu_features
 TRIPLE: str = llvm.get_process_triple()
 NAME: str = config.CPU_NAME or llvm.get_host_cpu_name()
 FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
+
+# LLVM reports only a few of Arm's features, and none on macOS. It infers the others from the processor's
+# name, which may be "generic". Numba generates code for each kernel too, so it has to know as well.
+if IS_ARM and config.CPU_FEATURES is None and torch.cpu.get_capabilities().get("dot"):
+    FEATURES = config.CPU_FEATURES = f"+dotprod,{FEATURES}".rstrip(",")
 
 
 def has(feature: str) -> bool:
