@@ -6,6 +6,7 @@ QEMU, on the threads of Arm's OpenMP library.
 """
 
 import ctypes
+import os
 import platform
 import shutil
 import sys
@@ -34,6 +35,7 @@ PROCESSORS = {
     "unknown": Processor(LINUX, "generic", f"{BASIC} lse", "neoverse-n1"),  # newer than LLVM, or virtual
     "cortex-a72": Processor(LINUX, "cortex-a72", BASIC, "cortex-a72", has_dot=False),
 }
+TOO_LONG = {"test_the_far_tail_is_drawn_as_often_as_its_mass_says"}
 
 
 def pytest_addoption(parser):
@@ -53,6 +55,11 @@ def pytest_configure(config):
     config.add_cleanup(runner.close)
     compile_for(processor)
     run_with(runner)
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("arm") and item.originalname in TOO_LONG:
+        pytest.skip("it takes many minutes under emulation")
 
 
 def compile_for(processor):
@@ -79,14 +86,21 @@ def run_with(runner):
     class ArmFunction(ctypes.c_void_p):
         def __call__(self, *arguments):
             numbers = (each if isinstance(each, int) else ctypes.addressof(each) for each in arguments)
-            runner.call(self.value, *numbers)
+            try:
+                runner.call(self.value, *numbers)
+            except (EOFError, OSError) as error:
+                pytest.exit(f"a kernel crashed in {os.environ.get('PYTEST_CURRENT_TEST')}: {error}", 1)
+
+    def add_code(linker, code):
+        for name, address in runner.addresses.items():  # Numba may have set some to functions of its own.
+            llvm.add_symbol(name, address)
+        native_add_code(linker, code)
 
     def link(kernel, *arguments):
         native_link(kernel, *arguments)
         kernel.run = ArmFunction(kernel.address)
 
-    for name, address in runner.addresses.items():
-        llvm.add_symbol(name, address)
+    native_add_code, llvm.ExecutionEngine.add_object_file = llvm.ExecutionEngine.add_object_file, add_code
     native_link, compiler.CompiledKernel.__init__ = compiler.CompiledKernel.__init__, link
     native, emulated = launch.IN_PARALLEL, ArmFunction(runner.addresses["GOMP_parallel"])
     for name, module in list(sys.modules.items()):

@@ -35,6 +35,14 @@ static void fetch_page(int signal, siginfo_t *fault, void *context) {
     pthread_mutex_unlock(&lock);
 }
 
+// glibc's versions of these two use `dc zva`, after which QEMU 7.2 does not resume correctly from a missing page.
+void *memset(void *target, int value, size_t size) {
+    while (size) ((volatile char *)target)[--size] = value;
+    return target;
+}
+
+void bzero(void *target, size_t size) { memset(target, 0, size); }
+
 int main(int argc, char **argv) {
     sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = fetch_page, .sa_flags = SA_SIGINFO}, 0);
     for (int at = 1; at < argc; at++) say((intptr_t)dlsym(RTLD_DEFAULT, argv[at]));

@@ -10,40 +10,35 @@ from pathlib import Path
 
 import numpy as np
 
-QEMU, GCC = "qemu-aarch64", "aarch64-linux-gnu-gcc"
+QEMU, GCC, NM = "qemu-aarch64", "aarch64-linux-gnu-gcc", "aarch64-linux-gnu-nm"
+ARM_ROOT = "/usr/aarch64-linux-gnu"
 PAGE, DONE = 4096, -1
-# What the kernels may call outside their own code.
-LIBRARY = ["GOMP_parallel", "memcpy", "memmove", "memset", "bzero", "expf", "logf", "log1pf", "log", "tanhf"]
+
+
+def library_functions():
+    """Return the names of what a kernel may call outside its own code."""
+    command = [NM, "--dynamic", "--defined-only", "--just-symbols", f"{ARM_ROOT}/lib/libm.so.6"]
+    mathematics = {line.partition("@")[0] for line in subprocess.check_output(command, text=True).split()}
+    return ["GOMP_parallel", "memcpy", "memmove", "memset", "bzero", *mathematics]
 
 
 class Runner:
     def __init__(self, qemu_cpu):
-        self._qemu_cpu, self._lock = qemu_cpu, threading.Lock()
-        self._memory = os.open(
-            "/proc/self/mem", os.O_RDONLY
-        )  # A wrong address is then an error, not a crash.
+        self._lock, names = threading.Lock(), library_functions()
+        self._memory = os.open("/proc/self/mem", os.O_RDONLY)  # A wrong address then raises an error.
+        # With no limit on the stack, Linux maps QEMU's own memory far from the addresses of this process.
+        emulator = ["prlimit", "--stack=unlimited", QEMU, "-L", ARM_ROOT, "-cpu", qemu_cpu]
         with tempfile.TemporaryDirectory() as folder:
             source, program = Path(__file__).with_suffix(".c"), Path(folder, "runner")
-            subprocess.run(
-                [GCC, "-O2", source, "-o", program, "-Wl,--no-as-needed", "-lgomp", "-lm"], check=True
-            )
-            # With no limit on the stack, Linux maps QEMU's own memory far from the addresses of this process.
-            emulator = [
-                "prlimit",
-                "--stack=unlimited",
-                QEMU,
-                "-L",
-                "/usr/aarch64-linux-gnu",
-                "-cpu",
-                qemu_cpu,
-            ]
+            linking = ["-rdynamic", "-Wl,--no-as-needed", "-lgomp", "-lm"]
+            subprocess.check_call([GCC, "-O2", source, "-o", program, *linking])
             self._process = subprocess.Popen(
-                [*emulator, program, *LIBRARY],
+                [*emulator, program, *names],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=os.environ | {"GOMP_SPINCOUNT": "0"},
             )
-            self.addresses = {name: self._read_number() for name in LIBRARY}
+            self.addresses = {name: self._read_number() for name in names}
 
     def call(self, function, *arguments):
         """Run the Arm function at an address, with up to four integers."""
