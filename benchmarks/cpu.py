@@ -37,7 +37,7 @@ PRECISIONS: dict[str, Any] = {
     "float32": {"dtype": "float32"},
     "default": {},
     "int8": {"quantize": "int8"},
-    "deterministic": {"dtype": "float32", "deterministic": True},
+    "deterministic": {"deterministic": True},
 }
 INSTRUCTIONS = (
     "Is this text about classes? Answer yes or no.",
@@ -242,14 +242,14 @@ def measure_round(trials: list[Trial], openvino_python: str) -> list[dict[str, A
 def summarize(job: str, runs: dict[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
     """Print and return a job's figures. Each engine is compared with batchgen in the same round.
 
-    Other engines are compared at the same precision, and batchgen's other modes with its float32.
+    Other engines are compared at the same precision, and batchgen's other modes with its default.
     """
     rates = {label: [run["tokens"] / run["seconds"] for run in rounds] for label, rounds in runs.items()}
     print(f"\n{job:<28}{'tokens/s':>9}{'range':>14}{'batchgen is':>13}{'range':>11}  same texts")
     rows = []
     for label, rounds in runs.items():
         engine, precision = label.split()[:2]
-        precision = "float32" if engine == "batchgen" and precision != "default" else precision
+        precision = "default" if engine == "batchgen" else precision
         ours = next((name for name in (f"batchgen {precision}", "batchgen float32") if name in runs), label)
         row = {"job": job, "engine": label, "tokens_per_s": rates[label]}
         spread = f"{min(rates[label]):.1f}-{max(rates[label]):.1f}"
@@ -262,14 +262,6 @@ def summarize(job: str, runs: dict[str, list[dict[str, Any]]]) -> list[dict[str,
         print(line, flush=True)
         rows.append(row)
     return rows
-
-
-def default_is_float32() -> bool:
-    import torch
-
-    from batchgen.device.cpu import CpuPlatform
-
-    return not CpuPlatform().computes(torch.bfloat16)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -341,9 +333,6 @@ def main() -> None:
     steps = {"transformers": given.transformers_batches, "openvino": given.openvino_steps}
     models = converted_models(given) | {("batchgen", precision): model for precision in PRECISIONS}
     models |= {(engine, "float32"): model for engine in ("transformers", "model-impl")}
-    if "float32" in given.precisions and default_is_float32():
-        print("On this processor batchgen's default is float32.")
-        del models["batchgen", "default"]
     rows, sizes = [], (prompts, given.max_tokens, given.threads)
     for job in given.jobs:
         trials = [

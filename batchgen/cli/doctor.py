@@ -263,14 +263,14 @@ def _routes(
         inputs.spec.capturable and inputs.device.type == "cuda"
     ):
         steps = "eager: transformers' layers cannot be captured here"
-    yield "type", name(precision.dtype) + (f" ({precision.notice})" if precision.notice else "")
+    yield "type", precision.name + (f" ({precision.notice})" if precision.notice else "")
     is_imitated = precision.fp8_cache and not precision.has_fp8
     yield "KV cache type", name(precision.cache_dtype) + (", imitating FP8's rounding" if is_imitated else "")
     yield "kernels", compiled
     with torch.inference_mode():
         route = type(precision.layer_linear(kernels)(inputs.weight(128, 128), None)).__name__
     imitated = ", imitated" if precision.imitated else ""
-    yield "products", f"{name(precision.quant_dtype or precision.dtype)}{imitated}, by {route}"
+    yield "products", f"{name(precision.quant_dtype or precision.product_dtype)}{imitated}, by {route}"
     if packing := precision.packing(inputs.spec):
         yield "packed weights", "; ".join(map(str, packing.formats))
     yield "steps", f"{steps}; at most {platform.token_budget} tokens and {platform.max_seqs} sequences"

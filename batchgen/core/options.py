@@ -262,10 +262,10 @@ class EngineOptions:
     )
     revision: str | None = option(None, "Load this branch, tag or commit of the model.")
     device: str = option("auto", "Run on this device: cpu, cuda or cuda:N.", changes_results=False)
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "int16"] = option(
         "auto",
         "Compute in this type. auto uses the checkpoint's type if the hardware supports it, "
-        "and otherwise float16 on a GPU or float32 on a CPU.",
+        "and otherwise float16 on a GPU, int16 on an x86 CPU, or float32.",
     )
     quantize: Literal["fp8", "int8", "int4"] | None = option(
         None,
@@ -273,7 +273,7 @@ class EngineOptions:
         "CPU. int4 saves the most memory, on either.",
     )
     kv_dtype: Literal["auto", "fp8"] = option(
-        "auto", "Store the KV cache in this type. auto uses the same type as --dtype."
+        "auto", "Store the KV cache in this type. auto uses that of --dtype, or float16 with int16."
     )
     kv_cache: int | None = option(
         None,

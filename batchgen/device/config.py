@@ -11,7 +11,8 @@ from batchgen.device.cpu import CpuPlatform
 from batchgen.device.cuda import CudaPlatform
 from batchgen.device.determinism import invariant_kernels, refuse_if_not_invariant
 from batchgen.device.platform import Platform
-from batchgen.device.precision import Precision
+from batchgen.device.precision import Precision, with_experts_of
+from batchgen.model.overrides import override
 from batchgen.model.sharding import shard_spec
 from batchgen.model.spec import Spec
 from batchgen.model.transformers_impl.spec import TransformersSpec
@@ -52,9 +53,15 @@ class DeviceConfig:
         return cls(platform, precision, options)
 
     def kernels(self) -> Kernels:
-        """Return the platform's kernels, in their batch-invariant versions under `--deterministic`."""
+        """Return the platform's kernels, in the versions that `--deterministic` and `--dtype` call for."""
         kernels = self.platform.kernels()
-        return invariant_kernels(kernels, self.platform) if self.precision.deterministic else kernels
+        if self.precision.deterministic:
+            kernels = invariant_kernels(kernels, self.platform)
+        if self.precision.product_dtype == torch.int16:  # This product is invariant as it is.
+            from batchgen_kernels.cpu.gemm_int16 import linear
+
+            kernels = override(with_experts_of(linear, kernels), linear=linear)
+        return kernels
 
 
 def find_platform(name: str) -> Platform:

@@ -49,6 +49,8 @@ class CpuPlatform:
             from batchgen_kernels.cpu import gemm_int8
 
             return gemm_int8.is_supported()
+        if dtype == torch.int16:
+            return bool(torch.cpu.get_capabilities().get("avx2"))
         if dtype == torch.bfloat16:
             return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
         return dtype == torch.float32

@@ -39,6 +39,10 @@ class Precision:
     int4: bool = False  # The layers' weights are rounded to 4 bits, and kept packed.
     wide_itemsize: int | None = None  # of the weights beside packed ones, if they are not kept in `dtype`
     deterministic: bool = False  # Every sum has a fixed order; see determinism.py.
+    # `--dtype int16` is float32 with products in 16-bit integers and a float16 KV cache. Hardware that lacks
+    # those products runs such a job in plain float32, so that it can be resumed anywhere.
+    int16: bool = False
+    has_int16: bool = False
 
     @classmethod
     def choose(
@@ -65,7 +69,13 @@ class Precision:
             if dtype not in ("auto", "bfloat16"):
                 raise Refused(f"on a GPU, --quantize fp8 needs bfloat16 around it, not --dtype {dtype}")
             native = torch.bfloat16
-        chosen = native if dtype == "auto" else getattr(torch, dtype)
+        chosen = native if dtype == "auto" else torch.float32 if dtype == "int16" else getattr(torch, dtype)
+        # A float32 checkpoint would lose bits in int16, which matters only if nothing else rounds it.
+        suits_int16 = chosen == torch.float32 and (stored != torch.float32 or quant_dtype == torch.int8)
+        has_int16 = not on_card and computes(torch.int16)
+        notice = _notice(spec, stored, chosen, dtype == "auto", platform) if on_card else None
+        if dtype == "int16" and not has_int16:
+            notice = f"{platform.device} has no int16 products, so the model runs in float32, which is slower"
         if (int4 := options.quantize == "int4") and isinstance(spec, TransformersSpec):
             raise Refused(
                 "--quantize int4 needs batchgen's own decoder; with transformers' layers, try fp8 or int8"
@@ -76,8 +86,10 @@ class Precision:
             fp8_cache=options.kv_dtype == "fp8",
             imitated=quant_dtype is not None and not computes(quant_dtype),
             has_fp8=computes(FP8),
-            notice=_notice(spec, stored, chosen, dtype == "auto", platform) if on_card else None,
+            notice=notice,
             int4=int4,
+            int16=dtype == "int16" or (dtype == "auto" and suits_int16 and has_int16),
+            has_int16=has_int16,
             deterministic=options.deterministic,
             wide_itemsize=min(stored.itemsize, chosen.itemsize)
             if (int4 or spec.packing) and not on_card
@@ -85,8 +97,20 @@ class Precision:
         )
 
     @property
+    def name(self) -> str:
+        """The value of `--dtype` that gives this precision again."""
+        return "int16" if self.int16 else str(self.dtype).removeprefix("torch.")
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        """The dtype of the matrix products that are not quantized, and of their weights."""
+        return torch.int16 if self.int16 and self.has_int16 else self.dtype
+
+    @property
     def cache_dtype(self) -> torch.dtype:
-        return FP8 if self.fp8_cache and self.has_fp8 else self.dtype
+        if self.fp8_cache and self.has_fp8:
+            return FP8
+        return torch.float16 if self.product_dtype == torch.int16 else self.dtype
 
     def packing(self, spec: Spec) -> Packing | None:
         """Return what is packed once the model is loaded, which `--quantize` may change."""
@@ -99,7 +123,7 @@ class Precision:
 
     def weight_bytes(self, spec: Spec) -> int:
         """Return the size of the weights. Of several packed formats, the smallest is counted."""
-        packed, size, wide_size = 0.0, 1.0, self.dtype.itemsize
+        packed, size, wide_size = 0.0, 1.0, self.product_dtype.itemsize
         if packing := self.packing(spec):
             packed = (
                 packing.dense_share * spec.dense_parameters + packing.expert_share * spec.expert_parameters
@@ -139,18 +163,14 @@ class Precision:
             from batchgen_kernels.gpu.fp8 import fp8_linear
 
             return fp8_linear
-        from batchgen_kernels.cpu.gemm_int8 import Int8Linear
+        from batchgen_kernels.cpu.matmul import int8_linear
 
-        return Int8Linear.pack
+        return int8_linear
 
     def adapt(self, kernels: Kernels) -> Kernels:
         """Return kernels whose experts are in int8, or that imitate an FP8 cache, if either is needed."""
         if self.quant_dtype == torch.int8:
-            from batchgen_kernels.cpu import moe
-
-            parts: dict[str, Any] = {"linear": self.layer_linear(kernels), "activate": kernels.activate}
-            experts, packed = (partial(each, **parts) for each in (moe.experts, moe.packed_experts))
-            kernels = override(kernels, experts=experts, packed_experts=packed)
+            kernels = with_experts_of(self.layer_linear(kernels), kernels)
         if not self.fp8_cache or self.has_fp8:
             return kernels
 
@@ -166,6 +186,15 @@ class Precision:
 
         stores = {name: rounding(getattr(kernels, name)) for name in ("rope_store", "rope_store_latent")}
         return override(kernels, **stores)
+
+
+def with_experts_of(linear: Callable[[Tensor, Tensor | None], Linear], kernels: Kernels) -> Kernels:
+    """Return CPU kernels whose experts are made of the layers that `linear` makes."""
+    from batchgen_kernels.cpu import moe
+
+    parts: dict[str, Any] = {"linear": linear, "activate": kernels.activate}
+    experts, packed = (partial(each, **parts) for each in (moe.experts, moe.packed_experts))
+    return override(kernels, experts=experts, packed_experts=packed)
 
 
 def _notice(

@@ -108,7 +108,7 @@ class TextEngine:
         return ModelInfo(
             revision=self._checkpoint.revision,
             fingerprint=fingerprint,
-            dtype=str(self._device_config.precision.dtype).removeprefix("torch."),
+            dtype=self._device_config.precision.name,
             device=self.device,
             max_length=spec.max_length,
             has_reasoning=reasoning is not None,

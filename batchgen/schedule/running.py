@@ -11,7 +11,9 @@ from batchgen.schedule.kv_cache_manager import KVCacheManager
 from batchgen.schedule.length_predictor import LengthPredictor
 from batchgen.schedule.sequences import Sequences
 
-NOT_FINITE = RowError("not_finite", "the model's logits are not finite; in float16, try another --dtype")
+NOT_FINITE = RowError(
+    "not_finite", "the model's logits are not finite; in float16 or int16, try another --dtype"
+)
 NO_TOKEN = RowError("no_token", "the constraint and the other options left no token to go on with")
 
 

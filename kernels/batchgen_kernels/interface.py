@@ -374,7 +374,8 @@ class Kernels(Protocol):
 
         A head whose value is not finite is stored as a value of zeros and a key of NaN. Kernels multiply a
         masked value by a weight of 0, so a NaN in a value would reach queries that must not see it. A NaN
-        in a key reaches only those that do see it.
+        in a key reaches only those that do see it. Where the cache's dtype is narrower than that of `qkv`,
+        a key or a value that overflows it is stored in the same way.
         """
 
     def rope_store_latent(

@@ -66,6 +66,7 @@ def alone_and_crowded(folder, monkeypatch, **options):
     [
         ("llama", "float32", {"speculate": True}),
         ("llama", "bfloat16", {}),
+        ("mixtral", "int16", {}),
         pytest.param("llama", "float16", {}, marks=pytest.mark.slow),
         pytest.param("llama", "float32", {"quantize": "int8"}, marks=pytest.mark.slow),
         pytest.param("llama", "float32", {"quantize": "int4"}, marks=pytest.mark.slow),

@@ -47,6 +47,7 @@ def choose(spec, stored, capability, device="cuda:0", **options):
         (T4, "gemma3", "bfloat16", "bfloat16", "bfloat16", "slow; a new job can use --dtype float32"),
         (T4, "llama", "bfloat16", "float32", "float32", None),
         (A100, "llama", "bfloat16", "float16", "float16", None),
+        (A100, "llama", "bfloat16", "int16", "float32", "has no int16 products"),
     ],
 )
 def test_the_type_on_a_gpu(specs, card, family, stored, asked, chosen, notice):
@@ -54,11 +55,6 @@ def test_the_type_on_a_gpu(specs, card, family, stored, asked, chosen, notice):
     assert precision.dtype == getattr(torch, chosen)
     assert notice in precision.notice if notice else precision.notice is None
     assert family == "llama" or "--dtype float16" not in (precision.notice or "")
-
-
-def test_a_cpu_without_bfloat16_takes_float32_in_silence(specs):
-    precision = choose(specs["llama"], "bfloat16", T4, device="cpu")
-    assert (precision.dtype, precision.notice) == (torch.float32, None)
 
 
 def test_fp8_brings_bfloat16_in_silence(specs):

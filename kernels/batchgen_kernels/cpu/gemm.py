@@ -77,6 +77,7 @@ class Format:
     # prefetches `pace` elements of `ahead`. The strips share `spare`, which has room for a piece in float32.
     sum_strip: Callable[..., None]
     packing: int = 1  # so many rows of a panel are stored as one
+    piece_step: int = LANES  # a piece begins at a multiple of this many rows
 
     @cached_property
     def pack(self) -> Kernel:
@@ -171,7 +172,7 @@ def _pack_function(format: Format) -> Callable[..., None]:
 
 
 def _multiply_function(format: Format) -> Callable[..., None]:
-    panel_length, strip_size = format.panel_length, format.strip_size
+    panel_length, strip_size, piece_step = format.panel_length, format.strip_size, format.piece_step
     piece_length, sum_strip, packing = format.piece_length, format.sum_strip, format.packing
 
     def multiply(
@@ -196,7 +197,7 @@ def _multiply_function(format: Format) -> Callable[..., None]:
             left = unit // down * unit_width
             right = min(outputs, left + unit_width)
             for piece in range(pieces):
-                start, end = _part_of(length, LANES, piece, pieces)
+                start, end = _part_of(length, piece_step, piece, pieces)
                 first_strip = strips + HEADER + top // HEIGHT * strip_size(inputs) + start * HEIGHT
                 for column in range(left, right, WIDTH):
                     if column + WIDTH < right:

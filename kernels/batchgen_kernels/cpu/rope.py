@@ -95,12 +95,13 @@ def _rope_store_latent(
 
 @routine
 def _store_value(target: Pointer, value: Pointer, dim: int, key: Pointer, key_dim: int) -> None:
-    """Store a value. If it is not finite, store zeros instead, and overwrite its stored key with NaN."""
+    """Store a value. If it or its stored key is not finite in the cache's type, store zeros and a NaN key."""
     zeros = splat(0)  # it becomes NaN if an element is not finite
     for at in range(0, dim, LANES):
-        part = load_up_to(value + at, dim - at, 0)
-        store_up_to(target + at, dim - at, part)
-        zeros += part * 0
+        store_up_to(target + at, dim - at, load_up_to(value + at, dim - at, 0))
+        zeros += load_up_to(target + at, dim - at, 0) * 0
+    for at in range(0, key_dim, LANES):
+        zeros += load_up_to(key + at, key_dim - at, 0) * 0
     if total(zeros) != 0:
         for at in range(0, dim, LANES):
             store_up_to(target + at, dim - at, 0)
