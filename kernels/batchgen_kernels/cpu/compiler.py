@@ -22,6 +22,7 @@ from numba import types
 from numba.extending import register_jitable
 
 from batchgen_kernels.cpu import processor
+from batchgen_kernels.cpu.lowering import LoweringPipeline
 from batchgen_kernels.cpu.numba_types import F32, I32, I64, STORED, PointerType
 
 # Kernels allocate nothing and raise nothing, so their code needs neither Numba's runtime nor Python's.
@@ -30,6 +31,7 @@ OPTIONS = {
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
     "_nrt": False,
+    "pipeline_class": LoweringPipeline,
 }
 DIGEST_SIZE = hashlib.sha256().digest_size
 
@@ -133,9 +135,18 @@ def _compile(kernel: Callable, kinds: tuple[str, ...]) -> bytes:
     signature = (types.int64, *(_types_of(kind)[0] for kind in kinds))
     task = numba.njit(**OPTIONS)(kernel)
     task.compile(signature)
-    module = llvm.parse_assembly(task.inspect_llvm(signature))
+    module, machine = llvm.parse_assembly(task.inspect_llvm(signature)), _machine()
+    _optimize(module, machine)
     module.link_in(llvm.parse_assembly(str(_task_loop(task.overloads[signature].fndesc.mangled_name, kinds))))
-    return _machine().emit_object(module)
+    return machine.emit_object(module)
+
+
+def _optimize(module: Any, machine: Any) -> None:
+    """Run LLVM's -O3 passes, with the settings that Numba gives them."""
+    tuning = llvm.create_pipeline_tuning_options()
+    tuning.speed_level, tuning.loop_vectorization, tuning.slp_vectorization = 3, True, False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
 
 
 def _task_loop(name: str, kinds: tuple[str, ...]) -> ir.Module:
