@@ -23,6 +23,7 @@ from batchgen_kernels.cpu.gemm_int8 import GROUP_WORDS, INT8, RECORD, SCALE, Int
 from batchgen_kernels.cpu.numba_types import FLOATS, VECTOR, Pointer, Pointers
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import WORDS, instruction, load, prefetch, scratch, store
+from batchgen_kernels.cpu.vnni import EXCESS
 
 
 class AmxBfloat16Linear(PanelLinear):
@@ -40,7 +41,7 @@ class AmxInt8Linear(PanelLinear):
     @classmethod
     def pack(cls, weight: Tensor, bias: Tensor | None) -> Self:
         layer = Int8Linear.pack(functional.pad(weight, (0, -weight.shape[1] % (4 * LANES))), bias)
-        layer.panels.view(torch.uint8).sub_(128)  # AMX takes signed weights, so its sums need no offset.
+        layer.panels.view(torch.uint8).sub_(EXCESS)  # AMX takes signed weights, so its sums need no offset.
         return cls(AMX_INT8, layer.panels, layer.scaling, layer.bias, *weight.shape)
 
 

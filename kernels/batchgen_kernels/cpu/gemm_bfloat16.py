@@ -85,8 +85,11 @@ def _sum_tile(
 ) -> None:
     for start in range(0, words, LANES):
         for word in range(LANES):
-            prefetch(ahead + (start + word) * pace)
-            left, right = load_pair(panel + (start + word) * WIDTH)
+            at = start + word
+            prefetch(ahead + at * pace)
+            if pace > LANES:  # A lone strip has to prefetch two cache lines for each row.
+                prefetch(ahead + at * pace + LANES)
+            left, right = load_pair(panel + at * WIDTH)
             tile = _add_dots(tile, strip + start * HEIGHT + word, left, right)
     store_tile(sums, tile)
 
