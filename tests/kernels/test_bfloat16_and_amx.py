@@ -40,7 +40,7 @@ def product(request, monkeypatch, modelled_cache):
     torch.manual_seed(0)
     if request.param.is_supported() != IS_CHILD:
         pytest.skip("the child process runs the real instructions, and its parent runs the models")
-    if request.param is AMX_INT8 and (vnni.WIDENS or not INT8.is_supported()):
+    if request.param is AMX_INT8 and (vnni.WIDENS or vnni.SDOT or not INT8.is_supported()):
         pytest.skip("without VNNI, the int8 product packs its inputs in another way")
     if not IS_CHILD:
         monkeypatch.setattr(gemm_bfloat16, "add_dot", models.plain_dot)
