@@ -16,7 +16,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from batchgen_kernels import reference
 from batchgen_kernels.cpu import matmul, processor
+from batchgen_kernels.cpu.gemm_int16 import Int16Linear
 from batchgen_kernels.cpu.graphs import UNRECORDED_RUNS, CpuGraphs
 from batchgen_kernels.cpu.matmul import OneDnnLinear, Product
 
@@ -35,8 +37,10 @@ class Candidate(NamedTuple):
 
 ONEDNN_FLOAT32 = Product("oneDNN float32", OneDnnLinear.pack, partial(OneDnnLinear.works, torch.float32))
 CANDIDATES = [
+    Candidate(Product("torch float32", reference.linear, lambda: True), torch.float32, 1e-4),
     Candidate(ONEDNN_FLOAT32, torch.float32, 1e-4),
-    Candidate(matmul.FLOAT32, torch.float32, 1e-4),
+    Candidate(matmul.FLOAT32._replace(is_supported=lambda: True), torch.float32, 1e-4),  # It runs on Arm too.
+    Candidate(Product("int16", Int16Linear.pack, partial(processor.has, "avx2")), torch.float32, 2e-3),
     Candidate(matmul.ONEDNN, torch.bfloat16, 0.02),
     Candidate(matmul.BFLOAT16, torch.bfloat16, 0.02),
     Candidate(matmul.AMX_BFLOAT16, torch.bfloat16, 0.02),
@@ -79,7 +83,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=LAYERS, default="1b")
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 64, 512])
-    parser.add_argument("--weights", type=int, default=400, help="the millions of weights in a pass")
+    parser.add_argument("--weights", type=int, default=240, help="the millions of weights in a pass")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     torch.manual_seed(0)

@@ -27,6 +27,8 @@ PRODUCTS = {"on_vdpbf16ps": BFLOAT16, "on_tdpbf16ps": AMX_BFLOAT16, "on_tdpbssd"
 IS_CHILD = "BATCHGEN_TEST_CHILD" in os.environ
 X86_LINUX = platform.machine() == "x86_64" and sys.platform == "linux"
 
+pytestmark = pytest.mark.skipif(processor.IS_ARM, reason="these products are for x86")
+
 
 @pytest.fixture(scope="module")
 def modelled_cache(tmp_path_factory):
@@ -40,7 +42,7 @@ def product(request, monkeypatch, modelled_cache):
     torch.manual_seed(0)
     if request.param.is_supported() != IS_CHILD:
         pytest.skip("the child process runs the real instructions, and its parent runs the models")
-    if request.param is AMX_INT8 and (vnni.WIDENS or vnni.SDOT or not INT8.is_supported()):
+    if request.param is AMX_INT8 and (vnni.WIDENS or not INT8.is_supported()):
         pytest.skip("without VNNI, the int8 product packs its inputs in another way")
     if not IS_CHILD:
         monkeypatch.setattr(gemm_bfloat16, "add_dot", models.plain_dot)

@@ -31,7 +31,7 @@ def linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None
     if FLOAT32.is_supported():
         is_exact = dtype == torch.float32 and weight.dtype.itemsize == 2  # The panels can keep its 16 bits.
         return FLOAT32.pack(weight if is_exact else weight.to(dtype), bias)
-    return reference.linear(weight, bias, dtype)  # on Arm, torch calls the vendor's library
+    return reference.linear(weight, bias, dtype)  # On Arm, ours has not been timed against torch's.
 
 
 def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
@@ -84,7 +84,9 @@ def _first_supported(products: Iterable[Product]) -> Product | None:
 
 
 ONEDNN = Product(
-    "oneDNN", OneDnnLinear.pack, lambda: processor.has("avx512bf16") and OneDnnLinear.works(torch.bfloat16)
+    "oneDNN bfloat16",
+    OneDnnLinear.pack,
+    lambda: processor.has("avx512bf16") and OneDnnLinear.works(torch.bfloat16),
 )
 FLOAT32 = Product("float32", FloatLinear.pack, lambda: processor.has("fma") and IN_PARALLEL is not None)
 BFLOAT16 = Product("bfloat16", gemm_bfloat16.Bfloat16Linear.pack, gemm_bfloat16.is_supported)
