@@ -40,9 +40,8 @@ THIRD = HEIGHT // 3  # the last strip may use a tile of one or two thirds of the
 # The most strips and panels in a unit of work. They are few enough to stay in the second-level cache.
 UNIT_STRIPS, UNIT_PANELS = 72 // HEIGHT, 16
 UNITS_PER_THREAD = 16  # cores differ in speed, so with one equal share each, the fast ones would wait
-HEADER = (
-    32  # floats before the first strip; they hold the counter of claimed units in a cache line of its own
-)
+LINE = 16  # the floats in a cache line
+HEADER = 2 * LINE  # floats before the first strip; they keep the counter of claimed units in a line by itself
 MAX_SCRATCH = 2**16  # floats; scratch memory is on a thread's stack, which may be small
 
 _third, _two_thirds, full_tile = zero_tile(THIRD), zero_tile(2 * THIRD), zero_tile(HEIGHT)
@@ -206,7 +205,8 @@ def _multiply_function(format: Format) -> Callable[..., None]:
                         ahead = left * length + end * WIDTH
                     else:  # the next unit is claimed early, so that it can be prefetched
                         unit = tasks + claim(strips)
-                        ahead = unit // down * unit_width * length
+                        following = unit // down * unit_width
+                        ahead = following * length if following < outputs else column * length + start * WIDTH
                     weights = panels + (column * length + start * WIDTH) // packing
                     multiply_piece(
                         out + top * outputs + column, outputs, bottom - top, outputs - column,
@@ -250,6 +250,14 @@ def in_lowest_tile(tokens: int, sum_tile: Callable[..., None], arguments: tuple[
         sum_tile(_two_thirds(), *arguments)
     else:
         sum_tile(full_tile(), *arguments)
+
+
+@inlined
+def prefetch_row(ahead: Pointer, pace: int) -> None:
+    """Prefetch `pace` words of a panel. With AVX-512, a whole row of it takes two cache lines."""
+    prefetch(ahead)
+    if WIDTH > LINE and pace > LINE:
+        prefetch(ahead + LINE)
 
 
 @routine

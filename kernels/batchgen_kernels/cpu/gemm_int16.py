@@ -21,7 +21,15 @@ from numba import types
 from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import inlined, routine
-from batchgen_kernels.cpu.gemm import HEIGHT, WIDTH, Format, PanelLinear, Scaling, in_lowest_tile
+from batchgen_kernels.cpu.gemm import (
+    HEIGHT,
+    WIDTH,
+    Format,
+    PanelLinear,
+    Scaling,
+    in_lowest_tile,
+    prefetch_row,
+)
 from batchgen_kernels.cpu.launch import Kernel, dense_rows
 from batchgen_kernels.cpu.numba_types import (
     F32,
@@ -50,7 +58,6 @@ from batchgen_kernels.cpu.simd import (
     load_up_to,
     maximum,
     multiply_add,
-    prefetch,
     scratch,
     splat,
     store,
@@ -163,9 +170,7 @@ def _sum_tile(
     for first in range(0, length, GROUP_ROWS):
         tile = zeros
         for at in range(first + 1, min(length, first + GROUP_ROWS)):
-            prefetch(ahead + at * pace)
-            if pace > LANES:
-                prefetch(ahead + at * pace + LANES)
+            prefetch_row(ahead + at * pace, pace)
             left, right = load_pair(panel + at * WIDTH)
             tile = _add_dots(tile, strip + at * HEIGHT, left, right)
         left, right = load_pair(panel + first * WIDTH)

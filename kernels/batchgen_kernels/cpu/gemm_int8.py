@@ -16,7 +16,16 @@ from torch.nn import functional
 
 from batchgen_kernels.cpu import processor
 from batchgen_kernels.cpu.compiler import inlined, routine
-from batchgen_kernels.cpu.gemm import HEIGHT, UNIT_PANELS, WIDTH, Format, PanelLinear, Scaling, in_lowest_tile
+from batchgen_kernels.cpu.gemm import (
+    HEIGHT,
+    UNIT_PANELS,
+    WIDTH,
+    Format,
+    PanelLinear,
+    Scaling,
+    in_lowest_tile,
+    prefetch_row,
+)
 from batchgen_kernels.cpu.launch import IN_PARALLEL
 from batchgen_kernels.cpu.numba_types import Pointer, Pointers, Tile
 from batchgen_kernels.cpu.processor import LANES
@@ -119,7 +128,7 @@ def _sum_strip(
 @inlined
 def _add_bytes(tile: Tile, strip: Pointer, panel: Pointer, words: int, ahead: Pointer, pace: int) -> Tile:
     for at in range(words):
-        prefetch(ahead + at * pace)
+        prefetch_row(ahead + at * pace, pace)
         left, right = load_pair(panel + at * WIDTH)
         tile = add_dots(tile, strip + at * WORD_STRIDE, TOKEN_STRIDE, left, right)
     return tile

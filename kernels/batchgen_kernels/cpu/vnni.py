@@ -112,7 +112,7 @@ def _rows_in_pairs(builder: Builder, tile: list[Value], column: Address) -> Iter
 @instruction(types.none, PointerType, tuple, PointerType, types.int64)
 def add_scaled(builder: Builder, target: Address, tile: list[Value], column: Address, stride: Value) -> None:
     """Add the tile's integers to the floats at `target`, with each row r scaled by column[r * stride]."""
-    scales = list(broadcast_rows(builder, tile, column, stride))  # read before any store, which could alias
+    scales = broadcast_rows(builder, tile, column, stride)
     for at, (vector, scale) in enumerate(zip(tile, scales, strict=True)):
         place = builder.bitcast(builder.gep(target[0], [I64(at * LANES)]), FLOATS.as_pointer())
         terms = builder.sitofp(builder.bitcast(vector, WORDS), FLOATS), scale, builder.load(place, align=1)
