@@ -24,7 +24,7 @@ PIP_INSTALL = .venv/bin/python -m pip install --quiet --prefer-binary --constrai
 TWO_PROCESSES = $(shell $(RUN) -c 'import xdist' 2>/dev/null && echo --numprocesses 2 --dist loadfile)
 
 .PHONY: help install run test test-slow test-gpu test-simulated test-cards test-models test-lowest test-newest check-wheels
-.PHONY: fuzz soak lint schemas bench bench-gpu bench-host bench-cpu bench-images bench-paper
+.PHONY: test-arm fuzz soak lint schemas bench bench-gpu bench-host bench-cpu bench-images bench-paper
 .DEFAULT_GOAL := help
 
 help: ## list these targets
@@ -60,6 +60,10 @@ test-simulated: $(INSTALLED_DEV) ## run those on a simulated GPU
 
 test-cards: $(INSTALLED_DEV) ## compile every kernel for seven kinds of GPU, which needs none
 	$(RUN) -m pytest -q -s tests/kernels/sweep_cards.py $(ARGS)
+
+test-arm: $(INSTALLED_DEV) ## run the CPU kernels as Arm code, under QEMU; ARGS='--arm apple-m1' chooses
+	$(RUN) -m pytest -q $(TWO_PROCESSES) --arm graviton2 -m "not gpu and not slow" -k "not triton" \
+		tests/kernels tests/device/test_int8.py --ignore tests/kernels/test_compile.py $(ARGS)
 
 test-models: $(INSTALLED_DEV) ## a tiny model of every causal type of transformers; ARGS='gptj phi' chooses
 	$(RUN) tests/model/sweep_models.py $(ARGS)

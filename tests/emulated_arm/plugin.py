@@ -21,7 +21,7 @@ from emulated_arm.runner import GCC, QEMU, Runner
 class Processor(NamedTuple):
     triple: str
     name: str
-    features: str  # as LLVM reports them there
+    features: str  # the main ones that LLVM reports there
     qemu_cpu: str
     has_dot: bool = True
 

@@ -35,13 +35,18 @@ static void fetch_page(int signal, siginfo_t *fault, void *context) {
     pthread_mutex_unlock(&lock);
 }
 
-// glibc's versions of these two use `dc zva`, after which QEMU 7.2 does not resume correctly from a missing page.
+// glibc's versions of these two use `dc zva`, with which QEMU 7.2 goes wrong on a page that is not here yet.
 void *memset(void *target, int value, size_t size) {
     while (size) ((volatile char *)target)[--size] = value;
     return target;
 }
 
 void bzero(void *target, size_t size) { memset(target, 0, size); }
+
+// Code for macOS calls this function of its C library.
+void memset_pattern16(char *target, const char *pattern, size_t size) {
+    while (size--) target[size] = pattern[size % 16];
+}
 
 int main(int argc, char **argv) {
     sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = fetch_page, .sa_flags = SA_SIGINFO}, 0);

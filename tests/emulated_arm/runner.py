@@ -19,7 +19,7 @@ def library_functions():
     """Return the names of what a kernel may call outside its own code."""
     command = [NM, "--dynamic", "--defined-only", "--just-symbols", f"{ARM_ROOT}/lib/libm.so.6"]
     mathematics = {line.partition("@")[0] for line in subprocess.check_output(command, text=True).split()}
-    return ["GOMP_parallel", "memcpy", "memmove", "memset", "bzero", *mathematics]
+    return ["GOMP_parallel", "memcpy", "memmove", "memset", "memset_pattern16", "bzero", *mathematics]
 
 
 class Runner:

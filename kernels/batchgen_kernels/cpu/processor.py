@@ -11,9 +11,9 @@ FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else conf
 IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
 
 # LLVM reports only a few of Arm's features, and none on macOS. It infers the others from the processor's
-# name, which may be "generic". Numba generates code for each kernel too, so it has to know as well.
+# name, which may be "generic".
 if IS_ARM and config.CPU_FEATURES is None and torch.cpu.get_capabilities().get("dot"):
-    FEATURES = config.CPU_FEATURES = f"+dotprod,{FEATURES}".rstrip(",")
+    FEATURES = f"+dotprod,{FEATURES}".rstrip(",")
 
 
 def has(feature: str) -> bool:
