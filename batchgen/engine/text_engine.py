@@ -55,7 +55,9 @@ class TextEngine:
         )
         self._device_config = DeviceConfig.choose(checkpoint.spec, checkpoint.dtype, self._platform, options)
         self._today = today or date.today()
-        self._tokenizer = Tokenizer(checkpoint.tokenizer_folder, self._today, checkpoint.config, legacy)
+        self._tokenizer = Tokenizer(
+            checkpoint.tokenizer_folder, self._today, lambda: checkpoint.config, legacy
+        )
         self._eos = checkpoint.eos | ({self._tokenizer.eos} if self._tokenizer.eos is not None else set())
         self._eos = harmony.corrected_eos(self._eos, self._tokenizer, checkpoint.spec.vocab)
         bad_words = checkpoint.generation_config.bad_words(self._eos)

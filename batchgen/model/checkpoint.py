@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +13,7 @@ import transformers
 
 from batchgen.core.errors import Refused
 from batchgen.model.config import DAMAGED, ConfigReader, refuse_bidirectional
+from batchgen.model.config_cache import ResolvedConfig, remembered
 from batchgen.model.families import FAMILIES, MULTIMODAL
 from batchgen.model.generation_config import GenerationConfig
 from batchgen.model.hub import ModelFiles
@@ -57,19 +58,35 @@ class Checkpoint:
         self.files.refuse_gguf(has_config=stored is not None)
         if stored is None:
             raise Refused(f"{model} has no config.json, so it is not a model in the format of transformers")
+        self._stored = stored
         with _refusals_name(model):
             self._quantization = read_quantization(stored, self.files.read_json)
-            self.config = read_config(stored)
-            if model_impl == "native" or (model_impl == "auto" and _is_native(self.config)):
-                self.spec = read_spec(self.config, max_length)
-            else:
-                self.spec = self._transformers_spec(max_length)
+            resolve = partial(self._resolve, max_length, model_impl)
+            self._resolved = remembered(resolve, stored, max_length, model_impl)
+        self.spec = self._resolved.spec
         if self._quantization.formats and self._adapter is None:  # An adapter widens what it changes.
             packing = find_packing(self.spec, self._quantization, self._tensor_names())
             self.spec = replace(self.spec, packing=packing)
-        self._stored = stored
         self._generation = self.files.read_json("generation_config.json") or stored
         self.generation_config = GenerationConfig(self._generation)
+
+    @cached_property
+    def config(self) -> Any:
+        """transformers' config object. It is slow to import, and text on our decoder does not need it."""
+        return read_config(self._stored)
+
+    def _resolve(self, max_length: int | None, model_impl: str) -> ResolvedConfig:
+        config = self.config
+        text, is_native = config.get_text_config(), _is_native(config)
+        runs_natively = model_impl == "native" or (model_impl == "auto" and is_native)
+        return ResolvedConfig(
+            spec=read_spec(config, max_length) if runs_natively else self._transformers_spec(max_length),
+            model_type=config.model_type,
+            is_native=is_native,
+            dtype=str(config.dtype or text.dtype).removeprefix("torch."),  # Qwen3.5 has only the latter.
+            has_vision_config=getattr(config, "vision_config", None) is not None,
+            has_attn_factor="attn_factor" in (getattr(text, "rope_parameters", None) or ()),
+        )
 
     def _transformers_spec(self, max_length: int | None) -> Spec:
         from batchgen.model.transformers_impl.inspection import trace_spec
@@ -96,9 +113,8 @@ class Checkpoint:
     @property
     def dtype(self) -> torch.dtype:
         """The weights' type in the config. Without one it is float32, or bfloat16 if some are packed."""
-        stated = self.config.dtype or self.config.get_text_config().dtype  # Qwen3.5 has only the latter.
         default = torch.bfloat16 if self.spec.packing else torch.float32
-        return getattr(torch, str(stated).removeprefix("torch."), default)
+        return getattr(torch, self._resolved.dtype, default)
 
     @property
     def eos(self) -> set[int]:
@@ -114,17 +130,17 @@ class Checkpoint:
     @property
     def notices(self) -> list[str]:
         """Whether the model runs slowly, and what its config asks for that is left out here."""
-        notices = []
+        notices, family = [], self._resolved.model_type
         if isinstance(self.spec, TransformersSpec):
-            why = "" if _is_native(self.config) else f"batchgen's decoder lacks {self.config.model_type}, so "
+            why = "" if self._resolved.is_native else f"batchgen's decoder lacks {family}, so "
             notices.append(f"{why}{self.files.name} runs with transformers' layers, which is slower")
             notices += [f"{self.files.name}: {self.spec.notice}"] if self.spec.notice else []
         if any(name.startswith("AutoModel") for name in self._stored.get("auto_map") or ()):
             notices.append(
                 f"{self.files.name} comes with model code of its own, which is never run; "
-                f"it runs as transformers' {self.config.model_type}"
+                f"it runs as transformers' {family}"
             )
-        if "attn_factor" in (getattr(self.config.get_text_config(), "rope_parameters", None) or ()):
+        if self._resolved.has_attn_factor:
             notices.append(f"{self.files.name} sets YaRN's attn_factor, which is ignored, as in transformers")
         return notices
 
@@ -133,8 +149,8 @@ class Checkpoint:
         """Whether the model has a vision tower of a family that can be run."""
         from batchgen.model.vision.families import FAMILIES
 
-        is_known = self.config.model_type in FAMILIES and not isinstance(self.spec, TransformersSpec)
-        return is_known and self.config.vision_config is not None
+        is_known = self._resolved.model_type in FAMILIES and not isinstance(self.spec, TransformersSpec)
+        return is_known and self._resolved.has_vision_config
 
     @cached_property
     def vision(self) -> "VisionModel":

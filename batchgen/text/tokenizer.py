@@ -6,7 +6,7 @@ calls do not.
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -38,7 +38,9 @@ _CONCATENATING_DECODERS = (
 class Tokenizer:
     """A `Tokenizer` converts between text and token ids. It also holds the model's `chat_templates`."""
 
-    def __init__(self, folder: Path, today: date, config: Any = None, legacy: bool = False) -> None:
+    def __init__(
+        self, folder: Path, today: date, config: Callable[[], Any] = lambda: None, legacy: bool = False
+    ) -> None:
         self.legacy = legacy  # whether to read the checkpoint as batchgen 0.1.0 did
         self._hf_tokenizer = load_tokenizer(folder, config, legacy)
         self._backend: tokenizers.Tokenizer = self._hf_tokenizer.backend_tokenizer

@@ -4,14 +4,18 @@
 defines them. That can differ from what the model was trained with: SmolLM2 loses its rule for digits.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from batchgen.core.errors import Refused
 
 
-def load_tokenizer(folder: Path, config: Any, legacy: bool = False) -> Any:
-    """Return transformers' tokenizer object. With `legacy`, it is `AutoTokenizer`'s, as in batchgen 0.1.0."""
+def load_tokenizer(folder: Path, config: Callable[[], Any], legacy: bool = False) -> Any:
+    """Return transformers' tokenizer object. With `legacy`, it is `AutoTokenizer`'s, as in batchgen 0.1.0.
+
+    `config` returns the model's config, which is slow to import, and which only `AutoTokenizer` needs.
+    """
     file = folder / "tokenizer.json"
     try:
         tokenizer = _from_file(file, config) if file.is_file() and not legacy else _from_class(folder, config)
@@ -25,13 +29,13 @@ def load_tokenizer(folder: Path, config: Any, legacy: bool = False) -> Any:
     return tokenizer
 
 
-def _from_class(folder: Path, config: Any) -> Any:
+def _from_class(folder: Path, config: Callable[[], Any]) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(folder, config=config(), trust_remote_code=False)
 
 
-def _from_file(file: Path, config: Any) -> Any:
+def _from_file(file: Path, config: Callable[[], Any]) -> Any:
     from transformers import TokenizersBackend
 
     # Some of Mistral's files have a wrong pattern, and transformers knows which models to correct. The

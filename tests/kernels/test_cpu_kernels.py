@@ -86,7 +86,7 @@ def test_code_is_compiled_once_and_again_if_its_file_is_damaged(tmp_path, monkey
     assert copy_works() and copy_works()
     assert len(compiled) == 1
 
-    [file] = compiler.cache_folder().iterdir()
+    [file] = (tmp_path / "batchgen" / "kernels").iterdir()
     file.write_bytes(file.read_bytes()[:-100])
     assert copy_works() and copy_works()
     assert len(compiled) == 2

@@ -4,13 +4,10 @@ Numba's own cache does not notice a change in a function that a kernel calls, an
 whole compiler. Here a file is named by a hash of all its inputs, and loading it only runs the linker.
 """
 
-import contextlib
 import ctypes
 import functools
 import hashlib
 import logging
-import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,6 +18,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import register_jitable
 
+from batchgen_kernels import disk_cache
 from batchgen_kernels.cpu import processor
 from batchgen_kernels.cpu.lowering import LoweringPipeline
 from batchgen_kernels.cpu.numba_types import F32, I32, I64, STORED, PointerType
@@ -33,7 +31,6 @@ OPTIONS = {
     "_nrt": False,
     "pipeline_class": LoweringPipeline,
 }
-DIGEST_SIZE = hashlib.sha256().digest_size
 
 
 def routine(function: Callable) -> Any:
@@ -60,12 +57,12 @@ class CompiledKernel:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         identity = hashlib.sha256(repr((_environment(), name, kinds)).encode())
-        path = cache_folder() / f"{kernel.__name__.strip('_')}-{identity.hexdigest()[:32]}"
-        code = _read(path)
+        path = disk_cache.folder("kernels") / f"{kernel.__name__.strip('_')}-{identity.hexdigest()[:32]}"
+        code = disk_cache.read(path)
         if code is None:
             _announce_compiling()
             code = _compile(kernel, kinds)
-            _write(path, code)
+            disk_cache.write(path, code)
         self._linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())  # owns the code
         self._linker.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._linker.finalize_object()
@@ -77,10 +74,6 @@ class CompiledKernel:
 def _announce_compiling() -> None:
     """Say once why the first steps are slow. batchgen shows this logger's lines while it starts."""
     logging.getLogger("batchgen.status").info("compiling kernels for this processor; later runs reuse them")
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "batchgen", "kernels")
 
 
 @functools.cache
@@ -95,26 +88,6 @@ def _environment() -> tuple[str, ...]:
         processor.NAME,
         processor.FEATURES,
     )
-
-
-def _read(path: Path) -> bytes | None:
-    """Return the cached code, or None if it is missing or damaged. Linking damaged code would crash."""
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    digest, code = content[:DIGEST_SIZE], content[DIGEST_SIZE:]
-    return code if hashlib.sha256(code).digest() == digest else None
-
-
-def _write(path: Path, code: bytes) -> None:
-    """Cache the code if the folder can be written. Otherwise the next process compiles it again."""
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
-            draft.replace(path)
 
 
 def _machine() -> Any:
