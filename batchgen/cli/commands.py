@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
@@ -15,8 +16,9 @@ from batchgen.cli.flags import engine_flags, job_command
 from batchgen.cli.short_help import JobCommand
 from batchgen.cli.streams import protect_standard_streams
 from batchgen.core.errors import BatchgenError, Refused
+from batchgen.core.options import EngineOptions
 from batchgen.core.status import shown_by
-from batchgen.engine.protocol import EngineFactory, text_engine
+from batchgen.engine.protocol import Engine, EngineFactory, text_engine
 from batchgen.job.progress import ProgressDisplay, printable
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
@@ -216,12 +218,22 @@ def execute(arguments: list[str], make_engine: EngineFactory = text_engine) -> i
     return int(status)
 
 
+def _engine_of_command(options: EngineOptions, *, today: date | None = None, legacy: bool = False) -> Engine:
+    """Construct the real engine, and keep the garbage collector from ever scanning what that imports."""
+    gc.disable()
+    try:
+        return text_engine(options, today=today, legacy=legacy)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main() -> NoReturn:
     stdout = protect_standard_streams()
     # By default an idle OpenMP thread spins for milliseconds, which wastes the cores of a busy machine.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    gc.set_threshold(100_000)  # importing torch makes many objects and little garbage
-    status = execute(sys.argv[1:])
+    gc.set_threshold(100_000)  # imports make many objects and little garbage
+    status = execute(sys.argv[1:], _engine_of_command)
     sys.stdout.flush()
     if stdout.error and not isinstance(stdout.error, BrokenPipeError):  # as after `| head`, which is no fault
         _print([f"error: cannot write to standard output: {stdout.error.strerror}"], stderr=True)

@@ -26,7 +26,7 @@ class Noisy(StandIn):
         super().load()
 
 execute = commands.execute
-commands.execute = lambda arguments: execute(arguments, Noisy)
+commands.execute = lambda arguments, _: execute(arguments, Noisy)
 commands.main()
 """
 needs_dev_full = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
