@@ -68,8 +68,17 @@ class WeightLoader:
         """Return one linear layer for the rows of all `weights`, or for those that `rows` lists."""
         if rows is not None:
             weights, bias = _select_rows(weights, rows), None if bias is None else bias[rows]
-        placed = [self.place_matrix(*run) for run in runs_of_alike(weights)]
-        return concatenated(self._product, placed, None if bias is None else self.place(bias))
+        bias = None if bias is None else self.place(bias)
+        if parts := self._to_pack_as_stored(weights):
+            whole = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+            return self.kernels.linear(whole, bias, self.dtype)
+        return concatenated(self._product, [self.place_matrix(*run) for run in runs_of_alike(weights)], bias)
+
+    def _to_pack_as_stored(self, weights: Sequence[Matrix]) -> list[Tensor]:
+        """Return the weights if a copy in float32 would only be packed into 16 bits again, or else none."""
+        parts = [each for each in weights if isinstance(each, Tensor) and each.dtype == torch.bfloat16]
+        is_plain = self.make_linear == self.kernels.linear and len(parts) == len(weights)
+        return parts if is_plain and self.device.type == "cpu" and self.dtype == torch.float32 else []
 
     def _product(self, weight: Matrix, bias: Tensor | None) -> Linear:
         return (

@@ -344,3 +344,14 @@ def test_the_callers_default_type_changes_nothing(variant, tmp_path):
         assert completions() == wanted
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("variant", ["qwen2", "gpt2"])  # with biases, and with transposed matrices
+def test_bfloat16_weights_give_the_same_bits_as_their_copy_in_float32(variant, tmp_path):
+    model, found = tiny.build(variant).bfloat16(), []
+    for stored in (torch.bfloat16, torch.float32):
+        folder = tiny.save(model.to(stored), tmp_path / str(stored))
+        with batchgen.Generator(folder, device="cpu", dtype="float32") as generator:
+            [result] = generator.generate([PROMPT], max_tokens=4, logprobs=0, ignore_eos=True)
+        found.append(result.completions[0].token_logprobs)
+    assert found[0] == found[1] and len(found[0]) == 4
