@@ -1,4 +1,4 @@
-"""Measures how FP8, int8 and int4 change a real model's perplexity. A CPU without a type imitates it."""
+"""Measures how narrow types change a real model's scores, against float32. A CPU without a type imitates it."""
 
 import argparse
 import math
@@ -14,6 +14,9 @@ from batchgen.engine.core import EngineCore
 from benchmarks.paper import load
 
 SETTINGS = {
+    "int16": {"dtype": "int16", "device": "cpu"},
+    "float16": {"dtype": "float16"},
+    "bfloat16": {"dtype": "bfloat16"},
     "fp8": {"quantize": "fp8"},
     "fp8-cache": {"kv_dtype": "fp8"},
     "fp8-both": {"quantize": "fp8", "kv_dtype": "fp8"},
@@ -37,18 +40,19 @@ def main() -> None:
     )
     starts = np.linspace(0, len(tokens) - LENGTH, options.passages).astype(int)
     requests = [
-        Request(row, tokens[at : at + 1], Decoding(), continuations=(tokens[at + 1 : at + LENGTH],))
+        Request(row, tokens[at : at + 1], Decoding(logprobs=0), continuations=(tokens[at + 1 : at + LENGTH],))
         for row, at in enumerate(starts)
     ]
 
     plain = None
-    for settings in ({}, *(SETTINGS[name] for name in options.settings)):
+    for settings in ({"dtype": "float32"}, *(SETTINGS[name] for name in options.settings)):
         answers = EngineCore(load(options.model, **settings)).run(requests)
-        perplexity = math.exp(
-            -sum(answer.sequences[0].logprob for answer in answers) / (len(answers) * (LENGTH - 1))
-        )
-        plain = plain or perplexity
-        print(f"{settings!s:45} perplexity {perplexity:.3f} ({perplexity / plain - 1:+.1%})", flush=True)
+        answers = sorted(answers, key=lambda answer: answer.request.row)
+        logprobs = np.concatenate([answer.sequences[0].details.own for answer in answers]).astype(float)
+        plain = logprobs if plain is None else plain
+        change, error = math.expm1((plain - logprobs).mean()), np.abs(logprobs - plain).mean()
+        figures = f"perplexity {math.exp(-logprobs.mean()):.3f} ({change:+.2%})"
+        print(f"{settings!s:45} {figures}; a token's log-probability is off by {error:.2g}", flush=True)
 
 
 if __name__ == "__main__":

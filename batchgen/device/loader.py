@@ -139,7 +139,16 @@ class ModelLoader:
         kernels, device = precision.adapt(kernels), self.config.platform.device
         linear, requantize = precision.layer_linear(kernels), partial(precision.requantize, device=device)
         with self._refusing_out_of_memory():
-            builder = ModelBuilder(self.spec, weights, kernels, linear, device, precision.dtype, requantize)
+            builder = ModelBuilder(
+                self.spec,
+                weights,
+                kernels,
+                linear,
+                device,
+                precision.dtype,
+                requantize,
+                precision.int8_head(),
+            )
             after_layer = release_freed_memory if device.type == "cpu" else None
             return fuse_decoder(builder.decoder(with_head, after_layer))
 

@@ -31,7 +31,7 @@ class Precision:
     """The dtypes of a model's activations, weights and KV cache on one device."""
 
     dtype: torch.dtype  # of activations, and of whatever is not quantized
-    quant_dtype: torch.dtype | None = None  # of the linear layers, apart from the head
+    quant_dtype: torch.dtype | None = None  # of the layers' products; see `int8_head` for the head
     fp8_cache: bool = False
     imitated: bool = False  # The hardware lacks `quant_dtype`, so only its rounding is imitated.
     has_fp8: bool = False  # The hardware has FP8.
@@ -71,7 +71,7 @@ class Precision:
             native = torch.bfloat16
         chosen = native if dtype == "auto" else torch.float32 if dtype == "int16" else getattr(torch, dtype)
         # A float32 checkpoint would lose bits in int16, which matters only if nothing else rounds it.
-        suits_int16 = chosen == torch.float32 and (stored != torch.float32 or quant_dtype == torch.int8)
+        suits_int16 = chosen == torch.float32 and (stored.itemsize == 2 or quant_dtype == torch.int8)
         has_int16 = not on_card and computes(torch.int16)
         notice = _notice(spec, stored, chosen, dtype == "auto", platform) if on_card else None
         if dtype == "int16" and not has_int16:
@@ -166,6 +166,14 @@ class Precision:
         from batchgen_kernels.cpu.matmul import int8_linear
 
         return int8_linear
+
+    def int8_head(self) -> Callable[[Tensor, Tensor], Linear] | None:
+        """Return the function that makes the head, if that is quantized too. `--dtype float32` prevents it."""
+        if (self.quant_dtype, self.product_dtype) != (torch.int8, torch.int16) or self.imitated:
+            return None
+        from batchgen_kernels.cpu.int8_head import Int8Head
+
+        return Int8Head.pack
 
     def adapt(self, kernels: Kernels) -> Kernels:
         """Return kernels whose experts are in int8, or that imitate an FP8 cache, if either is needed."""

@@ -37,11 +37,12 @@ class ModelBuilder:
         device: torch.device,
         dtype: torch.dtype,
         requantize: Callable[[Matrix], Matrix] = lambda weight: weight,
+        int8_head: Callable[[Tensor, Tensor], Linear] | None = None,
     ) -> None:
         # transformers rounds this constant to the model's dtype, and the weights were trained that way.
         embedding_scale = torch.tensor(spec.embedding_scale, dtype=dtype).item()
         self.spec = replace(spec, embedding_scale=embedding_scale / spec.residual_scale)
-        self.kernels = kernels
+        self.kernels, self._int8_head = kernels, int8_head
         self.load = WeightLoader(spec, weights, kernels, linear, device, dtype, requantize)
         ropes = {each.rope for each in spec.attentions if each.rope}
         self.angles = {rope: rope.angles(spec.max_length).to(device) for rope in ropes}
@@ -95,6 +96,8 @@ class ModelBuilder:
             embedding = load.take(embedding_name, *shape)
         if not with_head:
             return embedding, None
+        if isinstance(head, Tensor) and self._int8_head:  # It too looks rows up, in a mapping of their own.
+            return embedding, self._int8_head(head, load.take(head_name, *shape) if is_stored else embedding)
         if isinstance(head, Tensor):
             return embedding, self.kernels.linear(head, None, load.dtype)
         return embedding, self.kernels.packed_linear(head.to(load.device), None)

@@ -12,6 +12,8 @@ from batchgen.device.cpu import CpuPlatform
 from batchgen.device.precision import Precision
 from batchgen.model.checkpoint import Checkpoint
 from batchgen_kernels.cpu import gemm_int8
+from batchgen_kernels.cpu.gemm_int8 import Int8Linear
+from batchgen_kernels.cpu.int8_head import EXACT, Int8Head
 from batchgen_kernels.reference.int8 import rounded_groups, rounded_rows
 
 PROMPT = list(range(10, 70))
@@ -80,3 +82,25 @@ def test_experts_round_their_weights_and_inputs(native, tmp_path, monkeypatch):
 
     found, wanted = experts(x, torch.tensor([[1]]), torch.ones(1, 1)), expert(rounded_rows, rounded_groups)
     assert (found - wanted).norm() < (expert(torch.clone, torch.clone) - wanted).norm() / 4
+
+
+@pytest.mark.skipif(not CpuPlatform().computes(torch.int16), reason="the head needs AVX2")
+def test_the_largest_logits_are_exact_and_so_is_a_row_that_int8_gets_far_wrong():
+    generator = torch.Generator().manual_seed(0)
+    weight, x = (torch.randn(rows, 100, generator=generator) for rows in (500, 5))
+    weight = (weight / 10).bfloat16()
+    x[3, 7] = 3000
+    exact, logits = x @ weight.float().T, Int8Head.pack(weight, weight)(x)
+    errors, ranks = (logits - exact).abs(), exact.argsort(1, descending=True)
+    ordinary = errors.gather(1, ranks)[[0, 1, 2, 4]]
+    assert ordinary[:, : EXACT // 2].max() < 1e-5 and 1e-3 < ordinary[:, 2 * EXACT :].mean() < 0.03
+    assert errors[3].mean() < (Int8Linear.pack(weight, None)(x) - exact)[3].abs().mean() / 10
+
+
+@pytest.mark.skipif(not CpuPlatform().computes(torch.int16), reason="the head needs AVX2")
+@pytest.mark.parametrize(("dtype", "rounds"), [("auto", True), ("float32", False)])
+def test_a_job_that_began_in_float32_keeps_its_head(dtype, rounds, tmp_path):
+    folder = tiny.save(tiny.build("llama").double(), tmp_path)
+    with batchgen.Generator(folder, device="cpu", quantize="int8", dtype=dtype) as generator:
+        assert not generator.generate([PROMPT], max_tokens=2)[0].error
+        assert isinstance(generator._engine._runner.decoder.head, Int8Head) == rounds

@@ -30,7 +30,7 @@ from batchgen_kernels.cpu.gemm import (
     in_lowest_tile,
     prefetch_row,
 )
-from batchgen_kernels.cpu.launch import Kernel, dense_rows
+from batchgen_kernels.cpu.launch import Kernel, as_operand
 from batchgen_kernels.cpu.numba_types import (
     F32,
     FLOATS,
@@ -84,7 +84,7 @@ class Int16Linear(PanelLinear):
 
     @classmethod
     def pack(cls, weight: Tensor, bias: Tensor | None) -> Self:
-        weight, (outputs, inputs) = dense_rows(weight), weight.shape
+        weight, (outputs, inputs) = as_operand(weight), weight.shape
         panels = torch.empty(-(-outputs // WIDTH), _panel_length(inputs), WIDTH, dtype=torch.float32)
         _pack_panel(len(panels), panels, weight, weight.stride(0), outputs, inputs)
         bias = None if bias is None else bias.float().contiguous()

@@ -111,6 +111,11 @@ def dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
+def as_operand(stored: Tensor) -> Tensor:
+    """Return a checkpoint's matrix so that a kernel can read it, which none can in float64."""
+    return dense_rows(stored.float() if stored.dtype == torch.float64 else stored)
+
+
 def rows_per_task(width: int) -> int:
     """Return how many rows of this width a task needs to outweigh the cost of claiming it."""
     return -(-8192 // width)

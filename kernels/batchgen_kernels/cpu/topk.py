@@ -38,7 +38,7 @@ def _top_k(
         return
     raw = raw + rows[task] * raw_stride
     tokens, logprobs, best = tokens + task * k, logprobs + task * k, best + task * k
-    _select(scores + (task if raw_lse else rows[task]) * stride, vocabulary, k, best, tokens)
+    select(scores + (task if raw_lse else rows[task]) * stride, vocabulary, k, best, tokens)
     lse = raw_lse[task] if raw_lse else np.float32(peak_and_logsumexp(raw, vocabulary)[1])
     sharing = 1
     while not raw_lse and task + sharing < draws and rows[task + sharing] == rows[task]:
@@ -48,7 +48,8 @@ def _top_k(
 
 
 @routine
-def _select(row: Pointer, vocabulary: int, k: int, values: Pointer, ids: Pointer) -> None:
+def select(row: Pointer, vocabulary: int, k: int, values: Pointer, ids: Pointer) -> None:
+    """Write the `k` largest numbers of a row and their places, the largest first."""
     for token in range(k - 1, -1, -1):
         _sift_down(values, ids, k, token, row[token], token)
     for at in range(k, vocabulary, LANES):
