@@ -1,4 +1,4 @@
-"""Measures how narrow types change a real model's scores, against float32. A CPU without a type imitates it."""
+"""Measures how narrow types change a real model's scores. A CPU without a type imitates it."""
 
 import argparse
 import math

@@ -168,7 +168,7 @@ class Precision:
         return int8_linear
 
     def int8_head(self) -> Callable[[Tensor, Tensor], Linear] | None:
-        """Return the function that makes the head, if that is quantized too. `--dtype float32` prevents it."""
+        """Return the function that makes the head, if that is quantized too. It is only beside int16."""
         if (self.quant_dtype, self.product_dtype) != (torch.int8, torch.int16) or self.imitated:
             return None
         from batchgen_kernels.cpu.int8_head import Int8Head
