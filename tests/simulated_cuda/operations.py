@@ -1,6 +1,7 @@
 """The torch dispatch mode, which holds each operation to CUDA's rules and then runs or records it."""
 
 import math
+from contextlib import nullcontext
 from functools import cache, partial
 
 import torch
@@ -58,7 +59,13 @@ def written_by(func, args, kwargs):
 
 
 def compute(func, args, kwargs):
-    return (scaled_mm if func is aten._scaled_mm.default else func)(*args, **kwargs)
+    # On AMX, oneDNN reads past the end of a row, where this device's memory holds NaN.
+    with (
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+        if func.overloadpacket in CUBLAS
+        else nullcontext()
+    ):
+        return (scaled_mm if func is aten._scaled_mm.default else func)(*args, **kwargs)
 
 
 class Operations(TorchDispatchMode):
