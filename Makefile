@@ -22,6 +22,7 @@ endif
 MAKE_VENV = test -x .venv/bin/pip || $(or $(PYTHON),python3) -m venv .venv
 PIP_INSTALL = .venv/bin/python -m pip install --quiet --prefer-binary --constraint constraints.txt --editable
 TWO_PROCESSES = $(shell $(RUN) -c 'import xdist' 2>/dev/null && echo --numprocesses 2 --dist loadfile)
+ARM_TESTS = -k "not triton" tests/kernels tests/device/test_int8.py --ignore tests/kernels/test_compile.py
 
 .PHONY: help install run test test-slow test-gpu test-simulated test-cards test-models test-lowest test-newest check-wheels
 .PHONY: test-arm fuzz soak lint schemas bench bench-gpu bench-host bench-cpu bench-images bench-paper
@@ -62,8 +63,7 @@ test-cards: $(INSTALLED_DEV) ## compile every kernel for seven kinds of GPU, whi
 	$(RUN) -m pytest -q -s tests/kernels/sweep_cards.py $(ARGS)
 
 test-arm: $(INSTALLED_DEV) ## run the CPU kernels as Arm code, under QEMU; ARGS='--arm apple-m1' chooses
-	$(RUN) -m pytest -q $(TWO_PROCESSES) --arm graviton2 -m "not gpu and not slow" -k "not triton" \
-		tests/kernels tests/device/test_int8.py --ignore tests/kernels/test_compile.py $(ARGS)
+	$(RUN) -m pytest -q $(TWO_PROCESSES) --arm graviton2 -m "not gpu and not slow" $(ARM_TESTS) $(ARGS)
 
 test-models: $(INSTALLED_DEV) ## a tiny model of every causal type of transformers; ARGS='gptj phi' chooses
 	$(RUN) tests/model/sweep_models.py $(ARGS)

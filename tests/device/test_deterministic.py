@@ -9,6 +9,7 @@ import oracle
 import tiny
 from api_helpers import command
 from batchgen.device.checks.invariance import INVARIANCE
+from batchgen.device.cpu import CpuPlatform
 from batchgen_kernels import cpu
 from batchgen_kernels.cpu import invariant
 from model.cache_sizes import cache_for
@@ -78,6 +79,8 @@ def alone_and_crowded(folder, monkeypatch, **options):
     ids=str,
 )
 def test_a_row_has_the_same_bits_in_any_company(variant, dtype, more, tmp_path, monkeypatch):
+    if dtype == "int16" and not CpuPlatform().computes(torch.int16):
+        pytest.skip("the product needs AVX2")
     changes = {"activation_function": "gelu"} if variant == "gpt2" else {}
     model = tiny.build(variant, **changes)
     tiny.save(model, tmp_path)
