@@ -17,10 +17,13 @@ import torch
 from torch import Tensor
 
 from batchgen_kernels import reference
-from batchgen_kernels.cpu import matmul, processor
+from batchgen_kernels.cpu import amx, gemm_int8, processor
+from batchgen_kernels.cpu.gemm_amx import AmxBfloat16Linear, AmxInt8Linear
+from batchgen_kernels.cpu.gemm_float import FloatLinear
 from batchgen_kernels.cpu.gemm_int16 import Int16Linear
 from batchgen_kernels.cpu.graphs import UNRECORDED_RUNS, CpuGraphs
-from batchgen_kernels.cpu.matmul import OneDnnLinear, Product
+from batchgen_kernels.cpu.matmul import OneDnnLinear
+from batchgen_kernels.interface import Linear
 
 # The [outputs, inputs] of a layer's products, in SmolLM2-135M and in Llama 3.2 1B.
 LAYERS = {
@@ -30,22 +33,26 @@ LAYERS = {
 
 
 class Candidate(NamedTuple):
-    product: Product
-    dtype: torch.dtype
+    name: str
+    pack: Callable[[Tensor, None], Linear]
     tolerance: float  # the largest error of an output, where outputs have a standard deviation of 1
+    is_supported: Callable[[], bool] = lambda: True
+    dtype: torch.dtype = torch.float32
 
 
-ONEDNN_FLOAT32 = Product("oneDNN float32", OneDnnLinear.pack, partial(OneDnnLinear.works, torch.float32))
+def has_onednn_bfloat16() -> bool:
+    return processor.has("avx512bf16") and OneDnnLinear.works(torch.bfloat16)
+
+
 CANDIDATES = [
-    Candidate(Product("torch float32", reference.linear, lambda: True), torch.float32, 1e-4),
-    Candidate(ONEDNN_FLOAT32, torch.float32, 1e-4),
-    Candidate(matmul.FLOAT32._replace(is_supported=lambda: True), torch.float32, 1e-4),  # It runs on Arm too.
-    Candidate(Product("int16", Int16Linear.pack, partial(processor.has, "avx2")), torch.float32, 2e-3),
-    Candidate(matmul.ONEDNN, torch.bfloat16, 0.02),
-    Candidate(matmul.BFLOAT16, torch.bfloat16, 0.02),
-    Candidate(matmul.AMX_BFLOAT16, torch.bfloat16, 0.02),
-    Candidate(matmul.INT8, torch.float32, 0.1),
-    Candidate(matmul.AMX_INT8, torch.float32, 0.1),
+    Candidate("torch float32", reference.linear, 1e-4),
+    Candidate("oneDNN float32", OneDnnLinear.pack, 1e-4, partial(OneDnnLinear.works, torch.float32)),
+    Candidate("float32", FloatLinear.pack, 1e-4),  # It runs on Arm too.
+    Candidate("int16", Int16Linear.pack, 2e-3, partial(processor.has, "avx2")),
+    Candidate("oneDNN bfloat16", OneDnnLinear.pack, 0.02, has_onednn_bfloat16, torch.bfloat16),
+    Candidate("AMX bfloat16", AmxBfloat16Linear.pack, 1e-4, amx.is_supported),
+    Candidate("int8", gemm_int8.Int8Linear.pack, 0.1, gemm_int8.is_supported),
+    Candidate("AMX int8", AmxInt8Linear.pack, 0.1, amx.is_supported),
 ]
 
 
@@ -53,8 +60,8 @@ def prepare(
     candidate: Candidate, weights: list[Tensor], inputs: list[Tensor], layers: int
 ) -> tuple[float, Callable[[int], object]]:
     """Return the product's largest error, and a function that runs a pass with a given number of tokens."""
-    product, dtype, _ = candidate
-    stack = [[product.pack(each.to(dtype, copy=True), None) for each in weights] for _ in range(layers)]
+    pack, dtype = candidate.pack, candidate.dtype
+    stack = [[pack(each.to(dtype, copy=True), None) for each in weights] for _ in range(layers)]
     inputs, errors = [x.to(dtype) for x in inputs], []
     for linear, weight, x in zip(stack[0], weights, inputs, strict=True):
         errors += [(linear(rows) - rows.double() @ weight.double().T).abs().max() for rows in (x[:1], x[:77])]
@@ -95,8 +102,8 @@ def main() -> None:
 
     passes, wrong = {}, []
     for candidate in CANDIDATES:
-        name = candidate.product.name
-        if not candidate.product.is_supported():
+        name = candidate.name
+        if not candidate.is_supported():
             print(json.dumps({"product": name, "supported": False}))
             continue
         error, passes[name] = prepare(candidate, weights, inputs, layers)

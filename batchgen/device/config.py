@@ -57,9 +57,10 @@ class DeviceConfig:
         kernels = self.platform.kernels()
         if self.precision.deterministic:
             kernels = invariant_kernels(kernels, self.platform)
-        if self.precision.product_dtype == torch.int16:  # This product is invariant as it is.
-            from batchgen_kernels.cpu.gemm_int16 import linear
+        if self.precision.product_dtype != self.precision.dtype:  # These products are invariant as they are.
+            from batchgen_kernels.cpu import gemm_amx, gemm_int16
 
+            linear = (gemm_amx if self.precision.amx else gemm_int16).linear
             kernels = override(with_experts_of(linear, kernels), linear=linear)
         return kernels
 

@@ -51,8 +51,11 @@ class CpuPlatform:
             return gemm_int8.is_supported()
         if dtype == torch.int16:
             return bool(torch.cpu.get_capabilities().get("avx2"))
-        if dtype == torch.bfloat16:
-            return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        # AVX-512 BF16 alone multiplies no more numbers at once than int16 does, and is less exact.
+        if dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16"):
+            from batchgen_kernels.cpu import amx
+
+            return amx.is_supported()
         return dtype == torch.float32
 
     def free_bytes(self) -> int:

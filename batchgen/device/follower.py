@@ -37,7 +37,7 @@ def follow(connection: Connection) -> None:
         checkpoint = Checkpoint(options.model, options.revision, options.max_length)
         rank = FollowerRank(index, config, rendezvous, connection.send, inbox.get)
         runner = ModelLoader(checkpoint.spec, config).load(checkpoint.weights, rank)
-        runner.images = ImageEncoder(checkpoint, runner.decoder, config.platform)  # Each rank has a tower.
+        runner.images = ImageEncoder(checkpoint, runner.decoder, config)  # Each rank has a tower.
         while True:
             runner.forward(inbox.get())
     except Refused as refusal:

@@ -20,6 +20,7 @@ from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.decoder import Attention, AttentionContext, Context, Decoder, Sublayer
 
 if TYPE_CHECKING:
+    from batchgen.device.config import DeviceConfig
     from batchgen.model.vision.families import Family
     from batchgen.model.vision.tower import VisionTower
 
@@ -41,9 +42,9 @@ def _batch_patches(platform: Platform) -> int:
 class ImageEncoder:
     """Holds the vision tower and the encoder cache. The tower is loaded when it is first needed."""
 
-    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, platform: Platform) -> None:
-        self._checkpoint, self._decoder, self._platform = checkpoint, decoder, platform
-        self._device = platform.device
+    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, config: "DeviceConfig") -> None:
+        self._checkpoint, self._decoder, self._platform = checkpoint, decoder, config.platform
+        self._device, self._dtype = config.platform.device, config.precision.torch_dtype
         self._tower: VisionTower | None = None
         self._features: dict[int, Tensor] = {}  # by the image's number
 
@@ -51,7 +52,7 @@ class ImageEncoder:
         """Return the vision tower, loading it if need be."""
         if self._tower is None:
             vision, patches = self._checkpoint.vision, _batch_patches(self._platform)
-            self._tower = vision.load_tower(self._device, self._decoder.dtype, patches)
+            self._tower = vision.load_tower(self._device, self._dtype, patches)
         return self._tower
 
     @property
@@ -74,7 +75,8 @@ class ImageEncoder:
             self._device,
         )
         # The decoder holds its hidden state divided by this scale.
-        return ImageInputs(self.family, torch.cat(features) / self._decoder.spec.residual_scale, **tensors)
+        scaled = torch.cat(features).to(self._decoder.dtype) / self._decoder.spec.residual_scale
+        return ImageInputs(self.family, scaled, **tensors)
 
 
 @dataclass(frozen=True)

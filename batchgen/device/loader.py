@@ -65,13 +65,13 @@ def load_runner(
     needs_room = (has_images or (has_images is None and takes_all_memory)) and checkpoint.has_vision_tower
     if needs_room:
         with suppress(Refused):  # Without an image processor, say, rows with images fail.
-            loader.reserved_bytes = image_bytes(checkpoint, config.platform, config.precision.dtype)
+            loader.reserved_bytes = image_bytes(checkpoint, config.platform, config.precision.torch_dtype)
     with ExitStack() as cleanup:
         leader = (
             LeaderRank(config, checkpoint.revision, cleanup) if config.options.tensor_parallel > 1 else None
         )
         runner = loader.load(checkpoint.weights, leader)
-        runner.images = ImageEncoder(checkpoint, runner.decoder, config.platform)
+        runner.images = ImageEncoder(checkpoint, runner.decoder, config)
         if has_images and needs_room:
             runner.images.load()
         return leader.hand_over(runner) if leader else runner

@@ -43,6 +43,7 @@ class Precision:
     # those products runs such a job in plain float32, so that it can be resumed anywhere.
     int16: bool = False
     has_int16: bool = False
+    amx: bool = False  # With AMX, `--dtype bfloat16` is float32 with products and a KV cache in bfloat16.
 
     @classmethod
     def choose(
@@ -51,7 +52,7 @@ class Precision:
         """Return the dtypes for these options. A named dtype is never changed, as a resumed job needs."""
         dtype, computes = options.dtype, platform.computes
         native = stored if stored in (torch.bfloat16, torch.float16) and computes(stored) else torch.float32
-        on_card = platform.device.type == "cuda"
+        on_card, own_layers = platform.device.type == "cuda", not isinstance(spec, TransformersSpec)
         # Before sm_80, only float16 gets tensor cores, and float32 would double the weights. The risk is an
         # overflow, which fails its row with an error that says what to do. A CPU would gain too little.
         if on_card and stored == torch.bfloat16 and not computes(stored) and not spec.overflows_float16:
@@ -64,24 +65,26 @@ class Precision:
         if quant_dtype == torch.int8:
             if platform.device.type != "cpu":
                 raise Refused("--quantize int8 is for CPUs; on a GPU, use --quantize fp8")
-            native = torch.float32
+            native = native if own_layers else torch.float32
         if quant_dtype == FP8 and computes(FP8):
             if dtype not in ("auto", "bfloat16"):
                 raise Refused(f"on a GPU, --quantize fp8 needs bfloat16 around it, not --dtype {dtype}")
             native = torch.bfloat16
         chosen = native if dtype == "auto" else torch.float32 if dtype == "int16" else getattr(torch, dtype)
+        # transformers' layers stay in bfloat16, since loading them in float32 would take twice the memory.
+        amx = chosen == torch.bfloat16 and not on_card and computes(chosen) and own_layers
         # A float32 checkpoint would lose bits in int16, which matters only if nothing else rounds it.
         suits_int16 = chosen == torch.float32 and (stored.itemsize == 2 or quant_dtype == torch.int8)
         has_int16 = not on_card and computes(torch.int16)
         notice = _notice(spec, stored, chosen, dtype == "auto", platform) if on_card else None
         if dtype == "int16" and not has_int16:
             notice = f"{platform.device} has no int16 products, so the model runs in float32, which is slower"
-        if (int4 := options.quantize == "int4") and isinstance(spec, TransformersSpec):
+        if (int4 := options.quantize == "int4") and not own_layers:
             raise Refused(
                 "--quantize int4 needs batchgen's own decoder; with transformers' layers, try fp8 or int8"
             )
         return cls(
-            chosen,
+            torch.float32 if amx else chosen,
             quant_dtype,
             fp8_cache=options.kv_dtype == "fp8",
             imitated=quant_dtype is not None and not computes(quant_dtype),
@@ -90,6 +93,7 @@ class Precision:
             int4=int4,
             int16=dtype == "int16" or (dtype == "auto" and suits_int16 and has_int16),
             has_int16=has_int16,
+            amx=amx,
             deterministic=options.deterministic,
             wide_itemsize=min(stored.itemsize, chosen.itemsize)
             if (int4 or spec.packing) and not on_card
@@ -99,18 +103,23 @@ class Precision:
     @property
     def name(self) -> str:
         """The value of `--dtype` that gives this precision again."""
-        return "int16" if self.int16 else str(self.dtype).removeprefix("torch.")
+        return "int16" if self.int16 else str(self.torch_dtype).removeprefix("torch.")
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        """The dtype of a vision tower, which torch runs."""
+        return torch.bfloat16 if self.amx else self.dtype
 
     @property
     def product_dtype(self) -> torch.dtype:
         """The dtype of the matrix products that are not quantized, and of their weights."""
-        return torch.int16 if self.int16 and self.has_int16 else self.dtype
+        return torch.int16 if self.int16 and self.has_int16 else self.torch_dtype
 
     @property
     def cache_dtype(self) -> torch.dtype:
         if self.fp8_cache and self.has_fp8:
             return FP8
-        return torch.float16 if self.product_dtype == torch.int16 else self.dtype
+        return torch.float16 if self.product_dtype == torch.int16 else self.product_dtype
 
     def packing(self, spec: Spec) -> Packing | None:
         """Return what is packed once the model is loaded, which `--quantize` may change."""
@@ -168,8 +177,8 @@ class Precision:
         return int8_linear
 
     def int8_head(self) -> Callable[[Tensor, Tensor], Linear] | None:
-        """Return the function that makes the head, if that is quantized too. It is only beside int16."""
-        if (self.quant_dtype, self.product_dtype) != (torch.int8, torch.int16) or self.imitated:
+        """Return the function that makes the head, if that is quantized too, as it is beside int16 or AMX."""
+        if self.quant_dtype != torch.int8 or self.product_dtype == self.dtype or self.imitated:
             return None
         from batchgen_kernels.cpu.int8_head import Int8Head
 

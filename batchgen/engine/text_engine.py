@@ -106,7 +106,7 @@ class TextEngine:
                 raise Refused("images need a chat template: leave out --no-chat, or pass --chat-template")
             vision = self._checkpoint.vision
             fingerprint += f"+{vision.fingerprint}" if options.job.image else ""
-            weight_bytes += vision.parameters * self._device_config.precision.dtype.itemsize
+            weight_bytes += vision.parameters * self._device_config.precision.torch_dtype.itemsize
         return ModelInfo(
             revision=self._checkpoint.revision,
             fingerprint=fingerprint,

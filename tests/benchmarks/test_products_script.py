@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from batchgen_kernels import reference
-from batchgen_kernels.cpu.matmul import Product
 from benchmarks import products
 
 
@@ -15,8 +14,9 @@ def run(monkeypatch, **factors):
     """Each product scales its weights by a factor. None stands for one that the processor lacks."""
 
     def candidate(name, factor):
-        product = Product(name, lambda w, bias: reference.linear(w * factor, bias), lambda: bool(factor))
-        return products.Candidate(product, torch.float32, 1e-4)
+        return products.Candidate(
+            name, lambda w, bias: reference.linear(w * factor, bias), 1e-4, lambda: bool(factor)
+        )
 
     monkeypatch.setattr(products, "CANDIDATES", [candidate(*each) for each in factors.items()])
     monkeypatch.setattr(products, "LAYERS", {"1b": [(500, 2000)]})

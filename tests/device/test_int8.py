@@ -56,7 +56,8 @@ def test_a_processor_that_only_imitates_it_says_so(tiny_model, monkeypatch, capl
 def test_the_rest_is_float32_unless_a_type_is_named(tiny_model, monkeypatch):
     monkeypatch.setattr(CpuPlatform, "computes", lambda self, dtype: True)
     assert choose(tiny_model, CpuPlatform()).dtype == torch.float32
-    assert choose(tiny_model, CpuPlatform(), dtype="bfloat16").dtype == torch.bfloat16
+    assert choose(tiny_model, CpuPlatform(), dtype="bfloat16").name == "bfloat16"
+    assert choose(tiny_model, CpuPlatform(), dtype="float16").dtype == torch.float16
 
 
 def test_a_gpu_is_pointed_to_fp8(tiny_model):

@@ -17,7 +17,7 @@ from batchgen.core.options import EngineOptions
 from batchgen.device import process_group
 from batchgen.device.cpu import CpuPlatform
 from batchgen_kernels import cpu
-from batchgen_kernels.cpu import launch, processor
+from batchgen_kernels.cpu import amx, launch, processor
 from batchgen_kernels.cpu.matmul import OneDnnLinear
 from batchgen_kernels.reference.fp8 import quantize_rows
 
@@ -25,7 +25,7 @@ from batchgen_kernels.reference.fp8 import quantize_rows
 def test_bfloat16_follows_the_processor(monkeypatch):
     monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported", raising=False)
     if "NUMBA_CPU_NAME" not in os.environ:
-        assert CpuPlatform().computes(torch.bfloat16) == processor.has("avx512bf16")
+        assert CpuPlatform().computes(torch.bfloat16) == amx.is_supported()
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"architecture": "arm64", "bf16": True})
     assert not CpuPlatform().computes(torch.bfloat16) and CpuPlatform().computes(torch.float32)
 
@@ -35,6 +35,7 @@ def test_bfloat16_is_multiplied_without_onednn(missing, monkeypatch, request):
     names = {"_reorder_linear_weight", "_linear_pointwise"} - {missing}
     kept = types.SimpleNamespace(**{name: getattr(torch.ops.mkldnn, name, None) for name in names})
     monkeypatch.setattr(torch.ops, "mkldnn", kept)
+    monkeypatch.setattr(amx, "is_supported", lambda: False)
     has = processor.has
     monkeypatch.setattr(processor, "has", lambda feature: feature == "avx512bf16" or has(feature))
     request.addfinalizer(OneDnnLinear.works.cache_clear)

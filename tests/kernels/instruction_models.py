@@ -1,6 +1,6 @@
-"""Models of the AVX-512 BF16 and AMX instructions, after Intel's manual, for processors that lack them.
+"""Models of the instructions of gemm_amx.py, after Intel's manual, for processors that lack them.
 
-`plain_dot` is LLVM IR. AMX's registers belong to a thread and last from one instruction to the next, so each
+`round_pair` is LLVM IR. AMX's registers belong to a thread and last from one instruction to the next, so each
 AMX instruction becomes a call to Python. What would be a fault on the processor is added to `faults`.
 """
 
@@ -11,20 +11,15 @@ import threading
 import numpy as np
 from llvmlite import ir
 
-from batchgen_kernels.cpu.numba_types import FLOATS, I64, constant
-from batchgen_kernels.cpu.simd import WORDS, multiply_add
+from batchgen_kernels.cpu.numba_types import I64, narrow, shuffle
 
 faults = []
 registers = {}  # those of each thread that has configured them, as bytes
 
 
-def plain_dot(builder, sums, first, second):
-    """vdpbf16ps adds the upper halves' product first. Subnormals, which it reads as zero, are left out."""
-    for shift in (0, 16):
-        moved = (builder.shl(words, constant(WORDS, shift)) for words in (first, second))
-        factors = (builder.bitcast(builder.and_(x, constant(WORDS, -(2**16))), FLOATS) for x in moved)
-        sums = multiply_add(builder, *factors, sums)
-    return sums
+def round_pair(builder, first, second):
+    """This is vcvtne2ps2bf16. Subnormals, which it turns into zeros, are left out."""
+    return narrow(builder, shuffle(builder, first, second, list(range(2 * first.type.count))), "bfloat16")
 
 
 def own():
@@ -55,6 +50,10 @@ def tilezero(number):
 
 def tileloadd64(number, address, stride):
     own()[number][:] = memory(address, stride, own()[number].shape)
+
+
+def tileloaddt164(number, address, stride):
+    tileloadd64(number, address, stride)
 
 
 def tilestored64(number, address, stride):
@@ -101,6 +100,7 @@ OPERANDS = {
     tilerelease: 0,
     tilezero: 1,
     tileloadd64: 3,
+    tileloaddt164: 3,
     tilestored64: 3,
     tdpbssd: 3,
     tdpbf16ps: 3,

@@ -1,8 +1,8 @@
 """The instructions of AMX, which multiplies small matrices in eight tile registers.
 
-A register has up to 16 rows of 16 words, and a word holds one sum, two bfloat16s or four int8s. Two registers
-hold the left and the right half of gemm.py's tile of sums. The other six form two sets of factors. The
-processor does not rename these registers, so one set is loaded while the other is being multiplied.
+A register has 16 rows of 16 words, and a word holds one sum, two bfloat16s or four int8s. Four registers hold
+the quarters of a tile of sums, two hold the upper and the lower half of a strip, and two hold the left and
+the right half of a panel. So each register that is loaded is used twice.
 """
 
 import ctypes
@@ -18,23 +18,22 @@ from numba import types
 from numba.core import cgutils
 
 from batchgen_kernels.cpu import processor
-from batchgen_kernels.cpu.gemm import HEIGHT, WIDTH
 from batchgen_kernels.cpu.launch import IN_PARALLEL
 from batchgen_kernels.cpu.numba_types import I8, I64, PointerType
-from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import Address, call, instruction
 
-SUMS = (0, 1)
-FACTORS = ((2, 3, 4), (5, 6, 7))  # a strip's words, and the left and the right half of a panel's
-ROWS = (HEIGHT, HEIGHT, *2 * (HEIGHT, LANES, LANES))
+SIDE = 16  # the rows of a register, and the words in a row
+SUMS, INPUTS, WEIGHTS = ((0, 1), (2, 3)), (4, 5), (6, 7)
 # This is palette 1, then the bytes in a row of each register, and then each one's number of rows.
-CONFIGURATION = struct.pack("<B15x8H16x8B8x", 1, *8 * [4 * LANES], *ROWS)
+CONFIGURATION = struct.pack("<B15x8H16x8B8x", 1, *8 * [4 * SIDE], *8 * [SIDE])
+# A panel is read again for each strip. So a strip is loaded with a hint that spares the first-level cache.
+STRIP_LOAD, PANEL_LOAD = "tileloaddt164", "tileloadd64"
 SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA = 158, 0x1023, 18
 
 
 def is_supported() -> bool:
     """Return whether this process may use AMX. Without this call, Linux ends it at the first instruction."""
-    features = all(map(processor.has, ("amx-bf16", "amx-int8", "avx512bw", "avx512vnni")))
+    features = all(map(processor.has, ("amx-bf16", "amx-int8", "avx512bw", "avx512vnni", "avx512bf16")))
     return features and IN_PARALLEL is not None and sys.platform == "linux" and _request_permission()
 
 
@@ -49,10 +48,9 @@ def emit(builder: Builder, name: str, *operands: Value) -> None:
     call(builder, f"llvm.x86.{name}", ir.VoidType(), *operands)
 
 
-def _rows_at(builder: Builder, address: Address, offset: int, stride: Value) -> tuple[Value, Value]:
+def _rows_at(builder: Builder, address: Address, offset: int, stride: int) -> tuple[Value, Value]:
     """Return the operands for rows that begin `offset` words after `address`, and are `stride` apart."""
-    start = builder.gep(address[0], [I64(offset)])
-    return builder.bitcast(start, I8.as_pointer()), builder.mul(stride, I64(4))
+    return builder.bitcast(builder.gep(address[0], [I64(offset)]), I8.as_pointer()), I64(4 * stride)
 
 
 @instruction(types.none)
@@ -70,29 +68,36 @@ def release(builder: Builder) -> None:
 
 @instruction(types.none)
 def zero_sums(builder: Builder) -> None:
-    for register in SUMS:
+    for register in (*SUMS[0], *SUMS[1]):
         emit(builder, "tilezero", I8(register))
 
 
-@instruction(types.none, PointerType)
-def store_sums(builder: Builder, target: Address) -> None:
-    """Write the sums as [HEIGHT, WIDTH]."""
-    for half, register in enumerate(SUMS):
-        emit(builder, "tilestored64", I8(register), *_rows_at(builder, target, half * LANES, I64(WIDTH)))
+@instruction(types.none, PointerType, types.boolean)
+def store_sums(builder: Builder, target: Address, both_halves: Value) -> None:
+    """Write the sums as [2 * SIDE, 2 * SIDE], or only their upper half."""
+
+    def store_half(half: int) -> None:
+        for side, register in enumerate(SUMS[half]):
+            corner = (half * 2 * SIDE + side) * SIDE
+            emit(builder, "tilestored64", I8(register), *_rows_at(builder, target, corner, 2 * SIDE))
+
+    store_half(0)
+    with builder.if_then(both_halves):
+        store_half(1)
 
 
 def _product(name: str) -> Any:
-    @instruction(types.none, PointerType, types.int64, PointerType, types.boolean)
-    def add_product(builder: Builder, strip: Address, stride: Value, panel: Address, odd: Value) -> None:
-        """Add the product of [HEIGHT, LANES] words and [LANES, WIDTH] words. `odd` chooses the registers."""
-        with builder.if_else(odd) as branches:
-            for branch, (inputs, *weights) in zip(branches, FACTORS, strict=True):
-                with branch:
-                    emit(builder, "tileloadd64", I8(inputs), *_rows_at(builder, strip, 0, stride))
-                    for half, register in enumerate(weights):
-                        rows = _rows_at(builder, panel, half * LANES, I64(WIDTH))
-                        emit(builder, "tileloadd64", I8(register), *rows)
-                        emit(builder, name, I8(SUMS[half]), I8(inputs), I8(register))
+    @instruction(types.none, PointerType, PointerType, types.boolean)
+    def add_product(builder: Builder, strip: Address, panel: Address, both_halves: Value) -> None:
+        """Add the product of [2 * SIDE, SIDE] words of a strip and [SIDE, 2 * SIDE] words of a panel."""
+        emit(builder, STRIP_LOAD, I8(INPUTS[0]), *_rows_at(builder, strip, 0, SIDE))
+        for side, register in enumerate(WEIGHTS):
+            emit(builder, PANEL_LOAD, I8(register), *_rows_at(builder, panel, side * SIDE, 2 * SIDE))
+            emit(builder, name, I8(SUMS[0][side]), I8(INPUTS[0]), I8(register))
+        with builder.if_then(both_halves):
+            emit(builder, STRIP_LOAD, I8(INPUTS[1]), *_rows_at(builder, strip, SIDE * SIDE, SIDE))
+            for sums, register in zip(SUMS[1], WEIGHTS, strict=True):
+                emit(builder, name, I8(sums), I8(INPUTS[1]), I8(register))
 
     return add_product
 

@@ -15,7 +15,13 @@ from torch import Tensor
 from batchgen_kernels.cpu.compiler import inlined
 from batchgen_kernels.cpu.launch import UNTIL_DONE, Kernel, empty
 from batchgen_kernels.cpu.numba_types import Constant, Pointer
-from batchgen_kernels.cpu.online_softmax import CHUNK, HEIGHT, RUN, transpose_keys, update_row, update_tile
+from batchgen_kernels.cpu.online_softmax import (
+    CHUNK,
+    HEIGHT,
+    transpose_keys,
+    update_from_cache,
+    update_from_transposed,
+)
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
     exp,
@@ -23,11 +29,13 @@ from batchgen_kernels.cpu.simd import (
     largest,
     load,
     load_up_to,
+    prefetch_all,
     scratch,
     splat,
     store,
     store_up_to,
     total,
+    zero_tile,
 )
 from batchgen_kernels.interface import SPAN_FIELDS, AttentionMetadata, PagedKV, SpanShape
 
@@ -36,7 +44,7 @@ FEW = 8  # with no more rows than this, the keys are not worth transposing
 ITEMS, TASKS = 12, 16  # a task gets up to ITEMS items, as long as each thread still has TASKS tasks
 FIELDS = len(SPAN_FIELDS)
 # The kernel is compiled separately for heads of these sizes, which lets its short loops be unrolled.
-USUAL_DIMS = (64, 128)
+USUAL_DIMS = (64, 128, 256)
 LOWEST = -(2.0**127)  # the base of a row that has seen no key; with -inf, score - base could be NaN
 
 
@@ -48,7 +56,7 @@ def attend(
     queries: Tensor, cache: PagedKV, batch: AttentionMetadata, scale: float, window: int, softcap: float,
     sinks: Tensor | None = None, invariant: bool = False,
 ) -> Tensor:  # fmt: skip
-    """If `invariant`, every row is updated in a tile, and chunks begin at multiples of their size."""
+    """If `invariant`, the keys are always transposed, and chunks begin at multiples of their size."""
     tokens, heads, dim = queries.shape
     # Latent attention's values are summed at the width of their keys, and the surplus is never written.
     _, kv_heads, block_size, value_dim = cache.values.shape
@@ -56,11 +64,13 @@ def attend(
         queries = queries.contiguous()
     out = empty(tokens, heads * value_dim, dtype=queries.dtype)
     usual_dim, tasks = dim if dim in USUAL_DIMS else 0, TASKS * torch.get_num_threads()
+    group = heads // kv_heads  # One token's rows are cut into equal tiles.
+    few_height = math.ceil(group / math.ceil(group / HEIGHT)) if usual_dim else HEIGHT
     for launch in batch.launches:
         _attend(
             UNTIL_DONE, launch.spans.contiguous(), launch.count, tasks, queries, queries.stride(0), out,
-            heads, kv_heads, dim, usual_dim, value_dim, cache.keys, cache.values, sinks, block_size,
-            batch.tables, batch.tables.stride(0), batch.positions, batch.last_seen,
+            heads, kv_heads, dim, usual_dim, few_height, value_dim, cache.keys, cache.values, sinks,
+            block_size, batch.tables, batch.tables.stride(0), batch.positions, batch.last_seen,
             batch.partial, batch.partial_lse, scale, window, softcap, int(invariant),
         )  # fmt: skip
     return out
@@ -69,10 +79,10 @@ def attend(
 @Kernel
 def _attend(
     task: int, spans: Pointer, span_count: Pointer, tasks: int, queries: Pointer, stride: int, out: Pointer,
-    heads: int, kv_heads: int, any_dim: int, usual_dim: Constant, value_dim: int, keys: Pointer,
-    values: Pointer, sinks: Pointer, block_size: int, tables: Pointer, table_width: int, positions: Pointer,
-    last_seen: Pointer, partial: Pointer, partial_lse: Pointer, scale: float, window: int, softcap: float,
-    invariant: int,
+    heads: int, kv_heads: int, any_dim: int, usual_dim: Constant, few_height: Constant, value_dim: int,
+    keys: Pointer, values: Pointer, sinks: Pointer, block_size: int, tables: Pointer, table_width: int,
+    positions: Pointer, last_seen: Pointer, partial: Pointer, partial_lse: Pointer, scale: float, window: int,
+    softcap: float, invariant: int,
 ) -> int:  # fmt: skip
     items = span_count[0] * kv_heads
     each = max(1, min(ITEMS, items // tasks))
@@ -114,8 +124,9 @@ def _attend(
                     1 + span[7] if source >= 0 else 0, heads, dim, width,
                 )  # fmt: skip
                 token, head = (token + 1, 0) if head + 1 == group else (token, head + 1)
-            one_by_one = rows <= FEW and dim % RUN == 0 and not invariant
-            for row in range(rows, 0 if one_by_one else (rows + HEIGHT - 1) // HEIGHT * HEIGHT):
+            is_few = rows <= FEW and dim % LANES == 0 and not invariant
+            height = few_height if is_few else HEIGHT
+            for row in range(rows, (rows + height - 1) // height * height):
                 lowest[row], highest[row], bases[row] = 0, -1, LOWEST  # a tile's spare rows see no key
                 store(masses + row * LANES, 0)
                 for at in range(row * width, (row + 1) * width, LANES):
@@ -134,21 +145,24 @@ def _attend(
                         ahead, tables + next_span[2] * table_width, next_span[3], next_span[4],
                         next_head, kv_heads, block_size, dim, 0,
                     )  # fmt: skip
-                if one_by_one:
-                    for row in range(rows):
-                        update_row(
-                            sums + row * width, bases + row, masses + row * LANES, scaled + row * width,
-                            lowest[row] - key, highest[row] - key, keys, values, places, ahead,
-                            row == 0, row == min(1, rows - 1), dim, softcap,
+                if not is_few:
+                    transpose_keys(transposed, keys, places, dim)
+                    for at in range(CHUNK if rows <= HEIGHT else 0):  # There is no second tile to do this.
+                        prefetch_all(values + ahead[at], dim)
+                for row in range(0, rows, height):
+                    own_sums, own_masses = sums + row * width, masses + row * LANES
+                    if is_few:
+                        update_from_cache(
+                            zero_tile(few_height), own_sums, bases + row, own_masses, scaled + row * width,
+                            lowest + row, highest + row, key, keys, values, places, ahead,
+                            dim, width, softcap,
                         )  # fmt: skip
-                    continue
-                transpose_keys(transposed, keys, values, places, dim)
-                for row in range(0, rows, HEIGHT):
-                    update_tile(
-                        sums + row * width, bases + row, masses + row * LANES, scaled + row * width,
-                        lowest + row, highest + row, key, transposed, keys, values, places, ahead, row == 0,
-                        dim, width, softcap,
-                    )  # fmt: skip
+                    else:
+                        update_from_transposed(
+                            own_sums, bases + row, own_masses, scaled + row * width,
+                            lowest + row, highest + row, key, transposed, values if row else keys, values,
+                            places, ahead, dim, width, softcap,
+                        )  # fmt: skip
 
             for row in range(rows):
                 mass = total(load(masses + row * LANES))

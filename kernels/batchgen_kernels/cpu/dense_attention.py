@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from batchgen_kernels.cpu.gemm import HEIGHT, MAX_SCRATCH, WIDTH, full_tile
+from batchgen_kernels.cpu.gemm import HEIGHT, MAX_SCRATCH, WIDTH
 from batchgen_kernels.cpu.launch import Kernel
 from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.processor import LANES
@@ -28,6 +28,7 @@ from batchgen_kernels.cpu.simd import (
     store_up_to,
     total,
     where,
+    zero_tile,
 )
 
 TILE = HEIGHT * WIDTH
@@ -68,7 +69,7 @@ def _attend(
             for at in range(dim):
                 queries[at * HEIGHT + row] = query[at] * scale
         for panel in range(panels):
-            tile, key = full_tile(), own_keys + panel * dim * WIDTH
+            tile, key = zero_tile(HEIGHT), own_keys + panel * dim * WIDTH
             for at in range(dim):
                 left, right = load(key + at * WIDTH), load(key + at * WIDTH + LANES)
                 tile = add_outer(tile, queries + at * HEIGHT, 1, left, right)
@@ -90,7 +91,7 @@ def _attend(
             shares[row] = 1 / total(mass)
 
         for column in range(0, dim, WIDTH):
-            tile = full_tile()
+            tile = zero_tile(HEIGHT)
             for panel in range(panels):
                 value, weights = own_values + (column * panels + panel * WIDTH) * WIDTH, scores + panel * TILE
                 for at in range(WIDTH):

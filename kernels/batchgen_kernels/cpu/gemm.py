@@ -36,15 +36,12 @@ from batchgen_kernels.cpu.simd import (
 from batchgen_kernels.interface import ActivationSpec, Norm, Prologue
 
 HEIGHT, WIDTH = REGISTERS * 3 // 8, 2 * LANES  # a tile of sums takes three quarters of the registers
-THIRD = HEIGHT // 3  # the last strip may use a tile of one or two thirds of the height
-# The most strips and panels in a unit of work. They are few enough to stay in the second-level cache.
-UNIT_STRIPS, UNIT_PANELS = 72 // HEIGHT, 16
+THIRD, TWO_THIRDS = HEIGHT // 3, 2 * HEIGHT // 3  # the last strip may use a tile of such a height
+UNIT_PANELS = 16  # the most in a unit of work
 UNITS_PER_THREAD = 16  # cores differ in speed, so with one equal share each, the fast ones would wait
 LINE = 16  # the floats in a cache line
 HEADER = 2 * LINE  # floats before the first strip; they keep the counter of claimed units in a line by itself
 MAX_SCRATCH = 2**16  # floats; scratch memory is on a thread's stack, which may be small
-
-_third, _two_thirds, full_tile = zero_tile(THIRD), zero_tile(2 * THIRD), zero_tile(HEIGHT)
 
 
 class Scaling(NamedTuple):
@@ -56,6 +53,11 @@ class Scaling(NamedTuple):
     g_idx: Tensor | None = None  # [panel_length] int32
     group: int = 0
     groups: int = 0
+
+
+@inlined
+def _nothing() -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -77,10 +79,16 @@ class Format:
     sum_strip: Callable[..., None]
     packing: int = 1  # so many rows of a panel are stored as one
     piece_step: int = LANES  # a piece begins at a multiple of this many rows
+    height: int = HEIGHT  # the tokens in a strip
+    unit_tokens: int = 72  # the most in a unit of work; a piece of them stays in the second-level cache
+    pack_tasks: int = 1  # so many tasks share the packing of a strip
+    begin: Callable[[], None] = _nothing  # each task of the product calls these two around its work
+    end: Callable[[], None] = _nothing
 
     @cached_property
     def pack(self) -> Kernel:
-        return Kernel(_pack_function(self), variant=self.pack_tokens.__module__)
+        function = self.pack_tokens  # Formats that have the same one share their machine code.
+        return Kernel(_pack_function(self), variant=f"{function.__module__} {function.__name__}")
 
     @cached_property
     def multiply(self) -> Kernel:
@@ -125,11 +133,11 @@ class PanelLinear:
         norm = prologue if isinstance(prologue, Norm) else None
         activation = prologue if isinstance(prologue, ActivationSpec) else None
         assert width == self.inputs * (2 if activation and activation.gated else 1)
-        count = -(-tokens // HEIGHT)
+        count = -(-tokens // self.format.height)
         strips = empty(HEADER + count * self.format.strip_size(self.inputs), dtype=torch.float32)
         self.format.pack(
-            count, strips, x, x.stride(0), tokens, self.inputs, *norm_arguments(norm),
-            *activation_arguments(activation),
+            count * self.format.pack_tasks, strips, x, x.stride(0), tokens, self.inputs,
+            *norm_arguments(norm), *activation_arguments(activation),
         )  # fmt: skip
         return strips
 
@@ -141,20 +149,22 @@ def activation_arguments(spec: ActivationSpec | None) -> tuple[bool, float, floa
 
 def _pack_function(format: Format) -> Callable[..., None]:
     strip_size, at_once, pack_tokens = format.strip_size, format.tokens_at_once, format.pack_tokens
+    height, parts = format.height, format.pack_tasks
 
     def pack(
         task: int, strips: Pointer, x: Pointer, stride: int, tokens: int, inputs: int,
         weight: Pointer, bias: Pointer, eps: float, centered: int,
         activates: int, a: float, b: float, gated: int,
     ) -> None:  # fmt: skip
-        """Pack one strip. Its tokens are normalized first if there is a `weight`, or may be activated."""
+        """Pack a part of a strip. It is normalized first if there is a `weight`, or may be activated."""
         if task == 0:
             strips[0] = 0  # no unit of the product has been claimed yet
-        strip, count = strips + HEADER + task * strip_size(inputs), min(HEIGHT, tokens - task * HEIGHT)
+        number, begin = task // parts, task % parts * (height // parts)
+        strip, count = strips + HEADER + number * strip_size(inputs), min(height, tokens - number * height)
         fused = bool(weight) or activates > 0
         rows = scratch(at_once * inputs if fused else 0)
-        for first in range(0, count, at_once):
-            source = x + (task * HEIGHT + first) * stride
+        for first in range(begin, min(count, begin + height // parts), at_once):
+            source = x + (number * height + first) * stride
             if not fused:
                 pack_tokens(strip, count, first, source, stride, inputs)
                 continue
@@ -173,6 +183,7 @@ def _pack_function(format: Format) -> Callable[..., None]:
 def _multiply_function(format: Format) -> Callable[..., None]:
     panel_length, strip_size, piece_step = format.panel_length, format.strip_size, format.piece_step
     piece_length, sum_strip, packing = format.piece_length, format.sum_strip, format.packing
+    height, unit_tokens, begin_task, end_task = format.height, format.unit_tokens, format.begin, format.end
 
     def multiply(
         task: int, tasks: int, out: Pointer, strips: Pointer, panels: Pointer,
@@ -185,19 +196,20 @@ def _multiply_function(format: Format) -> Callable[..., None]:
         """
         length, all_panels = panel_length(inputs), (outputs + WIDTH - 1) // WIDTH
         pieces = (length + piece_length - 1) // piece_length if piece_length else 1
-        down = (tokens + UNIT_STRIPS * HEIGHT - 1) // (UNIT_STRIPS * HEIGHT)  # units along the tokens
+        down = (tokens + unit_tokens - 1) // unit_tokens  # units along the tokens
         # The strips of a long input leave the cache between units, so its units get more panels.
         wanted = all_panels * down * min(max(pieces - 1, 1), 4) // (tasks * UNITS_PER_THREAD)
         unit_width = max(1, min(UNIT_PANELS, wanted)) * WIDTH
-        sums, spare = scratch(HEIGHT * WIDTH), scratch(piece_length * WIDTH)
+        sums, spare = scratch(height * WIDTH), scratch(piece_length * WIDTH)
         unit, scaling = task, (output_scales, scales, zeros, g_idx, group, groups)
+        begin_task()
         while unit < down * ((outputs + unit_width - 1) // unit_width):
-            top, bottom = _part_of(tokens, HEIGHT, unit % down, down)
+            top, bottom = _part_of(tokens, height, unit % down, down)
             left = unit // down * unit_width
             right = min(outputs, left + unit_width)
             for piece in range(pieces):
                 start, end = _part_of(length, piece_step, piece, pieces)
-                first_strip = strips + HEADER + top // HEIGHT * strip_size(inputs) + start * HEIGHT
+                first_strip = strips + HEADER + top // height * strip_size(inputs) + start * height
                 for column in range(left, right, WIDTH):
                     if column + WIDTH < right:
                         ahead = (column + WIDTH) * length + start * WIDTH
@@ -214,6 +226,7 @@ def _multiply_function(format: Format) -> Callable[..., None]:
                         panels + ahead // packing, bias + column, bool(bias) and piece == 0, adds + piece > 0,
                         sums, spare,
                     )  # fmt: skip
+        end_task()
 
     @routine
     def multiply_piece(
@@ -222,12 +235,12 @@ def _multiply_function(format: Format) -> Callable[..., None]:
         bias: Pointer, biased: bool, adds: bool, sums: Pointer, spare: Pointer,
     ) -> None:  # fmt: skip
         """Multiply one piece of one panel by each of a unit's strips."""
-        count = (tokens + HEIGHT - 1) // HEIGHT
+        count = (tokens + height - 1) // height
         pace = (WIDTH + count - 1) // count  # each strip prefetches its share of the next piece
         for turn in range(count):
             # Packed weights are widened in the first turn. A short last strip has time to spare for that.
             number = (turn or count) - 1 if packing > 1 else turn
-            rows, corner = min(HEIGHT, tokens - number * HEIGHT), out + number * HEIGHT * stride
+            rows, corner = min(height, tokens - number * height), out + number * height * stride
             for row in range(rows):
                 prefetch(corner + row * stride)
                 prefetch(corner + row * stride + LANES)
@@ -245,11 +258,11 @@ def _multiply_function(format: Format) -> Callable[..., None]:
 def in_lowest_tile(tokens: int, sum_tile: Callable[..., None], arguments: tuple[Any, ...]) -> None:
     """Call `sum_tile(tile, *arguments)` with the lowest tile of zeros that has a row for each token."""
     if tokens <= THIRD:
-        sum_tile(_third(), *arguments)
-    elif tokens <= 2 * THIRD:
-        sum_tile(_two_thirds(), *arguments)
+        sum_tile(zero_tile(THIRD), *arguments)
+    elif tokens <= TWO_THIRDS:
+        sum_tile(zero_tile(TWO_THIRDS), *arguments)
     else:
-        sum_tile(full_tile(), *arguments)
+        sum_tile(zero_tile(HEIGHT), *arguments)
 
 
 @inlined

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from batchgen_kernels.cpu.compiler import inlined, routine
-from batchgen_kernels.cpu.gemm import HEIGHT, WIDTH, Format, PanelLinear, Scaling, full_tile, in_lowest_tile
+from batchgen_kernels.cpu.gemm import HEIGHT, WIDTH, Format, PanelLinear, Scaling, in_lowest_tile
 from batchgen_kernels.cpu.launch import Kernel, dense_rows
 from batchgen_kernels.cpu.numba_types import Pointer, Pointers, Tile
 from batchgen_kernels.cpu.processor import LANES
@@ -26,6 +26,7 @@ from batchgen_kernels.cpu.simd import (
     store_pair,
     store_tile,
     transpose,
+    zero_tile,
 )
 
 UNROLL = 4
@@ -100,7 +101,7 @@ def _sum_strip(
     if not reuses:
         in_lowest_tile(tokens, sum_tile, (sums, strip, weights, length, ahead, pace, True, None))
     elif turn == 0:
-        sum_tile(full_tile(), sums, strip, weights, length, ahead, pace, False, widened)
+        sum_tile(zero_tile(HEIGHT), sums, strip, weights, length, ahead, pace, False, widened)
     else:
         in_lowest_tile(tokens, sum_tile, (sums, strip, widened, length, ahead, pace, False, None))
 

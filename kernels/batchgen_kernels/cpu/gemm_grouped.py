@@ -13,7 +13,7 @@ import torch
 from numba import float32
 from torch import Tensor
 
-from batchgen_kernels.cpu.gemm import HEADER, HEIGHT, PanelLinear, activation_arguments
+from batchgen_kernels.cpu.gemm import HEADER, PanelLinear, activation_arguments
 from batchgen_kernels.cpu.launch import UNTIL_DONE, Kernel, dense_rows, empty
 from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.simd import call_task, integer_scratch
@@ -31,16 +31,19 @@ class Groups(NamedTuple):
     of_strips: Tensor  # [most strips]: the group that each strip of the input belongs to
 
 
-def sort_by_expert(topk_ids: Tensor, experts: int) -> tuple[Tensor, Groups]:
-    """Return the row of each of the tokens' choices, once they are sorted by expert, and the groups."""
+def sort_by_expert(topk_ids: Tensor, experts: int, height: int) -> tuple[Tensor, Groups]:
+    """Return the row of each of the tokens' choices, once they are sorted by expert, and the groups.
+
+    A strip holds `height` rows.
+    """
     rows = topk_ids.numel()
     places, most = empty(rows, dtype=torch.int64), min(rows, experts)
     groups = Groups(
         empty(2, dtype=torch.int64),
         empty(most, GROUP_FIELDS, dtype=torch.int64),
-        empty(most + (rows - most) // HEIGHT, dtype=torch.int64),
+        empty(most + (rows - most) // height, dtype=torch.int64),
     )
-    _sort(1, topk_ids, rows, experts, places, *groups)
+    _sort(1, topk_ids, rows, experts, height, places, *groups)
     return places, groups
 
 
@@ -70,7 +73,7 @@ class GroupedLinear:
         inputs, size = layer.inputs, layer.format.strip_size(layer.inputs)
         strips = empty(len(groups.table) * HEADER + len(groups.of_strips) * size, dtype=torch.float32)
         _pack(
-            UNTIL_DONE, self.pack, *groups, strips, size, x, x.stride(0), inputs,
+            UNTIL_DONE, self.pack, layer.format.pack_tasks, *groups, strips, size, x, x.stride(0), inputs,
             *activation_arguments(self.activation),
         )  # fmt: skip
         out = empty(len(x), layer.outputs, dtype=torch.float32)
@@ -90,7 +93,7 @@ def _describe(layer: PanelLinear) -> list[int]:
 
 @Kernel
 def _sort(
-    task: int, ids: Pointer, rows: int, experts: int, places: Pointer,
+    task: int, ids: Pointer, rows: int, experts: int, height: int, places: Pointer,
     sizes: Pointer, groups: Pointer, of_strips: Pointer,
 ) -> None:  # fmt: skip
     """This is a counting sort."""
@@ -104,7 +107,7 @@ def _sort(
         if counts[expert]:
             group, next_rows[expert] = groups + number * GROUP_FIELDS, row
             group[0], group[1], group[2], group[3] = expert, row, counts[expert], strip
-            for _ in range(0, counts[expert], HEIGHT):
+            for _ in range(0, counts[expert], height):
                 of_strips[strip] = number
                 strip += 1
             number, row = number + 1, row + counts[expert]
@@ -116,17 +119,17 @@ def _sort(
 
 @Kernel
 def _pack(
-    task: int, pack: int, sizes: Pointer, groups: Pointer, of_strips: Pointer, strips: Pointer, size: int,
-    x: Pointer, stride: int, inputs: int, activates: int, a: float, b: float, gated: int,
+    task: int, pack: int, parts: int, sizes: Pointer, groups: Pointer, of_strips: Pointer, strips: Pointer,
+    size: int, x: Pointer, stride: int, inputs: int, activates: int, a: float, b: float, gated: int,
 ) -> int:  # fmt: skip
-    """Pack one strip. Each group's strips follow a header of their own."""
-    if task >= sizes[1]:
+    """Pack one of a strip's `parts`. Each group's strips follow a header of their own."""
+    if task >= sizes[1] * parts:
         return 1
-    number = of_strips[task]
+    number = of_strips[task // parts]
     group = groups + number * GROUP_FIELDS
     own = (strips + number * HEADER + group[3] * size, x + group[1] * stride, stride, group[2], inputs)
     no_norm = (0, 0, float32(0), 0)
-    call_task(pack, task - group[3], own + no_norm + (activates, a, b, gated))
+    call_task(pack, task - group[3] * parts, own + no_norm + (activates, a, b, gated))
     return 0
 
 

@@ -101,12 +101,7 @@ def _round_token(strip: Pointer, tokens: int, token: int, row: Pointer, stride: 
     record = strip + token * TOKEN_STRIDE
     unused = HEIGHT - tokens if token == tokens - 1 else 0  # the strip's rows after its last token
     for start in range(0, inputs, GROUP):
-        peaks, not_finite, sums = splat(TINY), splat(0), splat(0)
-        for at in range(start, start + GROUP, LANES):
-            x = load_up_to(row + at, inputs - at, 0)
-            peaks, not_finite = maximum(x, maximum(0 - x, peaks)), not_finite + x * 0
-        # An integer cannot hold NaN or infinity, so such an input makes the scale NaN.
-        peak = largest(peaks) + total(not_finite)
+        peak, sums = group_peak(row + start, inputs - start), splat(0)
         for at in range(0, GROUP, LANES):
             x = load_up_to(row + start + at, inputs - start - at, 0)
             sums += store_rounded(record + at // 4 * SPREAD * WORD_STRIDE, WORD_STRIDE, x * (LARGEST / peak))
@@ -115,6 +110,16 @@ def _round_token(strip: Pointer, tokens: int, token: int, row: Pointer, stride: 
         for other in range(1, 1 + unused):
             record[other * TOKEN_STRIDE + SCALE] = 0  # what was there may be subnormal, which is slow
         record = record + HEIGHT * RECORD
+
+
+@inlined
+def group_peak(group: Pointer, count: int) -> float:
+    """Return a group's largest magnitude. An integer cannot hold NaN or infinity, so those give NaN."""
+    peaks, not_finite = splat(TINY), splat(0)
+    for at in range(0, GROUP, LANES):
+        x = load_up_to(group + at, count - at, 0)
+        peaks, not_finite = maximum(x, maximum(0 - x, peaks)), not_finite + x * 0
+    return largest(peaks) + total(not_finite)
 
 
 @inlined

@@ -33,8 +33,6 @@ from batchgen_kernels.cpu.simd import (
 from batchgen_kernels.cpu.unpacking import MINIFLOATS, decoder, load_numbers
 from batchgen_kernels.packed import BITS, Numbers, PackedWeight
 
-_one_row, _third = zero_tile(1), zero_tile(THIRD)
-
 
 class UnpackingLinear(PanelLinear):
     """A linear layer that keeps its weight packed, and computes in float32."""
@@ -143,16 +141,16 @@ def _format(numbers: Numbers) -> Format:
     ) -> None:  # fmt: skip
         piece, has_g_idx = (words, scaling, column, start, length, ahead, pace), bool(scaling[3])
         if count == 1 and tokens == 1 and not has_g_idx:
-            store_tile(sums, unpack(_one_row(), strip, None, *piece))
+            store_tile(sums, unpack(zero_tile(1), strip, None, *piece))
         elif count == 1 and tokens <= THIRD and not has_g_idx:
-            store_tile(sums, unpack(_third(), strip, None, *piece))
+            store_tile(sums, unpack(zero_tile(THIRD), strip, None, *piece))
         elif turn == 0 and tokens <= THIRD and not has_g_idx:
-            store_tile(sums, unpack(_third(), strip, widened, *piece))
+            store_tile(sums, unpack(zero_tile(THIRD), strip, widened, *piece))
         else:
             if turn == 0 and has_g_idx:
                 unpack_by_g_idx(widened, words, scaling, column, start, length)
             elif turn == 0:
-                unpack(_one_row(), None, widened, *piece)
+                unpack(zero_tile(1), None, widened, *piece)
             share = (pace + packing - 1) // packing  # of a row of the next piece, for each input
             in_lowest_tile(tokens, sum_tile, (sums, strip, widened, length, ahead, share, False, None))
 

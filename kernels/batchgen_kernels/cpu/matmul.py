@@ -4,18 +4,18 @@ The choice depends only on the processor and the dtype. A choice by timing could
 next, and would change the last bits of every result.
 """
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from batchgen_kernels import reference
-from batchgen_kernels.cpu import amx, gemm_bfloat16, gemm_int8, processor
+from batchgen_kernels.cpu import amx, processor
 from batchgen_kernels.cpu.gemm_amx import AmxBfloat16Linear, AmxInt8Linear
 from batchgen_kernels.cpu.gemm_float import FloatLinear
+from batchgen_kernels.cpu.gemm_int8 import Int8Linear
 from batchgen_kernels.cpu.gemm_packed import UnpackingLinear
 from batchgen_kernels.cpu.launch import IN_PARALLEL
 from batchgen_kernels.interface import Linear
@@ -26,16 +26,18 @@ TYPICAL_TOKENS = 128  # oneDNN packs a weight for an expected number of tokens
 
 def linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None) -> Linear:
     dtype = dtype or weight.dtype
-    if dtype == torch.bfloat16 and (product := _first_supported(BFLOAT16_PRODUCTS)):
-        return product.pack(weight.to(dtype), bias)
-    if FLOAT32.is_supported():
+    if dtype == torch.bfloat16 and amx.is_supported():
+        return AmxBfloat16Linear.pack(weight, bias)
+    if dtype == torch.bfloat16 and processor.has("avx512bf16") and OneDnnLinear.works(dtype):
+        return OneDnnLinear.pack(weight.to(dtype), bias)
+    if processor.has("fma") and IN_PARALLEL is not None:
         is_exact = dtype == torch.float32 and weight.dtype.itemsize == 2  # The panels can keep its 16 bits.
-        return FLOAT32.pack(weight if is_exact else weight.to(dtype), bias)
+        return FloatLinear.pack(weight if is_exact else weight.to(dtype), bias)
     return reference.linear(weight, bias, dtype)  # On Arm, ours has not been timed against torch's.
 
 
 def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    return (_first_supported(INT8_PRODUCTS) or INT8).pack(weight, bias)
+    return (AmxInt8Linear if amx.is_supported() else Int8Linear).pack(weight, bias)
 
 
 def packed_linear(weight: PackedWeight, bias: Tensor | None) -> Linear:
@@ -46,7 +48,10 @@ def packed_linear(weight: PackedWeight, bias: Tensor | None) -> Linear:
 
 @dataclass(frozen=True)
 class OneDnnLinear:
-    """A linear layer through oneDNN, which uses the processor's bfloat16 instructions, including AMX."""
+    """A linear layer through oneDNN, for processors that have AVX-512 BF16 and no AMX.
+
+    On AMX it reads past the end of a row of the input, so a NaN in one token can spoil the token before it.
+    """
 
     packed: Tensor  # the weight, in oneDNN's own layout
     bias: Tensor | None
@@ -71,30 +76,3 @@ class OneDnnLinear:
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         return residual.add_(self(x))
-
-
-class Product(NamedTuple):
-    name: str
-    pack: Callable[[Tensor, Tensor | None], Linear]
-    is_supported: Callable[[], bool]
-
-
-def _first_supported(products: Iterable[Product]) -> Product | None:
-    return next((each for each in products if each.is_supported()), None)
-
-
-ONEDNN = Product(
-    "oneDNN bfloat16",
-    OneDnnLinear.pack,
-    lambda: processor.has("avx512bf16") and OneDnnLinear.works(torch.bfloat16),
-)
-FLOAT32 = Product("float32", FloatLinear.pack, lambda: processor.has("fma") and IN_PARALLEL is not None)
-BFLOAT16 = Product("bfloat16", gemm_bfloat16.Bfloat16Linear.pack, gemm_bfloat16.is_supported)
-AMX_BFLOAT16 = Product("AMX bfloat16", AmxBfloat16Linear.pack, amx.is_supported)
-INT8 = Product("int8", gemm_int8.Int8Linear.pack, gemm_int8.is_supported)
-AMX_INT8 = Product("AMX int8", AmxInt8Linear.pack, amx.is_supported)
-
-# A layer gets the first product that the processor has. Those after FLOAT32 and INT8 are never reached,
-# because their speed has not been measured. Move one to the front if benchmarks/products.py shows a gain.
-BFLOAT16_PRODUCTS = (ONEDNN, FLOAT32, AMX_BFLOAT16, BFLOAT16)
-INT8_PRODUCTS = (INT8, AMX_INT8)

@@ -54,7 +54,8 @@ class GroupedExperts:
 
     def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         x, (tokens, top_k), width = dense_rows(x), topk_ids.shape, x.shape[1]
-        places, groups = sort_by_expert(topk_ids.contiguous(), len(self.up.layers))
+        layers = self.up.layers
+        places, groups = sort_by_expert(topk_ids.contiguous(), len(layers), layers[0].format.height)
         each = rows_per_task(top_k * width)
         tasks, rows = -(-tokens // each), empty(tokens * top_k, width, dtype=torch.float32)
         _dispatch(tasks, each, tokens, top_k, width, places, x, x.stride(0), rows)

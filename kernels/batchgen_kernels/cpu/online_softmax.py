@@ -4,30 +4,30 @@ A row's state has three parts. Its `base` is subtracted from each score before t
 the sum of the weights so far, spread over the lanes of a vector. Its `sums` are the weighted sum of values.
 `places` holds the cache offset of each key of the chunk, and `ahead` those of the next chunk, to prefetch.
 
-Many rows are updated in tiles, by two small matrix products, for which the keys are transposed. A few rows
-are updated one by one, straight from the cache, because transposing would take longer than all the rest.
+Rows are updated in tiles, by two small matrix products, so that they share each key and value that is loaded.
+For many rows the keys are transposed first. A few rows read them straight from the cache, because transposing
+would take longer than all the rest.
 """
 
 import math
 
 from batchgen_kernels.cpu.compiler import inlined
-from batchgen_kernels.cpu.numba_types import Pointer, Vector
+from batchgen_kernels.cpu.numba_types import Pointer, Tile, Vector
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
-    add_gathered,
+    add_lanewise,
     add_outer,
     any_lane,
     exp,
     lane_numbers,
     largest,
-    line_length,
     load,
     load_up_to,
     maximum,
-    prefetch,
+    prefetch_all,
     scratch,
-    splat,
     store,
+    store_rows,
     store_tile,
     totals,
     transpose,
@@ -36,94 +36,106 @@ from batchgen_kernels.cpu.simd import (
 )
 
 CHUNK = 2 * LANES  # the keys in a chunk, which is also the width of a tile
-HEIGHT = 4  # the rows in a tile
-RUN = 4 * LANES  # how many of its sums a single row updates at a time
+HEIGHT = 4  # the most rows in a tile
 
 # A key's weight is exp(score - base). The base is raised only when a score exceeds it by this much, so most
 # chunks need neither a maximum across the lanes nor a rescaling of the sums.
 HEADROOM = 8.0
 
-_tile_of_zeros, _lanes_of_zeros = zero_tile(HEIGHT), zero_tile(LANES // 2)
-
 
 @inlined
-def update_row(
-    sums: Pointer, base: Pointer, mass: Pointer, query: Pointer, first: int, last: int,
-    keys: Pointer, values: Pointer, places: Pointer, ahead: Pointer, fetches_keys: bool, fetches_values: bool,
-    dim: int, softcap: float,
+def update_from_cache(
+    zeros: Tile, sums: Pointer, bases: Pointer, masses: Pointer, queries: Pointer,
+    lowest: Pointer, highest: Pointer, start: int, keys: Pointer, values: Pointer,
+    places: Pointer, ahead: Pointer, dim: int, width: int, softcap: float,
 ) -> None:  # fmt: skip
-    """Update one row, which sees the chunk's keys from `first` to `last`."""
-    weights = scratch(CHUNK)
-    for half in range(0, CHUNK, LANES):
-        tile = _lanes_of_zeros()
-        for at in range(0, dim if half <= last else 0, LANES):
-            tile = add_gathered(tile, load(query + at), keys + at, places + half)
-        store(weights + half, totals(tile))
-    _weigh(weights, sums, base, mass, first, last, dim, softcap)
-
-    for column in range(0, dim, RUN):
-        a = b = c = d = splat(0)
-        for key in range(min(CHUNK, last + 1)):
-            value, weight = values + places[key] + column, weights[key]
-            a, b = a + weight * load(value), b + weight * load(value + LANES)
-            c, d = c + weight * load(value + 2 * LANES), d + weight * load(value + 3 * LANES)
-            if fetches_keys:
-                _fetch_run(keys + ahead[key] + column, RUN)
-            if fetches_values:
-                _fetch_run(values + ahead[key] + column, RUN)
-        for at, vector in enumerate((a, b, c, d)):
-            place = sums + column + at * LANES
-            store(place, load(place) + vector)
+    """Update a tile's rows, which are `width` apart, with the chunk that begins at position `start`."""
+    rows = len(zeros) // 2
+    count = _keys_seen(highest, rows, start)
+    weights, terms = scratch(rows * CHUNK), scratch(rows * CHUNK * LANES)  # A score is the total of a vector.
+    for key in range(0, count, 2):
+        tile, left, right = zeros, keys + places[key], keys + places[key + 1]
+        for at in range(0, dim, LANES):
+            tile = add_lanewise(tile, queries + at, width, load(left + at), load(right + at))
+        store_rows(terms + key * LANES, CHUNK * LANES, tile)
+        prefetch_all(keys + ahead[key], dim)
+        prefetch_all(keys + ahead[key + 1], dim)
+    for half in range(0, count, LANES):
+        for row in range(rows):
+            store(weights + row * CHUNK + half, totals(terms + (row * CHUNK + half) * LANES))
+    _weigh_rows(weights, sums, bases, masses, lowest, highest, start, rows, width, softcap)
+    _add_values(zeros, sums, weights, count, values, places, values, ahead, dim, width)
+    for key in range(count, CHUNK):
+        prefetch_all(keys + ahead[key], dim)
+        prefetch_all(values + ahead[key], dim)
 
 
 @inlined
-def transpose_keys(transposed: Pointer, keys: Pointer, values: Pointer, places: Pointer, dim: int) -> None:
-    """Transpose a chunk's keys, so that one vector can hold many keys' scores, and prefetch its values."""
+def transpose_keys(transposed: Pointer, keys: Pointer, places: Pointer, dim: int) -> None:
+    """Transpose a chunk's keys, so that one vector can hold many keys' scores."""
     for key in range(0, CHUNK, LANES):
         for at in range(0, dim, LANES):
-            transpose(transposed + at * CHUNK + key, CHUNK, keys + at, places + key, dim - at)
-            for lane in range(LANES):
-                prefetch(values + places[key + lane] + at)
+            count = LANES if dim % LANES == 0 else dim - at
+            transpose(transposed + at * CHUNK + key, CHUNK, keys + at, places + key, count)
 
 
 @inlined
-def update_tile(
+def update_from_transposed(
     sums: Pointer, bases: Pointer, masses: Pointer, queries: Pointer, lowest: Pointer, highest: Pointer,
-    start: int, transposed: Pointer, keys: Pointer, values: Pointer, places: Pointer, ahead: Pointer,
-    fetches_keys: bool, dim: int, width: int, softcap: float,
+    start: int, transposed: Pointer, fetched: Pointer, values: Pointer, places: Pointer, ahead: Pointer,
+    dim: int, width: int, softcap: float,
 ) -> None:  # fmt: skip
-    """Update HEIGHT rows, which are `width` apart, with the chunk that begins at position `start`."""
-    count = 0
-    for row in range(HEIGHT):
-        count = max(count, min(CHUNK, highest[row] + 1 - start))
+    """Do the same for HEIGHT rows and transposed keys. `fetched` is the keys or the values, to prefetch."""
+    count = _keys_seen(highest, HEIGHT, start)
     if count == 0:
         return
-    weights, products = scratch(HEIGHT * CHUNK), scratch(HEIGHT * CHUNK)
-    tile = _tile_of_zeros()
+    weights, tile = scratch(HEIGHT * CHUNK), zero_tile(HEIGHT)
     for at in range(dim):
         left, right = load(transposed + at * CHUNK), load(transposed + at * CHUNK + LANES)
         tile = add_outer(tile, queries + at, width, left, right)
     store_tile(weights, tile)
-    for row in range(HEIGHT):
-        _weigh(
-            weights + row * CHUNK, sums + row * width, bases + row, masses + row * LANES,
-            lowest[row] - start, highest[row] - start, width, softcap,
-        )  # fmt: skip
+    _weigh_rows(weights, sums, bases, masses, lowest, highest, start, HEIGHT, width, softcap)
+    _add_values(zero_tile(HEIGHT), sums, weights, count, values, places, fetched, ahead, dim, width)
 
+
+@inlined
+def _keys_seen(highest: Pointer, rows: int, start: int) -> int:
+    count = 0
+    for row in range(rows):
+        count = max(count, min(CHUNK, highest[row] + 1 - start))
+    return count
+
+
+@inlined
+def _add_values(
+    zeros: Tile, sums: Pointer, weights: Pointer, count: int, values: Pointer, places: Pointer,
+    fetched: Pointer, ahead: Pointer, dim: int, width: int,
+) -> None:  # fmt: skip
+    products = scratch(len(zeros) * LANES)
     for column in range(0, dim, CHUNK):
-        tile = _tile_of_zeros()
+        tile, size = zeros, CHUNK if dim % CHUNK == 0 else dim - column  # The first case needs no branches.
         for key in range(count):
             value = values + places[key] + column
-            left = load_up_to(value, dim - column, 0)
-            right = load_up_to(value + LANES, dim - column - LANES, 0)
+            left, right = load_up_to(value, size, 0), load_up_to(value + LANES, size - LANES, 0)
             tile = add_outer(tile, weights + key, CHUNK, left, right)
-            if fetches_keys:
-                _fetch_run(keys + ahead[key] + column, CHUNK)
+            prefetch_all(fetched + ahead[key] + column, CHUNK)
         store_tile(products, tile)
-        for row in range(HEIGHT):
+        for row in range(len(zeros) // 2):
             for half in range(0, CHUNK, LANES):
                 place = sums + row * width + column + half
                 store(place, load(place) + load(products + row * CHUNK + half))
+
+
+@inlined
+def _weigh_rows(
+    scores: Pointer, sums: Pointer, bases: Pointer, masses: Pointer, lowest: Pointer, highest: Pointer,
+    start: int, rows: int, width: int, softcap: float,
+) -> None:  # fmt: skip
+    for row in range(rows):
+        _weigh(
+            scores + row * CHUNK, sums + row * width, bases + row, masses + row * LANES,
+            lowest[row] - start, highest[row] - start, width, softcap,
+        )  # fmt: skip
 
 
 @inlined
@@ -153,12 +165,6 @@ def _weigh(
     store(mass, before + left + right)
     store(scores, left)
     store(scores + LANES, right)
-
-
-@inlined
-def _fetch_run(start: Pointer, count: int) -> None:
-    for at in range(0, count, line_length(start)):
-        prefetch(start + at)
 
 
 @inlined

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from itertools import cycle
 from typing import Any
 
+import torch
 from llvmlite import ir
 from llvmlite.ir import IRBuilder as Builder
 from llvmlite.ir import Value
@@ -43,7 +44,8 @@ def instruction(result: Any, *parameters: Any) -> Callable[[Callable], Any]:
     """Make an emitter callable from kernels.
 
     `result` is a Numba type, or a function of the arguments' types. Each parameter is the Numba type
-    to convert that argument to, or PointerType for an Address, or tuple for a list of vectors.
+    to convert that argument to, or PointerType for an Address, or tuple for a list of vectors, or int for a
+    constant.
     """
 
     def decorate(emit: Callable) -> Any:
@@ -59,7 +61,7 @@ def instruction(result: Any, *parameters: Any) -> Callable[[Callable], Any]:
             return (result if isinstance(result, types.Type) else result(*kinds))(*kinds), lower
 
         define.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
-        return intrinsic(define)
+        return intrinsic(prefer_literal=int in parameters)(define)
 
     return decorate
 
@@ -67,6 +69,8 @@ def instruction(result: Any, *parameters: Any) -> Callable[[Callable], Any]:
 def _convert(context: Any, builder: Builder, value: Value, kind: Any, wanted: Any) -> Any:
     if wanted is PointerType:
         return value, kind.element
+    if wanted is int:
+        return kind.literal_value
     if wanted is tuple:
         return cgutils.unpack_tuple(builder, value)
     if wanted is VECTOR:
@@ -193,7 +197,18 @@ def copy_bytes(builder: Builder, target: Address, source: Address, count: Value)
 @instruction(types.none, PointerType)
 def prefetch(builder: Builder, source: Address) -> None:
     """Start loading a cache line into the second-level cache. An invalid address does no harm."""
-    address = builder.bitcast(source[0], I8.as_pointer())
+    _prefetch(builder, source[0])
+
+
+@instruction(types.none, PointerType, types.int64)
+def prefetch_all(builder: Builder, source: Address, count: Value) -> None:
+    """Prefetch `count` elements."""
+    with cgutils.for_range_slice(builder, I64(0), count, _line_length(source)) as (at, _):
+        _prefetch(builder, builder.gep(source[0], [at]))
+
+
+def _prefetch(builder: Builder, pointer: Value) -> None:
+    address = builder.bitcast(pointer, I8.as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
 
@@ -207,7 +222,11 @@ def claim(builder: Builder, cursor: Address) -> Value:
 @instruction(types.int64, PointerType)
 def line_length(builder: Builder, source: Address) -> Value:
     """Return the number of elements in a cache line, which is what one prefetch loads."""
-    return builder.udiv(I64(64), builder.ptrtoint(builder.gep(source[0].type(None), [I64(1)]), I64))
+    return _line_length(source)
+
+
+def _line_length(source: Address) -> Value:
+    return I64(64 // getattr(torch, source[1]).itemsize)
 
 
 @instruction(types.none, types.int64, types.int64, PointerType, types.int64, types.int64)
@@ -332,14 +351,9 @@ def transpose(
 # A tile holds sums of a matrix product in registers. It is a tuple, whose row r is vectors 2r and 2r + 1.
 
 
-def zero_tile(rows: int) -> Any:
-    """Return an instruction that makes a tile of zeros with this many rows."""
-
-    @instruction(types.UniTuple(VECTOR, 2 * rows))
-    def zeros(builder: Builder) -> list[Value]:
-        return [constant(FLOATS, 0.0)] * (2 * rows)
-
-    return zeros
+@instruction(lambda rows: types.UniTuple(VECTOR, 2 * rows.literal_value), int)
+def zero_tile(builder: Builder, rows: int) -> list[Value]:
+    return [constant(FLOATS, 0.0)] * (2 * rows)
 
 
 @instruction(lambda tile, *others: tile, tuple, PointerType, types.int64, VECTOR, VECTOR)
@@ -365,27 +379,37 @@ def store_tile(builder: Builder, target: Address, tile: list[Value]) -> None:
         builder.store(vector, _vector_at(builder, builder.gep(target[0], [I64(at * LANES)])), align=1)
 
 
-@instruction(lambda tile, *others: tile, tuple, VECTOR, PointerType, PointerType)
-def add_gathered(
-    builder: Builder, tile: list[Value], factor: Value, source: Address, starts: Address
+@instruction(types.none, PointerType, types.int64, tuple)
+def store_rows(builder: Builder, target: Address, stride: Value, tile: list[Value]) -> None:
+    """Like `store_tile`, but the rows are `stride` apart."""
+    for at, vector in enumerate(tile):
+        offset = builder.add(builder.mul(stride, I64(at // 2)), I64(at % 2 * LANES))
+        builder.store(vector, _vector_at(builder, builder.gep(target[0], [offset])), align=1)
+
+
+@instruction(lambda tile, *others: tile, tuple, PointerType, types.int64, VECTOR, VECTOR)
+def add_lanewise(
+    builder: Builder, tile: list[Value], rows: Address, stride: Value, left: Value, right: Value
 ) -> list[Value]:
-    """Add factor * load(source + starts[v]) to each vector v of the tile."""
+    """Add load(rows + r * stride) * (left, right) to each row r of the tile."""
     sums = []
-    for at, earlier in enumerate(tile):
-        start = builder.gep(source[0], [builder.load(builder.gep(starts[0], [I64(at)]))])
-        vector = _load(builder, (start, source[1]))
-        sums.append(multiply_add(builder, factor, vector, earlier))
+    for row in range(len(tile) // 2):
+        vector = _load(builder, (builder.gep(rows[0], [builder.mul(stride, I64(row))]), rows[1]))
+        sums += [
+            multiply_add(builder, vector, *each) for each in zip((left, right), tile[2 * row :], strict=False)
+        ]
     return sums
 
 
-@instruction(VECTOR, tuple)
-def totals(builder: Builder, tile: list[Value]) -> Value:
-    """Return a vector whose lane v is the sum of vector v. The tile must have LANES vectors."""
+@instruction(VECTOR, PointerType)
+def totals(builder: Builder, source: Address) -> Value:
+    """Read LANES vectors, and return one whose lane v is the sum of vector v."""
+    vectors = [_load(builder, (builder.gep(source[0], [I64(at * LANES)]), source[1])) for at in range(LANES)]
     for gap in (1 << bit for bit in range(LANES.bit_length() - 1)):
         own = [lane + LANES * bool(lane & gap) for lane in range(LANES)]
         other = [lane ^ gap for lane in own]
-        tile = [
+        vectors = [
             builder.fadd(shuffle(builder, *pair, own), shuffle(builder, *pair, other))
-            for pair in zip(tile[::2], tile[1::2], strict=True)
+            for pair in zip(vectors[::2], vectors[1::2], strict=True)
         ]
-    return tile[0]
+    return vectors[0]

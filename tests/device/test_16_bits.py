@@ -1,4 +1,4 @@
-"""`--dtype int16`, which is the default for a 16-bit checkpoint on most x86 processors."""
+"""The defaults for a 16-bit checkpoint on x86: `--dtype bfloat16` with AMX, and `--dtype int16` without."""
 
 import json
 
@@ -16,6 +16,7 @@ from batchgen.model.checkpoint import Checkpoint
 
 PROMPT = list(range(10, 70))
 needs_avx2 = pytest.mark.skipif(not CpuPlatform().computes(torch.int16), reason="the product needs AVX2")
+needs_amx = pytest.mark.skipif(not CpuPlatform().computes(torch.bfloat16), reason="the product needs AMX")
 
 
 def processor_with(monkeypatch, *dtypes):
@@ -31,6 +32,9 @@ def processor_with(monkeypatch, *dtypes):
         ("int16 int8", "float32", {"quantize": "int8"}, "int16", "int16", "float16"),
         ("int16", "bfloat16", {"dtype": "float32"}, "float32", "float32", "float32"),
         ("int16 bfloat16", "bfloat16", {}, "bfloat16", "bfloat16", "bfloat16"),
+        ("int16 bfloat16", "float16", {}, "int16", "int16", "float16"),
+        ("int16 bfloat16 int8", "bfloat16", {"quantize": "int8"}, "bfloat16", "bfloat16", "bfloat16"),
+        ("int16", "bfloat16", {"dtype": "bfloat16"}, "bfloat16", "bfloat16", "bfloat16"),
         ("", "bfloat16", {}, "float32", "float32", "float32"),
         ("", "bfloat16", {"dtype": "int16"}, "int16", "float32", "float32"),
     ],
@@ -44,7 +48,13 @@ def test_the_type_on_a_cpu(tiny_model, monkeypatch, has, stored, options, name, 
     assert (chosen.notice is not None) == (name != products)
 
 
-@needs_avx2
+@pytest.mark.parametrize(
+    ("dtype", "other"),
+    [
+        pytest.param("int16", torch.float16, marks=needs_avx2),
+        pytest.param("bfloat16", torch.bfloat16, marks=needs_amx),
+    ],
+)
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -59,15 +69,17 @@ def test_the_type_on_a_cpu(tiny_model, monkeypatch, has, stored, options, name, 
     ],
     ids=str,
 )
-def test_it_is_nearer_to_float32_than_transformers_is_in_float16(family, options, tmp_path):
+def test_it_is_nearer_to_float32_than_transformers_is_in_16_bits(family, options, dtype, other, tmp_path):
+    if dtype == "bfloat16" and "model_impl" in options:
+        pytest.skip("transformers' layers stay in bfloat16")
     model = tiny.build(family).bfloat16()
-    with batchgen.Generator(tiny.save(model, tmp_path), device="cpu", dtype="int16", **options) as generator:
+    with batchgen.Generator(tiny.save(model, tmp_path), device="cpu", dtype=dtype, **options) as generator:
         [result] = generator.generate([PROMPT], max_tokens=24, logprobs=0, ignore_eos=True)
     tokens, ours = result.completions[0].token_ids, torch.tensor(result.completions[0].token_logprobs)
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     exact, half = (
-        oracle.own_logprobs(type(model).from_pretrained(tmp_path, dtype=dtype, **eager), PROMPT, tokens)
-        for dtype in (torch.float32, torch.float16)
+        oracle.own_logprobs(type(model).from_pretrained(tmp_path, dtype=each, **eager), PROMPT, tokens)
+        for each in (torch.float32, other)
     )
     assert 1e-5 < (ours - exact).abs().mean() < (half - exact).abs().mean()
 
@@ -96,7 +108,13 @@ def test_a_job_keeps_its_type_on_a_processor_that_lacks_it(tmp_path, monkeypatch
     assert len(batchgen.read(tmp_path / "out")) == 3
 
 
-@needs_avx2
-def test_the_doctor_checks_it(tiny_model, capsys):
-    assert command("doctor", "--model", tiny_model, "--device", "cpu", "--dtype", "int16") == 0
-    assert "int16, by Int16Linear" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("dtype", "route"),
+    [
+        pytest.param("int16", "Int16Linear", marks=needs_avx2),
+        pytest.param("bfloat16", "AmxBfloat16Linear", marks=needs_amx),
+    ],
+)
+def test_the_doctor_checks_it(tiny_model, capsys, dtype, route):
+    assert command("doctor", "--model", tiny_model, "--device", "cpu", "--dtype", dtype) == 0
+    assert f"{dtype}, by {route}" in capsys.readouterr().out
