@@ -58,9 +58,9 @@ class DeviceConfig:
         if self.precision.deterministic:
             kernels = invariant_kernels(kernels, self.platform)
         if self.precision.product_dtype != self.precision.dtype:  # These products are invariant as they are.
-            from batchgen_kernels.cpu import gemm_amx, gemm_int16
+            from batchgen_kernels.cpu import gemm_int16, matmul
 
-            linear = (gemm_amx if self.precision.amx else gemm_int16).linear
+            linear = matmul.bfloat16_linear if self.precision.amx else gemm_int16.linear
             kernels = override(with_experts_of(linear, kernels), linear=linear)
         return kernels
 

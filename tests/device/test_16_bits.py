@@ -81,7 +81,9 @@ def test_it_is_nearer_to_float32_than_transformers_is_in_16_bits(family, options
         oracle.own_logprobs(type(model).from_pretrained(tmp_path, dtype=each, **eager), PROMPT, tokens)
         for each in (torch.float32, other)
     )
-    assert 1e-5 < (ours - exact).abs().mean() < (half - exact).abs().mean()
+    # In bfloat16 a close choice between experts flips now and then, on either side, and rules the mean.
+    typical = torch.median if dtype == "bfloat16" else torch.mean
+    assert 1e-5 < typical((ours - exact).abs()) < typical((half - exact).abs())
 
 
 @needs_avx2

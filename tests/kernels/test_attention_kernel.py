@@ -87,6 +87,17 @@ def test_prompts_chunks_and_single_tokens(backend, shape):
     assert scene.check(scene.own_launches()).isfinite().all()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("group", "dim"), [(1, 64), (5, 64), (7, 64), (8, 64), (3, 96), (2, 256), (100, 64)])
+def test_a_cpu_cuts_any_group_of_heads_into_tiles(group, dim, dtype):
+    torch.manual_seed(0)
+    seqs = [(140, 140), (70, 3), (1, 1), (64, 1), (97, 1), (50, 2), (33, 7)]
+    scene = Scene(Backend(cpu, "cpu", dtype), (2 * group, 2, dim, 16), seqs)
+    for window in (0, 40):
+        assert scene.check(scene.own_launches(), window).isfinite().all()
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_so_many_spans_that_a_cpu_takes_several_in_a_task(shape, monkeypatch):
     """Some are empty, and the last task is not full."""

@@ -100,7 +100,7 @@ def test_kernels_run_with_nowhere_to_keep_them(tmp_path, monkeypatch):
 
 def test_float16_is_refused_on_an_x86_that_cannot_convert_it(monkeypatch):
     monkeypatch.setattr(processor, "TRIPLE", "x86_64-unknown-linux-gnu")
-    monkeypatch.setattr(processor, "FEATURES", "+sse2,-f16c")
+    monkeypatch.setattr(processor, "has", {"sse2"}.__contains__)
     with pytest.raises(TypeError, match="use float32"):
         copied(Kernel(copy_vectors), torch.ones(3), torch.float16)
 

@@ -109,7 +109,8 @@ def _attend(
     wide = _cache(layer, planes.float())
     expected = reference.attend(qkv[:, : layer.heads].float(), wide, batch, scale, window, cap, sinks)
     what = f"attention in a window of {window}" if window else "attention"
-    yield Comparison(what, actual, expected, 4 * inputs.tolerance)  # it rounds its weights too
+    # It rounds its weights too, and with AMX it rounds to bfloat16 whatever the type of the queries.
+    yield Comparison(what, actual, expected, 4 * TOLERANCE[inputs.precision.torch_dtype])
     cursors = torch.cat([launch.cursor.cpu() for launch in own_batch.launches])
     yield Comparison("the cursor after a launch", cursors, cursors * 0)
 

@@ -26,6 +26,7 @@ SIDE = 16  # the rows of a register, and the words in a row
 SUMS, INPUTS, WEIGHTS = ((0, 1), (2, 3)), (4, 5), (6, 7)
 # This is palette 1, then the bytes in a row of each register, and then each one's number of rows.
 CONFIGURATION = struct.pack("<B15x8H16x8B8x", 1, *8 * [4 * SIDE], *8 * [SIDE])
+FIRST_ROWS = 48  # where those numbers of rows begin
 # A panel is read again for each strip. So a strip is loaded with a hint that spares the first-level cache.
 STRIP_LOAD, PANEL_LOAD = "tileloaddt164", "tileloadd64"
 SYS_ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA = 158, 0x1023, 18
@@ -53,11 +54,15 @@ def _rows_at(builder: Builder, address: Address, offset: int, stride: int) -> tu
     return builder.bitcast(builder.gep(address[0], [I64(offset)]), I8.as_pointer()), I64(4 * stride)
 
 
-@instruction(types.none)
-def configure(builder: Builder) -> None:
-    """Give this thread's registers their shapes."""
-    place = cgutils.alloca_once_value(builder, cgutils.make_bytearray(CONFIGURATION))
-    emit(builder, "ldtilecfg", builder.bitcast(place, I8.as_pointer()))
+@instruction(types.none, types.int64)
+def configure(builder: Builder, tokens: Value) -> None:
+    """Give this thread's registers their shapes. With few tokens they get fewer rows, which saves time."""
+    whole = cgutils.alloca_once_value(builder, cgutils.make_bytearray(CONFIGURATION))
+    place = builder.bitcast(whole, I8.as_pointer())
+    rows = builder.select(builder.icmp_signed("<", tokens, I64(SIDE)), builder.trunc(tokens, I8), I8(SIDE))
+    for register in (*SUMS[0], INPUTS[0]):
+        builder.store(rows, builder.gep(place, [I64(FIRST_ROWS + register)]))
+    emit(builder, "ldtilecfg", place)
 
 
 @instruction(types.none)

@@ -12,6 +12,7 @@ import math
 import torch
 from torch import Tensor
 
+from batchgen_kernels.cpu import amx
 from batchgen_kernels.cpu.compiler import inlined
 from batchgen_kernels.cpu.launch import UNTIL_DONE, Kernel, empty
 from batchgen_kernels.cpu.numba_types import Constant, Pointer
@@ -22,7 +23,8 @@ from batchgen_kernels.cpu.online_softmax import (
     update_from_cache,
     update_from_transposed,
 )
-from batchgen_kernels.cpu.processor import LANES
+from batchgen_kernels.cpu.online_softmax_amx import pack_queries, update_on_amx
+from batchgen_kernels.cpu.processor import LANES, has
 from batchgen_kernels.cpu.simd import (
     exp,
     integer_scratch,
@@ -45,6 +47,7 @@ ITEMS, TASKS = 12, 16  # a task gets up to ITEMS items, as long as each thread s
 FIELDS = len(SPAN_FIELDS)
 # The kernel is compiled separately for heads of these sizes, which lets its short loops be unrolled.
 USUAL_DIMS = (64, 128, 256)
+HAS_AMX = has("amx-bf16")  # Numba drops the branches that this rules out before it compiles them.
 LOWEST = -(2.0**127)  # the base of a row that has seen no key; with -inf, score - base could be NaN
 
 
@@ -66,12 +69,15 @@ def attend(
     usual_dim, tasks = dim if dim in USUAL_DIMS else 0, TASKS * torch.get_num_threads()
     group = heads // kv_heads  # One token's rows are cut into equal tiles.
     few_height = math.ceil(group / math.ceil(group / HEIGHT)) if usual_dim else HEIGHT
+    may_use_amx = (
+        cache.keys.dtype == torch.bfloat16 and dim % CHUNK == 0 and not invariant and amx.is_supported()
+    )
     for launch in batch.launches:
         _attend(
             UNTIL_DONE, launch.spans.contiguous(), launch.count, tasks, queries, queries.stride(0), out,
             heads, kv_heads, dim, usual_dim, few_height, value_dim, cache.keys, cache.values, sinks,
             block_size, batch.tables, batch.tables.stride(0), batch.positions, batch.last_seen,
-            batch.partial, batch.partial_lse, scale, window, softcap, int(invariant),
+            batch.partial, batch.partial_lse, scale, window, softcap, int(invariant), int(may_use_amx),
         )  # fmt: skip
     return out
 
@@ -82,7 +88,7 @@ def _attend(
     heads: int, kv_heads: int, any_dim: int, usual_dim: Constant, few_height: Constant, value_dim: int,
     keys: Pointer, values: Pointer, sinks: Pointer, block_size: int, tables: Pointer, table_width: int,
     positions: Pointer, last_seen: Pointer, partial: Pointer, partial_lse: Pointer, scale: float, window: int,
-    softcap: float, invariant: int,
+    softcap: float, invariant: int, may_use_amx: Constant,
 ) -> int:  # fmt: skip
     items = span_count[0] * kv_heads
     each = max(1, min(ITEMS, items // tasks))
@@ -95,7 +101,8 @@ def _attend(
     lowest, highest = integer_scratch(ROWS), integer_scratch(ROWS)  # the first and last key that a row sees
     owners = integer_scratch(ROWS)  # each row's token * heads + head
     places, ahead = integer_scratch(CHUNK), integer_scratch(CHUNK)
-    transposed = scratch(width * CHUNK)  # [dim, CHUNK]: a chunk's keys
+    transposed = scratch(width * CHUNK)  # a chunk's keys as [dim, CHUNK], or its keys and values for AMX
+    strips = scratch(ROWS * width // 2 if may_use_amx else 0)  # the queries for AMX
 
     number, next_head = divmod(task * each, kv_heads)
     next_span = spans + number * FIELDS
@@ -105,6 +112,13 @@ def _attend(
             next_span, next_head = (span + FIELDS, 0) if kv_head + 1 == kv_heads else (span, kv_head + 1)
         query, count, source, target = span[0], span[1], span[5], span[6]
         table, token, head = tables + span[2] * table_width, 0, 0
+        # Another core's cache may hold the next item's queries and partial results, and this one's output.
+        for at in range(next_span[1] if left else 0):
+            prefetch_all(queries + (next_span[0] + at) * stride + next_head * group * dim, group * dim)
+            if next_span[5] >= 0:
+                prefetch_all(partial + ((next_span[5] + at) * heads + next_head * group) * dim, group * dim)
+        for at in range(count if target < 0 else 0):
+            prefetch_all(out + ((query + at) * heads + kv_head * group) * value_dim, group * value_dim)
 
         for first in range(0, count * group, ROWS):
             rows = min(ROWS, count * group - first)
@@ -125,13 +139,17 @@ def _attend(
                 )  # fmt: skip
                 token, head = (token + 1, 0) if head + 1 == group else (token, head + 1)
             is_few = rows <= FEW and dim % LANES == 0 and not invariant
-            height = few_height if is_few else HEIGHT
+            on_amx = may_use_amx > 0 and not is_few
+            height = few_height if is_few else 1 if on_amx else HEIGHT
             for row in range(rows, (rows + height - 1) // height * height):
                 lowest[row], highest[row], bases[row] = 0, -1, LOWEST  # a tile's spare rows see no key
                 store(masses + row * LANES, 0)
                 for at in range(row * width, (row + 1) * width, LANES):
                     store(scaled + at, 0)
                     store(sums + at, 0)
+            if HAS_AMX and on_amx:
+                pack_queries(strips, scaled, rows, dim)
+                amx.configure(rows)
 
             skipped = start % CHUNK if invariant and start < end else 0
             if start < end:
@@ -145,6 +163,12 @@ def _attend(
                         ahead, tables + next_span[2] * table_width, next_span[3], next_span[4],
                         next_head, kv_heads, block_size, dim, 0,
                     )  # fmt: skip
+                if HAS_AMX and on_amx:
+                    update_on_amx(
+                        sums, bases, masses, strips, lowest, highest, rows, key, transposed, keys, values,
+                        places, ahead, dim, softcap,
+                    )  # fmt: skip
+                    continue
                 if not is_few:
                     transpose_keys(transposed, keys, places, dim)
                     for at in range(CHUNK if rows <= HEIGHT else 0):  # There is no second tile to do this.
@@ -163,6 +187,8 @@ def _attend(
                             lowest + row, highest + row, key, transposed, values if row else keys, values,
                             places, ahead, dim, width, softcap,
                         )  # fmt: skip
+            if HAS_AMX and on_amx:
+                amx.release()
 
             for row in range(rows):
                 mass = total(load(masses + row * LANES))

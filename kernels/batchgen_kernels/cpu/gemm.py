@@ -56,7 +56,7 @@ class Scaling(NamedTuple):
 
 
 @inlined
-def _nothing() -> None:
+def _nothing(*arguments: int) -> None:
     pass
 
 
@@ -82,8 +82,8 @@ class Format:
     height: int = HEIGHT  # the tokens in a strip
     unit_tokens: int = 72  # the most in a unit of work; a piece of them stays in the second-level cache
     pack_tasks: int = 1  # so many tasks share the packing of a strip
-    begin: Callable[[], None] = _nothing  # each task of the product calls these two around its work
-    end: Callable[[], None] = _nothing
+    begin: Callable[..., None] = _nothing  # a task of the product calls begin(tokens) first, and end() last
+    end: Callable[..., None] = _nothing
 
     @cached_property
     def pack(self) -> Kernel:
@@ -202,7 +202,7 @@ def _multiply_function(format: Format) -> Callable[..., None]:
         unit_width = max(1, min(UNIT_PANELS, wanted)) * WIDTH
         sums, spare = scratch(height * WIDTH), scratch(piece_length * WIDTH)
         unit, scaling = task, (output_scales, scales, zeros, g_idx, group, groups)
-        begin_task()
+        begin_task(tokens)
         while unit < down * ((outputs + unit_width - 1) // unit_width):
             top, bottom = _part_of(tokens, height, unit % down, down)
             left = unit // down * unit_width

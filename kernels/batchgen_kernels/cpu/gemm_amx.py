@@ -36,21 +36,17 @@ from batchgen_kernels.cpu.simd import (
     load,
     load_up_to,
     prefetch,
+    prefetch_near,
     scratch,
     store,
     transpose,
 )
 from batchgen_kernels.cpu.vnni import EXCESS, store_rounded
-from batchgen_kernels.interface import Linear
 from batchgen_kernels.reference.int8 import GROUP, LARGEST
 
 HEIGHT = 2 * SIDE
+NEAR = 4 * SIDE  # rows of a panel
 GROUP_SIZE = (GROUP_WORDS + 1) * HEIGHT  # the words that a group of inputs takes in a strip
-
-
-def linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None) -> Linear:
-    """Take the place of the back end's `linear`. The layer returns the dtype that it is given."""
-    return AmxBfloat16Linear.pack(weight, bias)
 
 
 class AmxBfloat16Linear(PanelLinear):
@@ -77,10 +73,15 @@ class AmxInt8Linear(PanelLinear):
 
 
 @inlined
-def _prefetch_share(ahead: Pointer, pace: int) -> None:
-    """Prefetch `pace` words for each of a block's rows of the panel."""
-    for line in range(pace):
-        prefetch(ahead + line * SIDE)
+def _prefetch_share(panel: Pointer, at: int, words: int, ahead: Pointer, pace: int) -> None:
+    """Prefetch `pace` words for each of the SIDE rows of the panel that begin at row `at`."""
+    if pace < WIDTH:
+        for line in range(pace):
+            prefetch(ahead + at * pace + line * SIDE)
+    else:  # A lone strip reads each weight once, so the weights go straight to the first-level cache.
+        soon = panel + (at + NEAR) * WIDTH if at + NEAR < words else ahead + (at + NEAR - words) * WIDTH
+        for line in range(WIDTH):
+            prefetch_near(soon + line * SIDE)
 
 
 # bfloat16
@@ -97,7 +98,7 @@ def _bfloat16_strip_size(inputs: int) -> int:
 
 
 @inlined
-def _round_to_words(target: Pointer, x: Pointer, count: int) -> None:
+def round_to_words(target: Pointer, x: Pointer, count: int) -> None:
     _store_bfloat16(target, load_up_to(x, count, 0), load_up_to(x + SIDE, count - SIDE, 0))
 
 
@@ -110,7 +111,7 @@ def _pack_panel(task: int, panels: Pointer, weight: Pointer, stride: int, output
         for half in range(0, WIDTH, SIDE):
             for row in range(SIDE):
                 output = min(task * WIDTH + half + row, outputs - 1)  # the last row pads the last panel
-                _round_to_words(words + row * SIDE, weight + output * stride + 2 * at, inputs - 2 * at)
+                round_to_words(words + row * SIDE, weight + output * stride + 2 * at, inputs - 2 * at)
             transpose(panels + (task * length + at) * WIDTH + half, WIDTH, words, starts, SIDE)
 
 
@@ -119,7 +120,7 @@ def _round_to_bfloat16(
     strip: Pointer, tokens: int, token: int, row: Pointer, stride: int, inputs: int
 ) -> None:
     for at in range(0, _bfloat16_words(inputs), SIDE):
-        _round_to_words(strip + at * HEIGHT + token * SIDE, row + 2 * at, inputs - 2 * at)
+        round_to_words(strip + at * HEIGHT + token * SIDE, row + 2 * at, inputs - 2 * at)
 
 
 @inlined
@@ -129,7 +130,7 @@ def _sum_bfloat16(
 ) -> None:  # fmt: skip
     amx.zero_sums()
     for at in range(0, words, SIDE):
-        _prefetch_share(ahead + at * pace, pace)
+        _prefetch_share(panel, at, words, ahead, pace)
         amx.add_bfloat16_product(strip + at * HEIGHT, panel + at * WIDTH, tokens > SIDE)
     amx.store_sums(sums, tokens > SIDE)
 
@@ -183,7 +184,7 @@ def _sum_int8(
     for first in range(0, words, GROUP_WORDS):
         amx.zero_sums()
         for at in range(first, min(words, first + GROUP_WORDS), SIDE):
-            _prefetch_share(ahead + at * pace, pace)
+            _prefetch_share(panel, at, words, ahead, pace)
             amx.add_int8_product(strip + (at - first) * HEIGHT, panel + at * WIDTH, tokens > SIDE)
         if first:  # The vector units scale the last group while AMX multiplies this one.
             _add_scaled(sums, earlier, strip + -HEIGHT, tokens)

@@ -36,6 +36,11 @@ def linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None
     return reference.linear(weight, bias, dtype)  # On Arm, ours has not been timed against torch's.
 
 
+def bfloat16_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None) -> Linear:
+    """Take the place of `linear` on AMX. The layer returns the dtype that it is given."""
+    return linear(weight, bias, torch.bfloat16)
+
+
 def int8_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     return (AmxInt8Linear if amx.is_supported() else Int8Linear).pack(weight, bias)
 

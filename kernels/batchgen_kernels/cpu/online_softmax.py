@@ -51,7 +51,7 @@ def update_from_cache(
 ) -> None:  # fmt: skip
     """Update a tile's rows, which are `width` apart, with the chunk that begins at position `start`."""
     rows = len(zeros) // 2
-    count = _keys_seen(highest, rows, start)
+    count = keys_seen(highest, rows, start)
     weights, terms = scratch(rows * CHUNK), scratch(rows * CHUNK * LANES)  # A score is the total of a vector.
     for key in range(0, count, 2):
         tile, left, right = zeros, keys + places[key], keys + places[key + 1]
@@ -63,7 +63,7 @@ def update_from_cache(
     for half in range(0, count, LANES):
         for row in range(rows):
             store(weights + row * CHUNK + half, totals(terms + (row * CHUNK + half) * LANES))
-    _weigh_rows(weights, sums, bases, masses, lowest, highest, start, rows, width, softcap)
+    weigh_rows(weights, sums, bases, masses, lowest, highest, start, rows, width, softcap)
     _add_values(zeros, sums, weights, count, values, places, values, ahead, dim, width)
     for key in range(count, CHUNK):
         prefetch_all(keys + ahead[key], dim)
@@ -86,7 +86,7 @@ def update_from_transposed(
     dim: int, width: int, softcap: float,
 ) -> None:  # fmt: skip
     """Do the same for HEIGHT rows and transposed keys. `fetched` is the keys or the values, to prefetch."""
-    count = _keys_seen(highest, HEIGHT, start)
+    count = keys_seen(highest, HEIGHT, start)
     if count == 0:
         return
     weights, tile = scratch(HEIGHT * CHUNK), zero_tile(HEIGHT)
@@ -94,12 +94,12 @@ def update_from_transposed(
         left, right = load(transposed + at * CHUNK), load(transposed + at * CHUNK + LANES)
         tile = add_outer(tile, queries + at, width, left, right)
     store_tile(weights, tile)
-    _weigh_rows(weights, sums, bases, masses, lowest, highest, start, HEIGHT, width, softcap)
+    weigh_rows(weights, sums, bases, masses, lowest, highest, start, HEIGHT, width, softcap)
     _add_values(zero_tile(HEIGHT), sums, weights, count, values, places, fetched, ahead, dim, width)
 
 
 @inlined
-def _keys_seen(highest: Pointer, rows: int, start: int) -> int:
+def keys_seen(highest: Pointer, rows: int, start: int) -> int:
     count = 0
     for row in range(rows):
         count = max(count, min(CHUNK, highest[row] + 1 - start))
@@ -120,14 +120,19 @@ def _add_values(
             tile = add_outer(tile, weights + key, CHUNK, left, right)
             prefetch_all(fetched + ahead[key] + column, CHUNK)
         store_tile(products, tile)
-        for row in range(len(zeros) // 2):
-            for half in range(0, CHUNK, LANES):
-                place = sums + row * width + column + half
-                store(place, load(place) + load(products + row * CHUNK + half))
+        add_to_sums(sums + column, width, products, len(zeros) // 2)
 
 
 @inlined
-def _weigh_rows(
+def add_to_sums(sums: Pointer, width: int, products: Pointer, rows: int) -> None:
+    for row in range(rows):
+        for half in range(0, CHUNK, LANES):
+            place = sums + row * width + half
+            store(place, load(place) + load(products + row * CHUNK + half))
+
+
+@inlined
+def weigh_rows(
     scores: Pointer, sums: Pointer, bases: Pointer, masses: Pointer, lowest: Pointer, highest: Pointer,
     start: int, rows: int, width: int, softcap: float,
 ) -> None:  # fmt: skip

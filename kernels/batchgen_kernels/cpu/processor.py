@@ -14,10 +14,11 @@ IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
 # name, which may be "generic".
 if IS_ARM and config.CPU_FEATURES is None and torch.cpu.get_capabilities().get("dot"):
     FEATURES = f"+dotprod,{FEATURES}".rstrip(",")
+_LISTED = frozenset(FEATURES.split(","))
 
 
 def has(feature: str) -> bool:
-    return f"+{feature}" in FEATURES.split(",")
+    return f"+{feature}" in _LISTED
 
 
 def converts_float16() -> bool:

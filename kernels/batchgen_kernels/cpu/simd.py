@@ -200,6 +200,12 @@ def prefetch(builder: Builder, source: Address) -> None:
     _prefetch(builder, source[0])
 
 
+@instruction(types.none, PointerType)
+def prefetch_near(builder: Builder, source: Address) -> None:
+    """Start loading a cache line into the first-level cache."""
+    _prefetch(builder, source[0], locality=3)
+
+
 @instruction(types.none, PointerType, types.int64)
 def prefetch_all(builder: Builder, source: Address, count: Value) -> None:
     """Prefetch `count` elements."""
@@ -207,9 +213,9 @@ def prefetch_all(builder: Builder, source: Address, count: Value) -> None:
         _prefetch(builder, builder.gep(source[0], [at]))
 
 
-def _prefetch(builder: Builder, pointer: Value) -> None:
+def _prefetch(builder: Builder, pointer: Value, locality: int = 2) -> None:
     address = builder.bitcast(pointer, I8.as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
 
 
 @instruction(types.int64, PointerType)
