@@ -24,10 +24,9 @@ class LlamaServer:
         self._socket, slots = f"{self._folder.name}/llama.sock", min(sequences, MAX_SLOTS)
         options = {"--model": model, "--host": self._socket, "--threads": threads, "--parallel": slots}
         options |= {"--ctx-size": slots * length, "--cache-ram": 0, "--threads-http": 2}
-        self._process = subprocess.Popen(
-            [command[0], *(str(each) for pair in options.items() for each in pair), *command[1:]],
-            stdin=subprocess.DEVNULL,
-        )
+        # Without a unified KV cache, a batch is split wherever a slot between two others has finished.
+        words = [*(str(each) for pair in options.items() for each in pair), "--kv-unified"]
+        self._process = subprocess.Popen([command[0], *words, *command[1:]], stdin=subprocess.DEVNULL)
         atexit.register(self._process.kill)
         while self._process.poll() is None:
             with suppress(OSError):
