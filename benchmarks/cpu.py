@@ -35,6 +35,7 @@ TEMPERATURE, TOP_P = 0.8, 0.95
 JOBS = ("greedy", "sample", "beam")
 PRECISIONS: dict[str, Any] = {
     "float32": {"dtype": "float32"},
+    "int16": {"dtype": "int16"},
     "default": {},
     "int8": {"quantize": "int8"},
     "deterministic": {"deterministic": True},

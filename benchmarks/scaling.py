@@ -1,6 +1,6 @@
 """Measures how a job scales over Ray workers, and what their coordinator costs.
 
-    python -m benchmarks.scaling [--rows 128] [--only model|coordinator]
+    python -m benchmarks.scaling [--rows 512] [--only model|coordinator]
 
 It needs two idle cores. Each time runs from the first row assigned to the last published, which leaves out
 loading. The exit status is 1 if the target is missed.
@@ -97,7 +97,7 @@ def coordinator_cost():
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rows", type=int, default=128)
+    parser.add_argument("--rows", type=int, default=512)
     parser.add_argument("--tokens", type=int, default=16)
     parser.add_argument("--only", choices=["model", "coordinator"])
     given = parser.parse_args()
