@@ -37,9 +37,31 @@ def _codegen() -> _Codegen:
     return _Codegen("kernels")
 
 
+class _TypingContext:
+    """Numba's typing context, with a memory of the calls that it has resolved within one function.
+
+    Type inference goes over every call and operator until nothing changes, and each time it would try all
+    of Numba's overloads in turn, those for arrays and strings included.
+    """
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._signatures: dict[tuple[Any, ...], Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def resolve_function_type(self, function: Any, arguments: Any, options: Any) -> Any:
+        key = function, tuple(arguments), tuple(dict(options).items())
+        if self._signatures.get(key) is None:
+            self._signatures[key] = self._context.resolve_function_type(function, arguments, options)
+        return self._signatures[key]
+
+
 class LoweringPipeline(compiler.Compiler):
     """Numba's usual passes. Their result can be inspected and called by other such functions, but not run."""
 
     def define_pipelines(self) -> Any:
         self.state.library = _codegen().create_library(self.state.func_id.func_qualname)
+        self.state.typingctx = _TypingContext(self.state.typingctx)
         return super().define_pipelines()
