@@ -56,6 +56,16 @@ def test_greedy_tokens_and_beams_equal_transformers(model, small_steps):
     assert [each.score for each in beams.completions] == pytest.approx(scores, abs=2e-4)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "int16"])
+def test_the_defaults_of_a_16_bit_checkpoint_stay_close(dtype, tmp_path):
+    """With AMX, the tower is in bfloat16 and the decoder's activations are not."""
+    model = tiny_vision.Tiny(next(iter(tiny_vision.VARIANTS)), tmp_path)
+    with batchgen.Generator(model.folder, device="cpu", dtype=dtype) as generator:
+        [result] = generator.generate(CHATS[-1:], max_tokens=1)
+    _, [logprob] = tiny_vision.generate(model.model, model.inputs(CHATS[-1]), model.tokenizer.eos_token_id, 1)
+    assert result.completions[0].logprob == pytest.approx(logprob, abs=0.05)
+
+
 def test_the_tokens_that_a_header_implies_are_those_of_the_processor(model):
     tokenizer = model.tokenizer
 
