@@ -53,6 +53,8 @@ def pytest_configure(config):
     processor = PROCESSORS[config.getoption("arm")]
     runner = Runner(processor.qemu_cpu)
     config.add_cleanup(runner.close)
+    # torch's products stay native. On AMX, oneDNN reads past the end of a row, where the tests put NaN.
+    torch.backends.mkldnn.enabled = False
     compile_for(processor)
     run_with(runner)
 
