@@ -107,7 +107,7 @@ class Precision:
 
     @property
     def torch_dtype(self) -> torch.dtype:
-        """The dtype of a vision tower, which torch runs."""
+        """The dtype that `name` stands for in torch. A vision tower runs in it, and tolerances follow it."""
         return torch.bfloat16 if self.amx else self.dtype
 
     @property

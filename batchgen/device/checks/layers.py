@@ -129,7 +129,7 @@ def _apply_prologue(x: Tensor, prologue: Norm | ActivationSpec | None) -> Tensor
 
 def product_tolerance(inputs: CheckInputs) -> float:
     """cuBLAS may add partial sums in the model's type, and the user may have allowed it TF32."""
-    return max(8 * inputs.tolerance, 1e-2)
+    return max(8 * TOLERANCE[inputs.precision.torch_dtype], 1e-2)
 
 
 def route(kernels: Kernels, inputs: CheckInputs) -> Iterator[Comparison]:
