@@ -37,7 +37,10 @@ def follow(connection: Connection) -> None:
         checkpoint = Checkpoint(options.model, options.revision, options.max_length)
         rank = FollowerRank(index, config, rendezvous, connection.send, inbox.get)
         runner = ModelLoader(checkpoint.spec, config).load(checkpoint.weights, rank)
-        runner.images = ImageEncoder(checkpoint, runner.decoder, config)  # Each rank has a tower.
+        # Each rank has a tower.
+        runner.images = ImageEncoder(
+            checkpoint, runner.decoder, config.platform, config.precision.torch_dtype
+        )
         while True:
             runner.forward(inbox.get())
     except Refused as refusal:

@@ -20,7 +20,6 @@ from batchgen.model.checkpoint import Checkpoint
 from batchgen.model.decoder import Attention, AttentionContext, Context, Decoder, Sublayer
 
 if TYPE_CHECKING:
-    from batchgen.device.config import DeviceConfig
     from batchgen.model.vision.families import Family
     from batchgen.model.vision.tower import VisionTower
 
@@ -42,9 +41,11 @@ def _batch_patches(platform: Platform) -> int:
 class ImageEncoder:
     """Holds the vision tower and the encoder cache. The tower is loaded when it is first needed."""
 
-    def __init__(self, checkpoint: Checkpoint, decoder: Decoder, config: "DeviceConfig") -> None:
-        self._checkpoint, self._decoder, self._platform = checkpoint, decoder, config.platform
-        self._device, self._dtype = config.platform.device, config.precision.torch_dtype
+    def __init__(
+        self, checkpoint: Checkpoint, decoder: Decoder, platform: Platform, dtype: torch.dtype
+    ) -> None:
+        self._checkpoint, self._decoder, self._platform = checkpoint, decoder, platform
+        self._device, self._dtype = platform.device, dtype
         self._tower: VisionTower | None = None
         self._features: dict[int, Tensor] = {}  # by the image's number
 

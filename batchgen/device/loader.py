@@ -71,7 +71,9 @@ def load_runner(
             LeaderRank(config, checkpoint.revision, cleanup) if config.options.tensor_parallel > 1 else None
         )
         runner = loader.load(checkpoint.weights, leader)
-        runner.images = ImageEncoder(checkpoint, runner.decoder, config)
+        runner.images = ImageEncoder(
+            checkpoint, runner.decoder, config.platform, config.precision.torch_dtype
+        )
         if has_images and needs_room:
             runner.images.load()
         return leader.hand_over(runner) if leader else runner
