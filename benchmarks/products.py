@@ -22,7 +22,7 @@ from batchgen_kernels.cpu.gemm_amx import AmxBfloat16Linear, AmxInt8Linear
 from batchgen_kernels.cpu.gemm_float import FloatLinear
 from batchgen_kernels.cpu.gemm_int16 import Int16Linear
 from batchgen_kernels.cpu.graphs import UNRECORDED_RUNS, CpuGraphs
-from batchgen_kernels.cpu.matmul import OneDnnLinear
+from batchgen_kernels.cpu.matmul import OneDnnLinear, has_onednn_bfloat16
 from batchgen_kernels.interface import Linear
 
 # The [outputs, inputs] of a layer's products, in SmolLM2-135M and in Llama 3.2 1B.
@@ -38,10 +38,6 @@ class Candidate(NamedTuple):
     tolerance: float  # the largest error of an output, where outputs have a standard deviation of 1
     is_supported: Callable[[], bool] = lambda: True
     dtype: torch.dtype = torch.float32
-
-
-def has_onednn_bfloat16() -> bool:
-    return processor.has("avx512bf16") and OneDnnLinear.works(torch.bfloat16)
 
 
 CANDIDATES = [

@@ -28,12 +28,16 @@ def linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None
     dtype = dtype or weight.dtype
     if dtype == torch.bfloat16 and amx.is_supported():
         return AmxBfloat16Linear.pack(weight, bias)
-    if dtype == torch.bfloat16 and processor.has("avx512bf16") and OneDnnLinear.works(dtype):
+    if dtype == torch.bfloat16 and has_onednn_bfloat16():
         return OneDnnLinear.pack(weight.to(dtype), bias)
     if processor.has("fma") and IN_PARALLEL is not None:
         is_exact = dtype == torch.float32 and weight.dtype.itemsize == 2  # The panels can keep its 16 bits.
         return FloatLinear.pack(weight if is_exact else weight.to(dtype), bias)
     return reference.linear(weight, bias, dtype)  # On Arm, ours has not been timed against torch's.
+
+
+def has_onednn_bfloat16() -> bool:
+    return processor.has("avx512bf16") and OneDnnLinear.works(torch.bfloat16)
 
 
 def bfloat16_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None) -> Linear:
