@@ -37,8 +37,8 @@ from batchgen_kernels.cpu.simd import (
     store,
     store_up_to,
     total,
-    zero_tile,
 )
+from batchgen_kernels.cpu.tiles import zero_tile
 from batchgen_kernels.interface import SPAN_FIELDS, AttentionMetadata, PagedKV, SpanShape
 
 ROWS = 96  # the most rows in one pass over the keys

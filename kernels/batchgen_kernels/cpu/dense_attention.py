@@ -15,7 +15,6 @@ from batchgen_kernels.cpu.launch import Kernel
 from batchgen_kernels.cpu.numba_types import Pointer
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
-    add_outer,
     exp,
     lane_numbers,
     largest,
@@ -24,12 +23,11 @@ from batchgen_kernels.cpu.simd import (
     scratch,
     splat,
     store,
-    store_tile,
     store_up_to,
     total,
     where,
-    zero_tile,
 )
+from batchgen_kernels.cpu.tiles import add_outer, store_tile, zero_tile
 
 TILE = HEIGHT * WIDTH
 MAX_TOKENS = MAX_SCRATCH // TILE * WIDTH  # A strip's scores are in scratch memory.

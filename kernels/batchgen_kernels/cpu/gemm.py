@@ -23,16 +23,8 @@ from batchgen_kernels.cpu.launch import Kernel, dense_rows, empty
 from batchgen_kernels.cpu.norms import norm_arguments, normalize_row
 from batchgen_kernels.cpu.numba_types import Pointer, Pointers
 from batchgen_kernels.cpu.processor import LANES, REGISTERS
-from batchgen_kernels.cpu.simd import (
-    claim,
-    load,
-    load_up_to,
-    prefetch,
-    scratch,
-    splat,
-    store_up_to,
-    zero_tile,
-)
+from batchgen_kernels.cpu.simd import claim, load, load_up_to, prefetch, scratch, splat, store_up_to
+from batchgen_kernels.cpu.tiles import zero_tile
 from batchgen_kernels.interface import ActivationSpec, Norm, Prologue
 
 HEIGHT, WIDTH = REGISTERS * 3 // 8, 2 * LANES  # a tile of sums takes three quarters of the registers

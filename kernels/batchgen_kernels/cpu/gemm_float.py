@@ -17,17 +17,15 @@ from batchgen_kernels.cpu.launch import Kernel, dense_rows
 from batchgen_kernels.cpu.numba_types import Pointer, Pointers, Tile
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
-    add_outer,
     integer_scratch,
     line_length,
     load_pair,
     prefetch,
     scratch,
     store_pair,
-    store_tile,
     transpose,
-    zero_tile,
 )
+from batchgen_kernels.cpu.tiles import add_outer, store_tile, zero_tile
 
 UNROLL = 4
 PIECE_LENGTH = 768  # inputs; that much of a unit's strips stays in the second-level cache

@@ -48,7 +48,6 @@ from batchgen_kernels.cpu.processor import LANES, has
 from batchgen_kernels.cpu.simd import (
     WORDS,
     Address,
-    broadcast_rows,
     call,
     instruction,
     integer_scratch,
@@ -64,6 +63,7 @@ from batchgen_kernels.cpu.simd import (
     total,
     transpose,
 )
+from batchgen_kernels.cpu.tiles import broadcast_rows
 from batchgen_kernels.interface import Linear
 
 GROUP = 256  # inputs

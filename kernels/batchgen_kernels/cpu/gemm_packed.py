@@ -20,16 +20,8 @@ from batchgen_kernels.cpu.gemm import HEIGHT, THIRD, WIDTH, Format, PanelLinear,
 from batchgen_kernels.cpu.gemm_float import FLOAT32, sum_tile
 from batchgen_kernels.cpu.numba_types import Pointer, Pointers, Tile, Vector
 from batchgen_kernels.cpu.processor import LANES
-from batchgen_kernels.cpu.simd import (
-    add_outer,
-    load,
-    load_pair,
-    prefetch,
-    splat,
-    store_pair,
-    store_tile,
-    zero_tile,
-)
+from batchgen_kernels.cpu.simd import load, load_pair, prefetch, splat, store_pair
+from batchgen_kernels.cpu.tiles import add_outer, store_tile, zero_tile
 from batchgen_kernels.cpu.unpacking import MINIFLOATS, decoder, load_numbers
 from batchgen_kernels.packed import BITS, Numbers, PackedWeight
 

@@ -15,8 +15,6 @@ from batchgen_kernels.cpu.compiler import inlined
 from batchgen_kernels.cpu.numba_types import Pointer, Tile, Vector
 from batchgen_kernels.cpu.processor import LANES
 from batchgen_kernels.cpu.simd import (
-    add_lanewise,
-    add_outer,
     any_lane,
     exp,
     lane_numbers,
@@ -27,13 +25,11 @@ from batchgen_kernels.cpu.simd import (
     prefetch_all,
     scratch,
     store,
-    store_rows,
-    store_tile,
     totals,
     transpose,
     where,
-    zero_tile,
 )
+from batchgen_kernels.cpu.tiles import add_lanewise, add_outer, store_rows, store_tile, zero_tile
 
 CHUNK = 2 * LANES  # the keys in a chunk, which is also the width of a tile
 HEIGHT = 4  # the most rows in a tile

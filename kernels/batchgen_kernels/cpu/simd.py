@@ -6,8 +6,7 @@ takes those lines, and a kernel calls the function without it.
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from itertools import cycle
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -87,7 +86,7 @@ def multiply_add(builder: Builder, left: Value, right: Value, added: Value) -> V
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, added)
 
 
-def _vector_at(builder: Builder, pointer: Value) -> Value:
+def vector_at(builder: Builder, pointer: Value) -> Value:
     return builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, LANES).as_pointer())
 
 
@@ -109,18 +108,18 @@ def integer_scratch(builder: Builder, count: Value) -> Value:
 
 @instruction(VECTOR, PointerType)
 def load(builder: Builder, source: Address) -> Value:
-    return _load(builder, source)
+    return emit_load(builder, source)
 
 
-def _load(builder: Builder, source: Address) -> Value:
+def emit_load(builder: Builder, source: Address) -> Value:
     pointer, element = source
-    return widen(builder, builder.load(_vector_at(builder, pointer), align=1), element)
+    return widen(builder, builder.load(vector_at(builder, pointer), align=1), element)
 
 
 @instruction(types.none, PointerType, VECTOR)
 def store(builder: Builder, target: Address, vector: Value) -> None:
     pointer, element = target
-    builder.store(narrow(builder, vector, element), _vector_at(builder, pointer), align=1)
+    builder.store(narrow(builder, vector, element), vector_at(builder, pointer), align=1)
 
 
 @instruction(VECTOR, PointerType, types.int64, VECTOR)
@@ -133,12 +132,12 @@ def _load_up_to(builder: Builder, sources: list[Address], count: Value, fill: Va
     # Whole vectors take a branch of their own, since some processors have to read a part lane by lane.
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
-            full, after_whole = [_load(builder, source) for source in sources], builder.block
+            full, after_whole = [emit_load(builder, source) for source in sources], builder.block
         with part:
             mask, partial, after_part = _first_lanes(builder, count), [], builder.block
             for pointer, element in sources:
                 kind = ir.VectorType(pointer.type.pointee, LANES)
-                name, address = _masked("load", kind), _vector_at(builder, pointer)
+                name, address = _masked("load", kind), vector_at(builder, pointer)
                 stored = call(builder, name, kind, address, I32(1), mask, kind(None))
                 partial.append(builder.select(mask, widen(builder, stored, element), fill))
     vectors = [builder.phi(FLOATS) for _ in sources]
@@ -151,7 +150,7 @@ def _load_up_to(builder: Builder, sources: list[Address], count: Value, fill: Va
 @instruction(types.none, PointerType, types.int64, VECTOR)
 def store_up_to(builder: Builder, target: Address, count: Value, vector: Value) -> None:
     """Write no more than `count` elements."""
-    address, stored = _vector_at(builder, target[0]), narrow(builder, vector, target[1])
+    address, stored = vector_at(builder, target[0]), narrow(builder, vector, target[1])
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, part):
         with whole:
             builder.store(stored, address, align=1)
@@ -173,7 +172,7 @@ def load_pair(builder: Builder, source: Address) -> list[Value]:
     """Read what `store_pair` wrote."""
     pointer, element = source
     if element != "bfloat16":
-        return [_load(builder, (builder.gep(pointer, [I64(at)]), element)) for at in (0, LANES)]
+        return [emit_load(builder, (builder.gep(pointer, [I64(at)]), element)) for at in (0, LANES)]
     words = builder.load(builder.bitcast(pointer, WORDS.as_pointer()), align=1)
     halves = builder.shl(words, constant(WORDS, 16)), builder.and_(words, constant(WORDS, -(2**16)))
     return [builder.bitcast(half, FLOATS) for half in halves]
@@ -351,66 +350,15 @@ def transpose(
         rows = [shuffle(builder, rows[at], rows[at + half], lanes) for at in range(half) for lanes in zips]
     for at, row in enumerate(rows):
         start = builder.gep(target[0], [builder.mul(target_stride, I64(at))])
-        builder.store(row, _vector_at(builder, start), align=1)
-
-
-# A tile holds sums of a matrix product in registers. It is a tuple, whose row r is vectors 2r and 2r + 1.
-
-
-@instruction(lambda rows: types.UniTuple(VECTOR, 2 * rows.literal_value), int)
-def zero_tile(builder: Builder, rows: int) -> list[Value]:
-    return [constant(FLOATS, 0.0)] * (2 * rows)
-
-
-@instruction(lambda tile, *others: tile, tuple, PointerType, types.int64, VECTOR, VECTOR)
-def add_outer(
-    builder: Builder, tile: list[Value], column: Address, stride: Value, left: Value, right: Value
-) -> list[Value]:
-    """Add column[r * stride] * (left, right) to each row r of the tile."""
-    terms = zip(broadcast_rows(builder, tile, column, stride), cycle((left, right)), tile)
-    return [multiply_add(builder, *each) for each in terms]
-
-
-def broadcast_rows(builder: Builder, tile: list[Value], column: Address, stride: Value) -> Iterator[Value]:
-    """Yield the vectors of a tile like `tile`, whose row r is filled with column[r * stride]."""
-    for row in range(len(tile) // 2):
-        vector = broadcast(builder, builder.load(builder.gep(column[0], [builder.mul(stride, I64(row))])))
-        yield from (vector, vector)
-
-
-@instruction(types.none, PointerType, tuple)
-def store_tile(builder: Builder, target: Address, tile: list[Value]) -> None:
-    """Write the rows one after another, as float32s."""
-    for at, vector in enumerate(tile):
-        builder.store(vector, _vector_at(builder, builder.gep(target[0], [I64(at * LANES)])), align=1)
-
-
-@instruction(types.none, PointerType, types.int64, tuple)
-def store_rows(builder: Builder, target: Address, stride: Value, tile: list[Value]) -> None:
-    """Like `store_tile`, but the rows are `stride` apart."""
-    for at, vector in enumerate(tile):
-        offset = builder.add(builder.mul(stride, I64(at // 2)), I64(at % 2 * LANES))
-        builder.store(vector, _vector_at(builder, builder.gep(target[0], [offset])), align=1)
-
-
-@instruction(lambda tile, *others: tile, tuple, PointerType, types.int64, VECTOR, VECTOR)
-def add_lanewise(
-    builder: Builder, tile: list[Value], rows: Address, stride: Value, left: Value, right: Value
-) -> list[Value]:
-    """Add load(rows + r * stride) * (left, right) to each row r of the tile."""
-    sums = []
-    for row in range(len(tile) // 2):
-        vector = _load(builder, (builder.gep(rows[0], [builder.mul(stride, I64(row))]), rows[1]))
-        sums += [
-            multiply_add(builder, vector, *each) for each in zip((left, right), tile[2 * row :], strict=False)
-        ]
-    return sums
+        builder.store(row, vector_at(builder, start), align=1)
 
 
 @instruction(VECTOR, PointerType)
 def totals(builder: Builder, source: Address) -> Value:
     """Read LANES vectors, and return one whose lane v is the sum of vector v."""
-    vectors = [_load(builder, (builder.gep(source[0], [I64(at * LANES)]), source[1])) for at in range(LANES)]
+    vectors = [
+        emit_load(builder, (builder.gep(source[0], [I64(at * LANES)]), source[1])) for at in range(LANES)
+    ]
     for gap in (1 << bit for bit in range(LANES.bit_length() - 1)):
         own = [lane + LANES * bool(lane & gap) for lane in range(LANES)]
         other = [lane ^ gap for lane in own]

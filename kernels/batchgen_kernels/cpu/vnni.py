@@ -14,7 +14,8 @@ from numba import types
 
 from batchgen_kernels.cpu.numba_types import FLOATS, I8, I16, I32, I64, VECTOR, PointerType, constant, shuffle
 from batchgen_kernels.cpu.processor import LANES, has
-from batchgen_kernels.cpu.simd import WORDS, Address, broadcast_rows, call, instruction, multiply_add
+from batchgen_kernels.cpu.simd import WORDS, Address, call, instruction, multiply_add
+from batchgen_kernels.cpu.tiles import broadcast_rows
 
 SDOT = has("dotprod")
 WIDENS = has("avx2") and not has("avx512vnni" if LANES == 16 else "avxvnni")
